@@ -1,0 +1,64 @@
+"""Checks of the numbers, flags and names that users pass."""
+
+import math
+import operator
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
+    expected = f"a whole number of at least {least}" + (f" and at most {most}" if most else "")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < least or (most and number > most):
+        raise ValueError(f"{name} is {value!r}, but it must be {expected}.")
+    return number
+
+
+def seed_number(value: Any) -> int:
+    return whole_number("seed", value, least=0, most=2**32 - 1)
+
+
+def _real(value: Any) -> float:
+    is_number = isinstance(value, int | float) or (getattr(value, "shape", None) == () and value.dtype.kind in "iuf")
+    return float(value) if is_number and not isinstance(value, bool) else math.nan
+
+
+def number_within(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    number = _real(value)
+    if not (math.isfinite(number) and least <= number <= most):
+        expected = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise ValueError(f"{name} is {value!r}, but it must be a finite number {expected}.")
+    return number
+
+
+def positive_number(name: str, value: Any) -> float:
+    number, float32 = _real(value), np.finfo(np.float32)
+    if not float(float32.tiny) <= number <= float(float32.max):
+        raise ValueError(f"{name} is {value!r}, but it must be a finite number above 0 that fits float32.")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} is {value!r}, but it must be True or False.")
+    return bool(value)
+
+
+def nearest_first(name: Any, valid: Iterable[str]) -> str:
+    """List the valid names, the likeliest meaning of `name` first."""
+    typed = str(name).lower()
+    ranked = sorted(valid, key=lambda option: -SequenceMatcher(None, typed, option.lower()).ratio())
+    return ", ".join(map(repr, ranked))
+
+
+def known_name(kind: str, name: Any, valid: Iterable[str]) -> str:
+    options = list(valid)
+    if not isinstance(name, str) or name not in options:
+        raise ValueError(f"Unknown {kind} {name!r}. Valid names, nearest first: {nearest_first(name, options)}.")
+    return name

@@ -1,0 +1,34 @@
+"""Following one score from epoch to epoch."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fitkit.arguments import known_name
+from fitkit.events import VALID, VALID_PREFIX, Run
+
+
+class Monitor:
+    """A score's key and direction, checked against a run."""
+
+    def __init__(self, run: Run, key: str, mode: str | None) -> None:
+        if isinstance(key, str) and key.startswith(VALID_PREFIX) and VALID not in run.splits:
+            raise ValueError(
+                f"The monitor {key!r} needs a validation set, and this trainer has none. "
+                'Use fk.Trainer(model, train, valid), or monitor="loss".'
+            )
+        self.key = known_name("monitor", key, run.scores)
+        higher_is_better = run.scores[key].higher_is_better if mode is None else mode == "max"
+        if higher_is_better is None:
+            raise ValueError(
+                f"The direction of {key!r} is unknown: is higher better, or lower? "
+                f'Use callbacks=[fk.EarlyStopping(patience, monitor={key!r}, mode="min")], or mode="max".'
+            )
+        self._sign = 1 if higher_is_better else -1
+
+    def merit(self, scores: Mapping[str, Any]) -> float:
+        """The score, turned so that higher is better. NaN is worse than anything."""
+        value = scores[self.key]
+        if isinstance(value, str):
+            raise ValueError(f"The monitor {self.key!r} is text ({value!r}), but it must be a number.")
+        return -math.inf if math.isnan(value) else self._sign * value

@@ -1,0 +1,37 @@
+"""Keeping the history."""
+
+import math
+
+from fitkit.callbacks.base import Callback
+from fitkit.events import TRAIN, Run, Steps
+from fitkit.results import FitResult, Scores, TrainerState
+
+
+class Recorder(Callback):
+    """Writes the fit's history and the trainer's. It runs first, so other callbacks find them current."""
+
+    def __init__(self, state: TrainerState) -> None:
+        self._state = state
+
+    def on_fit_begin(self, run: Run) -> None:
+        self._steps_before = run.step
+        self._best_loss = math.inf
+
+    def on_steps(self, run: Run, steps: Steps) -> None:
+        if steps.split == TRAIN:
+            for history in (run.history, self._state.history):
+                history.steps._extend(steps.loss, steps.lr)
+
+    def on_epoch_end(self, run: Run, scores: Scores) -> None:
+        loss = scores.get("val_loss", math.nan)
+        if loss < self._best_loss:
+            self._best_loss, run.best_epoch = loss, run.epoch
+        if loss < self._state.best_valid_loss:
+            self._state.best_valid_loss = loss
+        for history in (run.history, self._state.history):
+            history._add_epoch(run.epoch, scores)
+
+    def on_fit_end(self, run: Run, result: FitResult) -> None:
+        # Steps that ruined the weights have been undone.
+        run.history.steps._keep_first(run.step - self._steps_before)
+        self._state.history.steps._keep_first(run.step)

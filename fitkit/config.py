@@ -1,0 +1,30 @@
+"""The settings of a compiled model."""
+
+from dataclasses import asdict, dataclass
+
+from fitkit import jsontext
+
+
+@dataclass(frozen=True)
+class Config:
+    """What `fk.compile` was given, with defaults filled in. Functions appear by name.
+
+    `lr` is None for a ready Optax transformation, and `weight_decay` for any optimizer of the user's own:
+    fitkit does not set them there.
+    """
+
+    loss: str
+    optimizer: str
+    metrics: tuple[str, ...]
+    lr: float | None
+    weight_decay: float | None
+    grad_clip: float | None
+    precision: str = "float32"
+
+    def to_json(self) -> str:
+        return jsontext.dump("config", 1, asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Config":
+        fields = jsontext.load("config", 1, text)
+        return cls(**{**fields, "metrics": tuple(fields["metrics"])})

@@ -1,0 +1,1 @@
+"""Data sets, their checks, class labels and the cutting of batches."""

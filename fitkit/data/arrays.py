@@ -1,0 +1,136 @@
+"""Turning users' values into NumPy arrays that a compiled step reads without loss."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fitkit.errors import DataError, warn
+
+_ELEMENTS_PER_BLOCK = 1 << 18
+
+
+def device_dtype(array: np.ndarray) -> np.dtype:
+    """The type that the values have in a step: 32 bits at most, unless JAX's 64-bit mode is on."""
+    dtype = np.dtype(np.float64) if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def is_text(array: np.ndarray) -> bool:
+    return array.dtype.kind == "U"
+
+
+def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
+    """Convert without copying where possible. The first axis is the rows."""
+    if isinstance(value, Iterator):
+        raise DataError(
+            f"{name} is a {type(value).__name__}, which can be read only once, so a second epoch would be "
+            "empty. Collect its rows into arrays first, with np.stack or np.concatenate."
+        )
+    if isinstance(value, Mapping) or (isinstance(value, tuple) and any(hasattr(v, "__len__") for v in value)):
+        raise DataError(
+            f"{name} is a {type(value).__name__} of several values, but it must be one array. "
+            "Join rows with np.stack, or features with np.concatenate."
+        )
+    if np.ma.is_masked(value):
+        raise DataError(f"{name} has masked values. Fill them with .filled(value), or drop their rows.")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise DataError(f"The rows of {name} differ in shape. Pad or crop them to one shape.") from error
+    if array.ndim == 0:
+        fix = "Call .toarray() on it." if hasattr(value, "toarray") else "Pass an array or a list."
+        raise DataError(f"{name} is a {type(value).__name__}, but it must have one entry per row. {fix}")
+    if array.size == 0:
+        missing = "no rows" if len(array) == 0 else "no values in a row"
+        raise DataError(f"{name} has {missing}: its shape is {array.shape}. Check the filter or split before.")
+    if array.dtype.kind in "OT":
+        array = _from_objects(name, array)
+    elif array.dtype.kind == "S":
+        array = np.char.decode(array)
+    if not (is_text(array) and allow_text) and not _is_numeric(array.dtype):
+        raise DataError(
+            f"{name} holds {array.dtype} values, such as {array.flat[0]!r}, but it must hold numbers. "
+            "Encode text, dates and categories as numbers first."
+        )
+    return array
+
+
+def _is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.floating))
+
+
+def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+    values = array.ravel().tolist()
+    expected = str if isinstance(values[0], str) else (int, float, np.number, np.bool_)
+    for index, value in enumerate(values):
+        too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
+        if too_large or not isinstance(value, expected):
+            problem = "is too large" if too_large else "is missing or of another kind than its neighbours"
+            place = _place(np.unravel_index(index, array.shape))
+            raise DataError(f"{name} has {value!r} at {place}, which {problem}. Replace it, or drop the row.")
+    return np.array(values).reshape(array.shape)
+
+
+def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield (first row, rows) in pieces, so that checks need little memory."""
+    rows = max(1, _ELEMENTS_PER_BLOCK * len(array) // array.size)
+    for start in range(0, len(array), rows):
+        yield start, array[start : start + rows]
+
+
+def find_first(array: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray]) -> tuple[Any, str] | None:
+    """Return the first offending value and its place in words."""
+    for start, block in blocks(array):
+        if (bad := is_bad(block)).any():
+            index = np.unravel_index(bad.argmax(), bad.shape)
+            return block[index].tolist(), _place((start + index[0], *index[1:]))
+    return None
+
+
+def _place(index: tuple[Any, ...]) -> str:
+    row, *rest = map(int, index)
+    if not rest:
+        return f"row {row}"
+    return f"row {row}, column {rest[0]}" if len(rest) == 1 else f"row {row}, position {tuple(rest)}"
+
+
+def check_values(name: str, array: np.ndarray, *, allow_nan: bool, nan_advice: str = "") -> None:
+    """Refuse what is not finite, or would change in the step's narrower type."""
+    if array.dtype.kind in "bU":
+        return
+    dtype = device_dtype(array)
+    narrowed = dtype.itemsize < array.dtype.itemsize
+    if array.dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if narrowed and (found := find_first(array, lambda v: (v < limits.min) | (v > limits.max))):
+            raise DataError(
+                f"{name} has {found[0]} at {found[1]}, which does not fit 32 bits ({limits.min} to "
+                f"{limits.max}). Renumber ids from 0, subtract an offset, or turn on jax_enable_x64."
+            )
+        return
+    if not allow_nan and (found := find_first(array, lambda v: ~np.isfinite(v))):
+        value = "NaN" if found[0] != found[0] else f"an infinite value ({found[0]})"
+        raise DataError(f"{name} has {value} at {found[1]}. Fill it in or drop the row.{nan_advice}")
+    if narrowed and array.dtype.kind == "f":
+        _check_narrowing(name, array, dtype)
+
+
+def _check_narrowing(name: str, array: np.ndarray, dtype: np.dtype) -> None:
+    low, high = np.fmin.reduce(array, axis=0), np.fmax.reduce(array, axis=0)
+    size, largest = np.maximum(abs(low), abs(high)), float(np.finfo(dtype).max)
+    if np.any(size > largest) and (found := find_first(array, lambda v: np.isfinite(v) & (abs(v) > largest))):
+        raise DataError(f"{name} has {found[0]} at {found[1]}, which is infinite in {dtype}. Rescale it.")
+    with np.errstate(invalid="ignore"):
+        spread = high - low
+        # Under about a hundred distinct values are left; a spread of mere float64 noise is a constant.
+        blurred = (spread > size * 1e-13) & (spread < size * np.finfo(dtype).eps * 100)
+    if np.any(blurred):
+        index = np.unravel_index(np.argmax(blurred), np.shape(blurred))
+        column = f" in column {', '.join(map(str, index))}" if index else ""
+        warn(
+            f"{name} runs from {low[index]} to {high[index]}{column}, and {dtype} lacks the precision to tell "
+            "such values apart. Subtract their mean first."
+        )

@@ -1,0 +1,1 @@
+"""Everything between the facades and XLA. It names no concrete callback."""

@@ -1,0 +1,110 @@
+"""Between the user's mutable module and the flat arrays of a pure step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from fitkit.engine import modes
+
+
+class Weights(NamedTuple):
+    """Flat arrays: what the optimizer changes, and the rest, such as BatchNorm's statistics."""
+
+    params: list[Any]
+    variables: list[Any]
+
+
+def spec_of(value: Any) -> jax.ShapeDtypeStruct:
+    kind = jax.typeof(value)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+
+
+def _is_trainable(path: Any, value: Any) -> bool:
+    is_param = isinstance(value, nnx.Param)
+    return is_param and all(jnp.issubdtype(spec_of(leaf).dtype, jnp.inexact) for leaf in jax.tree.leaves(value))
+
+
+_FILTERS = (_is_trainable, nnx.RngKey, nnx.RngState, ...)
+
+
+def _as_array(leaf: Any) -> jax.Array:
+    if isinstance(leaf, jax.Array) and not leaf.weak_type:
+        return leaf
+    return jax.device_put(np.asarray(leaf, spec_of(leaf).dtype))
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A module without its arrays. Random streams are not carried: each call derives them from its key."""
+
+    graph: Any
+    trees: tuple[Any, ...]
+    specs: tuple[list[jax.ShapeDtypeStruct], ...]
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.specs[0], self.specs[3])
+
+    def named_params(self, params: list[Any]) -> Any:
+        """The parameters by path, as `nnx.Optimizer` gives them to Optax, so that masks work."""
+        return nnx.as_pure(jax.tree.unflatten(self.trees[0], params))
+
+    def build(self, weights: Weights, train: bool, key_of: Callable[[int], jax.Array]) -> Any:
+        """Make a copy of the module inside a trace. Stream i gets `key_of(i)`, counting from 1."""
+        keys = [_keys_like(spec, key_of(number)) for number, spec in enumerate(self.specs[1], 1)]
+        counts = [jnp.zeros(spec.shape, spec.dtype) for spec in self.specs[2]]
+        leaves = (weights.params, keys, counts, weights.variables)
+        module = nnx.merge(self.graph, *map(jax.tree.unflatten, self.trees, leaves), copy=True)
+        modes.set_mode(module, train)
+        return module
+
+    def variables_of(self, module: Any) -> list[Any]:
+        """Read the variables of a built copy back, leaving out any that the call added."""
+        specs = self.specs[3]
+        if not specs:
+            return []
+        found = dict(jax.tree.leaves_with_path(nnx.state(module)))
+        paths = [path for path, _ in jax.tree.leaves_with_path(jax.tree.unflatten(self.trees[3], specs))]
+        return [same_type(jax.tree_util.keystr(p), found[p], spec) for p, spec in zip(paths, specs, strict=True)]
+
+
+def same_type(name: str, value: Any, like: Any) -> Any:
+    """Keep a value that is carried from step to step in the shape and type that it came in."""
+    found = spec_of(value)
+    if found.shape != like.shape or (found.dtype != like.dtype and not _can_cast(found.dtype, like.dtype)):
+        raise TypeError(
+            f"{name} is {like.dtype}{list(like.shape)} before a step but {found.dtype}{list(found.shape)} after "
+            "it. Create it with the shape and type that it will keep."
+        )
+    return value if found.dtype == like.dtype else jnp.asarray(value).astype(like.dtype)
+
+
+def _can_cast(source: Any, target: Any) -> bool:
+    return jnp.issubdtype(target, jnp.inexact) or not jnp.issubdtype(source, jnp.inexact)
+
+
+def _keys_like(spec: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
+    return jax.random.split(key, spec.shape) if spec.shape else key
+
+
+def take_apart(module: Any) -> tuple[Blueprint, Weights]:
+    """The arrays are the module's own: copy them before donating."""
+    graph, *states = nnx.split(module, *_FILTERS)
+    leaves, trees = zip(*map(jax.tree.flatten, states), strict=True)
+    specs = tuple([spec_of(leaf) for leaf in group] for group in leaves)
+    return Blueprint(graph, trees, specs), Weights([*map(_as_array, leaves[0])], [*map(_as_array, leaves[3])])
+
+
+def write_back(module: Any, blueprint: Blueprint, weights: Weights) -> None:
+    params = jax.tree.unflatten(blueprint.trees[0], weights.params)
+    nnx.update(module, params, jax.tree.unflatten(blueprint.trees[3], weights.variables))
+
+
+def copied(arrays: Any) -> Any:
+    """Copy on the device. Unlike `jnp.copy`, this compiles nothing."""
+    return jax.device_put(arrays, may_alias=False)

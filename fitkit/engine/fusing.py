@@ -1,0 +1,160 @@
+"""Many steps in one call."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fitkit.engine.forward import Rows
+from fitkit.engine.placement import gather, specs_for
+from fitkit.engine.programs import Program, compile_program
+from fitkit.engine.split import Probe, Split
+
+# (carry, constants, batch, this step's settings) -> (carry, this step's record)
+Step = Callable[[Any, Any, Rows, Any], tuple[Any, Any]]
+
+_MOST_STEPS = 1024
+_MOST_BYTES_PER_CALL = 1 << 21
+_SECONDS_PER_CALL = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Steps that the device has been given. Each part of `records` has a step per line."""
+
+    records: list[Any]
+    settings: np.ndarray
+    batch_size: int
+
+    def __len__(self) -> int:
+        return len(self.settings)
+
+    def read(self) -> Any:
+        """Wait for the device."""
+        return jax.tree.map(lambda *parts: np.concatenate([np.asarray(p) for p in parts])[: len(self)], *self.records)
+
+
+def _looped(step: Step) -> Callable[..., Any]:
+    """The count is traced, so one executable serves every count, and the count changes no bit."""
+
+    def run(carry: Any, constants: Any, data: Rows, indices: Any, settings: Any, count: Any) -> Any:
+        def step_at(number: Any, carry: Any) -> Any:
+            chosen, setting = (lax.dynamic_index_in_dim(a, number, keepdims=False) for a in (indices, settings))
+            batch = jax.tree.map(lambda array: array.at[chosen].get(mode="promise_in_bounds"), data)
+            return step(carry, constants, batch, setting)
+
+        traced_step = jax.jit(step_at, inline=True)  # Asking for its shapes then costs no second trace.
+
+        def body(number: Any, state: Any) -> Any:
+            carry, record = traced_step(number, state[0])
+            write = lambda lines, line: lax.dynamic_update_index_in_dim(lines, line, number, 0)  # noqa: E731
+            return carry, jax.tree.map(write, state[1], record)
+
+        _, record = traced_step.eval_shape(count, carry)
+        lines = jax.tree.map(lambda line: jnp.zeros((len(indices), *line.shape), line.dtype), record)
+        return lax.fori_loop(np.uint32(0), count, body, (carry, lines))
+
+    return run
+
+
+def _single(step: Step) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        carry, record = step(*arguments)
+        return carry, jax.tree.map(lambda line: line[None], record)
+
+    return run
+
+
+class FusedStep:
+    """A step's programs for one split: a loop over its full batches, and a plain one for any other size.
+
+    `key` must tell the step from any other with the same probe. The carry is donated.
+    """
+
+    def __init__(
+        self, step: Step, key: Hashable, split: Split, probe: Probe, specs: tuple[Any, Any, Any], record_bytes: int
+    ) -> None:
+        carry, constants, setting = specs
+        self._split, batching = split, split.batching
+        self.capacity = int(np.clip(_MOST_BYTES_PER_CALL // (4 * batching.size + record_bytes), 1, _MOST_STEPS))
+
+        def program(function: Callable[..., Any], *arguments: Any) -> Program:
+            arguments = (carry, constants, *arguments)
+            leaves, tree = jax.tree.flatten(arguments)
+            return split.recipe.programs.get(
+                (key, probe.key, tree, tuple(leaves)),
+                lambda: compile_program(function, *arguments, donate_first=True),
+            )
+
+        self._loop = None
+        # XLA's CPU back end runs a convolution's gradient 5 to 100 times slower inside a loop.
+        if not (probe.has_convolution and jax.default_backend() == "cpu"):
+            indices = jax.ShapeDtypeStruct((self.capacity, batching.size), np.uint32)
+            settings = jax.ShapeDtypeStruct((self.capacity, *setting.shape), setting.dtype)
+            self._loop = program(
+                _looped(step), split.feed.specs, indices, settings, jax.ShapeDtypeStruct((), np.uint32)
+            )
+        sizes = [size for size in (0 if self._loop else batching.size, batching.last) if size]
+        self._singles = {size: program(_single(step), specs_for(split.rows, size), setting) for size in sizes}
+
+    def is_ready(self) -> bool:
+        return all(program.is_ready() for program in filter(None, (self._loop, *self._singles.values())))
+
+    def dispatch(self, carry: Any, constants: Any, indices: np.ndarray, settings: np.ndarray) -> tuple[Any, Call]:
+        """Start a step for each line of `indices` and `settings`, and return without waiting."""
+        count, size = indices.shape
+        if size in self._singles:
+            records = []
+            for chosen, setting in zip(indices, settings, strict=True):
+                carry, record = self._singles[size](carry, constants, gather(self._split.rows, chosen), setting)
+                records.append(record)
+            return carry, Call(records, settings, size)
+        assert self._loop is not None
+        data, places = self._split.feed.take(indices)
+        lines = self._filled(places, np.uint32), self._filled(settings, settings.dtype)
+        carry, record = self._loop(carry, constants, data, *lines, np.uint32(count))
+        return carry, Call([record], settings, size)
+
+    def _filled(self, lines: np.ndarray, dtype: Any) -> np.ndarray:
+        filled = np.empty((self.capacity, *lines.shape[1:]), dtype)
+        filled[: len(lines)] = lines
+        return filled
+
+
+class Pipeline:
+    """Reads call n after call n + 1 has been dispatched, and sizes calls to last about 100 ms."""
+
+    def __init__(self, deliver: Callable[[Call, Any], None], steps_per_call: int | None) -> None:
+        self._deliver = deliver
+        self._is_paced = steps_per_call is None
+        self.steps_per_call = steps_per_call or 1
+        self._calls: deque[Call] = deque()
+        self._clock = 0.0
+
+    def start_clock(self) -> None:
+        if not self._calls:
+            self._clock = time.perf_counter()
+
+    def add(self, call: Call) -> None:
+        self._calls.append(call)
+
+    def drain(self, leave: int = 0) -> None:
+        while len(self._calls) > leave:
+            records = self._calls[0].read()
+            call = self._calls.popleft()
+            if self._is_paced:
+                self._pace(len(call), time.perf_counter() - self._clock)
+            self._deliver(call, records)
+            self._clock = time.perf_counter()  # A slow callback must not make the calls shorter.
+
+    def _pace(self, steps: int, seconds: float) -> None:
+        # A call that was cut short, or was done before it was read, says little: hence the limits.
+        if seconds > _SECONDS_PER_CALL or steps >= self.steps_per_call // 8:
+            fitting = int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6))
+            self.steps_per_call = max(1, min(fitting, 8 * steps))

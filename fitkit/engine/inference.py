@@ -1,0 +1,60 @@
+"""Outputs and predictions for each row."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from fitkit import tasks
+from fitkit.data.batching import Batching
+from fitkit.data.dataset import Dataset
+from fitkit.engine.adapter import Weights, take_apart
+from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.fingerprint import Fingerprint
+from fitkit.engine.forward import Forward, Rows
+from fitkit.engine.placement import gather, specs_for
+from fitkit.engine.programs import compile_traced
+from fitkit.engine.recipe import Recipe
+from fitkit.engine.split import COUNTER, Split
+from fitkit.predictions import Predictions
+
+
+def predict(recipe: Recipe, x: np.ndarray, batch_size: int) -> Any:
+    """All batches have one size, a power of two for short inputs, so few programs serve all lengths.
+
+    The last is filled up by repeating its rows, which cannot affect the others in evaluation mode.
+    """
+    blueprint, weights = take_apart(recipe.module)
+    forward = Forward(recipe, blueprint, "", len(x))
+    size = min(batch_size, 1 << (len(x) - 1).bit_length())
+
+    def run(weights: Weights, batch: Any, number: Any) -> Any:
+        return forward.outputs(weights, batch, np.uint32(0), number)[0]
+
+    specs = (blueprint.weights, specs_for(Rows(x), size).x, COUNTER)
+    traced, result = jax.make_jaxpr(run, return_shape=True)(*specs)
+    key = (Fingerprint(traced).key, jax.tree.structure((specs, result)))
+    program = recipe.programs.get(key, lambda: compile_traced(traced, result, specs))
+    parts: list[Any] = []
+    for number, start in enumerate(range(0, len(x), size)):
+        indices = np.resize(np.arange(start, min(start + size, len(x))), size)
+        parts.append(program(weights, gather(Rows(x), indices).x, np.uint32(number)))
+        if number:
+            parts[-2] = jax.device_get(parts[-2])
+    return jax.tree.map(lambda *arrays: np.concatenate([np.asarray(a) for a in arrays])[: len(x)], *parts)
+
+
+def get_preds(recipe: Recipe, name: str, data: Dataset, batch_size: int, with_x: bool) -> Predictions:
+    losses = None
+    if data.y is None:
+        outputs = predict(recipe, data.x, batch_size)
+    else:
+        split = Split(recipe, name, data, Batching.of(len(data), batch_size))
+        evaluated = Evaluator(split, keep_rows=True).run()
+        assert evaluated is not None
+        outputs, losses = evaluated.outputs, evaluated.losses
+    task = recipe.loss.task(outputs.shape)
+    decoded = tasks.decode(task, outputs, recipe.classes, None if data.y is None else data.y.shape)
+    targets = None if data.y is None else data.y.copy()
+    preds = tasks.probabilities(task, outputs)
+    return Predictions(outputs, preds, decoded, targets, losses, data.x.copy() if with_x else None)

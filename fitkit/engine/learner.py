@@ -1,0 +1,143 @@
+"""The training step, and the state that it carries on the device."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fitkit.engine.adapter import Blueprint, Weights, copied, same_type, take_apart, write_back
+from fitkit.engine.forward import Forward, Rows
+from fitkit.engine.fusing import Call, FusedStep, Step
+from fitkit.engine.programs import compile_program
+from fitkit.engine.split import COUNTER, Split
+from fitkit.engine.tally import pack
+from fitkit.errors import warn
+from fitkit.optimizers import SETTINGS
+
+
+class Carry(NamedTuple):
+    weights: Weights
+    optimizer_state: list[Any]
+    step: Any
+    healthy: Any
+
+
+@dataclass
+class OptimizerState:
+    """Outlives a fit. It starts anew when `layout`, the paths and shapes of the parameters, changes."""
+
+    layout: Any = None
+    leaves: list[Any] | None = field(default=None, repr=False)
+
+
+def _training_step(forward: Forward, state_tree: Any) -> Step:
+    optimizer = forward.recipe.optimizer
+
+    def step(carry: Carry, seed: Any, batch: Rows, settings: Any) -> tuple[Carry, Any]:
+        def objective(params: Any) -> tuple[Any, Any]:
+            weights = Weights(jax.tree.leaves(params), carry.weights.variables)
+            outputs, variables = forward.outputs(weights, batch.x, seed, carry.step)
+            scored = forward.score(outputs, batch)
+            return scored.loss, (variables, scored.sums)
+
+        params = forward.blueprint.named_params(carry.weights.params)
+        (loss, (variables, sums)), grads = jax.value_and_grad(objective, has_aux=True)(params)
+
+        def update(carry: Carry) -> Carry:
+            params = forward.blueprint.named_params(carry.weights.params)
+            state = state_tree.unflatten(carry.optimizer_state)
+            params, state = optimizer.update(params, state, grads, settings, loss, lambda p: objective(p)[0])
+            pairs = zip(jax.tree.leaves(state), carry.optimizer_state, strict=True)
+            leaves = [same_type("A part of the optimizer's state", new, old) for new, old in pairs]
+            return Carry(Weights(jax.tree.leaves(params), variables), leaves, carry.step + 1, carry.healthy)
+
+        # From the first loss that is not finite on, steps already in flight change nothing.
+        carry = carry._replace(healthy=carry.healthy & jnp.isfinite(loss))
+        return jax.lax.cond(carry.healthy, update, lambda carry: carry, carry), pack(sums)
+
+    return step
+
+
+def _is_finite(array: Any) -> bool:
+    return not jnp.issubdtype(array.dtype, jnp.inexact) or bool(np.isfinite(np.asarray(array)).all())
+
+
+class Learner:
+    """Trains a copy of the module's arrays between `load` and `store`; otherwise the module has the only one."""
+
+    def __init__(self, split: Split, optimizer_state: OptimizerState, seed: int) -> None:
+        self.split, self._optimizer_state, self._seed = split, optimizer_state, np.uint32(seed)
+        self._module = split.recipe.module
+        self._carry: Carry | None = None
+        self._blueprint, _ = take_apart(self._module)
+        self.probe = split.probe(self._blueprint, train=True)
+        if not self._blueprint.weights.params:
+            warn("The module has no nnx.Param, so training cannot change it. Wrap its weights in nnx.Param.")
+
+    def compile(self) -> None:
+        """Start compiling, or find the programs that were compiled before."""
+        blueprint, recipe = self._blueprint, self.split.recipe
+        params = blueprint.weights.params
+        setting = jax.ShapeDtypeStruct((len(SETTINGS),), jax.dtypes.canonicalize_dtype(float))
+
+        def init(params: Any, settings: Any) -> Any:
+            return recipe.optimizer.init(blueprint.named_params(params), settings)
+
+        state, state_tree = jax.tree.flatten(jax.eval_shape(init, params, setting))
+        state = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in state]
+        self._layout = (blueprint.trees[0], tuple(params), tuple(state))
+        carry = Carry(blueprint.weights, state, COUNTER, jax.ShapeDtypeStruct((), bool))
+        # A user's own optimizer may read a closure that has changed, so it is traced every time.
+        key = "named" if recipe.optimizer.form == "named" else object()
+        record_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(self.probe.sums))
+        step = _training_step(self.probe.forward, state_tree)
+        self._step = FusedStep(step, key, self.split, self.probe, (carry, COUNTER, setting), record_bytes)
+        self._init = recipe.programs.get(
+            (key, self._layout), lambda: compile_program(lambda *a: jax.tree.leaves(init(*a)), params, setting)
+        )
+
+    @property
+    def capacity(self) -> int:
+        return self._step.capacity
+
+    def load(self, step: int, settings: np.ndarray) -> None:
+        """Read the module, with any edits. While programs are still compiling, this gives up after a moment."""
+        blueprint, weights = take_apart(self._module)
+        if blueprint != self._blueprint:
+            self._adopt(blueprint)
+        if not self._step.is_ready():
+            return
+        state = self._optimizer_state
+        if state.leaves is None or state.layout != self._layout:
+            state.layout, state.leaves = self._layout, self._init(weights.params, settings)
+        self._was_finite = [_is_finite(array) for array in jax.tree.leaves(weights)]
+        self._carry = Carry(copied(weights), state.leaves, np.uint32(step), np.True_)
+
+    def _adopt(self, blueprint: Blueprint) -> None:
+        self._blueprint, self.probe = blueprint, self.split.probe(blueprint, train=True)
+        self.compile()
+
+    def advance(self, indices: np.ndarray, settings: np.ndarray) -> Call:
+        self._carry, call = self._step.dispatch(self._carry, self._seed, indices, settings)
+        return call
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._carry is not None
+
+    def store(self) -> int | None:
+        """Write the module and return the number of steps that its weights have had.
+
+        If an update ruined the weights, leave the module as it was at `load` and return None.
+        """
+        carry, self._carry = self._carry, None
+        assert carry is not None
+        self._optimizer_state.leaves = None
+        arrays = zip(jax.tree.leaves(carry.weights), self._was_finite, strict=True)
+        if any(was_finite and not _is_finite(array) for array, was_finite in arrays):
+            return None
+        write_back(self._module, self._blueprint, carry.weights)
+        self._optimizer_state.leaves = carry.optimizer_state
+        return int(carry.step)

@@ -1,0 +1,106 @@
+"""Calling a throwaway copy of a module in training or evaluation mode."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from flax import nnx
+
+_TRUE_IN_TRAINING = ("train", "training", "is_training")
+_FALSE_IN_TRAINING = ("deterministic", "use_running_average")
+
+
+def _flags(train: bool) -> dict[str, bool]:
+    return dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)
+
+
+def _named_parameters(layer: Any) -> set[str]:
+    try:
+        parameters = inspect.signature(layer.__call__ if isinstance(layer, nnx.Module) else layer).parameters
+    except (TypeError, ValueError):
+        return set()
+    return {name for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _flag_arguments(layer: Any, train: bool) -> dict[str, Any]:
+    """The mode arguments that `layer` takes; a flag that it also has as an attribute is set there."""
+    names, attributes = _named_parameters(layer), getattr(layer, "__dict__", {})
+    is_flax_layer = type(layer).__module__.startswith("flax.")
+    return {k: v for k, v in _flags(train).items() if k in names and not (is_flax_layer and k in attributes)}
+
+
+def layers(module: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    return [(path, node) for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
+
+
+def set_mode(module: Any, train: bool) -> None:
+    """Set every mode flag, but leave a pinned BatchNorm alone.
+
+    `use_running_average=True` is a pin only while another layer is in training mode; otherwise it is just
+    what `module.eval()` left behind.
+    """
+    nodes = [node for _, node in layers(module)]
+    in_training = any(vars(node).get(name) is False for node in nodes for name in _FALSE_IN_TRAINING)
+    pinned = [node for node in nodes if in_training and vars(node).get("use_running_average") is True]
+    if callable(switch := getattr(module, "train" if train else "eval", None)):
+        switch()
+    for node in nodes:
+        for name, value in _flags(train).items():
+            if isinstance(vars(node).get(name, ...), bool | None):
+                setattr(node, name, value)
+        if vars(node).get("decode", False) is None:
+            node.decode = False
+        if hasattr(node, "set_view"):
+            names = _named_parameters(node.set_view)
+            takes_any = inspect.getfullargspec(node.set_view).varkw is not None
+            flags = _flags(train).items()
+            node.set_view(**{k: v for k, v in flags if k in names or (takes_any and k in _FALSE_IN_TRAINING)})
+    for node in pinned:
+        node.use_running_average = True
+
+
+class _WithFlags(nnx.Module):
+    """Stands in for a layer of a Sequential, which does not hand mode arguments on."""
+
+    def __init__(self, layer: Any, flags: dict[str, bool]) -> None:
+        self.layer = layer
+        self.flags = tuple(flags.items())
+
+    def __call__(self, *args: Any, rngs: Any = None, **kwargs: Any) -> Any:
+        if rngs is not None and "rngs" in _named_parameters(self.layer):
+            kwargs["rngs"] = rngs
+        return self.layer(*args, **{**dict(self.flags), **kwargs})
+
+
+@contextmanager
+def _flags_through_sequentials(module: Any, train: bool) -> Iterator[None]:
+    sequences = [node.layers for _, node in layers(module) if isinstance(node, nnx.Sequential)]
+    places = [(sequence, index, layer) for sequence in sequences for index, layer in enumerate(sequence)]
+    wrapped = [(*place, flags) for place in places if (flags := _flag_arguments(place[2], train))]
+    for sequence, index, layer, flags in wrapped:
+        sequence[index] = _WithFlags(layer, flags)
+    try:
+        yield
+    finally:
+        for sequence, index, layer, _ in wrapped:
+            sequence[index] = layer
+
+
+def _wants_rngs(layer: Any) -> bool:
+    if isinstance(layer, nnx.Sequential):
+        return any(map(_wants_rngs, layer.layers))
+    has_its_own = type(layer).__module__.startswith("flax.") and getattr(layer, "rngs", None) is not None
+    return "rngs" in _named_parameters(layer) and not has_its_own
+
+
+def call(module: Any, x: Any, train: bool, make_key: Any, method: str | None = None) -> Any:
+    """Call the module, or one of its methods, with the mode arguments that it names."""
+    target = module if method is None else getattr(module, method)
+    arguments = _flag_arguments(target, train)
+    if _wants_rngs(target):
+        key: jax.Array = make_key()
+        arguments["rngs"] = nnx.Rngs(key)
+    with _flags_through_sequentials(module, train):
+        return target(x, **arguments)

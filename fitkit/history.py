@@ -1,0 +1,116 @@
+"""Scores by epoch, and loss and rate by step."""
+
+import base64
+import math
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fitkit.arguments import nearest_first
+
+
+class StepHistory(Mapping[str, np.ndarray]):
+    """`"loss"` and `"lr"` of every training step, kept in four bytes each."""
+
+    def __init__(self) -> None:
+        self._columns = {"loss": array("f"), "lr": array("f")}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._columns:
+            raise KeyError(f"Steps have no {name!r}. They have {nearest_first(name, self)}.")
+        return np.array(self._columns[name], np.float32)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StepHistory) and all(
+            np.array_equal(self[name], other[name], equal_nan=True) for name in self
+        )
+
+    def __repr__(self) -> str:
+        return f"StepHistory(loss and lr of {self._count:,} steps)"
+
+    @property
+    def _count(self) -> int:
+        return len(self._columns["loss"])
+
+    def _extend(self, loss: np.ndarray, lr: np.ndarray) -> None:
+        for name, values in (("loss", loss), ("lr", lr)):
+            self._columns[name].frombytes(np.asarray(values, np.float32).tobytes())
+
+    def _keep_first(self, count: int) -> None:
+        for column in self._columns.values():
+            del column[count:]
+
+
+class History(Mapping[str, list[Any]]):
+    """One value per finished epoch for each of `"loss"`, `"val_loss"`, the metrics and `"lr"`.
+
+    `epochs` has the epochs' numbers and `steps` the loss and rate of each step. A metric that was added
+    later is NaN for the epochs before.
+    """
+
+    def __init__(self) -> None:
+        self.epochs: list[int] = []
+        self.steps = StepHistory()
+        self._columns: dict[str, list[Any]] = {}
+
+    def __getitem__(self, name: str) -> list[Any]:
+        if name not in self._columns:
+            held = f"It has {nearest_first(name, self)}" if self._columns else "No epoch has ended yet"
+            raise KeyError(f"The history has no {name!r}. {held}.")
+        return list(self._columns[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, History):
+            return dict(self) == other
+        return (self.epochs, self.steps, self._tagged()) == (other.epochs, other.steps, other._tagged())
+
+    def __repr__(self) -> str:
+        return f"History(epochs={len(self.epochs)}, steps={self.steps._count}, keys={list(self)})"
+
+    def _add_epoch(self, epoch: int, scores: Mapping[str, Any]) -> None:
+        for name in scores:
+            self._columns.setdefault(name, [math.nan] * len(self.epochs))
+        for name, column in self._columns.items():
+            column.append(scores.get(name, math.nan))
+        self.epochs.append(epoch)
+
+    def _tagged(self) -> dict[str, list[Any]]:
+        return {name: [score_to_json(value) for value in column] for name, column in self._columns.items()}
+
+    def _to_fields(self) -> dict[str, Any]:
+        steps = {name: base64.b64encode(self.steps[name].astype("<f4").tobytes()).decode() for name in self.steps}
+        return {"epochs": list(self.epochs), "scores": self._tagged(), "steps": steps}
+
+    @classmethod
+    def _from_fields(cls, fields: Mapping[str, Any]) -> "History":
+        history = cls()
+        history.epochs = list(fields["epochs"])
+        history._columns = {name: list(map(score_from_json, column)) for name, column in fields["scores"].items()}
+        steps = {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in fields["steps"].items()}
+        history.steps._extend(steps["loss"], steps["lr"])
+        return history
+
+
+def score_to_json(value: Any) -> Any:
+    """Wrap a text score, so that the text "NaN" and the number stay apart."""
+    if isinstance(value, str):
+        return {"text": value}
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def score_from_json(value: Any) -> Any:
+    return value["text"] if isinstance(value, dict) else float(value)

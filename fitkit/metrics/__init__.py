@@ -1,0 +1,1 @@
+"""Scores beside the loss."""

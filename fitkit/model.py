@@ -1,0 +1,112 @@
+"""A module together with its loss, optimizer and metrics."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from flax import nnx
+
+from fitkit.arguments import flag, whole_number
+from fitkit.config import Config
+from fitkit.data.batching import Batching
+from fitkit.data.dataset import Dataset, as_dataset, as_inputs
+from fitkit.engine import inference
+from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.overview import overview
+from fitkit.engine.recipe import Recipe
+from fitkit.engine.split import Split
+from fitkit.losses import resolve_loss
+from fitkit.metrics.names import resolve_metric
+from fitkit.optimizers import DEFAULT_LR, resolve_optimizer
+from fitkit.predictions import Predictions
+from fitkit.results import Scores
+
+_DEFAULT_BATCH_SIZE = 256
+
+
+class CompiledModel:
+    """What `fk.compile` returns. Its methods run the module in evaluation mode and never change it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    @property
+    def module(self) -> Any:
+        """The module that was passed, not a copy."""
+        return self._recipe.module
+
+    @property
+    def config(self) -> Config:
+        loss, optimizer = self._recipe.loss, self._recipe.optimizer
+        metrics = tuple(metric.name for metric in self._recipe.metrics)
+        return Config(loss.name, optimizer.name, metrics, optimizer.lr, optimizer.weight_decay, optimizer.grad_clip)
+
+    def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
+        """Return the module's raw outputs for an array or a `Dataset`, as NumPy."""
+        return inference.predict(self._recipe, _inputs(x), _batch_size(batch_size))
+
+    def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None) -> Predictions:
+        """Return outputs, probabilities, labels and losses for each row. Targets are optional."""
+        data = as_inputs("data", data)
+        recipe = self._recipe.with_classes_of(data.y)
+        return inference.get_preds(recipe, "", data, _batch_size(batch_size), flag("with_x", with_x))
+
+    def evaluate(self, data: Any, *, batch_size: int | None = None) -> Scores:
+        """Return the loss and the metrics of the whole set."""
+        data = as_dataset("data", data)
+        batching = Batching.of(len(data), _batch_size(batch_size))
+        evaluated = Evaluator(Split(self._recipe.with_classes_of(data.y), "", data, batching)).run()
+        assert evaluated is not None
+        return evaluated.scores
+
+    def summary(self, x: Any) -> str:
+        """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""
+        return overview(self._recipe, _inputs(x))
+
+    def __repr__(self) -> str:
+        config = self.config
+        return f"CompiledModel({type(self.module).__name__}, loss={config.loss!r}, optimizer={config.optimizer!r})"
+
+
+def _inputs(x: Any) -> Any:
+    return (x if isinstance(x, Dataset) else Dataset(x)).x
+
+
+def _batch_size(value: int | None) -> int:
+    return _DEFAULT_BATCH_SIZE if value is None else whole_number("batch_size", value)
+
+
+def compile(
+    module: nnx.Module,
+    *,
+    loss: str | Callable[..., Any],
+    optimizer: Any = "adamw",
+    metrics: Any = None,
+    lr: float = DEFAULT_LR,
+    weight_decay: float | None = None,
+    grad_clip: float | None = None,
+) -> CompiledModel:
+    """Join a Flax NNX module to a loss, an optimizer and metrics. XLA compiles later, on first use.
+
+    `loss` is a name or a function `(outputs, targets)` that gives a loss per row. `optimizer` is a name, a
+    function of the rate or a ready Optax transformation. `metrics=None` means accuracy under a classification
+    loss. `weight_decay=None` means 0.01 for "adamw" and 0 otherwise. `grad_clip` is a global norm.
+
+    >>> model = compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
+    >>> model.predict([[1.0, 2.0, 3.0, 4.0]]).shape
+    (1, 3)
+    >>> model.config.weight_decay
+    0.01
+    """
+    if not isinstance(module, nnx.Module) or not callable(module):
+        found = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
+        raise TypeError(
+            f"compile needs an instance of flax.nnx.Module that has __call__, but got {found}. "
+            "Build one first, as in nnx.Linear(4, 3, rngs=nnx.Rngs(0))."
+        )
+    resolved = resolve_loss(loss)
+    if metrics is None:
+        metrics = ["accuracy"] if resolved.classifies else []
+    elif isinstance(metrics, str) or not isinstance(metrics, Iterable):
+        metrics = [metrics]
+    updates = resolve_optimizer(optimizer, lr, weight_decay, grad_clip)
+    return CompiledModel(Recipe(module, resolved, updates, tuple(map(resolve_metric, metrics))))

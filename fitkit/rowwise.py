@@ -1,0 +1,99 @@
+"""Calling a user's function of (outputs, targets) without letting shapes broadcast by accident."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fitkit.errors import ShapeError
+from fitkit.jaxprs import equations
+from fitkit.tasks import Shape, same_but_for_trailing_ones, without_trailing_ones
+
+RowFunction = Callable[[Any, Any], Any]
+
+# A row count that no other axis is likely to have, so the rows can be followed through a trace.
+_TELLTALE_ROWS = 7919
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def call_aligned(function: RowFunction, outputs: jax.Array, targets: jax.Array) -> Any:
+    """Call `function`, adding or dropping trailing axes of 1 only if it cannot take the shapes as they are.
+
+    `outputs - targets` on (n, 1) and (n,) silently gives (n, n), while `outputs[:, 0] - targets` needs just
+    those shapes. Only a trace of the function tells which kind it is.
+    """
+    given = (outputs.shape, targets.shape)
+    if outputs.shape == targets.shape:
+        return function(outputs, targets)
+    squeezed = (without_trailing_ones(outputs.shape), without_trailing_ones(targets.shape))
+    widened = [(outputs.shape, outputs.shape)] if same_but_for_trailing_ones(*given) else []
+    pairings, failure = {}, None
+    for shapes in dict.fromkeys([given, *widened, squeezed]):
+        try:
+            pairings[shapes] = _row_pairings(function, shapes, (outputs.dtype, targets.dtype))
+        except (TypeError, ValueError, IndexError, AssertionError) as error:
+            failure = failure or error
+        if pairings.get(shapes) == 0:
+            break
+    if pairings:
+        output_shape, target_shape = min(pairings, key=pairings.__getitem__)
+        return function(outputs.reshape(output_shape), targets.reshape(target_shape))
+    # A function written for one batch size fails above yet works; so does a mismatch hidden by chance.
+    if len(outputs) not in (1, *outputs.shape[1:], *targets.shape[1:]):
+        try:
+            return function(outputs, targets)
+        except (TypeError, ValueError, IndexError, AssertionError) as error:
+            failure = error
+    if isinstance(failure, jax.errors.JAXTypeError):
+        raise failure
+    reason = str(failure).replace(str(_TELLTALE_ROWS), "rows")
+    raise ShapeError(
+        f"{name_of(function)} cannot compare outputs of shape {outputs.shape} with targets of shape "
+        f"{targets.shape}: {reason}\nChange the model's last layer, the targets or the function."
+    ) from failure
+
+
+def _row_pairings(function: RowFunction, shapes: tuple[Shape, Shape], dtypes: tuple[Any, Any]) -> int:
+    """Count the operations that pair every row with every other."""
+    pairs = zip(shapes, dtypes, strict=True)
+    arguments = [jax.ShapeDtypeStruct((_TELLTALE_ROWS, *shape[1:]), dtype) for shape, dtype in pairs]
+    jaxpr = jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))(*arguments).jaxpr
+    results = (result.aval for equation in equations(jaxpr) for result in equation.outvars)
+    return sum(getattr(result, "shape", ()).count(_TELLTALE_ROWS) > 1 for result in results)
+
+
+def as_float(values: Any) -> jax.Array:
+    values = jnp.asarray(values)
+    return values.astype(jnp.result_type(values.dtype, jnp.float32))
+
+
+def per_row(what: str, values: Any, rows: int) -> jax.Array:
+    """Average all axes but the first. A scalar stays one: it is the batch's mean."""
+    if not (hasattr(values, "shape") or isinstance(values, int | float)):
+        raise TypeError(f"{what} returned a {type(values).__name__}, but it must return one number per row.")
+    values = as_float(values)
+    if values.ndim and len(values) != rows:
+        raise ShapeError(
+            f"{what} returned shape {values.shape} for a batch of {rows} rows. "
+            f"It must return one value per row, ({rows},), or their mean."
+        )
+    return values.mean(tuple(range(1, values.ndim))) if values.ndim > 1 else values
+
+
+def weighted_sum(what: str, values: jax.Array, weights: jax.Array | None, rows: int) -> jax.Array:
+    """Sum the result of `per_row` over the batch. Rows of weight 0 count for nothing, even if NaN."""
+    if weights is None:
+        return values.sum() if values.ndim else values * rows
+    if values.ndim == 0:
+        raise ShapeError(
+            f"{what} returns one number for the whole batch, so the row weights cannot be applied. "
+            "Return one value per row: leave out the final mean."
+        )
+    return jnp.where(weights > 0, values * weights, 0).sum()

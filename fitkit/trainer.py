@@ -1,0 +1,226 @@
+"""A compiled model together with its data."""
+
+import math
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+from fitkit.arguments import flag, seed_number, whole_number
+from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
+from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.progress import Progress
+from fitkit.callbacks.recorder import Recorder
+from fitkit.data.batching import Batching
+from fitkit.data.dataset import Dataset, as_dataset, as_inputs
+from fitkit.engine import inference
+from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.learner import Learner, OptimizerState
+from fitkit.engine.loop import Fit, Plan
+from fitkit.engine.recipe import Recipe
+from fitkit.engine.split import Split
+from fitkit.errors import DataError
+from fitkit.events import TRAIN, VALID
+from fitkit.history import History
+from fitkit.metrics.base import Metric
+from fitkit.metrics.names import resolve_metric
+from fitkit.model import CompiledModel
+from fitkit.predictions import Predictions
+from fitkit.results import FitResult, Scores, TrainerState
+from fitkit.schedules import Constant, OneCycle, Schedule, resolve_schedule
+
+
+class Trainer:
+    """Trains `model.module` in place. Weights, optimizer state and counters carry on from fit to fit.
+
+    Each epoch sees every row once, in an order that depends on `(seed, epoch)` alone. `steps_per_call` fixes
+    how many steps the device runs between reports; it changes no bit of the result. `progress` is True,
+    False or a callback that takes over the display.
+
+    >>> import fitkit as fk, numpy as np
+    >>> from flax import nnx
+    >>> x = np.linspace(-1, 1, 64)[:, None]
+    >>> model = fk.compile(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), loss="mse", optimizer="sgd", lr=0.5)
+    >>> result = fk.Trainer(model, (x, 3 * x), progress=False).fit(20)
+    >>> round(float(model.predict([[1.0]])[0, 0]), 2)
+    3.0
+    """
+
+    def __init__(
+        self,
+        model: CompiledModel,
+        train: Any,
+        valid: Any = None,
+        *,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        callbacks: Iterable[Callback] = (),
+        progress: bool | Callback = True,
+        steps_per_call: int | None = None,
+    ) -> None:
+        if not isinstance(model, CompiledModel):
+            raise TypeError(
+                f"Trainer needs a compiled model, but got a {type(model).__name__}. "
+                "Use fk.Trainer(fk.compile(module, loss=...), train)."
+            )
+        self._model = model
+        self._train = as_dataset("train", train)
+        self._valid = None if valid is None else as_dataset("valid", valid)
+        self._shuffle, self._drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
+        self.batch_size = batch_size
+        self._seed = seed_number(seed)
+        self._callbacks = checked_callbacks(callbacks)
+        self._displays = _displays(progress)
+        self._steps_per_call = None if steps_per_call is None else whole_number("steps_per_call", steps_per_call)
+        self._metrics: tuple[Metric, ...] = ()
+        self._state = TrainerState()
+        self._optimizer_state = OptimizerState()
+        self._fitting = threading.Lock()
+
+    @property
+    def model(self) -> CompiledModel:
+        return self._model
+
+    @property
+    def train_data(self) -> Dataset:
+        return self._train
+
+    @property
+    def valid_data(self) -> Dataset | None:
+        return self._valid
+
+    @property
+    def state(self) -> TrainerState:
+        return self._state
+
+    @property
+    def history(self) -> History:
+        """The history of all this trainer's fits."""
+        return self._state.history
+
+    @property
+    def batch_size(self) -> int:
+        """A new value holds from the next fit on."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        size = whole_number("batch_size", value)
+        if self._drop_last and size > len(self._train):
+            raise DataError(
+                f"With drop_last=True, batch_size={size} leaves no step, since there are only {len(self._train)} "
+                "training rows. Lower batch_size, or leave drop_last off."
+            )
+        self._batch_size = size
+
+    def add_callback(self, callback: Callback) -> Self:
+        self._callbacks.append(checked_callback(callback))
+        return self
+
+    def add_metric(self, metric: Any) -> Self:
+        """Track one more metric in this trainer. The compiled model keeps its own."""
+        added = (*self._metrics, resolve_metric(metric))
+        replace(self._model._recipe, metrics=self._model._recipe.metrics + added)  # Refuses a clash now.
+        self._metrics = added
+        return self
+
+    def fit(self, epochs: int, *, lr: Any = None, callbacks: Iterable[Callback] = ()) -> FitResult:
+        """Train for `epochs` more epochs. `lr` is a number or an Optax schedule, which starts from its step 0."""
+        optimizer, steps = self._model._recipe.optimizer, self._steps_in(epochs)
+        if lr is None:
+            return self._fit(epochs, Constant(optimizer.lr or math.nan), callbacks)
+        optimizer.require_rate("fit(lr=...)")
+        return self._fit(epochs, resolve_schedule(lr, steps), callbacks)
+
+    def fit_one_cycle(
+        self,
+        epochs: int,
+        max_lr: float | None = None,
+        *,
+        pct_start: float = 0.25,
+        div: float = 25,
+        div_final: float = 1e5,
+        moms: tuple[float, float, float] | None = (0.95, 0.85, 0.95),
+        callbacks: Iterable[Callback] = (),
+    ) -> FitResult:
+        """Train with a rate that rises from `max_lr / div` to `max_lr`, then falls to `max_lr / div_final`.
+
+        `max_lr` defaults to the compiled rate. The momentum of a named optimizer follows `moms`.
+        """
+        default = self._model._recipe.optimizer.require_rate("fit_one_cycle")
+        peak = default if max_lr is None else max_lr
+        cycle = OneCycle.checked(self._steps_in(epochs), peak, pct_start, div, div_final, moms)
+        return self._fit(epochs, cycle, callbacks)
+
+    def fit_with_early_stopping(
+        self,
+        epochs: int,
+        patience: int = 5,
+        *,
+        monitor: str = "val_loss",
+        min_delta: float = 1e-3,
+        restore_best: bool = True,
+        lr: Any = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> FitResult:
+        """`fit` for at most `epochs` epochs, with `fk.EarlyStopping`."""
+        stopper = EarlyStopping(patience, monitor=monitor, min_delta=min_delta, restore_best=restore_best)
+        return self.fit(epochs, lr=lr, callbacks=[stopper, *checked_callbacks(callbacks)])
+
+    def get_preds(self, data: Any = None, *, with_x: bool = False) -> Predictions:
+        """Return predictions for `data`, by default the validation set, in the data's order."""
+        name, data = (VALID, self._default_data()) if data is None else ("", as_inputs("data", data))
+        return inference.get_preds(self._recipe(), name, data, self._batch_size, flag("with_x", with_x))
+
+    def evaluate(self, data: Any = None) -> Scores:
+        """Return the loss and the metrics of `data`, by default the validation set."""
+        name, data = (VALID, self._default_data()) if data is None else ("", as_dataset("data", data))
+        evaluated = self._evaluator(self._recipe(), name, data).run()
+        assert evaluated is not None
+        return evaluated.scores
+
+    def __repr__(self) -> str:
+        rows = f"train={len(self._train)} rows" + (f", valid={len(self._valid)} rows" if self._valid else "")
+        return f"Trainer({self._model!r}, {rows}, batch_size={self._batch_size}, epoch={self._state.epoch})"
+
+    def _default_data(self) -> Dataset:
+        if self._valid is None:
+            raise DataError("This trainer has no validation set. Pass the data to use, such as trainer.train_data.")
+        return self._valid
+
+    def _recipe(self) -> Recipe:
+        recipe = self._model._recipe.with_classes_of(self._train.y)
+        return replace(recipe, metrics=recipe.metrics + self._metrics)
+
+    def _batching(self) -> Batching:
+        return Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last)
+
+    def _steps_in(self, epochs: int) -> int:
+        return whole_number("epochs", epochs) * self._batching().steps
+
+    def _evaluator(self, recipe: Recipe, name: str, data: Dataset) -> Evaluator:
+        return Evaluator(Split(recipe, name, data, Batching.of(len(data), self._batch_size)), self._steps_per_call)
+
+    def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback]) -> FitResult:
+        listeners = [Recorder(self._state), *self._displays, *self._callbacks, *checked_callbacks(callbacks)]
+        if not self._fitting.acquire(blocking=False):
+            raise RuntimeError("This trainer is fitting already. Wait for that fit to end, or use another trainer.")
+        try:
+            recipe = self._recipe()
+            learner = Learner(Split(recipe, TRAIN, self._train, self._batching()), self._optimizer_state, self._seed)
+            validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
+            self._model._recipe = replace(self._model._recipe, classes=recipe.classes)
+            plan = Plan(int(epochs), schedule, self._seed if self._shuffle else None, self._steps_per_call)
+            return Fit(plan, learner, validator, self._state, listeners).execute()
+        finally:
+            self._fitting.release()
+
+
+def _displays(progress: Any) -> list[Callback]:
+    if isinstance(progress, Callback):
+        return [checked_callback(progress)]
+    if not isinstance(progress, bool):
+        raise ValueError(f"progress is {progress!r}, but it must be True, False or an fk.Callback.")
+    return [Progress()] if progress else []

@@ -1,0 +1,62 @@
+import contextlib
+import os
+import pty
+import re
+import termios
+
+import pyte
+from helpers import hook, net_trainer, python
+
+
+def test_piped_output_is_a_line_per_epoch(capfd):
+    speak = hook(on_epoch_end=lambda run, scores: run.epoch == 2 and print("hello there"))
+    history = net_trainer(progress=True).fit(3, callbacks=[speak]).history
+    output, errors = capfd.readouterr()
+    lines = output.splitlines()
+    assert [line[:9] for line in lines[:4]] == ["epoch 1/3", "epoch 2/3", "hello the", "epoch 3/3"]
+    assert f"val_accuracy {history['val_accuracy'][2]:.4f}" in lines[3]
+    assert not re.search(r"[\r\x1b]", output)
+    assert not errors
+
+
+def test_a_metrics_name_cannot_send_control_codes(capfd):
+    def metric(outputs, targets):
+        return targets
+
+    metric.__name__ = "\x1b[31m{red}"
+    net_trainer(progress=True).add_metric(metric).fit(1)
+    output = capfd.readouterr().out
+    assert "\x1b" not in output
+    assert "{red}" in output
+
+
+def test_progress_can_be_off_or_the_users_own(capfd):
+    epochs = []
+    net_trainer(progress=hook(on_epoch_end=lambda run, scores: epochs.append(run.epoch))).fit(2)
+    net_trainer(progress=False).fit(1)
+    assert (epochs, capfd.readouterr().out) == ([1, 2], "")
+
+
+def test_a_terminal_shows_a_live_bar_and_keeps_only_the_lines():
+    screen_end, program_end = pty.openpty()
+    termios.tcsetwinsize(program_end, (24, 100))
+    script = """
+        import time
+        from helpers import hook, net_trainer
+        slow = hook(on_steps=lambda run, steps: time.sleep(0.06))
+        talk = hook(4, on_interval=lambda run: run.step == 4 and print("a print"))
+        net_trainer(progress=True, steps_per_call=1).fit(2, callbacks=[slow, talk])
+    """
+    process = python(script, stdout=program_end, stderr=program_end)
+    os.close(program_end)
+    raw = b""
+    with contextlib.suppress(OSError):
+        while chunk := os.read(screen_end, 4096):
+            raw += chunk
+    os.close(screen_end)
+    assert process.wait() == 0
+    assert re.search(r"epoch 2/2 +\d+%\|.+\| \d\d:\d\d left +[\d.]+k? rows/s +loss [\d.]+ +accuracy", raw.decode())
+    screen = pyte.Screen(100, 24)
+    pyte.ByteStream(screen).feed(raw)
+    assert [line[:15].strip() for line in screen.display[:3]] == ["a print", "epoch 1/2  loss", "epoch 2/2  loss"]
+    assert not any("%|" in line for line in screen.display)

@@ -1,0 +1,139 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import Identity, Net, blobs, hook, mean_output, quiet, zeros
+
+import fitkit as fk
+
+
+class ByTrain(Identity):
+    def __call__(self, x, train=False):
+        return x + train
+
+
+class ByTraining(Identity):
+    def __call__(self, x, *, training):
+        return x + training
+
+
+class ByDeterministic(Identity):
+    def __call__(self, x, deterministic=True):
+        return x + (not deterministic)
+
+
+class ByAttribute(Identity):
+    def __init__(self):
+        super().__init__()
+        self.training = False
+
+    def __call__(self, x):
+        return x + self.training
+
+
+class ByView(Identity):
+    def set_view(self, deterministic=None):
+        self.noisy = not deterministic
+
+    def __call__(self, x):
+        return x + self.noisy
+
+
+class Holder(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("layer", [ByTrain, ByTraining, ByDeterministic, ByAttribute, ByView])
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: Holder(nnx.Sequential(nnx.relu, nnx.Sequential(m)))])
+def test_the_mode_reaches_a_layer_however_it_asks(layer, wrap):
+    net = wrap(layer())
+    before = nnx.graphdef(net)
+    history = quiet(fk.compile(net, loss=mean_output), zeros(2), zeros(2)).fit(1).history
+    assert (history["loss"], history["val_loss"]) == ([1], [0])
+    assert nnx.graphdef(net) == before
+
+
+class GivenRngs(Identity):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nnx.Dropout(0.5)
+
+    def __call__(self, x, rngs):
+        return self.dropout(x, rngs=rngs)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        GivenRngs,
+        lambda: nnx.Sequential(Identity(), nnx.Dropout(0.5)),
+        lambda: nnx.Sequential(Identity(), nnx.Dropout(0.5, rngs=nnx.Rngs(0))),
+    ],
+)
+def test_dropout_masks_differ_by_step_and_seed_and_are_off_in_validation(build):
+    data = (np.tile(np.random.default_rng(0).uniform(size=40), (6, 1)), np.zeros(6))
+
+    def history(seed):
+        return quiet(fk.compile(build(), loss=mean_output), data, data, batch_size=2, seed=seed).fit(2).history
+
+    first = history(0)
+    assert len({*first.steps["loss"], *history(1).steps["loss"]}) == 12
+    assert first == history(0)
+    assert first["val_loss"] == pytest.approx([data[0].mean()] * 2)
+
+
+def test_two_dropout_layers_draw_different_masks():
+    rngs = nnx.Rngs(0)
+    net = nnx.Sequential(Identity(), nnx.Dropout(0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    model = fk.compile(net, loss=lambda o, t: (o > 0).astype(float))
+    assert quiet(model, (np.ones((2, 5000)), np.zeros(2))).fit(1).history["loss"][0] == pytest.approx(0.25, abs=0.03)
+
+
+def test_a_module_left_in_eval_mode_is_trained_in_training_mode():
+    net = Net(dropout=0.5)
+    net.eval()
+    quiet(fk.compile(net, loss="cross_entropy"), blobs(8)).fit(1)
+    assert np.all(net.norm.mean[...] != 0)
+    assert (net.dropout.deterministic, net.norm.use_running_average) == (True, True)
+
+
+def test_a_pinned_batch_norm_keeps_its_statistics():
+    net = Net()
+    net.norm.use_running_average = True
+    quiet(fk.compile(net, loss="cross_entropy"), blobs(8)).fit(1)
+    assert np.all(net.norm.mean[...] == 0)
+
+
+def test_a_callback_can_change_an_attribute():
+    def turn_off(run, scores):
+        run.module.layers[1].rate = 0.0
+
+    model = fk.compile(nnx.Sequential(Identity(), nnx.Dropout(1.0)), loss=mean_output)
+    assert quiet(model, (np.ones(2), np.ones(2))).fit(2, callbacks=[hook(on_epoch_end=turn_off)]).history["loss"] == [
+        0,
+        1,
+    ]
+
+
+def test_attention_sowing_counters_and_tied_weights_train():
+    class Mixed(nnx.Module):
+        def __init__(self, rngs):
+            self.attention = nnx.MultiHeadAttention(2, 4, dropout_rate=0.1, rngs=rngs)
+            self.first = self.second = nnx.Linear(4, 4, rngs=rngs)
+            self.calls = nnx.Variable(0)
+
+        def __call__(self, x):
+            self.calls.set_value(self.calls.get_value() + 1)
+            self.sow(nnx.Intermediate, "seen", x)
+            return self.second(jnp.tanh(self.first(self.attention(x)))).mean(1)
+
+    net, x = Mixed(nnx.Rngs(0)), blobs(24)[0].reshape(8, 3, 4)
+    losses = (
+        quiet(fk.compile(net, loss="mse", lr=0.01), (x, x[:, 0]), (x, x[:, 0]), batch_size=4).fit(5).history["val_loss"]
+    )
+    assert losses[-1] < losses[0]
+    assert (net.calls[...], net.first is net.second, hasattr(net, "seen")) == (10, True, False)

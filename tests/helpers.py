@@ -1,0 +1,105 @@
+"""Small models and data that many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import fitkit as fk
+
+ROOT = Path(__file__).parent.parent
+
+
+class Identity(nnx.Module):
+    """Returns its input. Its weight gets a gradient of zero."""
+
+    def __init__(self, weight=1.0):
+        self.weight = nnx.Param(jnp.asarray(weight, float))
+
+    def __call__(self, x):
+        return x + 0 * self.weight[...].sum()
+
+
+class Level(nnx.Module):
+    """Returns its weight for every row; under `mean_output` the gradient is 1."""
+
+    def __init__(self, weight=0.0):
+        self.weight = nnx.Param(jnp.asarray(weight, float))
+
+    def __call__(self, x):
+        return jnp.full(len(x), self.weight[...])
+
+
+class Net(nnx.Module):
+    def __init__(self, dropout=0.0, seed=0, width=8, classes=3):
+        rngs = nnx.Rngs(seed)
+        self.first = nnx.Linear(4, width, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(width, momentum=0.9, rngs=rngs)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.head = nnx.Linear(width, classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.dropout(nnx.relu(self.norm(self.first(x)))))
+
+
+def mean_output(outputs, targets):
+    return outputs
+
+
+def blobs(rows=50, seed=0):
+    generator = np.random.default_rng(seed)
+    y = generator.integers(0, 3, rows)
+    return (generator.normal(size=(rows, 4)) + 2 * np.eye(4)[y]).astype(np.float32), y
+
+
+def zeros(rows):
+    return np.zeros(rows, np.float32), np.zeros(rows, np.float32)
+
+
+def quiet(model, *data, **options):
+    return fk.Trainer(model, *data, **{"progress": False, **options})
+
+
+def net_trainer(dropout=0.0, **options):
+    model = fk.compile(Net(dropout), loss="cross_entropy", lr=1e-2)
+    return quiet(model, blobs(), blobs(20, seed=1), **{"batch_size": 8, **options})
+
+
+def level_trainer(rows=4, valid=None, lr=1.0, **options):
+    """Each step lowers the weight by the rate."""
+    model = fk.compile(Level(), loss=mean_output, optimizer="sgd", lr=lr)
+    return quiet(model, zeros(rows), valid, **{"batch_size": 1, **options})
+
+
+def weights_of(module):
+    return [np.array(leaf) for leaf in jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))]
+
+
+def same_bits(first, second):
+    return all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
+
+
+def hook(every_steps=None, **hooks):
+    """A callback from functions that take a hook's arguments."""
+    methods = {name: staticmethod(function) for name, function in hooks.items()}
+    return type("Hook", (fk.Callback,), {"every_steps": every_steps, **methods})()
+
+
+def python(script, *arguments, **options):
+    """Start a script in a real process that can import these helpers."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment, **options}
+    return subprocess.Popen([sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)], **options)
+
+
+def output_of(script, *arguments, **options):
+    process = python(script, *arguments, **options)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    return output

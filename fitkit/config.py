@@ -20,6 +20,7 @@ class Config:
     weight_decay: float | None
     grad_clip: float | None
     precision: str = "float32"
+    rewrite_ops: bool = True
 
     def to_json(self) -> str:
         return jsontext.dump("config", 1, asdict(self))

@@ -1,6 +1,7 @@
 """Looking inside traced programs."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from jax.extend import core
 
@@ -11,6 +12,10 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def shape_of(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
 
 
 def has_convolution(jaxpr: core.Jaxpr) -> bool:

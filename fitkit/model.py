@@ -38,7 +38,15 @@ class CompiledModel:
     def config(self) -> Config:
         loss, optimizer = self._recipe.loss, self._recipe.optimizer
         metrics = tuple(metric.name for metric in self._recipe.metrics)
-        return Config(loss.name, optimizer.name, metrics, optimizer.lr, optimizer.weight_decay, optimizer.grad_clip)
+        return Config(
+            loss.name,
+            optimizer.name,
+            metrics,
+            optimizer.lr,
+            optimizer.weight_decay,
+            optimizer.grad_clip,
+            rewrite_ops=self._recipe.rewrite_ops,
+        )
 
     def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
         """Return the module's raw outputs for an array or a `Dataset`, as NumPy."""
@@ -47,28 +55,28 @@ class CompiledModel:
     def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None) -> Predictions:
         """Return outputs, probabilities, labels and losses for each row. Targets are optional."""
         data = as_inputs("data", data)
-        recipe = self._recipe.with_classes_of(data.y)
+        recipe = self._recipe.with_names_of(data)
         return inference.get_preds(recipe, "", data, _batch_size(batch_size), flag("with_x", with_x))
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> Scores:
         """Return the loss and the metrics of the whole set."""
         data = as_dataset("data", data)
         batching = Batching.of(len(data), _batch_size(batch_size))
-        evaluated = Evaluator(Split(self._recipe.with_classes_of(data.y), "", data, batching)).run()
+        evaluated = Evaluator(Split(self._recipe.with_names_of(data), "", data, batching)).run()
         assert evaluated is not None
         return evaluated.scores
 
     def summary(self, x: Any) -> str:
         """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""
-        return overview(self._recipe, _inputs(x))
+        return overview(self._recipe, self._recipe.inputs("inputs", _inputs(x)))
 
     def __repr__(self) -> str:
         config = self.config
         return f"CompiledModel({type(self.module).__name__}, loss={config.loss!r}, optimizer={config.optimizer!r})"
 
 
-def _inputs(x: Any) -> Any:
-    return (x if isinstance(x, Dataset) else Dataset(x)).x
+def _inputs(x: Any) -> Dataset:
+    return x if isinstance(x, Dataset) else Dataset(x)
 
 
 def _batch_size(value: int | None) -> int:
@@ -84,12 +92,14 @@ def compile(
     lr: float = DEFAULT_LR,
     weight_decay: float | None = None,
     grad_clip: float | None = None,
+    rewrite_ops: bool = True,
 ) -> CompiledModel:
     """Join a Flax NNX module to a loss, an optimizer and metrics. XLA compiles later, on first use.
 
     `loss` is a name or a function `(outputs, targets)` that gives a loss per row. `optimizer` is a name, a
     function of the rate or a ready Optax transformation. `metrics=None` means accuracy under a classification
     loss. `weight_decay=None` means 0.01 for "adamw" and 0 otherwise. `grad_clip` is a global norm.
+    `rewrite_ops=False` leaves convolutions and pooling on the CPU to XLA, which is often several times slower.
 
     >>> model = compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
     >>> model.predict([[1.0, 2.0, 3.0, 4.0]]).shape
@@ -109,4 +119,6 @@ def compile(
     elif isinstance(metrics, str) or not isinstance(metrics, Iterable):
         metrics = [metrics]
     updates = resolve_optimizer(optimizer, lr, weight_decay, grad_clip)
-    return CompiledModel(Recipe(module, resolved, updates, tuple(map(resolve_metric, metrics))))
+    return CompiledModel(
+        Recipe(module, resolved, updates, tuple(map(resolve_metric, metrics)), flag("rewrite_ops", rewrite_ops))
+    )

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from fitkit.arguments import known_name, number_within, positive_number
-from fitkit.rowwise import name_of
+from fitkit.rowwise import as_float, name_of
 from fitkit.schedules import Schedule
 
 DEFAULT_LR = 1e-3
@@ -73,7 +74,8 @@ class Optimizer:
         """Return the new parameters and state. Line searches, such as L-BFGS's, use the loss and its function."""
         lr, _, decay, clip = settings
         if self.grad_clip:
-            grads, _ = optax.clip_by_global_norm(clip).update(grads, optax.EmptyState())
+            norm = jnp.sqrt(sum(jnp.sum(abs(as_float(grad)) ** 2) for grad in jax.tree.leaves(grads)))
+            grads = jax.tree.map(lambda grad: (grad * jnp.minimum(1, clip / norm)).astype(grad.dtype), grads)
         transformation = optax.with_extra_args_support(self._transformation(settings))
         updates, state = transformation.update(grads, state, params, value=loss, grad=grads, value_fn=loss_fn)
         if self.form == "named":

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fitkit.errors import ShapeError
-from fitkit.jaxprs import equations
+from fitkit.jaxprs import equations, shape_of
 from fitkit.tasks import Shape, same_but_for_trailing_ones, without_trailing_ones
 
 RowFunction = Callable[[Any, Any], Any]
@@ -30,12 +30,12 @@ def call_aligned(function: RowFunction, outputs: jax.Array, targets: jax.Array) 
     those shapes. Only a trace of the function tells which kind it is.
     """
     given = (outputs.shape, targets.shape)
-    if outputs.shape == targets.shape:
+    if outputs.shape == targets.shape == without_trailing_ones(outputs.shape):
         return function(outputs, targets)
     squeezed = (without_trailing_ones(outputs.shape), without_trailing_ones(targets.shape))
     widened = [(outputs.shape, outputs.shape)] if same_but_for_trailing_ones(*given) else []
     pairings, failure = {}, None
-    for shapes in dict.fromkeys([given, *widened, squeezed]):
+    for shapes in dict.fromkeys([given, *widened, (given[0], squeezed[1]), squeezed]):
         try:
             pairings[shapes] = _row_pairings(function, shapes, (outputs.dtype, targets.dtype))
         except (TypeError, ValueError, IndexError, AssertionError) as error:
@@ -46,7 +46,7 @@ def call_aligned(function: RowFunction, outputs: jax.Array, targets: jax.Array) 
         output_shape, target_shape = min(pairings, key=pairings.__getitem__)
         return function(outputs.reshape(output_shape), targets.reshape(target_shape))
     # A function written for one batch size fails above yet works; so does a mismatch hidden by chance.
-    if len(outputs) not in (1, *outputs.shape[1:], *targets.shape[1:]):
+    if "broadcast_to" not in str(failure) and len(outputs) not in (1, *outputs.shape[1:], *targets.shape[1:]):
         try:
             return function(outputs, targets)
         except (TypeError, ValueError, IndexError, AssertionError) as error:
@@ -65,8 +65,21 @@ def _row_pairings(function: RowFunction, shapes: tuple[Shape, Shape], dtypes: tu
     pairs = zip(shapes, dtypes, strict=True)
     arguments = [jax.ShapeDtypeStruct((_TELLTALE_ROWS, *shape[1:]), dtype) for shape, dtype in pairs]
     jaxpr = jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))(*arguments).jaxpr
-    results = (result.aval for equation in equations(jaxpr) for result in equation.outvars)
-    return sum(getattr(result, "shape", ()).count(_TELLTALE_ROWS) > 1 for result in results)
+    if not same_but_for_trailing_ones(*shapes) and _subtracts_its_arguments(jaxpr):
+        raise TypeError("it subtracts one from the other. If that broadcast is meant, use jnp.broadcast_to.")
+    results = (result for equation in equations(jaxpr) for result in equation.outvars)
+    return sum(shape_of(result).count(_TELLTALE_ROWS) > 1 for result in results)
+
+
+def _subtracts_its_arguments(jaxpr: Any) -> bool:
+    origin = {id(var): place for place, var in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        sources = [origin.get(id(var)) for var in equation.invars]
+        if equation.primitive.name == "convert_element_type" and sources[0] is not None:
+            origin[id(equation.outvars[0])] = sources[0]
+        if equation.primitive.name == "sub" and set(sources) == {0, 1}:
+            return True
+    return False
 
 
 def as_float(values: Any) -> jax.Array:
@@ -88,7 +101,7 @@ def per_row(what: str, values: Any, rows: int) -> jax.Array:
 
 
 def weighted_sum(what: str, values: jax.Array, weights: jax.Array | None, rows: int) -> jax.Array:
-    """Sum the result of `per_row` over the batch. Rows of weight 0 count for nothing, even if NaN."""
+    """Sum the result of `per_row` over the batch. Rows of weight 0 count for nothing."""
     if weights is None:
         return values.sum() if values.ndim else values * rows
     if values.ndim == 0:

@@ -191,7 +191,7 @@ class Trainer:
         return self._valid
 
     def _recipe(self) -> Recipe:
-        recipe = self._model._recipe.with_classes_of(self._train.y)
+        recipe = self._model._recipe.with_names_of(self._train)
         return replace(recipe, metrics=recipe.metrics + self._metrics)
 
     def _batching(self) -> Batching:
@@ -211,7 +211,7 @@ class Trainer:
             recipe = self._recipe()
             learner = Learner(Split(recipe, TRAIN, self._train, self._batching()), self._optimizer_state, self._seed)
             validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
-            self._model._recipe = replace(self._model._recipe, classes=recipe.classes)
+            self._model._recipe = replace(self._model._recipe, classes=recipe.classes, columns=recipe.columns)
             plan = Plan(int(epochs), schedule, self._seed if self._shuffle else None, self._steps_per_call)
             return Fit(plan, learner, validator, self._state, listeners).execute()
         finally:

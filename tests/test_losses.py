@@ -68,6 +68,9 @@ def test_a_trailing_axis_of_one_is_aligned(loss):
 
 def test_a_trailing_axis_of_the_targets_is_aligned_too():
     assert evaluate(lambda o, t: (o - t) ** 2, [1.0, 2.0, 3.0], [[1], [2], [3]])["loss"] == 0
+    assert evaluate(lambda o, t: (o[:, 0] - t) ** 2, [[1.0], [2], [3]], [[1], [2], [3]])["loss"] == 0
+    with pytest.raises(fk.ShapeError, match=r"\(4, 1\).*\(4, 3\)"):
+        evaluate(lambda o, t: (o - t) ** 2, np.ones((4, 1)), np.ones((4, 3), int))
     loss = optax.softmax_cross_entropy_with_integer_labels
     scores = evaluate(loss, LOGITS, LABELS[:, None], metrics=["accuracy"])
     assert scores["accuracy"] == pytest.approx(np.mean(LOGITS.argmax(1) == LABELS))

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from flax import nnx
 from helpers import Identity, Net, blobs, quiet
@@ -67,3 +68,14 @@ def test_summary_lists_layers_shapes_and_sizes():
     assert ["first", "Linear", "(5,", "8)", "32"] in lines
     assert ["head", "Linear", "(5,", "3)", "27"] in lines
     assert lines[-1][:3] == ["75", "parameters,", "16"]
+
+
+def test_named_columns_are_matched_by_name():
+    net = nnx.Linear(2, 1, kernel_init=lambda *_: np.float32([[1], [10]]), rngs=nnx.Rngs(0))
+    model, frame = fk.compile(net, loss="mse"), pd.DataFrame({"a": [0.0, 1], "b": [1.0, 0]})
+    quiet(model, (frame, [10, 1])).fit(1)
+    assert model.predict(pd.DataFrame({"b": [2], "a": [1]}))[0, 0] == pytest.approx(21, rel=1e-3)
+    with pytest.raises(fk.DataError, match=r"\['b'\]"):
+        model.predict(frame[["a"]])
+    with pytest.raises(fk.DataError, match="different indexes"):
+        fk.Dataset(frame, frame["a"][::-1])

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -77,3 +78,11 @@ def test_a_ready_transformation_refuses_whatever_sets_the_rate():
 def test_decay_is_not_silently_dropped_for_a_users_optimizer():
     with pytest.raises(ValueError, match="left as given"):
         fk.compile(Level(), loss="mse", optimizer=optax.adam, weight_decay=0.1)
+
+
+@pytest.mark.parametrize(("x64", "dtype"), [(False, jnp.bfloat16), (True, jnp.float32), (True, jnp.float64)])
+def test_weights_keep_their_type(x64, dtype):
+    with jax.enable_x64(x64):
+        net = nnx.Linear(4, 3, param_dtype=dtype, rngs=nnx.Rngs(0))
+        losses = quiet(fk.compile(net, loss="cross_entropy", lr=0.1, grad_clip=1), blobs(16)).fit(5).history["loss"]
+    assert (net.kernel.dtype, losses[-1] < losses[0]) == (dtype, True)

@@ -30,13 +30,23 @@ def refused(net, loss, train, valid=None, kind=fk.DataError):
         (nnx.Conv(1, 3, 3, rngs=RNGS), (9, 8), ["x[..., None]"]),
         (nnx.Conv(3, 3, (3, 3), rngs=RNGS), (9, 3, 8, 8), ["np.moveaxis(x, 1, -1)", "height, width, 3"]),
         (nnx.Conv(3, 3, 3, rngs=RNGS), (9, 3, 20), ["np.moveaxis"]),
+        (nnx.Conv(4, 3, 3, rngs=RNGS), (9, 4), ["x[..., None]"]),
+        (nnx.RNN(nnx.GRUCell(1, 4, rngs=RNGS)), (9, 4), ["layers.0 (RNN)", "x[..., None]"]),
+        (nnx.RNN(nnx.GRUCell(3, 4, rngs=RNGS)), (9, 3, 7), ["layers.0 (RNN)", "np.moveaxis"]),
         (nnx.BatchNorm(4, rngs=RNGS), (9, 5), ["BatchNorm", "last axis of 4"]),
         (nnx.Embed(4, 3, rngs=RNGS), (9,), ["Embed", "integer ids"]),
     ],
 )
 def test_inputs_that_do_not_fit_name_the_layer_and_a_fix(layer, shape, parts):
-    message = refused(nnx.Sequential(layer), "mse", (np.zeros(shape), np.zeros(9)), kind=fk.ShapeError)
+    message = refused(nnx.Sequential(layer), "mse", (np.zeros(shape), np.zeros((9, 3))), kind=fk.ShapeError)
     assert all(part in message for part in parts), message
+
+
+def test_ids_must_be_in_the_embedding():
+    net, y = nnx.Embed(4, 2, rngs=RNGS), [0, 1, 0]
+    assert "id 4 at row 2" in refused(net, "cross_entropy", ([0, 1, 3], y), ([0, 1, 4], y))
+    with pytest.warns(fk.FitWarning, match="reads as id 3"):
+        fk.compile(net, loss="mse").predict([0, -1])
 
 
 def test_validation_data_is_checked_too():

@@ -1,5 +1,6 @@
 """Progress on standard output: a live bar in a terminal, and a line per epoch everywhere."""
 
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from fitkit.results import FitResult, Scores
 from fitkit.text import printable
 
 _SECONDS_BETWEEN_DRAWS = 0.1
+_COLUMNS_WITHOUT_A_TERMINAL = 160
 # A forward pass costs about a third of a training step.
 _COST_OF_A_SCORED_ROW = 1 / 3
 
@@ -49,9 +51,15 @@ def _can_redraw() -> bool:
     return type(sys.stdout).__module__.startswith("ipykernel") or bool(getattr(sys.stdout, "isatty", bool)())
 
 
-def _show(scores: Mapping[str, Any], definitions: Mapping[str, ScoreInfo]) -> str:
-    shown = (f"{key} {info.show(scores[key])}" for key, info in definitions.items() if key in scores)
-    return printable("  ".join(shown))
+def _show(scores: Mapping[str, Any], definitions: Mapping[str, ScoreInfo]) -> list[str]:
+    return [printable(f"{key} {info.show(scores[key])}") for key, info in definitions.items() if key in scores]
+
+
+def _columns() -> int:
+    try:
+        return os.get_terminal_size(sys.stdout.fileno()).columns or _COLUMNS_WITHOUT_A_TERMINAL
+    except (AttributeError, OSError, ValueError):
+        return _COLUMNS_WITHOUT_A_TERMINAL
 
 
 def _cost(split: str, rows: int) -> float:
@@ -69,9 +77,9 @@ class Progress(Callback):
         self._drawn_at = -_SECONDS_BETWEEN_DRAWS
         self._bar = None
         if _can_redraw():
-            layout = "{desc} {percentage:3.0f}%|{bar:10}|{unit}"
-            self._bar = _Bar(total=1, file=sys.stdout, leave=False, dynamic_ncols=True, bar_format=layout, delay=1)
-            self._draw(self._heading(run, run.first_epoch), "compiling")
+            layout = "{desc} {percentage:3.0f}%|{bar:8}|{unit}"
+            self._bar = _Bar(total=1, file=sys.stdout, leave=False, ncols=1000, nrows=100, bar_format=layout, delay=1)
+            self._draw(self._heading(run, run.first_epoch), ["compiling"])
             self._output = sys.stdout = _AboveTheBar(sys.stdout, self._bar)
 
     def on_epoch_begin(self, run: Run) -> None:
@@ -92,12 +100,14 @@ class Progress(Callback):
             rate = tqdm.format_sizeof(self._rows / (now - self._split_began))
             scores = _show(steps.scores, run.splits[steps.split].scores)
             heading = self._heading(run, run.epoch) + ("" if steps.split == TRAIN else f" {steps.split}")
-            self._draw(heading, f"{left} left  {rate} rows/s  {scores}")
+            self._draw(heading, [f"{left} left", f"{rate} rows/s", *scores])
             self._drawn_at, self._output.bar_is_drawn = now, True
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         seconds = time.perf_counter() - self._epoch_began
-        self._print(f"{self._heading(run, run.epoch)}  {_show(scores, run.scores)}  {seconds:.1f}s")
+        line = "  ".join([self._heading(run, run.epoch), *_show(scores, run.scores)])
+        timed = f"{line}  {seconds:.1f}s"
+        self._print(line if len(line) <= _columns() < len(timed) else timed)
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         if result.stop_reason is not None:
@@ -112,8 +122,12 @@ class Progress(Callback):
     def _heading(run: Run, epoch: int) -> str:
         return f"epoch {epoch:>{len(str(run.epochs))}}/{run.epochs}"
 
-    def _draw(self, heading: str, details: str) -> None:
+    def _draw(self, heading: str, fields: list[str]) -> None:
         assert self._bar is not None
+        room = _columns() - len(f"{heading} 100%|12345678| ") - 1
+        while fields and len(" ".join(fields)) > room:  # Half a number would mislead.
+            fields = fields[:-1]
+        details = ("  " if len("  ".join(fields)) <= room else " ").join(fields)
         self._bar.n, self._bar.desc, self._bar.unit = min(self._done / self._total, 1), heading, f" {details}"
         self._bar.refresh()
 

@@ -1,5 +1,6 @@
 """Turning users' values into NumPy arrays that a compiled step reads without loss."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,12 +11,35 @@ import numpy as np
 from fitkit.errors import DataError, warn
 
 _ELEMENTS_PER_BLOCK = 1 << 18
+_ALIGNMENT = 64
 
 
 def device_dtype(array: np.ndarray) -> np.dtype:
     """The type that the values have in a step: 32 bits at most, unless JAX's 64-bit mode is on."""
     dtype = np.dtype(np.float64) if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Memory that the CPU device can use without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def is_aligned(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+
+
+def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype, room: int | None = None) -> np.ndarray:
+    """Gather rows, whose indices must be valid, into the start of aligned memory for `room` rows."""
+    taken = aligned_empty((room or len(indices), *array.shape[1:]), dtype)
+    if array.flags.c_contiguous and array.dtype == dtype:
+        np.take(array, indices, axis=0, out=taken[: len(indices)], mode="clip")  # Other modes go through a copy.
+    else:
+        taken[: len(indices)] = array[indices]
+    return taken
 
 
 def is_text(array: np.ndarray) -> bool:

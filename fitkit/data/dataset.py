@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fitkit.arguments import flag, number_within, seed_number
-from fitkit.data.arrays import as_array, check_values, find_first
+from fitkit.data.arrays import as_array, check_values, find_first, take_rows
+from fitkit.data.frames import check_same_rows, column_names
 from fitkit.errors import DataError, ShapeError
 
 _NAN_ADVICE = " If the model or loss handles such values, use fk.Dataset(..., allow_nan=True)."
@@ -35,6 +36,9 @@ class Dataset:
                     f"x has {len(self._x)} rows but {name} has {len(array)} (shapes {self._x.shape} and "
                     f"{array.shape}). They need the same length, with the rows on the first axis."
                 )
+        self._columns = column_names(x)
+        check_same_rows(x, "y", y)
+        check_same_rows(x, "weights", weights)
         for name, array in (("x", self._x), ("y", self._y)):
             if array is not None:
                 check_values(name, array, allow_nan=allow_nan, nan_advice=_NAN_ADVICE)
@@ -62,9 +66,9 @@ class Dataset:
             indices = np.atleast_1d(np.asarray(indices))
             if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "biu"):
                 raise IndexError(f"Rows are chosen by integers or a mask, not {indices.dtype}{indices.shape}.")
-            indices = indices if indices.size else slice(0)
+            indices = np.arange(len(self))[indices] if indices.size else slice(0)
         subset = copy.copy(self)
-        subset._x = self._x[indices]
+        subset._x = self._x[indices] if isinstance(indices, slice) else take_rows(self._x, indices, self._x.dtype)
         subset._y = None if self._y is None else self._y[indices]
         subset._weights = None if self._weights is None else self._weights[indices]
         if len(subset) == 0:

@@ -42,17 +42,25 @@ def _failing_layer(error: Exception, module: Any) -> tuple[tuple[Any, ...], Any,
             if shape and isinstance(layer, nnx.Conv) and frame.f_locals.get("num_batch_dimensions") == 0:
                 shape = shape[1:]  # Conv took the batch for one sample, and put an axis of its own in front.
             found = (paths.get(id(layer), ()), layer, shape)
+            if isinstance(layer, nnx.RNN) and shape and (len(shape) < 3 or shape[-1] != _width(layer)):
+                break  # Its cell sees single time steps, which say little about the data.
     return found
+
+
+def _width(layer: Any) -> Any:
+    layer = layer.cell if isinstance(layer, nnx.RNN) else layer
+    return getattr(layer, "in_features", None) or getattr(layer, "num_features", None)
 
 
 def _expectation(layer: Any, received: Shape | None, data: Shape) -> tuple[str, str]:
     if isinstance(layer, nnx.Embed):
         return "integer ids", "Convert the inputs with x.astype(int)."
-    width = getattr(layer, "in_features", None) or getattr(layer, "num_features", None)
+    width = _width(layer)
     if not isinstance(width, int) or not received:
         return "", ""
     is_convolution = isinstance(layer, nnx.Conv | nnx.ConvTranspose)
     spatial = (1 if isinstance(layer.kernel_size, int) else len(layer.kernel_size)) if is_convolution else 0
+    spatial = 1 if isinstance(layer, nnx.RNN) else spatial
     if received[-1] == width and len(received) >= spatial + 2:
         return "", ""
     axes = {1: "length", 2: "height, width", 3: "depth, height, width"}.get(spatial, "...")

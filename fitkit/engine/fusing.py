@@ -82,18 +82,20 @@ class FusedStep:
     ) -> None:
         carry, constants, setting = specs
         self._split, batching = split, split.batching
-        self.capacity = int(np.clip(_MOST_BYTES_PER_CALL // (4 * batching.size + record_bytes), 1, _MOST_STEPS))
+        fitting = _MOST_BYTES_PER_CALL // (4 * batching.size + record_bytes)
+        self.capacity = int(max(1, min(fitting, _MOST_STEPS, split.feed.most_rows / batching.size)))
 
         def program(function: Callable[..., Any], *arguments: Any) -> Program:
             arguments = (carry, constants, *arguments)
             leaves, tree = jax.tree.flatten(arguments)
             return split.recipe.programs.get(
                 (key, probe.key, tree, tuple(leaves)),
-                lambda: compile_program(function, *arguments, donate_first=True),
+                lambda: compile_program(function, arguments, split.recipe.rewrite_ops, donate_first=True),
             )
 
         self._loop = None
-        # XLA's CPU back end runs a convolution's gradient 5 to 100 times slower inside a loop.
+        # Inside a loop XLA's CPU back end runs a convolution's gradient 5 to 100 times slower. The rewrites cure
+        # that, but such steps are too long to gain from a loop, and this way their speed never depends on it.
         if not (probe.has_convolution and jax.default_backend() == "cpu"):
             indices = jax.ShapeDtypeStruct((self.capacity, batching.size), np.uint32)
             settings = jax.ShapeDtypeStruct((self.capacity, *setting.shape), setting.dtype)

@@ -16,25 +16,28 @@ from fitkit.engine.placement import gather, specs_for
 from fitkit.engine.programs import compile_traced
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.split import COUNTER, Split
+from fitkit.engine.trace_checks import check_inputs
 from fitkit.predictions import Predictions
 
 
-def predict(recipe: Recipe, x: np.ndarray, batch_size: int) -> Any:
+def predict(recipe: Recipe, data: Dataset, batch_size: int) -> Any:
     """All batches have one size, a power of two for short inputs, so few programs serve all lengths.
 
     The last is filled up by repeating its rows, which cannot affect the others in evaluation mode.
     """
+    x = recipe.inputs("inputs", data)
     blueprint, weights = take_apart(recipe.module)
     forward = Forward(recipe, blueprint, "", len(x))
-    size = min(batch_size, 1 << (len(x) - 1).bit_length())
+    size = min(batch_size, max(2, 1 << (len(x) - 1).bit_length()))
 
     def run(weights: Weights, batch: Any, number: Any) -> Any:
         return forward.outputs(weights, batch, np.uint32(0), number)[0]
 
     specs = (blueprint.weights, specs_for(Rows(x), size).x, COUNTER)
     traced, result = jax.make_jaxpr(run, return_shape=True)(*specs)
+    check_inputs(traced.jaxpr, traced.jaxpr.invars[-2], "inputs", x)
     key = (Fingerprint(traced).key, jax.tree.structure((specs, result)))
-    program = recipe.programs.get(key, lambda: compile_traced(traced, result, specs))
+    program = recipe.programs.get(key, lambda: compile_traced(traced, result, specs, recipe.rewrite_ops))
     parts: list[Any] = []
     for number, start in enumerate(range(0, len(x), size)):
         indices = np.resize(np.arange(start, min(start + size, len(x))), size)
@@ -47,7 +50,7 @@ def predict(recipe: Recipe, x: np.ndarray, batch_size: int) -> Any:
 def get_preds(recipe: Recipe, name: str, data: Dataset, batch_size: int, with_x: bool) -> Predictions:
     losses = None
     if data.y is None:
-        outputs = predict(recipe, data.x, batch_size)
+        outputs = predict(recipe, data, batch_size)
     else:
         split = Split(recipe, name, data, Batching.of(len(data), batch_size))
         evaluated = Evaluator(split, keep_rows=True).run()

@@ -95,7 +95,7 @@ class Learner:
         step = _training_step(self.probe.forward, state_tree)
         self._step = FusedStep(step, key, self.split, self.probe, (carry, COUNTER, setting), record_bytes)
         self._init = recipe.programs.get(
-            (key, self._layout), lambda: compile_program(lambda *a: jax.tree.leaves(init(*a)), params, setting)
+            (key, self._layout), lambda: compile_program(lambda *a: jax.tree.leaves(init(*a)), (params, setting))
         )
 
     @property

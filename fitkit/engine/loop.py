@@ -14,7 +14,7 @@ from fitkit.engine.hooks import Hooks
 from fitkit.engine.learner import Learner
 from fitkit.engine.signals import SignalGuard
 from fitkit.engine.tally import Tally, step_losses, unpack
-from fitkit.errors import NonFiniteLossError
+from fitkit.errors import NonFiniteLossError, warn
 from fitkit.events import TRAIN, Run, Steps, by_history_key
 from fitkit.results import FitResult, Scores, TrainerState
 from fitkit.schedules import Schedule
@@ -50,7 +50,7 @@ class Fit:
         self.hooks = Hooks(callbacks, self.run)
         self.guard = SignalGuard()
         self.first_step = state.step
-        self.diverged = False
+        self.diverged = self.warned_of_validation = False
 
     def execute(self) -> FitResult:
         self.learner.compile()
@@ -122,6 +122,12 @@ class Fit:
     def validate(self) -> Scores | None:
         assert self.validator is not None
         evaluated = self.validator.run(lambda steps: self.hooks.fire("on_steps", steps), self.should_stop)
+        if evaluated and not np.isfinite(evaluated.scores["loss"]) and not self.warned_of_validation:
+            self.warned_of_validation = True
+            warn(
+                f"The validation loss is {evaluated.scores['loss']} in epoch {self.run.epoch}, though the training "
+                "loss is finite. trainer.get_preds().losses shows the rows; look for labels or ids out of range."
+            )
         return evaluated.scores if evaluated else None
 
     def report_steps(self, call: Call, packed: Any) -> None:

@@ -68,6 +68,11 @@ class _WithFlags(nnx.Module):
         self.layer = layer
         self.flags = tuple(flags.items())
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "layer" or name.startswith("_") or name == "set_view":
+            raise AttributeError(name)
+        return getattr(self.layer, name)
+
     def __call__(self, *args: Any, rngs: Any = None, **kwargs: Any) -> Any:
         if rngs is not None and "rngs" in _named_parameters(self.layer):
             kwargs["rngs"] = rngs

@@ -1,45 +1,61 @@
 """Getting rows to the device."""
 
-import math
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from fitkit.data.arrays import device_dtype
+from fitkit.data.arrays import aligned_empty, device_dtype, is_aligned, take_rows
 from fitkit.engine.forward import Rows
 
-_ALIGNMENT = 64
+_RESIDENT_SHARE = 0.25
+_BYTES_PER_CHUNK = 1 << 24
+_LEAST_BYTES_TO_SHARE = 1 << 24
 
 
 def specs_for(rows: Rows, count: int) -> Rows:
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct((count, *array.shape[1:]), device_dtype(array)), rows)
+    return jax.tree.map(lambda array: _spec(array, count), rows)
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Memory that the CPU device takes over without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+def _spec(array: np.ndarray, count: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((count, *array.shape[1:]), device_dtype(array))
+
+
+def _bytes(specs: Rows) -> int:
+    return sum(spec.size * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
+
+
+def device_memory() -> int:
+    """In bytes. The CPU's is the machine's, or the container's if that is less."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 33]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (text := container.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limits)
 
 
 def gather(rows: Rows, indices: np.ndarray) -> Rows:
     """One batch, read on the host."""
-    return jax.tree.map(lambda array: array[indices].astype(device_dtype(array), copy=False), rows)
+    return jax.tree.map(lambda array: take_rows(array, indices, device_dtype(array)), rows)
 
 
 class Resident:
     """A whole split on the device, from which a call gathers by index.
 
-    Its length is rounded up, so that sets of nearly one size, such as folds, share a program. The spare
-    rows are never read.
+    An array that is copied has its length rounded up, so that sets of nearly one size, such as folds, share a
+    program. The spare rows are never read.
     """
 
     def __init__(self, rows: Rows) -> None:
-        grain = max(64, 1 << max(0, len(rows.x).bit_length() - 4))
+        count = len(rows.x)
+        grain = max(64, 1 << max(0, count.bit_length() - 4))
         self._rows, self._placed = rows, None
-        self.specs = specs_for(rows, -(-len(rows.x) // grain) * grain)
+        self.most_rows = float("inf")
+        self.specs = jax.tree.map(lambda a: _spec(a, count if _can_share(a) else -(-count // grain) * grain), rows)
 
     def take(self, indices: np.ndarray) -> tuple[Rows, np.ndarray]:
         """Return device arrays, and where in them these rows are."""
@@ -50,6 +66,30 @@ class Resident:
 
     @staticmethod
     def _place(array: np.ndarray, spec: Any) -> jax.Array:
-        padded = _aligned_empty(spec.shape, spec.dtype)
+        if _can_share(array):
+            return jax.device_put(array)
+        padded = aligned_empty(spec.shape, spec.dtype)
         padded[: len(array)] = array
         return jax.device_put(padded)
+
+
+def _can_share(array: np.ndarray) -> bool:
+    return array.nbytes >= _LEAST_BYTES_TO_SHARE and is_aligned(array) and array.dtype == device_dtype(array)
+
+
+class Chunked:
+    """A split that stays on the host. Each call is sent its own rows, while the call before it runs."""
+
+    def __init__(self, rows: Rows, batch_size: int) -> None:
+        self._rows = rows
+        self.most_rows = batch_size * max(1, _BYTES_PER_CHUNK // _bytes(specs_for(rows, batch_size)))
+        self.specs = specs_for(rows, self.most_rows)
+
+    def take(self, indices: np.ndarray) -> tuple[Rows, np.ndarray]:
+        chunk = jax.tree.map(lambda a: take_rows(a, indices.ravel(), device_dtype(a), self.most_rows), self._rows)
+        return chunk, np.arange(indices.size).reshape(indices.shape)
+
+
+def feed_for(rows: Rows, batch_size: int) -> Resident | Chunked:
+    fits = _bytes(specs_for(rows, len(rows.x))) <= _RESIDENT_SHARE * device_memory()
+    return Resident(rows) if fits else Chunked(rows, batch_size)

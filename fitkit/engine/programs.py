@@ -9,22 +9,29 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from fitkit.cpu import rewrite as cpu
 from fitkit.engine.fingerprint import Fingerprint
+from fitkit.errors import warn
 
 
 class Program:
     """A function that is being compiled in the background. Calling it waits for that."""
 
-    def __init__(self, lowered: Any) -> None:
+    def __init__(self, compile: Callable[[], Any], fallback: Callable[[], Any] | None = None) -> None:
         self._compiled: Future[Any] = Future()
-        self._thread = threading.Thread(target=self._compile, args=(lowered,), name="fitkit-compile")
+        self._fell_back_from: Exception | None = None
+        self._thread = threading.Thread(target=self._compile, args=(compile, fallback), name="fitkit-compile")
         self._thread.start()
 
-    def _compile(self, lowered: Any) -> None:
+    def _compile(self, compile: Callable[[], Any], fallback: Callable[[], Any] | None) -> None:
         try:
-            self._compiled.set_result(lowered.compile())
-        except BaseException as error:
-            self._compiled.set_exception(error)
+            self._compiled.set_result(compile())
+        except Exception as error:
+            if fallback is None:
+                self._compiled.set_exception(error)
+            else:
+                self._fell_back_from = error.with_traceback(None)
+                self._compile(fallback, None)
 
     @property
     def failed(self) -> bool:
@@ -36,7 +43,10 @@ class Program:
         return self._compiled.done()
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._compiled.result()(*arguments)
+        compiled = self._compiled.result()
+        if self._fell_back_from is not None:
+            _warn_of_fallback(self._fell_back_from)
+        return compiled(*arguments)
 
 
 class ProgramCache:
@@ -63,22 +73,50 @@ class ProgramCache:
 _SHARED = ProgramCache(64)
 
 
-def compile_program(function: Callable[..., Any], *specs: Any, donate_first: bool = False) -> Program:
+def compile_program(
+    function: Callable[..., Any], specs: Any, rewrite_ops: bool = False, *, donate_first: bool = False
+) -> Program:
     traced, result = jax.make_jaxpr(function, return_shape=True)(*specs)
-    return compile_traced(traced, result, specs, donate_first=donate_first)
+    return compile_traced(traced, result, specs, rewrite_ops, donate_first=donate_first)
 
 
-def compile_traced(traced: core.ClosedJaxpr, result: Any, specs: Any, *, donate_first: bool = False) -> Program:
+def compile_traced(
+    traced: core.ClosedJaxpr, result: Any, specs: Any, rewrite_ops: bool, *, donate_first: bool = False
+) -> Program:
     """Compile a trace, unless an equal one has been compiled before."""
     result_tree = jax.tree.structure(result)
+    rewrites = rewrite_ops and jax.default_backend() == "cpu" and cpu.has_work(traced.jaxpr)
 
-    def replay(*arguments: Any) -> Any:
-        return jax.tree.unflatten(result_tree, core.jaxpr_as_fun(traced)(*jax.tree.leaves(arguments)))
+    def lower(program: core.ClosedJaxpr) -> Any:
+        def replay(*arguments: Any) -> Any:
+            return jax.tree.unflatten(result_tree, core.jaxpr_as_fun(program)(*jax.tree.leaves(arguments)))
+
+        return jax.jit(replay, donate_argnums=(0,) if donate_first else ()).lower(*specs)
 
     def make() -> Program:
-        return Program(jax.jit(replay, donate_argnums=(0,) if donate_first else ()).lower(*specs))
+        if not rewrites:
+            return Program(lower(traced).compile)
+        try:
+            rewritten = lower(cpu.rewrite(traced))
+        except Exception as error:
+            plain = lower(traced)
+            _warn_of_fallback(error)
+            return Program(plain.compile)
+        return Program(lambda: rewritten.compile(cpu.COMPILER_OPTIONS), fallback=lambda: lower(traced).compile())
 
     fingerprint = Fingerprint(traced)
     if not fingerprint.shareable:
         return make()
-    return _SHARED.get((fingerprint.key, jax.tree.structure(specs), result_tree, donate_first), make)
+    return _SHARED.get((fingerprint.key, jax.tree.structure(specs), result_tree, donate_first, rewrites), make)
+
+
+_warned_of_fallback = threading.Event()
+
+
+def _warn_of_fallback(error: BaseException) -> None:
+    if not _warned_of_fallback.is_set():
+        _warned_of_fallback.set()
+        warn(
+            f"fitkit's CPU rewrites do not work with jax {jax.__version__} here ({type(error).__name__}: {error}). "
+            "Results are unaffected, but steps may be slower. Upgrade fitkit, or pass rewrite_ops=False to compile."
+        )

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from fitkit.data.dataset import Dataset
+from fitkit.data.frames import Columns, in_order
 from fitkit.data.labels import Classes, vocabulary
 from fitkit.engine.programs import ProgramCache
 from fitkit.losses import Loss
@@ -17,7 +21,9 @@ class Recipe:
     loss: Loss
     optimizer: Optimizer
     metrics: tuple[Metric, ...]
+    rewrite_ops: bool = True
     classes: Classes | None = None
+    columns: Columns | None = None
     # Found by the forward pass alone, which spares a second fit the tracing of gradients and updates.
     programs: ProgramCache = field(default_factory=lambda: ProgramCache(32))
 
@@ -30,6 +36,9 @@ class Recipe:
                     'Use loss="cross_entropy" or "binary_cross_entropy", or drop the metric.'
                 )
 
-    def with_classes_of(self, targets: Any) -> "Recipe":
-        """Take the vocabulary from these targets, unless there is one already."""
-        return self if self.classes is not None else replace(self, classes=vocabulary(targets))
+    def with_names_of(self, data: Dataset) -> "Recipe":
+        """Take the names of the classes and columns from this data, unless they are known already."""
+        return replace(self, classes=self.classes or vocabulary(data.y), columns=self.columns or data._columns)
+
+    def inputs(self, what: str, data: Dataset) -> np.ndarray:
+        return in_order(what, data.x, data._columns, self.columns)

@@ -14,8 +14,9 @@ from fitkit.data.labels import check_labels, encode
 from fitkit.engine.adapter import Blueprint, Weights
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.forward import Forward, Rows, describe, metric_task
-from fitkit.engine.placement import Resident, specs_for
+from fitkit.engine.placement import Chunked, Resident, feed_for, specs_for
 from fitkit.engine.recipe import Recipe
+from fitkit.engine.trace_checks import check_inputs
 from fitkit.errors import DataError
 from fitkit.events import ScoreInfo, SplitInfo
 from fitkit.jaxprs import has_convolution
@@ -50,11 +51,13 @@ class Split:
         weights = None if data.weights is None else data.weights.astype(jax.dtypes.canonicalize_dtype(float))
         if weights is not None and not weights.max() >= np.finfo(weights.dtype).tiny:
             raise DataError(f"The {describe(name, 'weights')} are all 0. At least one row must count.")
-        self.rows = Rows(data.x, encode(self._targets, data.y, recipe.classes), weights)
+        self.rows = Rows(
+            recipe.inputs(describe(name, "inputs"), data), encode(self._targets, data.y, recipe.classes), weights
+        )
 
     @cached_property
-    def feed(self) -> Resident:
-        return Resident(self.rows)
+    def feed(self) -> Resident | Chunked:
+        return feed_for(self.rows, self.batching.size)
 
     def probe(self, blueprint: Blueprint, *, train: bool) -> Probe:
         """Trace the module, loss and metrics on one batch, and check the targets against the outputs."""
@@ -66,6 +69,8 @@ class Split:
 
         specs = (blueprint.weights, specs_for(self.rows, self.batching.size), COUNTER, COUNTER)
         traced, (outputs, _, scored) = jax.make_jaxpr(run, return_shape=True)(*specs)
+        batch = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights))]
+        check_inputs(traced.jaxpr, batch, describe(self.name, "inputs"), self.rows.x)
         check_distinct([*scored.sums["terms"], *(metric.name for metric in self.recipe.metrics)])
         task = metric_task(self.recipe, outputs.shape, specs[1].y.shape)
         check_labels(self._targets, self.rows.y, task, outputs.shape, self.recipe.classes)

@@ -30,7 +30,6 @@ def scripted(script, **options):
         ([4, 4, 4, 4], 2, 3, 1),
         ([3, 1, 2], 5, 3, 2),
         ([1, 0.9995, 0.9991, 0.5], 2, 3, 3),
-        ([np.nan, 2, np.nan, np.nan, 1], 2, 4, 2),
     ],
 )
 def test_it_stops_on_time_and_restores_the_best_epoch(script, patience, ran, best):
@@ -41,6 +40,12 @@ def test_it_stops_on_time_and_restores_the_best_epoch(script, patience, ran, bes
     assert (result.stop_reason is None) == (ran == len(script))
     assert (net.weight[...], net.epoch[...]) == (-best, best)
     assert trainer.evaluate()["loss"] == pytest.approx(script[best - 1])
+
+
+def test_a_nan_is_never_the_best_and_gives_one_warning():
+    with pytest.warns(fk.FitWarning, match="validation loss is nan") as caught:
+        result = scripted([np.nan, 2, np.nan, np.nan, 1]).fit_with_early_stopping(5, 2)
+    assert (result.best_epoch, result.history.epochs[-1], len(caught)) == (2, 4, 1)
 
 
 def test_without_restore_best_the_last_weights_stay():

@@ -39,7 +39,7 @@ def test_progress_can_be_off_or_the_users_own(capfd):
 
 def test_a_terminal_shows_a_live_bar_and_keeps_only_the_lines():
     screen_end, program_end = pty.openpty()
-    termios.tcsetwinsize(program_end, (24, 100))
+    termios.tcsetwinsize(program_end, (24, 80))
     script = """
         import time
         from helpers import hook, net_trainer
@@ -55,8 +55,10 @@ def test_a_terminal_shows_a_live_bar_and_keeps_only_the_lines():
             raw += chunk
     os.close(screen_end)
     assert process.wait() == 0
-    assert re.search(r"epoch 2/2 +\d+%\|.+\| \d\d:\d\d left +[\d.]+k? rows/s +loss [\d.]+ +accuracy", raw.decode())
-    screen = pyte.Screen(100, 24)
+    assert re.search(
+        r"epoch 2/2 +\d+%\|.+\| \d\d:\d\d left +[\d.]+k? rows/s +loss [\d.]+ +accuracy \d\.\d{4}", raw.decode()
+    )
+    screen = pyte.Screen(80, 24)
     pyte.ByteStream(screen).feed(raw)
     assert [line[:15].strip() for line in screen.display[:3]] == ["a print", "epoch 1/2  loss", "epoch 2/2  loss"]
     assert not any("%|" in line for line in screen.display)

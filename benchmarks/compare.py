@@ -1,0 +1,78 @@
+"""Run each contender in its own process, interleaved and repeated, and print its costs as multiples of fitkit's."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+
+from benchmarks.workloads import WORKLOADS
+
+CONTENDERS = {
+    "fitkit": ("fitkit", ""),
+    "keras": ("keras", ""),
+    "keras-32": ("keras", "32"),
+    "jax.jit": ("jax", "jit"),
+    "scan": ("jax", "scan"),
+    "pytorch": ("torch", ""),
+    "lightning": ("lightning", ""),
+    "nnx.jit": ("jax", "nnx"),
+    "no-rewrite": ("fitkit", "no-rewrite"),
+}
+# Inside a loop their convolutions are 5 to 100 times slower, and one trial takes minutes.
+LOOPED, CONVOLUTIONAL = {"keras-32", "scan"}, {"fcn", "cnn", "resnet", "depthwise"}
+
+
+def trial(workload, contender, options):
+    framework, variant = CONTENDERS[contender]
+    pythons = {"keras": options.keras_python, "torch": options.torch_python, "lightning": options.torch_python}
+    command = [pythons.get(framework, sys.executable), "-m", "benchmarks.trial", workload, framework, variant]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "KERAS_BACKEND": "jax"})
+    if done.returncode:
+        sys.exit(f"{contender} failed on {workload}:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def cell(trials, ours, key, scale, unit):
+    values = [trial[key] for trial in trials]
+    if trials is ours:
+        return f"{statistics.median(values) * scale:.3g} {unit}"
+    ratios = [value / own[key] for value, own in zip(values, ours, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:-1])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="one repeat, against Keras and the JAX loops only")
+    parser.add_argument("--keras-python", default=sys.executable)
+    parser.add_argument("--torch-python", default=sys.executable)
+    options = parser.parse_args()
+    if options.quick:
+        options.repeats, options.contenders = 1, ["keras", "jax.jit", "scan"]
+    return options
+
+
+def main():
+    options, versions = parse_options(), {}
+    print("Above 1, fitkit is ahead. Median of the repeats' ratios (lowest-highest).\n")
+    print("| Workload | Contender | Time per step | First epoch | Peak memory | Final loss |\n" + "|---" * 6 + "|")
+    for workload in options.workloads:
+        names = [name for name in ("fitkit", *options.contenders) if not (name in LOOPED and workload in CONVOLUTIONAL)]
+        results = {name: [] for name in names}
+        for repeat in range(options.repeats):
+            for name in list(results)[:: -1 if repeat % 2 else 1]:
+                results[name].append(trial(workload, name, options))
+                versions |= results[name][-1]["versions"]
+        for name, trials in results.items():
+            measures = (("step", 1e3, "ms"), ("first", 1, "s"), ("memory", 1e-6, "MB"))
+            cells = " | ".join(cell(trials, results["fitkit"], *measure) for measure in measures)
+            print(f"| {workload} | {name} | {cells} | {trials[-1]['loss']:.4f} |", flush=True)
+    print(f"\n{os.cpu_count()} cores; " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+import fitkit as fk
+from benchmarks.contenders.flax_models import build
+
+
+def train(workload, clock, variant):
+    class Timer(fk.Callback):
+        def on_epoch_begin(self, run):
+            clock.epoch_began()
+
+        def on_split_end(self, run, split, scores):
+            if split == "train":
+                clock.trained()
+
+        def on_epoch_end(self, run, scores):
+            clock.epoch_ended(scores["loss"])
+
+    net = build(workload.layers)
+    clock.start()
+    model = fk.compile(net, loss="cross_entropy", **({"rewrite_ops": False} if variant == "no-rewrite" else {}))
+    trainer = fk.Trainer(model, workload.train, workload.valid, batch_size=workload.batch, shuffle=False)
+    trainer.fit(workload.epochs, callbacks=[Timer()])

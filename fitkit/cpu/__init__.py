@@ -1,0 +1,1 @@
+"""Faster equivalents of the operations that XLA's CPU back end runs slowly."""

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from helpers import Net, blobs, net_trainer, quiet, same_bits, weights_of
+
+import fitkit as fk
+from fitkit.engine import placement
+from fitkit.engine.forward import Rows
+
+
+def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch):
+    resident, chunked = net_trainer(dropout=0.2), net_trainer(dropout=0.2)
+    resident.fit(2)
+    outputs = resident.get_preds().outputs
+    monkeypatch.setattr(placement, "device_memory", lambda: 1000)
+    monkeypatch.setattr(placement, "_BYTES_PER_CHUNK", 500)
+    monkeypatch.setattr(placement.Resident, "take", pytest.fail)
+    chunked.fit(2)
+    assert chunked.history == resident.history
+    assert same_bits(weights_of(chunked.model.module), weights_of(resident.model.module))
+    assert np.array_equal(chunked.get_preds().outputs, outputs)
+
+
+def test_the_cpu_device_shares_the_memory_of_a_split():
+    train, _ = fk.Dataset(np.zeros((5000, 1000), np.float32)).split(0.1)
+    placed, _ = placement.Resident(Rows(train.x)).take(np.arange(1))
+    assert placed.x.unsafe_buffer_pointer() == train.x.ctypes.data
+
+
+def test_folds_and_trials_after_the_first_compile_nothing(compiles):
+    data = fk.Dataset(*blobs(60))
+    for fold in range(3):
+        held_out = np.arange(60) % 3 == fold
+        model = fk.compile(Net(0.2, seed=fold), loss="cross_entropy", lr=0.1**fold, weight_decay=0.1 * fold)
+        if fold == 1:
+            compiles.clear()
+        quiet(model, data[~held_out], data[held_out], batch_size=16, seed=fold).fit(1)
+    assert not compiles
+
+
+def test_predict_on_many_lengths_compiles_few_programs(compiles):
+    model, (x, _) = fk.compile(Net(width=7), loss="cross_entropy"), blobs(700)
+    compiles.clear()
+    assert [len(model.predict(x[:rows])) for rows in range(1, 700, 13)] == list(range(1, 700, 13))
+    assert len(compiles) <= 8

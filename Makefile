@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+TORCH_PYTHON ?= $(PYTHON)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench-overhead
+.PHONY: demo test test-slow lint bench bench-overhead bench-rules
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -20,6 +21,25 @@ lint: $(VENV)/.lint
 
 bench-overhead: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.overhead
+
+bench-rules: $(VENV)/.demo
+	$(BIN)/python -m benchmarks.rules
+
+# For example: make bench ARGS="--quick --workloads tab cnn"
+bench: $(VENV)/.demo $(VENV)-keras/ready .venv-torch/ready
+	$(BIN)/python -m benchmarks.compare --keras-python $(VENV)-keras/bin/python \
+		--torch-python .venv-torch/bin/python $(ARGS)
+
+# The peers live apart from the product. Keras gets the product's own version of JAX.
+$(VENV)-keras/ready: benchmarks/requirements-keras.txt $(VENV)/.demo
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -r $< "jax==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"
+	touch $@
+
+.venv-torch/ready: benchmarks/requirements-torch.txt
+	$(TORCH_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 """Keras on JAX. Its progress bar is off, which is in its favour."""
 
+import jax
 import keras
 import numpy as np
 from keras import layers
@@ -69,6 +70,7 @@ def train(workload, clock, variant):
             clock.epoch_began()
 
         def on_test_begin(self, logs=None):
+            jax.block_until_ready([weight.value for weight in self.model.trainable_weights])
             clock.trained()
 
         def on_epoch_end(self, epoch, logs=None):

@@ -45,12 +45,13 @@ def rewrite(traced: Any) -> Any:
     jaxpr = getattr(traced, "jaxpr", traced)
     if not has_work(jaxpr):
         return traced
-    constants = getattr(traced, "consts", ())
-    rewritten = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, constants, inputs))(*(v.aval for v in jaxpr.invars))
+    rewritten = jax.make_jaxpr(lambda *inputs: evaluate(traced, inputs))(*(v.aval for v in jaxpr.invars))
     return rewritten if isinstance(traced, core.ClosedJaxpr) else rewritten.jaxpr
 
 
-def _evaluate(jaxpr: core.Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+def evaluate(traced: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Run a jaxpr, inside a trace, with the rules in place of its slow operations."""
+    jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
     def read(var: Any) -> Any:

@@ -66,9 +66,6 @@ class Evaluator:
         if blueprint != self.probe.forward.blueprint:
             self.probe, self._step = split.probe(blueprint, train=False), None
         step = self.compile()
-        while not step.is_ready():
-            if should_stop():
-                return None
         tally, done, kept = Tally(split.recipe.metrics), 0, []
 
         def deliver(call: Call, records: Any) -> None:
@@ -85,6 +82,8 @@ class Evaluator:
             if should_stop():
                 return None
             indices = split.batching.indices(None, sent, min(pipeline.steps_per_call, step.capacity))
+            if not step.is_ready(indices.shape[1]):
+                continue
             pipeline.start_clock()
             number, call = step.dispatch(number, weights, indices, np.zeros((len(indices), 1), np.float32))
             pipeline.add(call)

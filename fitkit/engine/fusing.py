@@ -13,7 +13,7 @@ from jax import lax
 
 from fitkit.engine.forward import Rows
 from fitkit.engine.placement import gather, specs_for
-from fitkit.engine.programs import Program, compile_program
+from fitkit.engine.programs import Program, compile_program, trace
 from fitkit.engine.split import Probe, Split
 
 # (carry, constants, batch, this step's settings) -> (carry, this step's record)
@@ -90,7 +90,7 @@ class FusedStep:
             leaves, tree = jax.tree.flatten(arguments)
             return split.recipe.programs.get(
                 (key, probe.key, tree, tuple(leaves)),
-                lambda: compile_program(function, arguments, split.recipe.rewrite_ops, donate_first=True),
+                lambda: compile_program(trace(function, arguments, donate_first=True), split.recipe.rewrite_ops),
             )
 
         self._loop = None
@@ -105,8 +105,9 @@ class FusedStep:
         sizes = [size for size in (0 if self._loop else batching.size, batching.last) if size]
         self._singles = {size: program(_single(step), specs_for(split.rows, size), setting) for size in sizes}
 
-    def is_ready(self) -> bool:
-        return all(program.is_ready() for program in filter(None, (self._loop, *self._singles.values())))
+    def is_ready(self, batch_size: int) -> bool:
+        program = self._singles.get(batch_size, self._loop)
+        return program is not None and program.is_ready()
 
     def dispatch(self, carry: Any, constants: Any, indices: np.ndarray, settings: np.ndarray) -> tuple[Any, Call]:
         """Start a step for each line of `indices` and `settings`, and return without waiting."""

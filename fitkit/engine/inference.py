@@ -13,7 +13,7 @@ from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.forward import Forward, Rows
 from fitkit.engine.placement import gather, specs_for
-from fitkit.engine.programs import compile_traced
+from fitkit.engine.programs import compile_program, trace
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.split import COUNTER, Split
 from fitkit.engine.trace_checks import check_inputs
@@ -34,10 +34,10 @@ def predict(recipe: Recipe, data: Dataset, batch_size: int) -> Any:
         return forward.outputs(weights, batch, np.uint32(0), number)[0]
 
     specs = (blueprint.weights, specs_for(Rows(x), size).x, COUNTER)
-    traced, result = jax.make_jaxpr(run, return_shape=True)(*specs)
-    check_inputs(traced.jaxpr, traced.jaxpr.invars[-2], "inputs", x)
-    key = (Fingerprint(traced).key, jax.tree.structure((specs, result)))
-    program = recipe.programs.get(key, lambda: compile_traced(traced, result, specs, recipe.rewrite_ops))
+    traced = trace(run, specs)
+    check_inputs(traced.jaxpr.jaxpr, traced.jaxpr.jaxpr.invars[-2], "inputs", x)
+    key = (Fingerprint(traced.jaxpr).key, jax.tree.structure((specs, traced.out_info)))
+    program = recipe.programs.get(key, lambda: compile_program(traced, recipe.rewrite_ops))
     parts: list[Any] = []
     for number, start in enumerate(range(0, len(x), size)):
         indices = np.resize(np.arange(start, min(start + size, len(x))), size)

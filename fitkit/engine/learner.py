@@ -10,10 +10,11 @@ import numpy as np
 from fitkit.engine.adapter import Blueprint, Weights, copied, same_type, take_apart, write_back
 from fitkit.engine.forward import Forward, Rows
 from fitkit.engine.fusing import Call, FusedStep, Step
-from fitkit.engine.programs import compile_program
+from fitkit.engine.programs import compile_program, trace
 from fitkit.engine.split import COUNTER, Split
 from fitkit.engine.tally import pack
 from fitkit.errors import warn
+from fitkit.jaxprs import constant_results
 from fitkit.optimizers import SETTINGS
 
 
@@ -60,6 +61,12 @@ def _training_step(forward: Forward, state_tree: Any) -> Step:
     return step
 
 
+def _initial_state(init: jax.stages.Traced, params: list[Any], settings: np.ndarray) -> list[Any]:
+    """Most optimizers start from constants, which need no compile."""
+    filled = constant_results(init.jaxpr)
+    return jax.tree.leaves(compile_program(init)(params, settings)) if filled is None else copied(filled)
+
+
 def _is_finite(array: Any) -> bool:
     return not jnp.issubdtype(array.dtype, jnp.inexact) or bool(np.isfinite(np.asarray(array)).all())
 
@@ -85,7 +92,8 @@ class Learner:
         def init(params: Any, settings: Any) -> Any:
             return recipe.optimizer.init(blueprint.named_params(params), settings)
 
-        state, state_tree = jax.tree.flatten(jax.eval_shape(init, params, setting))
+        self._init = trace(init, (params, setting))
+        state, state_tree = jax.tree.flatten(self._init.out_info)
         state = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in state]
         self._layout = (blueprint.trees[0], tuple(params), tuple(state))
         carry = Carry(blueprint.weights, state, COUNTER, jax.ShapeDtypeStruct((), bool))
@@ -93,25 +101,16 @@ class Learner:
         key = "named" if recipe.optimizer.form == "named" else object()
         record_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(self.probe.sums))
         step = _training_step(self.probe.forward, state_tree)
-        self._step = FusedStep(step, key, self.split, self.probe, (carry, COUNTER, setting), record_bytes)
-        self._init = recipe.programs.get(
-            (key, self._layout), lambda: compile_program(lambda *a: jax.tree.leaves(init(*a)), (params, setting))
-        )
-
-    @property
-    def capacity(self) -> int:
-        return self._step.capacity
+        self.step = FusedStep(step, key, self.split, self.probe, (carry, COUNTER, setting), record_bytes)
 
     def load(self, step: int, settings: np.ndarray) -> None:
-        """Read the module, with any edits. While programs are still compiling, this gives up after a moment."""
+        """Read the module, with any edits."""
         blueprint, weights = take_apart(self._module)
         if blueprint != self._blueprint:
             self._adopt(blueprint)
-        if not self._step.is_ready():
-            return
         state = self._optimizer_state
         if state.leaves is None or state.layout != self._layout:
-            state.layout, state.leaves = self._layout, self._init(weights.params, settings)
+            state.layout, state.leaves = self._layout, _initial_state(self._init, weights.params, settings)
         self._was_finite = [_is_finite(array) for array in jax.tree.leaves(weights)]
         self._carry = Carry(copied(weights), state.leaves, np.uint32(step), np.True_)
 
@@ -120,7 +119,7 @@ class Learner:
         self.compile()
 
     def advance(self, indices: np.ndarray, settings: np.ndarray) -> Call:
-        self._carry, call = self._step.dispatch(self._carry, self._seed, indices, settings)
+        self._carry, call = self.step.dispatch(self._carry, self._seed, indices, settings)
         return call
 
     @property

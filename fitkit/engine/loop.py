@@ -99,10 +99,12 @@ class Fit:
                 return None
             if not self.learner.is_loaded:
                 self.learner.load(step, self.settings(step, 1)[0])
-                continue
             until_interval = self.hooks.steps_until_interval(step)
-            most = int(min(pipeline.steps_per_call, self.learner.capacity, until_interval))
+            most = int(min(pipeline.steps_per_call, self.learner.step.capacity, until_interval))
             indices = self.batching.indices(order, batch, most)
+            if not self.learner.step.is_ready(indices.shape[1]):
+                pipeline.drain()
+                continue
             settings = self.settings(step, len(indices))
             pipeline.start_clock()
             with self.guard.shield():

@@ -3,13 +3,13 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import wait
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from fitkit.cpu import rewrite as cpu
+from fitkit.engine.compiler import Compiler
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.errors import warn
 
@@ -18,20 +18,15 @@ class Program:
     """A function that is being compiled in the background. Calling it waits for that."""
 
     def __init__(self, compile: Callable[[], Any], fallback: Callable[[], Any] | None = None) -> None:
-        self._compiled: Future[Any] = Future()
-        self._fell_back_from: Exception | None = None
-        self._thread = threading.Thread(target=self._compile, args=(compile, fallback), name="fitkit-compile")
-        self._thread.start()
+        def compile_or_fall_back() -> tuple[Any, Exception | None]:
+            try:
+                return compile(), None
+            except Exception as error:
+                if fallback is None:
+                    raise
+                return fallback(), error.with_traceback(None)
 
-    def _compile(self, compile: Callable[[], Any], fallback: Callable[[], Any] | None) -> None:
-        try:
-            self._compiled.set_result(compile())
-        except Exception as error:
-            if fallback is None:
-                self._compiled.set_exception(error)
-            else:
-                self._fell_back_from = error.with_traceback(None)
-                self._compile(fallback, None)
+        self._compiled = _COMPILER.submit(compile_or_fall_back)
 
     @property
     def failed(self) -> bool:
@@ -39,13 +34,12 @@ class Program:
 
     def is_ready(self) -> bool:
         """Wait, but so briefly that the caller can answer a stop meanwhile."""
-        self._thread.join(0.1)
-        return self._compiled.done()
+        return self._compiled.done() or bool(wait([self._compiled], 0.1).done)
 
     def __call__(self, *arguments: Any) -> Any:
-        compiled = self._compiled.result()
-        if self._fell_back_from is not None:
-            _warn_of_fallback(self._fell_back_from)
+        compiled, fell_back_from = self._compiled.result()
+        if fell_back_from is not None:
+            _warn_of_fallback(fell_back_from)
         return compiled(*arguments)
 
 
@@ -70,44 +64,40 @@ class ProgramCache:
         return program
 
 
+_COMPILER = Compiler()
 _SHARED = ProgramCache(64)
 
 
-def compile_program(
-    function: Callable[..., Any], specs: Any, rewrite_ops: bool = False, *, donate_first: bool = False
-) -> Program:
-    traced, result = jax.make_jaxpr(function, return_shape=True)(*specs)
-    return compile_traced(traced, result, specs, rewrite_ops, donate_first=donate_first)
+def trace(function: Callable[..., Any], specs: Any, *, donate_first: bool = False) -> jax.stages.Traced:
+    # A new function each time, so that JAX's own cache cannot return a trace with stale closures.
+    return jax.jit(lambda *arguments: function(*arguments), donate_argnums=(0,) * donate_first).trace(*specs)
 
 
-def compile_traced(
-    traced: core.ClosedJaxpr, result: Any, specs: Any, rewrite_ops: bool, *, donate_first: bool = False
-) -> Program:
+def compile_program(traced: jax.stages.Traced, rewrite_ops: bool = False) -> Program:
     """Compile a trace, unless an equal one has been compiled before."""
-    result_tree = jax.tree.structure(result)
-    rewrites = rewrite_ops and jax.default_backend() == "cpu" and cpu.has_work(traced.jaxpr)
+    arguments, result_tree = traced.args_info[0], jax.tree.structure(traced.out_info)
+    donated = tuple(argument.donated for argument in jax.tree.leaves(arguments))
+    rewrites = rewrite_ops and jax.default_backend() == "cpu" and cpu.has_work(traced.jaxpr.jaxpr)
 
-    def lower(program: core.ClosedJaxpr) -> Any:
-        def replay(*arguments: Any) -> Any:
-            return jax.tree.unflatten(result_tree, core.jaxpr_as_fun(program)(*jax.tree.leaves(arguments)))
-
-        return jax.jit(replay, donate_argnums=(0,) if donate_first else ()).lower(*specs)
+    def rewritten(*arguments: Any) -> Any:
+        return jax.tree.unflatten(result_tree, cpu.evaluate(traced.jaxpr, jax.tree.leaves(arguments)))
 
     def make() -> Program:
         if not rewrites:
-            return Program(lower(traced).compile)
+            return Program(traced.lower().compile)
         try:
-            rewritten = lower(cpu.rewrite(traced))
+            specs = jax.tree.map(lambda argument: jax.ShapeDtypeStruct(argument.shape, argument.dtype), arguments)
+            lowered = trace(rewritten, specs, donate_first=any(donated)).lower()
         except Exception as error:
-            plain = lower(traced)
+            plain = traced.lower()
             _warn_of_fallback(error)
             return Program(plain.compile)
-        return Program(lambda: rewritten.compile(cpu.COMPILER_OPTIONS), fallback=lambda: lower(traced).compile())
+        return Program(lambda: lowered.compile(cpu.COMPILER_OPTIONS), fallback=lambda: traced.lower().compile())
 
-    fingerprint = Fingerprint(traced)
+    fingerprint = Fingerprint(traced.jaxpr)
     if not fingerprint.shareable:
         return make()
-    return _SHARED.get((fingerprint.key, jax.tree.structure(specs), result_tree, donate_first, rewrites), make)
+    return _SHARED.get((fingerprint.key, jax.tree.structure(arguments), result_tree, donated, rewrites), make)
 
 
 _warned_of_fallback = threading.Event()

@@ -1,5 +1,7 @@
 """Each rule against the untouched operation, in value and gradient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,18 +21,21 @@ def operations(traced):
     return [equation for equation in equations(traced.jaxpr) if equation.primitive.name in cpu._RULES]
 
 
-def comparer(function, *examples):
+def comparer(function, *examples, reference=None):
     """Return a check of `function` and its gradients, and the rewritten trace."""
 
-    def with_gradients(cotangent, *arguments):
-        value, pull = jax.vjp(function, *arguments)
+    def with_gradients(cotangent, *arguments, of=function):
+        value, pull = jax.vjp(of, *arguments)
         return value, *pull(cotangent)
 
     result = jax.eval_shape(function, *examples)
     cotangent = np.random.default_rng(0).integers(1, 4, result.shape).astype(result.dtype)
     traced = jax.make_jaxpr(with_gradients)(cotangent, *examples)
     rewritten = cpu.rewrite(traced)
-    ours, theirs = jax.jit(core.jaxpr_as_fun(rewritten), compiler_options=cpu.COMPILER_OPTIONS), jax.jit(with_gradients)
+    ours, theirs = (
+        jax.jit(core.jaxpr_as_fun(rewritten), compiler_options=cpu.COMPILER_OPTIONS),
+        jax.jit(functools.partial(with_gradients, of=reference or function)),
+    )
 
     def check(*arguments):
         # Small whole numbers add up exactly in any order, so the results must be equal.
@@ -70,8 +75,13 @@ def test_convolutions_are_exact(seed):
     def function(x, w):
         return lax.conv_general_dilated(x, w, strides, padding, spread, dilation, layouts, groups)
 
+    def padded_first(x, w):  # XLA in jax 0.10 can give wrong values where one end is cropped and the other padded.
+        margins = [(*padding[i], spread[i] - 1) if (i := space.find(axis)) >= 0 else (0, 0, 0) for axis in layouts[0]]
+        x = lax.pad(x, np.zeros((), dtype), margins)
+        return lax.conv_general_dilated(x, w, strides, "VALID", None, dilation, layouts, groups)
+
     x, w = whole_numbers(generator, x_shape, dtype), whole_numbers(generator, w_shape, dtype)
-    check, _ = comparer(function, x, w)
+    check, _ = comparer(function, x, w, reference=padded_first)
     check(x, w)
     check(whole_numbers(generator, x_shape, dtype, [np.nan, np.inf]), w)
 
@@ -162,7 +172,7 @@ def trained(width=12, **options):
 
 def test_training_gives_the_same_model_with_and_without_rewrites(monkeypatch):
     rewritten = trained()
-    monkeypatch.setattr(cpu, "rewrite", pytest.fail)
+    monkeypatch.setattr(cpu, "evaluate", pytest.fail)
     np.testing.assert_allclose(rewritten, trained(rewrite_ops=False), atol=1e-5)
 
 

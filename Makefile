@@ -44,7 +44,9 @@ $(VENV)-keras/ready: benchmarks/requirements-keras.txt $(VENV)/.demo
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+EXTRAS_test := test,export,mlflow,tensorboard
+
 # A stamp for each extra, so that a target installs only what it needs, once.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(BIN)/python -m pip install -q -e ".[$(or $(EXTRAS_$*),$*)]"
 	touch $@

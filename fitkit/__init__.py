@@ -1,11 +1,24 @@
 """The fit() that JAX lacks. The names here, and in `fitkit.metrics`, are the public API."""
 
+from fitkit import metrics
 from fitkit.callbacks.base import Callback
+from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.trackers import MLflow, TensorBoard
 from fitkit.config import Config
 from fitkit.data.dataset import Dataset
-from fitkit.errors import DataError, FitWarning, NonFiniteLossError, ShapeError, TrainingError
+from fitkit.errors import (
+    CheckpointError,
+    DataError,
+    FitWarning,
+    MetricError,
+    NonFiniteLossError,
+    ShapeError,
+    SyncError,
+    TrainingError,
+)
 from fitkit.history import History
+from fitkit.interrupt import Interrupter
 from fitkit.model import CompiledModel, compile
 from fitkit.predictions import Predictions
 from fitkit.results import FitResult, Scores, TrainerState
@@ -14,6 +27,8 @@ from fitkit.version import __version__
 
 __all__ = [
     "Callback",
+    "Checkpoint",
+    "CheckpointError",
     "CompiledModel",
     "Config",
     "DataError",
@@ -22,13 +37,19 @@ __all__ = [
     "FitResult",
     "FitWarning",
     "History",
+    "Interrupter",
+    "MLflow",
+    "MetricError",
     "NonFiniteLossError",
     "Predictions",
     "Scores",
     "ShapeError",
+    "SyncError",
+    "TensorBoard",
     "Trainer",
     "TrainerState",
     "TrainingError",
     "__version__",
     "compile",
+    "metrics",
 ]

@@ -1,5 +1,6 @@
 """What fitkit raises and warns. Stops are not errors: a stopped fit returns."""
 
+import logging
 import warnings
 from pathlib import Path
 from sys import _getframe
@@ -25,6 +26,30 @@ class NonFiniteLossError(TrainingError):
         self.step = step
 
 
+class MetricError(TrainingError):
+    """Metrics failed on `split`. `metric` names the first, and `metrics` all of them."""
+
+    def __init__(self, message: str, metrics: tuple[str, ...] = ("",), split: str = "") -> None:
+        super().__init__(message)
+        self.metric, self.metrics, self.split = metrics[0], metrics, split
+
+
+class SyncError(TrainingError):
+    """The results of steps on `split` could not be read from the device."""
+
+    def __init__(self, message: str, split: str = "") -> None:
+        super().__init__(message)
+        self.split = split
+
+
+class CheckpointError(TrainingError):
+    """What is at `path` could not be saved, is damaged, is too new, or belongs to a different run."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
 class FitWarning(UserWarning):
     """Something is doubtful, but the run can go on."""
 
@@ -35,4 +60,6 @@ def warn(message: str) -> None:
     frame, level = _getframe(), 1
     while frame.f_back and package in Path(frame.f_code.co_filename).parents:
         frame, level = frame.f_back, level + 1
+    if (logger := logging.getLogger("fitkit")).handlers:
+        logger.warning("%s", message)
     warnings.warn(message, FitWarning, stacklevel=level)

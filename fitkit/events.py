@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,8 @@ import numpy as np
 from fitkit.history import History
 from fitkit.interrupt import Interrupter
 from fitkit.results import Scores
-
-TRAIN, VALID = "train", "valid"
-VALID_PREFIX = "val_"
-
-
-@dataclass(frozen=True)
-class ScoreInfo:
-    """How to read a score. `higher_is_better` is None when the direction is unknown."""
-
-    name: str
-    higher_is_better: bool | None = None
-    format: str = ".4f"
-
-    def show(self, value: Any) -> str:
-        if isinstance(value, str):
-            return value
-        fixed_point_misleads = self.format.endswith("f") and value != 0 and not 1e-3 <= abs(value) < 1e6
-        return format(value, ".3e" if fixed_point_misleads else self.format)
+from fitkit.scoring import ScoreInfo, by_history_key
+from fitkit.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -55,6 +40,7 @@ class Steps:
     rows: int
     done: int
     _compute_scores: Callable[[], Scores] = field(repr=False)
+    _read_usage: Callable[[], Usage] = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -64,35 +50,51 @@ class Steps:
         """The running scores of this pass, up to the end of this block. Computed when first read."""
         return self._compute_scores()
 
+    @cached_property
+    def usage(self) -> Usage:
+        return self._read_usage()
+
 
 @dataclass(eq=False)
 class Run:
-    """A fit in progress.
+    """A fit or an evaluation in progress.
 
-    The fit covers epochs `first_epoch` to `epochs`, numbered over the trainer's life; `epoch` is the current
-    one and `step` the number of steps done. `history` is this fit's. A callback may set `best_epoch`.
+    A fit covers epochs `first_epoch` to `epochs`, numbered over the trainer's life, and begins with step
+    `first_step`; an evaluation has `epochs` 0. `epoch` is the current one and `step` the number of steps done.
+    `history` is this fit's. `resumed` says that the fit goes on from a checkpoint. A callback may set `best_epoch`.
     """
 
     module: Any = field(repr=False)
-    splits: Mapping[str, SplitInfo]
-    first_epoch: int = 0
-    epochs: int = 0
+    model: str = ""
+    label: str | None = None
+    directory: Path | None = None
     epoch: int = 0
     step: int = 0
+    splits: Mapping[str, SplitInfo] = field(default_factory=dict)
+    first_epoch: int = 0
+    epochs: int = 0
+    first_step: int = 0
     best_epoch: int | None = None
+    resumed: bool = False
     history: History = field(default_factory=History)
     _control: Interrupter = field(default_factory=Interrupter, repr=False)
+    _shared: Interrupter | None = field(default=None, repr=False)
+    _final_reason: str | None = field(default=None, repr=False)
 
     @property
     def scores(self) -> dict[str, ScoreInfo]:
         """The definitions of the scores that an epoch gives, keyed as in the history."""
         return by_history_key({name: split.scores for name, split in self.splits.items()})
 
-    def stop(self, reason: str = "stop requested") -> None:
-        """End the fit gracefully; it returns with this reason."""
-        self._control.stop(reason)
+    @property
+    def _about(self) -> tuple[str, dict[str, ScoreInfo]]:
+        return self.model, {name: info for split in self.splits.values() for name, info in split.scores.items()}
 
+    def stop(self, reason: str = "stop requested", *, final: bool = False) -> None:
+        """End gracefully, with this reason, together with any run that shares the interrupter.
 
-def by_history_key(by_split: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    valid = {VALID_PREFIX + name: value for name, value in by_split.get(VALID, {}).items()}
-    return {**by_split.get(TRAIN, {}), **valid}
+        `final=True` says that this fit has nothing more to gain: it alone ends, and a resume leaves it ended.
+        """
+        if final:
+            self._final_reason = self._final_reason or str(reason)
+        (self._control if final else self._shared or self._control).stop(reason)

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import os
 from array import array
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fitkit.arguments import nearest_first
+from fitkit.eventlog import read_events
 
 
 class StepHistory(Mapping[str, np.ndarray]):
@@ -80,6 +82,28 @@ class History(Mapping[str, list[Any]]):
 
     def __repr__(self) -> str:
         return f"History(epochs={len(self.epochs)}, steps={self.steps._count}, keys={list(self)})"
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> "History":
+        """Read the history of the run in `directory`, also while it trains or after it was killed."""
+        history = cls()
+        loss, lr = history.steps._columns.values()
+        for event in read_events(directory):
+            if event["event"] == "step":
+                loss.append(float(event["loss"]))
+                lr.append(float(event["lr"]))
+            elif event["event"] == "epoch_end":
+                history._add_epoch(event["epoch"], {k: score_from_json(v) for k, v in event["scores"].items()})
+            elif event["event"] == "end":  # Steps that ruined the weights were undone.
+                history.steps._keep_first(event["step"])
+        return history
+
+    def _since(self, first_epoch: int, first_step: int, keys: list[str]) -> "History":
+        part, start = History(), sum(epoch < first_epoch for epoch in self.epochs)
+        part.epochs = self.epochs[start:]
+        part._columns = {key: self._columns[key][start:] for key in keys if key in self._columns and part.epochs}
+        part.steps._extend(*(self.steps[name][first_step - 1 :] for name in self.steps))
+        return part
 
     def _add_epoch(self, epoch: int, scores: Mapping[str, Any]) -> None:
         for name in scores:

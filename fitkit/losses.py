@@ -65,7 +65,7 @@ class Loss:
         return per_row(f"The loss {self.name}", losses, len(outputs)), terms
 
 
-def _cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
+def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     log_probabilities = jax.nn.log_softmax(logits)
     if targets.shape == logits.shape:
         return -jnp.where(targets > 0, as_float(targets) * log_probabilities, 0).sum(-1)
@@ -83,7 +83,7 @@ def _absolute_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
 _NAMED = {
     loss.name: loss
     for loss in (
-        Loss("cross_entropy", _cross_entropy, "multiclass"),
+        Loss("cross_entropy", cross_entropy, "multiclass"),
         Loss("binary_cross_entropy", optax.sigmoid_binary_cross_entropy, "binary"),
         Loss("mse", optax.squared_error, "regression"),
         Loss("mae", _absolute_error, "regression"),

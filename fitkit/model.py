@@ -1,30 +1,39 @@
 """A module together with its loss, optimizer and metrics."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from flax import nnx
 
-from fitkit.arguments import flag, whole_number
+from fitkit.arguments import flag, known_name, whole_number
+from fitkit.callbacks.base import Callback, checked_callbacks
+from fitkit.callbacks.progress import displays
 from fitkit.config import Config
-from fitkit.data.batching import Batching
 from fitkit.data.dataset import Dataset, as_dataset, as_inputs
 from fitkit.engine import inference
+from fitkit.engine.assessment import assess, named_sets
 from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.exporting import export
 from fitkit.engine.overview import overview
 from fitkit.engine.recipe import Recipe
-from fitkit.engine.split import Split
+from fitkit.events import Run
 from fitkit.losses import resolve_loss
 from fitkit.metrics.names import resolve_metric
 from fitkit.optimizers import DEFAULT_LR, resolve_optimizer
 from fitkit.predictions import Predictions
-from fitkit.results import Scores
+from fitkit.results import Evaluation, Scores
+from fitkit.scoring import TEST
+from fitkit.storage import weights
+from fitkit.storage.files import as_path
+from fitkit.storage.models import StoredModel, load_model, save_model
 
 _DEFAULT_BATCH_SIZE = 256
 
 
 class CompiledModel:
-    """What `fk.compile` returns. Its methods run the module in evaluation mode and never change it."""
+    """What `fk.compile` returns. Its methods run the module in evaluation mode; only `load` changes it."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -58,13 +67,51 @@ class CompiledModel:
         recipe = self._recipe.with_names_of(data)
         return inference.get_preds(recipe, "", data, _batch_size(batch_size), flag("with_x", with_x))
 
-    def evaluate(self, data: Any, *, batch_size: int | None = None) -> Scores:
+    def evaluate(
+        self, data: Any, *, batch_size: int | None = None, callbacks: Iterable[Callback] = (), progress: Any = False
+    ) -> Scores:
         """Return the loss and the metrics of the whole set."""
-        data = as_dataset("data", data)
-        batching = Batching.of(len(data), _batch_size(batch_size))
-        evaluated = Evaluator(Split(self._recipe.with_names_of(data), "", data, batching)).run()
-        assert evaluated is not None
-        return evaluated.scores
+        named = {TEST: as_dataset("data", data)}
+        return self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress)._only()
+
+    def evaluate_all(
+        self,
+        named: Mapping[str, Any],
+        *,
+        batch_size: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        progress: Any = False,
+    ) -> Evaluation:
+        """Score each named set, in order. All are checked before the first is scored."""
+        sets, listeners = named_sets(named), [*displays(progress), *checked_callbacks(callbacks)]
+        recipe = self._recipe.with_names_of(next(iter(sets.values())))
+        evaluators = [Evaluator(recipe, name, data, _batch_size(batch_size)) for name, data in sets.items()]
+        return assess(evaluators, Run(self.module, recipe.description), listeners)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights, statistics, random keys, and class and column names to one safetensors file.
+
+        It replaces, in one move, a model that fitkit saved, and nothing else. A folder gets "model.safetensors".
+        """
+        stored = StoredModel(weights.named_leaves(self.module), self._recipe.classes, self._recipe.columns)
+        save_model(as_path("path", path), stored, self.config.to_json())
+
+    def load(self, path: str | os.PathLike[str], *, which: str = "last", strict: bool = True) -> weights.LoadReport:
+        """Read a saved model, any safetensors file, or the "last" or "best" checkpoint of a run's directory.
+
+        A mismatch changes nothing. With `strict=False`, what matches is loaded and the report has the rest.
+        """
+        path, which = as_path("path", path), known_name("value of which", which, ("last", "best"))
+        stored = load_model(path, which)
+        report = weights.restore(self.module, stored.weights, path, strict=flag("strict", strict))
+        if not report.skipped:  # A new head has classes of its own.
+            classes, columns = stored.classes or self._recipe.classes, stored.columns or self._recipe.columns
+            self._recipe = replace(self._recipe, classes=classes, columns=columns)
+        return report
+
+    def export(self, path: str | os.PathLike[str], x: Any) -> None:
+        """Write `predict` as a `jax.export` function for any number of rows like `x`'s. Needs the `export` extra."""
+        export(self._recipe, as_path("path", path), self._recipe.inputs("inputs", _inputs(x)))
 
     def summary(self, x: Any) -> str:
         """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""

@@ -8,15 +8,22 @@ from typing import Any
 from fitkit import jsontext
 from fitkit.arguments import nearest_first
 from fitkit.history import History
+from fitkit.scoring import ScoreInfo
+from fitkit.summary import Summary, summarize
 
 
 class Scores(Mapping[str, Any]):
-    """A read-only mapping from `"loss"` and the metrics' names to their values."""
+    """A read-only mapping from `"loss"` and the metrics' names to their values.
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
+    An evaluation that was stopped has none, and a `stop_reason`.
+    """
+
+    def __init__(self, values: Mapping[str, Any], stop_reason: str | None = None) -> None:
+        self._values, self.stop_reason = dict(values), stop_reason
 
     def __getitem__(self, name: str) -> Any:
+        if self.stop_reason is not None:
+            raise KeyError(f"There are no scores, because the evaluation was stopped: {self.stop_reason}.")
         if name not in self._values:
             raise KeyError(f"There is no score {name!r}. There are {nearest_first(name, self)}.")
         return self._values[name]
@@ -45,6 +52,41 @@ class FitResult:
     stop_reason: str | None = None
     best_epoch: int | None = None
     error: BaseException | None = None
+    _model: str = field(default="", repr=False)
+    _definitions: Mapping[str, ScoreInfo] = field(default_factory=dict, repr=False)
+    _tests: dict[str, tuple[int, Scores]] = field(default_factory=dict, repr=False)
+
+    def summary(self) -> Summary:
+        """Each score's lowest and highest value, with the sets that `evaluate_all` scored after this fit."""
+        return summarize(self._model, self.history, self.best_epoch, self._tests, self._definitions)
+
+
+class Evaluation(Mapping[str, Scores]):
+    """The scores of each named set, in order. `stop_reason` and `error` are as in `FitResult`."""
+
+    def __init__(
+        self, scores: Mapping[str, Scores], stop_reason: str | None, error: BaseException | None, summary: Summary
+    ) -> None:
+        self._scores, self.stop_reason, self.error, self._summary = dict(scores), stop_reason, error, summary
+
+    def __getitem__(self, name: str) -> Scores:
+        return self._scores[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scores)
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    def __repr__(self) -> str:
+        return f"Evaluation({self._scores}" + (f", stop_reason={self.stop_reason!r})" if self.stop_reason else ")")
+
+    def summary(self) -> Summary:
+        """These scores, after those of the trainer's last fit, if there was one."""
+        return self._summary
+
+    def _only(self) -> Scores:
+        return next(iter(self.values()), Scores({}, self.stop_reason))
 
 
 @dataclass

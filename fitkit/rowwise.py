@@ -15,6 +15,7 @@ RowFunction = Callable[[Any, Any], Any]
 
 # A row count that no other axis is likely to have, so the rows can be followed through a trace.
 _TELLTALE_ROWS = 7919
+_ROWS_PER_SUM = 1024
 
 
 def name_of(function: Any) -> str:
@@ -100,13 +101,21 @@ def per_row(what: str, values: Any, rows: int) -> jax.Array:
     return values.mean(tuple(range(1, values.ndim))) if values.ndim > 1 else values
 
 
+def accurate_sum(values: jax.Array) -> jax.Array:
+    """Sum over the first axis in blocks, so that float32 rounding does not grow with the batch."""
+    while len(values) > _ROWS_PER_SUM:
+        values = jnp.pad(values, [(0, -len(values) % _ROWS_PER_SUM)] + [(0, 0)] * (values.ndim - 1))
+        values = jax.lax.optimization_barrier(values.reshape(-1, _ROWS_PER_SUM, *values.shape[1:]).sum(1))
+    return values.sum(0)
+
+
 def weighted_sum(what: str, values: jax.Array, weights: jax.Array | None, rows: int) -> jax.Array:
     """Sum the result of `per_row` over the batch. Rows of weight 0 count for nothing."""
     if weights is None:
-        return values.sum() if values.ndim else values * rows
+        return accurate_sum(values) if values.ndim else values * rows
     if values.ndim == 0:
         raise ShapeError(
             f"{what} returns one number for the whole batch, so the row weights cannot be applied. "
             "Return one value per row: leave out the final mean."
         )
-    return jnp.where(weights > 0, values * weights, 0).sum()
+    return accurate_sum(jnp.where(weights > 0, values * weights, 0))

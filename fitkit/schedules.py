@@ -17,6 +17,9 @@ class Schedule(Protocol):
     def values(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The rates at these steps, which count from 0 in each fit, and the momenta if it sets them."""
 
+    def describe(self) -> dict[str, Any]:
+        """What tells this schedule from another, as JSON."""
+
 
 @dataclass(frozen=True)
 class Constant:
@@ -25,13 +28,21 @@ class Constant:
     def values(self, steps: np.ndarray) -> tuple[np.ndarray, None]:
         return np.full(len(steps), self.lr), None
 
+    def describe(self) -> dict[str, Any]:
+        return {"schedule": "constant", "rate": self.lr}
+
 
 class FromFunction:
     """An Optax schedule, or any function from the step to the rate."""
 
     def __init__(self, function: Callable[[Any], Any], total_steps: int) -> None:
         self._rates = vectorize(function)
-        self.values(np.arange(min(total_steps, _STEPS_CHECKED_AHEAD)))
+        self._first_rates, _ = self.values(np.arange(min(total_steps, _STEPS_CHECKED_AHEAD)))
+
+    def describe(self) -> dict[str, Any]:
+        rates = self._first_rates
+        moment = np.mean(rates * np.linspace(0, 1, len(rates)))
+        return {"schedule": f"from {rates[0]:.5g} to {rates[-1]:.5g}, mean {rates.mean():.5g}, moment {moment:.5g}"}
 
     def values(self, steps: np.ndarray) -> tuple[np.ndarray, None]:
         rates = self._rates(steps)
@@ -78,6 +89,9 @@ class OneCycle:
             return np.where(rising, start, peak) * (1 - share) + np.where(rising, peak, end) * share
 
         return np.maximum(curve(*self.rates), _SMALLEST_RATE), curve(*self.moms) if self.moms else None
+
+    def describe(self) -> dict[str, Any]:
+        return {"schedule": "one cycle", "rates": self.rates, "pct_start": self.pct_start, "moms": self.moms}
 
 
 def resolve_schedule(lr: Any, total_steps: int) -> Schedule:

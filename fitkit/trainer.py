@@ -1,33 +1,41 @@
 """A compiled model together with its data."""
 
 import math
+import os
 import threading
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, Self
 
 from fitkit.arguments import flag, seed_number, whole_number
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
+from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.early_stopping import EarlyStopping
-from fitkit.callbacks.progress import Progress
+from fitkit.callbacks.progress import displays
 from fitkit.callbacks.recorder import Recorder
 from fitkit.data.batching import Batching
 from fitkit.data.dataset import Dataset, as_dataset, as_inputs
 from fitkit.engine import inference
+from fitkit.engine.assessment import assess, named_sets
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.learner import Learner, OptimizerState
 from fitkit.engine.loop import Fit, Plan
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.split import Split
 from fitkit.errors import DataError
-from fitkit.events import TRAIN, VALID
+from fitkit.events import Run
 from fitkit.history import History
+from fitkit.interrupt import Interrupter
 from fitkit.metrics.base import Metric
 from fitkit.metrics.names import resolve_metric
 from fitkit.model import CompiledModel
 from fitkit.predictions import Predictions
-from fitkit.results import FitResult, Scores, TrainerState
+from fitkit.results import Evaluation, FitResult, Scores, TrainerState
 from fitkit.schedules import Constant, OneCycle, Schedule, resolve_schedule
+from fitkit.scoring import TEST, TRAIN, VALID
+from fitkit.session import Session
 
 
 class Trainer:
@@ -35,7 +43,10 @@ class Trainer:
 
     Each epoch sees every row once, in an order that depends on `(seed, epoch)` alone. `steps_per_call` fixes
     how many steps the device runs between reports; it changes no bit of the result. `progress` is True,
-    False or a callback that takes over the display.
+    False or a callback that takes over the display. `label` names the run in displays and logs.
+
+    Nothing is written without `directory`. With it the run is logged and checkpointed, and if it holds a run
+    already, `if_exists` is "error", "overwrite" or "resume".
 
     >>> import fitkit as fk, numpy as np
     >>> from flax import nnx
@@ -58,7 +69,11 @@ class Trainer:
         seed: int = 0,
         callbacks: Iterable[Callback] = (),
         progress: bool | Callback = True,
+        directory: str | os.PathLike[str] | None = None,
+        if_exists: str = "error",
         steps_per_call: int | None = None,
+        label: str | None = None,
+        interrupter: Interrupter | None = None,
     ) -> None:
         if not isinstance(model, CompiledModel):
             raise TypeError(
@@ -72,12 +87,18 @@ class Trainer:
         self.batch_size = batch_size
         self._seed = seed_number(seed)
         self._callbacks = checked_callbacks(callbacks)
-        self._displays = _displays(progress)
+        self._displays = displays(progress)
         self._steps_per_call = None if steps_per_call is None else whole_number("steps_per_call", steps_per_call)
         self._metrics: tuple[Metric, ...] = ()
         self._state = TrainerState()
         self._optimizer_state = OptimizerState()
-        self._fitting = threading.Lock()
+        self._busy = threading.Lock()
+        self._last_fit: FitResult | None = None
+        self._label = None if label is None else str(label)
+        self.interrupter = Interrupter() if interrupter is None else interrupter
+        if directory is None and if_exists != "error":
+            raise ValueError(f"if_exists={if_exists!r} needs a directory, and none was given. Pass directory=.")
+        self._session = None if directory is None else Session(directory, if_exists, self._state.history)
 
     @property
     def model(self) -> CompiledModel:
@@ -90,6 +111,21 @@ class Trainer:
     @property
     def valid_data(self) -> Dataset | None:
         return self._valid
+
+    @property
+    def directory(self) -> Path | None:
+        return self._session.directory.path if self._session else None
+
+    @property
+    def interrupter(self) -> Interrupter:
+        """The object behind `stop`. Give one to several trainers to stop them together."""
+        return self._interrupter
+
+    @interrupter.setter
+    def interrupter(self, value: Interrupter) -> None:
+        if not isinstance(value, Interrupter):
+            raise TypeError(f"interrupter is {value!r}, but it must be an fk.Interrupter.")
+        self._interrupter = value
 
     @property
     def state(self) -> TrainerState:
@@ -176,10 +212,16 @@ class Trainer:
 
     def evaluate(self, data: Any = None) -> Scores:
         """Return the loss and the metrics of `data`, by default the validation set."""
-        name, data = (VALID, self._default_data()) if data is None else ("", as_dataset("data", data))
-        evaluated = self._evaluator(self._recipe(), name, data).run()
-        assert evaluated is not None
-        return evaluated.scores
+        named = {VALID: self._default_data()} if data is None else {TEST: as_dataset("data", data)}
+        return self._evaluate(named, None)._only()
+
+    def evaluate_all(self, named: Mapping[str, Any]) -> Evaluation:
+        """Score each named set, in order, and add the scores to the last fit's summary."""
+        return self._evaluate(named_sets(named), self._last_fit)
+
+    def stop(self, reason: str = "stop requested") -> None:
+        """End the fit or evaluation that is under way, which returns with this reason. Thread-safe."""
+        self._interrupter.stop(reason)
 
     def __repr__(self) -> str:
         rows = f"train={len(self._train)} rows" + (f", valid={len(self._valid)} rows" if self._valid else "")
@@ -201,26 +243,50 @@ class Trainer:
         return whole_number("epochs", epochs) * self._batching().steps
 
     def _evaluator(self, recipe: Recipe, name: str, data: Dataset) -> Evaluator:
-        return Evaluator(Split(recipe, name, data, Batching.of(len(data), self._batch_size)), self._steps_per_call)
+        return Evaluator(recipe, name, data, self._batch_size, self._steps_per_call)
+
+    def _settings(self, recipe: Recipe) -> dict[str, Any]:
+        config = replace(self._model.config, metrics=tuple(metric.name for metric in recipe.metrics))
+        batches = {"batch_size": self._batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
+        return {**asdict(config), **batches, "seed": self._seed}
+
+    @contextmanager
+    def _running(self) -> Iterator[Run]:
+        """Call it with the `_busy` lock held, which it releases."""
+        try:
+            with self._interrupter._running() as control:
+                about = (
+                    self._model._recipe.description,
+                    self._label,
+                    self.directory,
+                    self._state.epoch,
+                    self._state.step,
+                )
+                yield Run(self._model.module, *about, _control=control, _shared=self._interrupter)
+        finally:
+            self._busy.release()
+
+    def _evaluate(self, sets: Mapping[str, Dataset], last_fit: FitResult | None) -> Evaluation:
+        recipe = self._recipe()
+        evaluators = [self._evaluator(recipe, name, data) for name, data in sets.items()]
+        if not self._busy.acquire(blocking=False):  # From a callback: it fires no hook, and no stop is meant for it.
+            return assess(evaluators, Run(recipe.module, recipe.description), [])
+        logging: Any = self._session.evaluating(self._settings(recipe)) if self._session else nullcontext([])
+        with self._running() as run, logging as logs:
+            return assess(evaluators, run, [*self._displays, *self._callbacks, *logs], last_fit)
 
     def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback]) -> FitResult:
         listeners = [Recorder(self._state), *self._displays, *self._callbacks, *checked_callbacks(callbacks)]
-        if not self._fitting.acquire(blocking=False):
-            raise RuntimeError("This trainer is fitting already. Wait for that fit to end, or use another trainer.")
-        try:
-            recipe = self._recipe()
+        if self._session is None and any(isinstance(listener, Checkpoint) for listener in listeners):
+            raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
+        if not self._busy.acquire(blocking=False):
+            raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
+        with self._running() as run:
+            recipe, self._last_fit = self._recipe(), None
             learner = Learner(Split(recipe, TRAIN, self._train, self._batching()), self._optimizer_state, self._seed)
             validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
             self._model._recipe = replace(self._model._recipe, classes=recipe.classes, columns=recipe.columns)
             plan = Plan(int(epochs), schedule, self._seed if self._shuffle else None, self._steps_per_call)
-            return Fit(plan, learner, validator, self._state, listeners).execute()
-        finally:
-            self._fitting.release()
-
-
-def _displays(progress: Any) -> list[Callback]:
-    if isinstance(progress, Callback):
-        return [checked_callback(progress)]
-    if not isinstance(progress, bool):
-        raise ValueError(f"progress is {progress!r}, but it must be True, False or an fk.Callback.")
-    return [Progress()] if progress else []
+            fit = Fit(plan, learner, validator, self._state, run, listeners)
+            self._last_fit = self._session.fit(fit, self._settings(recipe)) if self._session else fit.execute()
+            return self._last_fit

@@ -17,8 +17,13 @@ PLAIN = {
     "jsontext",
     "arguments",
     "version",
+    "scoring",
+    "summary",
+    "usage",
+    "eventlog",
+    "extras",
 }
-FACADES = {"trainer", "model", "__init__"}
+FACADES = {"trainer", "model", "session", "__init__"}
 
 
 def imports(path):

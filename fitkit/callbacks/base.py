@@ -6,7 +6,7 @@ from typing import Any
 
 from fitkit.arguments import nearest_first, whole_number
 from fitkit.events import Run, Steps
-from fitkit.results import FitResult, Scores
+from fitkit.results import Evaluation, FitResult, Scores
 
 
 class Callback:
@@ -24,7 +24,7 @@ class Callback:
         """Before the training pass of `run.epoch`."""
 
     def on_split_begin(self, run: Run, split: str) -> None:
-        """Before a pass over "train" or "valid"."""
+        """Before a pass over "train", "valid" or a named set."""
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         """Each step once, in order, in blocks, a little late. It does not make the device wait."""
@@ -40,6 +40,18 @@ class Callback:
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         """Last of all, also after a stop or an error."""
+
+    def on_evaluate_begin(self, run: Run) -> None:
+        """Before `evaluate` or `evaluate_all`, which then fire the split and step hooks for each set."""
+
+    def on_evaluate_end(self, run: Run, result: Evaluation) -> None:
+        """Last of all in an evaluation, also after a stop or an error."""
+
+    def get_state(self) -> Any:
+        """Return what a checkpoint must keep: numbers, strings and arrays, in lists, tuples and dicts."""
+
+    def set_state(self, state: Any) -> None:
+        """Take that back. It is called after `on_fit_begin` when a fit is resumed."""
 
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]

@@ -13,6 +13,8 @@ from fitkit.events import Run
 from fitkit.results import FitResult, Scores
 from fitkit.text import counted
 
+_SETTINGS = ("patience", "monitor", "min_delta", "restore_best", "mode")
+
 
 class EarlyStopping(Callback):
     """Stop after `patience` epochs in a row that beat the best score by no more than `min_delta`.
@@ -53,7 +55,25 @@ class EarlyStopping(Callback):
                 self._best_weights = jax.tree.leaves(_learned_state(run))
         run.best_epoch = self._best_epoch
         if self._waited >= self.patience:
-            run.stop(f"early stopping: {self.monitor} did not improve for {counted(self.patience, 'epoch')}")
+            run.stop(
+                f"early stopping: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True
+            )
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in _SETTINGS}
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "merit": self._best_merit,
+            "epoch": self._best_epoch,
+            "weights": self._best_weights,
+            "waited": self._waited,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._best_merit, self._best_epoch = state["merit"], state["epoch"]
+        self._best_weights, self._waited = state["weights"], state["waited"]
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         weights, self._best_weights = self._best_weights, None

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fitkit.arguments import known_name
-from fitkit.events import VALID, VALID_PREFIX, Run
+from fitkit.events import Run
+from fitkit.scoring import VALID, VALID_PREFIX
 
 
 class Monitor:
@@ -22,7 +23,8 @@ class Monitor:
         if higher_is_better is None:
             raise ValueError(
                 f"The direction of {key!r} is unknown: is higher better, or lower? "
-                f'Use callbacks=[fk.EarlyStopping(patience, monitor={key!r}, mode="min")], or mode="max".'
+                "Give the metric a higher_is_better, as in fk.metrics.from_rows(function, higher_is_better=False), or "
+                'give the callback a mode, "min" or "max".'
             )
         self._sign = 1 if higher_is_better else -1
 

@@ -3,8 +3,9 @@
 import math
 
 from fitkit.callbacks.base import Callback
-from fitkit.events import TRAIN, Run, Steps
+from fitkit.events import Run, Steps
 from fitkit.results import FitResult, Scores, TrainerState
+from fitkit.scoring import TRAIN
 
 
 class Recorder(Callback):
@@ -14,8 +15,7 @@ class Recorder(Callback):
         self._state = state
 
     def on_fit_begin(self, run: Run) -> None:
-        self._steps_before = run.step
-        self._best_loss = math.inf
+        self._best_loss = min((loss for loss in run.history.get("val_loss", ()) if loss < math.inf), default=math.inf)
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         if steps.split == TRAIN:
@@ -33,5 +33,5 @@ class Recorder(Callback):
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         # Steps that ruined the weights have been undone.
-        run.history.steps._keep_first(run.step - self._steps_before)
+        run.history.steps._keep_first(run.step + 1 - run.first_step)
         self._state.history.steps._keep_first(run.step)

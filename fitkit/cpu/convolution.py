@@ -37,6 +37,10 @@ class _Geometry:
         return [lax.slice(view, [0] * x.ndim, [len(x), *kernel, x.shape[-1]]) for view in views]
 
 
+def applies(lhs: Any, out_sharding: Any) -> bool:
+    return jnp.issubdtype(lhs.dtype, jnp.floating) and 3 <= lhs.ndim <= 5 and out_sharding is None
+
+
 def convolution(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -53,7 +57,7 @@ def convolution(
     preferred_element_type: Any,
     out_sharding: Any,
 ) -> jax.Array | None:
-    if not jnp.issubdtype(lhs.dtype, jnp.floating) or not 3 <= lhs.ndim <= 5 or out_sharding is not None:
+    if not applies(lhs, out_sharding):
         return None
     (batch, feature, *space), (kernel_out, kernel_in, *kernel_space), (out_batch, out_feature, *out_space) = (
         dimension_numbers

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from fitkit.cpu.convolution import convolution
+from fitkit.cpu.convolution import applies, convolution
 from fitkit.cpu.pooling import max_pool, max_pool_gradient
-from fitkit.jaxprs import equations, shape_of
+from fitkit.jaxprs import equations, has_convolution, shape_of
 
 _RULES: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": convolution,
@@ -38,6 +38,16 @@ COMPILER_OPTIONS = {
 
 def has_work(jaxpr: core.Jaxpr) -> bool:
     return any(equation.primitive.name in _RULES for equation in equations(jaxpr))
+
+
+def covers_all_convolutions(jaxpr: core.Jaxpr) -> bool:
+    for equation in equations(jaxpr):
+        name = equation.primitive.name
+        if name == "conv_general_dilated" and not applies(equation.invars[0].aval, equation.params.get("out_sharding")):
+            return False
+        if name not in _CONTAINERS and any(map(has_convolution, core.jaxprs_in_params(equation.params))):
+            return False
+    return True
 
 
 def rewrite(traced: Any) -> Any:

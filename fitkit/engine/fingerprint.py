@@ -45,6 +45,7 @@ class Fingerprint:
         self._objects: list[Hashable] = []
         self._seen: dict[int, int] = {}
         self._add(traced)
+        self.digest = self._digest.hexdigest()[:32]  # The same in another process, with the same versions.
         self._write(sorted(jax.config.values.items()), jax.default_backend())
         self.key = (self._digest.digest(), tuple(self._objects))
         self.shareable = not self._objects and self._constant_bytes <= _MOST_SHARED_CONSTANT_BYTES
@@ -117,7 +118,7 @@ class Fingerprint:
             source = str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
             if not any(library in source for library in _LIBRARIES):
                 self._objects.append(object())
-            self._write(source)
+            self._write(source.split(" at ")[0])
         for key, value in sorted(equation.params.items()):
             if not (key in _DERIVATIVE_RULES and (is_custom or name in ("checkpoint", "remat2"))):
                 self._write(key)

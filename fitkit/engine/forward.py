@@ -10,10 +10,11 @@ from fitkit.engine import modes
 from fitkit.engine.adapter import Blueprint, Weights
 from fitkit.engine.diagnosis import explain
 from fitkit.engine.recipe import Recipe
-from fitkit.errors import ShapeError
-from fitkit.events import TRAIN, VALID
-from fitkit.metrics.base import Batch
-from fitkit.rowwise import weighted_sum
+from fitkit.engine.tally import measure_all
+from fitkit.errors import DataError, ShapeError
+from fitkit.metrics.base import Batch, Metric
+from fitkit.rowwise import accurate_sum, weighted_sum
+from fitkit.scoring import TRAIN, VALID
 from fitkit.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
 
 
@@ -23,6 +24,7 @@ class Rows(NamedTuple):
     x: Any
     y: Any = None
     weights: Any = None
+    remainder: Any = None  # What float32 lost of y, for metrics of values with a large offset.
 
 
 class Scored(NamedTuple):
@@ -38,7 +40,7 @@ def describe(split: str, part: str) -> str:
 
 def metric_task(recipe: Recipe, outputs: Shape, targets: Shape) -> Task:
     """How the metrics read the outputs. Under a user's own loss, the shapes decide."""
-    if recipe.loss.kind != "custom" or not any(metric.needs_classes for metric in recipe.metrics):
+    if recipe.loss.kind != "custom" or not any(metric._needs_classes for metric in recipe.metrics):
         return recipe.loss.task(outputs)
     if len(outputs) > 1 and outputs[-1] > 1 and same_but_for_trailing_ones(outputs[:-1], targets):
         return "multiclass"
@@ -66,6 +68,10 @@ class Forward:
     rows: int
     train: bool = False
     method: str | None = None
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        return self.recipe.metrics_for(train=self.train)
 
     def outputs(self, weights: Weights, x: jax.Array, seed: Any, number: Any) -> tuple[Any, list[Any]]:
         """Return the outputs and the new variables. Random keys depend on (seed, number) alone."""
@@ -100,14 +106,21 @@ class Forward:
         loss.check_shapes(describe(self.split, "targets"), outputs.shape, batch.y.shape)
         row_losses, terms = loss.rows(outputs, batch.y)
         total = weighted_sum(f"The loss {loss.name}", row_losses, batch.weights, count)
-        weight = count if batch.weights is None else batch.weights.sum()
+        weight = count if batch.weights is None else accurate_sum(batch.weights)
         mean = total / (count if batch.weights is None else jnp.where(weight > 0, weight, 1))
         task = metric_task(self.recipe, outputs.shape, batch.y.shape)
-        seen = Batch(jax.lax.stop_gradient(outputs), batch.y, task, batch.weights)
+        seen = Batch(jax.lax.stop_gradient(outputs), batch.y, task, batch.weights, batch.remainder)
+        for metric in self.metrics:
+            if task not in metric._tasks:
+                raise DataError(
+                    f"The metric {metric.name!r} is for {' or '.join(metric._tasks)} tasks, but outputs of shape "
+                    f"{outputs.shape} under the loss {loss.name!r} make a {task} one. Drop the metric, or "
+                    "change the loss."
+                )
         sums = {
             "loss": total,
             "weight": weight,
             "terms": {k: weighted_sum(f"The term {k!r}", term, batch.weights, count) for k, term in terms.items()},
-            "metrics": [metric.measure(seen) for metric in self.recipe.metrics],
+            "metrics": measure_all(self.metrics, self.split, seen),
         }
         return Scored(mean, row_losses, sums)

@@ -14,14 +14,15 @@ from jax import lax
 from fitkit.engine.forward import Rows
 from fitkit.engine.placement import gather, specs_for
 from fitkit.engine.programs import Program, compile_program, trace
-from fitkit.engine.split import Probe, Split
+from fitkit.engine.split import COUNTER, Probe, Split
+from fitkit.errors import SyncError
 
 # (carry, constants, batch, this step's settings) -> (carry, this step's record)
 Step = Callable[[Any, Any, Rows, Any], tuple[Any, Any]]
 
 _MOST_STEPS = 1024
 _MOST_BYTES_PER_CALL = 1 << 21
-_SECONDS_PER_CALL = 0.1
+_SECONDS_PER_CALL = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,10 @@ class Call:
     def read(self) -> Any:
         """Wait for the device."""
         return jax.tree.map(lambda *parts: np.concatenate([np.asarray(p) for p in parts])[: len(self)], *self.records)
+
+
+def _sync_error(split: str, error: Exception) -> SyncError:
+    return SyncError(f"The device failed on {split!r}: {type(error).__name__}: {error}", split)
 
 
 def _looped(step: Step) -> Callable[..., Any]:
@@ -85,32 +90,48 @@ class FusedStep:
         fitting = _MOST_BYTES_PER_CALL // (4 * batching.size + record_bytes)
         self.capacity = int(max(1, min(fitting, _MOST_STEPS, split.feed.most_rows / batching.size)))
 
-        def program(function: Callable[..., Any], *arguments: Any) -> Program:
-            arguments = (carry, constants, *arguments)
+        # Inside a loop, XLA's CPU back end runs a convolution 5 to 100 times slower unless it is rewritten. The
+        # loop is worth having even so: each call must fault in its scratch memory, which costs up to a third.
+        needs_rewrites = probe.has_convolution and jax.default_backend() == "cpu"
+
+        def program(function: Callable[..., Any], *arguments: Any, only_rewritten: bool = False) -> Program:
+            arguments, rewrite_ops = (carry, constants, *arguments), split.recipe.rewrite_ops
             leaves, tree = jax.tree.flatten(arguments)
             return split.recipe.programs.get(
                 (key, probe.key, tree, tuple(leaves)),
-                lambda: compile_program(trace(function, arguments, donate_first=True), split.recipe.rewrite_ops),
+                lambda: compile_program(
+                    trace(function, arguments, donate_first=True), rewrite_ops, only_rewritten=only_rewritten
+                ),
             )
 
-        self._loop = None
-        # Inside a loop XLA's CPU back end runs a convolution's gradient 5 to 100 times slower. The rewrites cure
-        # that, but such steps are too long to gain from a loop, and this way their speed never depends on it.
-        if not (probe.has_convolution and jax.default_backend() == "cpu"):
+        self._single = lambda size: program(_single(step), specs_for(split.rows, size), setting)
+        self._loop, self._needs_rewrites = None, needs_rewrites
+        if not needs_rewrites or (split.recipe.rewrite_ops and probe.is_rewritable):
             indices = jax.ShapeDtypeStruct((self.capacity, batching.size), np.uint32)
             settings = jax.ShapeDtypeStruct((self.capacity, *setting.shape), setting.dtype)
             self._loop = program(
-                _looped(step), split.feed.specs, indices, settings, jax.ShapeDtypeStruct((), np.uint32)
+                _looped(step), split.feed.specs, indices, settings, COUNTER, only_rewritten=needs_rewrites
             )
         sizes = [size for size in (0 if self._loop else batching.size, batching.last) if size]
-        self._singles = {size: program(_single(step), specs_for(split.rows, size), setting) for size in sizes}
+        self._singles = {size: self._single(size) for size in sizes}
 
     def is_ready(self, batch_size: int) -> bool:
         program = self._singles.get(batch_size, self._loop)
-        return program is not None and program.is_ready()
+        assert program is not None
+        is_ready = program.is_ready()
+        if is_ready and program is self._loop and self._needs_rewrites and program.failed:
+            self._singles[batch_size] = self._single(batch_size)
+            return False
+        return is_ready
 
     def dispatch(self, carry: Any, constants: Any, indices: np.ndarray, settings: np.ndarray) -> tuple[Any, Call]:
         """Start a step for each line of `indices` and `settings`, and return without waiting."""
+        try:
+            return self._dispatch(carry, constants, indices, settings)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
+            raise _sync_error(self._split.name, error) from error
+
+    def _dispatch(self, carry: Any, constants: Any, indices: np.ndarray, settings: np.ndarray) -> tuple[Any, Call]:
         count, size = indices.shape
         if size in self._singles:
             records = []
@@ -131,10 +152,10 @@ class FusedStep:
 
 
 class Pipeline:
-    """Reads call n after call n + 1 has been dispatched, and sizes calls to last about 100 ms."""
+    """Reads call n after call n + 1 has been dispatched, and sizes calls to last about 150 ms."""
 
-    def __init__(self, deliver: Callable[[Call, Any], None], steps_per_call: int | None) -> None:
-        self._deliver = deliver
+    def __init__(self, split: str, deliver: Callable[[Call, Any], None], steps_per_call: int | None) -> None:
+        self._split, self._deliver = split, deliver
         self._is_paced = steps_per_call is None
         self.steps_per_call = steps_per_call or 1
         self._calls: deque[Call] = deque()
@@ -149,7 +170,11 @@ class Pipeline:
 
     def drain(self, leave: int = 0) -> None:
         while len(self._calls) > leave:
-            records = self._calls[0].read()
+            try:
+                records = self._calls[0].read()
+            except Exception as error:
+                self._calls.clear()  # The later ones depend on this one, and would only repeat its error.
+                raise _sync_error(self._split, error) from error
             call = self._calls.popleft()
             if self._is_paced:
                 self._pace(len(call), time.perf_counter() - self._clock)

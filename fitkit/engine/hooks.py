@@ -1,24 +1,29 @@
 """Firing callbacks: the one place where their exceptions are met."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fitkit.callbacks.base import Callback
+from fitkit.errors import TrainingError, warn
 from fitkit.events import Run
+from fitkit.results import Scores
 
 
 class Hooks:
     def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
-        self._waiting = list({id(callback): callback for callback in callbacks}.values())
+        self.callbacks = list({id(callback): callback for callback in callbacks}.values())
         self._begun: list[Callback] = []
         self._failed: list[Callback] = []
+        self._doubted: set[str] = set()
         self._run = run
 
     def begin(self, hook: str) -> None:
-        for callback in self._waiting:
-            self._call(callback, hook)
+        for callback in self.callbacks:
+            self.call(callback, hook, self._run)
             self._begun.append(callback)
-            if callback.every_steps is None and type(callback).on_interval is not Callback.on_interval:
+            has_interval = type(callback).on_interval is not Callback.on_interval
+            if hook == "on_fit_begin" and has_interval and callback.every_steps is None:
                 raise ValueError(
                     f"{type(callback).__name__} has on_interval but its every_steps is None, so the hook would "
                     "never run. Set every_steps to a number of steps."
@@ -30,33 +35,55 @@ class Hooks:
         for callback in self._begun:
             if not any(callback is failed for failed in self._failed):
                 try:
-                    self._call(callback, hook, *arguments)
+                    self.call(callback, hook, self._run, *arguments)
                 except Exception as error:
                     self._run._control.fail(error)
         if len(self._failed) > failures and self._run._control.error is not None:
             raise self._run._control.error
 
+    def end_split(self, split: str, scores: Scores) -> None:
+        """Warn once a run of each score that is undefined. A loss that is not finite explains all the others."""
+        undefined = [name for name, value in scores.items() if isinstance(value, float) and math.isnan(value)]
+        for name in undefined if math.isfinite(scores["loss"]) else ["loss"]:
+            if name not in self._doubted:
+                self._doubted.add(name)
+                warn(
+                    f"The loss on {split!r} is {scores[name]}. get_preds(data).losses shows the rows; look for "
+                    "labels or ids out of range."
+                    if name == "loss"
+                    else f"The score {name!r} is undefined on {split!r}, so it is NaN and never the best. Common "
+                    "causes: a class that does not occur or is never predicted, and constant or zero targets."
+                )
+        self.fire("on_split_end", split, scores)
+
     def steps_until_interval(self, step: int) -> float:
         periods = [callback.every_steps for callback in self._begun if callback.every_steps]
-        return min((period - step % period for period in periods), default=float("inf"))
+        return min((period - step % period for period in periods), default=math.inf)
 
     def fire_interval(self) -> None:
         for callback in self._begun:
             if callback.every_steps and self._run.step % callback.every_steps == 0:
-                self._call(callback, "on_interval")
+                self.call(callback, "on_interval", self._run)
 
     def end(self, hook: str, result: Any) -> None:
         """Every callback that began gets to end, whatever the others raise."""
         for callback in self._begun:
-            try:
-                self._call(callback, hook, result)
-            except BaseException as error:
-                self._run._control.fail(error)
+            self.attempt(self.call, callback, hook, self._run, result)
+            if self._run._control.error is not result.error:
+                object.__setattr__(result, "error", self._run._control.error)
+                object.__setattr__(result, "stop_reason", None)
 
-    def _call(self, callback: Callback, hook: str, *arguments: Any) -> None:
+    def attempt(self, action: Callable[..., Any], *arguments: Any) -> None:
         try:
-            getattr(callback, hook)(self._run, *arguments)
+            action(*arguments)
+        except BaseException as error:
+            self._run._control.fail(error)
+
+    def call(self, callback: Callback, hook: str, *arguments: Any) -> Any:
+        try:
+            return getattr(callback, hook)(*arguments)
         except Exception as error:
             self._failed.append(callback)
-            error.add_note(f"Raised in {type(callback).__name__}.{hook}, at step {self._run.step}.")
+            if not isinstance(error, TrainingError):
+                error.add_note(f"Raised in {type(callback).__name__}.{hook}, at step {self._run.step}.")
             raise

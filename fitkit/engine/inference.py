@@ -1,12 +1,12 @@
 """Outputs and predictions for each row."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from fitkit import tasks
-from fitkit.data.batching import Batching
 from fitkit.data.dataset import Dataset
 from fitkit.engine.adapter import Weights, take_apart
 from fitkit.engine.evaluation import Evaluator
@@ -15,7 +15,7 @@ from fitkit.engine.forward import Forward, Rows
 from fitkit.engine.placement import gather, specs_for
 from fitkit.engine.programs import compile_program, trace
 from fitkit.engine.recipe import Recipe
-from fitkit.engine.split import COUNTER, Split
+from fitkit.engine.split import COUNTER
 from fitkit.engine.trace_checks import check_inputs
 from fitkit.predictions import Predictions
 
@@ -52,8 +52,7 @@ def get_preds(recipe: Recipe, name: str, data: Dataset, batch_size: int, with_x:
     if data.y is None:
         outputs = predict(recipe, data, batch_size)
     else:
-        split = Split(recipe, name, data, Batching.of(len(data), batch_size))
-        evaluated = Evaluator(split, keep_rows=True).run()
+        evaluated = Evaluator(replace(recipe, metrics=()), name, data, batch_size, keep_rows=True).run()
         assert evaluated is not None
         outputs, losses = evaluated.outputs, evaluated.losses
     task = recipe.loss.task(outputs.shape)

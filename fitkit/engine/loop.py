@@ -1,25 +1,25 @@
 """The training loop."""
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from fitkit.callbacks.base import Callback
 from fitkit.data.batching import shuffled_order
 from fitkit.engine.evaluation import Evaluator
-from fitkit.engine.fusing import Call, Pipeline
+from fitkit.engine.fusing import Pipeline
 from fitkit.engine.hooks import Hooks
 from fitkit.engine.learner import Learner
 from fitkit.engine.signals import SignalGuard
-from fitkit.engine.tally import Tally, step_losses, unpack
-from fitkit.errors import NonFiniteLossError, warn
-from fitkit.events import TRAIN, Run, Steps, by_history_key
+from fitkit.engine.training_pass import ADVICE, TrainingPass
+from fitkit.errors import NonFiniteLossError
+from fitkit.events import Run, Steps
 from fitkit.results import FitResult, Scores, TrainerState
 from fitkit.schedules import Schedule
-
-_DIVERGENCE_ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
+from fitkit.scoring import TRAIN, VALID, by_history_key
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,17 @@ class Plan:
     schedule: Schedule
     shuffle_seed: int | None
     steps_per_call: int | None
+
+
+class Keeper(Protocol):
+    """Saves and restores a fit. The loop calls it only after all hooks of a boundary have run."""
+
+    def restore(self) -> None: ...
+    def is_due(self) -> bool: ...
+    def after_steps(self) -> None: ...
+    def after_epoch(self, scores: Scores) -> None: ...
+    def save_now(self) -> None: ...
+    def finish(self) -> None: ...
 
 
 class Fit:
@@ -39,122 +50,126 @@ class Fit:
         learner: Learner,
         validator: Evaluator | None,
         state: TrainerState,
+        run: Run,
         callbacks: Sequence[Callback],
     ) -> None:
-        self.plan, self.learner, self.validator, self.state = plan, learner, validator, state
-        self.recipe, self.batching = learner.split.recipe, learner.split.batching
-        splits = {part.split.name: part.split.info(part.probe) for part in (learner, validator) if part}
-        first, last = state.epoch + 1, state.epoch + plan.epochs
-        self.run = Run(self.recipe.module, splits, first, last, epoch=state.epoch, step=state.step)
-        self.control = self.run._control
-        self.hooks = Hooks(callbacks, self.run)
-        self.guard = SignalGuard()
-        self.first_step = state.step
-        self.diverged = self.warned_of_validation = False
+        self.plan, self.learner, self.validator, self.state, self.run = plan, learner, validator, state, run
+        self.parts: list[Learner | Evaluator] = [learner, validator] if validator else [learner]
+        run.splits = {part.split.name: part.split.info(part.probe) for part in self.parts}
+        run.first_epoch, run.epochs, run.first_step = state.epoch + 1, state.epoch + plan.epochs, state.step + 1
+        self.control = run._control
+        self.hooks = Hooks(callbacks, run)
+        self.training = TrainingPass(learner, run, self.hooks)
+        self.pipeline = Pipeline(TRAIN, self.training.report, plan.steps_per_call)
+        self.keeper: Keeper | None = None
+        # Where in the epoch we are: the split that has begun, if any, and the validation steps reported.
+        self.split: str | None = None
+        self.validated = 0
 
     def execute(self) -> FitResult:
-        self.learner.compile()
-        if self.validator:
-            self.validator.compile()
-        pipeline = Pipeline(self.report_steps, self.plan.steps_per_call)
+        self.guard = SignalGuard([signal.SIGINT, signal.SIGTERM] if self.keeper else [signal.SIGINT])
+        if not self.is_over():
+            for part in self.parts:
+                part.compile()
         with self.guard:
             try:
                 self.hooks.begin("on_fit_begin")
-                while self.state.epoch < self.run.epochs and not self.should_stop():
-                    self.run_epoch(pipeline)
+                if self.keeper:
+                    self.keeper.restore()
+                while not self.is_over() and not self.should_stop():
+                    self.run_epoch()
             except BaseException as error:
                 self.control.fail(error)
-            self.settle(pipeline)
+            self.settle()
             reason = None if self.state.epoch == self.run.epochs else self.control.interruption
-            result = FitResult(self.run.history, reason, self.run.best_epoch, self.control.error)
+            result = FitResult(self.run.history, reason, self.run.best_epoch, self.control.error, *self.run._about)
             self.hooks.end("on_fit_end", result)
         if self.control.error is not None:
             raise self.control.error
         return result
 
-    def run_epoch(self, pipeline: Pipeline) -> None:
+    def run_epoch(self) -> None:
         self.run.epoch = self.state.epoch + 1
-        self.hooks.fire("on_epoch_begin")
-        scores = {}
-        for name in self.run.splits:
-            if self.should_stop():
+        if self.split is None:
+            self.training.begin()
+            self.hooks.fire("on_epoch_begin")
+            self.begin_split(TRAIN)
+        if self.split == TRAIN and not self.train():
+            return
+        scores = {TRAIN: self.training.tally.scores()}
+        if self.split == TRAIN:
+            self.hooks.end_split(TRAIN, scores[TRAIN])
+            if self.validator:
+                self.begin_split(VALID)
+        if self.validator:
+            if (evaluated := self.validator.run(self.report_validation, self.should_stop, self.validated)) is None:
                 return
-            self.hooks.fire("on_split_begin", name)
-            split_scores = self.train(pipeline) if name == TRAIN else self.validate()
-            if split_scores is None:
-                return
-            scores[name] = split_scores
-            self.hooks.fire("on_split_end", name, split_scores)
-        rate = {} if np.isnan(self.last_rate) else {"lr": self.last_rate}
-        self.state.epoch += 1
-        self.hooks.fire("on_epoch_end", Scores(by_history_key(scores) | rate))
+            scores[VALID] = evaluated.scores
+            self.hooks.end_split(VALID, evaluated.scores)
+        rate = {} if np.isnan(self.training.last_rate) else {"lr": self.training.last_rate}
+        epoch_scores = Scores(by_history_key(scores) | rate)
+        with self.guard.shield():
+            self.state.epoch, self.split, self.validated = self.run.epoch, None, 0
+        self.hooks.fire("on_epoch_end", epoch_scores)
+        if self.keeper:
+            self.keeper.after_epoch(epoch_scores)
 
-    def train(self, pipeline: Pipeline) -> Scores | None:
-        rows, seed = len(self.learner.split.data), self.plan.shuffle_seed
-        order = None if seed is None else shuffled_order(rows, seed, self.run.epoch)
-        self.tally, self.batches_done = Tally(self.recipe.metrics), 0
-        batch, step = 0, self.state.step
-        while batch < self.batching.steps:
+    def train(self) -> bool:
+        """Return whether the pass reached its end."""
+        learner, pipeline, seed = self.learner, self.pipeline, self.plan.shuffle_seed
+        order = None if seed is None else shuffled_order(len(learner.split.data), seed, self.run.epoch)
+        batch, step = self.training.done, self.state.step
+        while batch < learner.split.batching.steps:
             if self.should_stop():
-                return None
-            if not self.learner.is_loaded:
-                self.learner.load(step, self.settings(step, 1)[0])
+                return False
+            if not learner.is_loaded:
+                learner.load(step, self.settings(step, 1)[0])
             until_interval = self.hooks.steps_until_interval(step)
-            most = int(min(pipeline.steps_per_call, self.learner.step.capacity, until_interval))
-            indices = self.batching.indices(order, batch, most)
-            if not self.learner.step.is_ready(indices.shape[1]):
+            most = int(min(pipeline.steps_per_call, learner.step.capacity, until_interval))
+            indices = learner.split.batching.indices(order, batch, most)
+            if not learner.step.is_ready(indices.shape[1]):
                 pipeline.drain()
                 continue
             settings = self.settings(step, len(indices))
+            self.training.meter.start()
             pipeline.start_clock()
             with self.guard.shield():
-                pipeline.add(self.learner.advance(indices, settings))
+                pipeline.add(learner.advance(indices, settings))
             batch, step = batch + len(indices), step + len(indices)
-            if len(indices) == until_interval:
-                self.synchronize(pipeline)
+            pipeline.drain(leave=1)
+            if len(indices) == until_interval or (self.keeper and self.keeper.is_due()):
+                self.synchronize()
                 self.hooks.fire_interval()
-            else:
-                pipeline.drain(leave=1)
-        self.synchronize(pipeline)
-        return self.tally.scores()
+                if self.keeper:
+                    self.keeper.after_steps()
+        self.synchronize()
+        return True
+
+    def begin_split(self, name: str) -> None:
+        self.split = name
+        self.hooks.fire("on_split_begin", name)
+
+    def report_validation(self, steps: Steps) -> None:
+        self.validated = steps.done
+        self.hooks.fire("on_steps", steps)
 
     def settings(self, step: int, count: int) -> np.ndarray:
-        return self.recipe.optimizer.settings(self.plan.schedule, step - self.first_step, count)
+        return self.learner.split.recipe.optimizer.settings(self.plan.schedule, step + 1 - self.run.first_step, count)
 
-    def validate(self) -> Scores | None:
-        assert self.validator is not None
-        evaluated = self.validator.run(lambda steps: self.hooks.fire("on_steps", steps), self.should_stop)
-        if evaluated and not np.isfinite(evaluated.scores["loss"]) and not self.warned_of_validation:
-            self.warned_of_validation = True
-            warn(
-                f"The validation loss is {evaluated.scores['loss']} in epoch {self.run.epoch}, though the training "
-                "loss is finite. trainer.get_preds().losses shows the rows; look for labels or ids out of range."
-            )
-        return evaluated.scores if evaluated else None
+    def is_over(self) -> bool:
+        return self.state.epoch == self.run.epochs or self.control.should_stop
 
-    def report_steps(self, call: Call, packed: Any) -> None:
-        """Tell the callbacks of a finished call, up to any step whose loss was not finite."""
-        if self.diverged:
-            return
-        sums = unpack(self.learner.probe.sums, packed)
-        losses, rates = step_losses(sums), call.settings[:, 0].astype(np.float32)
-        self.diverged = not np.isfinite(losses).all()
-        count = int(np.isfinite(losses).argmin()) if self.diverged else len(call)
-        first = self.run.step + 1
-        if self.diverged:
-            message = f"The loss is {losses[count]} at step {first + count}, in epoch {self.run.epoch}."
-            self.control.fail(NonFiniteLossError(f"{message} {_DIVERGENCE_ADVICE}", first + count))
-        if count:
-            self.tally = self.tally.plus(unpack(self.learner.probe.sums, packed[:count]) if self.diverged else sums)
-            self.run.step += count
-            self.batches_done += count
-            self.last_rate, rows = float(str(rates[count - 1])), count * call.batch_size
-            steps = Steps(TRAIN, first, losses[:count], rates[:count], rows, self.batches_done, self.tally.scores)
-            self.hooks.fire("on_steps", steps)
+    def should_stop(self) -> bool:
+        if self.guard.is_holding:
+            if self.keeper:
+                self.synchronize()
+                self.keeper.save_now()
+            self.guard.deliver()
+        return self.control.should_stop
 
-    def synchronize(self, pipeline: Pipeline) -> None:
+    def synchronize(self) -> None:
         """Bring the module and the counters up to date."""
-        pipeline.drain()
+        self.pipeline.drain()
         self.store()
         if self.control.error is not None:
             raise self.control.error
@@ -166,23 +181,23 @@ class Fit:
             step, reached = self.learner.store(), self.run.step
             self.run.step = self.state.step = self.state.step if step is None else step
         if step is None:
-            if not self.diverged:
-                self.control.fail(NonFiniteLossError(f"The weights are not finite after step {reached}.", reached))
+            if self.control.error is None:
+                message = f"The weights are not finite after step {reached}. {ADVICE}"
+                self.control.fail(NonFiniteLossError(message, reached))
             assert self.control.error is not None
             self.control.error.add_note(
-                f"An update made the weights non-finite, so the module is back at step {self.state.step}, and the "
-                f"optimizer's state starts anew.{'' if self.diverged else ' ' + _DIVERGENCE_ADVICE}"
+                f"The newest weights were not usable, so the module is back at step {self.state.step}, and the "
+                "optimizer's state starts anew."
             )
 
-    def settle(self, pipeline: Pipeline) -> None:
-        """After a stop or an error, account for the (at most two) calls in flight."""
-        for action in (pipeline.drain, pipeline.drain, self.store):
-            try:
-                with self.guard.shield():
-                    action()
-            except BaseException as error:
-                self.control.fail(error)
+    def settle(self) -> None:
+        """Account for the (at most two) calls in flight, whatever fails meanwhile, and save."""
 
-    def should_stop(self) -> bool:
-        self.guard.deliver()
-        return self.control.should_stop
+        def shielded(action: Any) -> None:
+            with self.guard.shield():
+                action()
+
+        for action in (self.pipeline.drain, self.pipeline.drain, self.store):
+            self.hooks.attempt(shielded, action)
+        if self.keeper:
+            self.hooks.attempt(self.keeper.finish)

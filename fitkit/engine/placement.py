@@ -38,6 +38,10 @@ def device_memory() -> int:
     return min(limits)
 
 
+def device_memory_in_use() -> int | None:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use")
+
+
 def gather(rows: Rows, indices: np.ndarray) -> Rows:
     """One batch, read on the host."""
     return jax.tree.map(lambda array: take_rows(array, indices, device_dtype(array)), rows)

@@ -1,5 +1,6 @@
 """Compiling programs side by side, and remembering them."""
 
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -15,18 +16,19 @@ from fitkit.errors import warn
 
 
 class Program:
-    """A function that is being compiled in the background. Calling it waits for that."""
+    """A function that is being compiled in the background, by the first of `attempts` that works."""
 
-    def __init__(self, compile: Callable[[], Any], fallback: Callable[[], Any] | None = None) -> None:
-        def compile_or_fall_back() -> tuple[Any, Exception | None]:
-            try:
-                return compile(), None
-            except Exception as error:
-                if fallback is None:
-                    raise
-                return fallback(), error.with_traceback(None)
+    def __init__(self, *attempts: Callable[[], Any]) -> None:
+        def compile() -> tuple[Any, str | None]:
+            failure = None
+            for attempt in attempts[:-1]:
+                try:
+                    return attempt(), failure
+                except Exception as error:
+                    failure = failure or f"{type(error).__name__}: {error}"
+            return attempts[-1](), failure
 
-        self._compiled = _COMPILER.submit(compile_or_fall_back)
+        self._compiled = _COMPILER.submit(compile)
 
     @property
     def failed(self) -> bool:
@@ -73,8 +75,11 @@ def trace(function: Callable[..., Any], specs: Any, *, donate_first: bool = Fals
     return jax.jit(lambda *arguments: function(*arguments), donate_argnums=(0,) * donate_first).trace(*specs)
 
 
-def compile_program(traced: jax.stages.Traced, rewrite_ops: bool = False) -> Program:
-    """Compile a trace, unless an equal one has been compiled before."""
+def compile_program(traced: jax.stages.Traced, rewrite_ops: bool = False, *, only_rewritten: bool = False) -> Program:
+    """Compile a trace, unless an equal one has been compiled before.
+
+    If the rewrites break, the trace is compiled as it is; with `only_rewritten` the program fails instead.
+    """
     arguments, result_tree = traced.args_info[0], jax.tree.structure(traced.out_info)
     donated = tuple(argument.donated for argument in jax.tree.leaves(arguments))
     rewrites = rewrite_ops and jax.default_backend() == "cpu" and cpu.has_work(traced.jaxpr.jaxpr)
@@ -88,25 +93,30 @@ def compile_program(traced: jax.stages.Traced, rewrite_ops: bool = False) -> Pro
         try:
             specs = jax.tree.map(lambda argument: jax.ShapeDtypeStruct(argument.shape, argument.dtype), arguments)
             lowered = trace(rewritten, specs, donate_first=any(donated)).lower()
+            attempts = [lambda: lowered.compile(cpu.COMPILER_OPTIONS), lowered.compile]
         except Exception as error:
-            plain = traced.lower()
-            _warn_of_fallback(error)
-            return Program(plain.compile)
-        return Program(lambda: lowered.compile(cpu.COMPILER_OPTIONS), fallback=lambda: traced.lower().compile())
+            attempts = [functools.partial(_raise, error)]
+        return Program(*attempts) if only_rewritten else Program(*attempts, lambda: traced.lower().compile())
 
     fingerprint = Fingerprint(traced.jaxpr)
     if not fingerprint.shareable:
         return make()
-    return _SHARED.get((fingerprint.key, jax.tree.structure(arguments), result_tree, donated, rewrites), make)
+    return _SHARED.get(
+        (fingerprint.key, jax.tree.structure(arguments), result_tree, donated, rewrites, only_rewritten), make
+    )
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 _warned_of_fallback = threading.Event()
 
 
-def _warn_of_fallback(error: BaseException) -> None:
+def _warn_of_fallback(failure: str) -> None:
     if not _warned_of_fallback.is_set():
         _warned_of_fallback.set()
         warn(
-            f"fitkit's CPU rewrites do not work with jax {jax.__version__} here ({type(error).__name__}: {error}). "
+            f"fitkit's CPU rewrites do not work with jax {jax.__version__} here ({failure}). "
             "Results are unaffected, but steps may be slower. Upgrade fitkit, or pass rewrite_ops=False to compile."
         )

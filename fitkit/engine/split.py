@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fitkit.cpu.rewrite import covers_all_convolutions
 from fitkit.data.arrays import is_text
 from fitkit.data.batching import Batching
 from fitkit.data.dataset import Dataset
@@ -18,9 +19,11 @@ from fitkit.engine.placement import Chunked, Resident, feed_for, specs_for
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.trace_checks import check_inputs
 from fitkit.errors import DataError
-from fitkit.events import ScoreInfo, SplitInfo
+from fitkit.events import SplitInfo
 from fitkit.jaxprs import has_convolution
 from fitkit.metrics.names import check_distinct
+from fitkit.metrics.whole_set import WholeSet
+from fitkit.scoring import ScoreInfo
 
 COUNTER = jax.ShapeDtypeStruct((), np.uint32)
 
@@ -31,7 +34,9 @@ class Probe:
 
     forward: Forward
     key: Any
+    digest: str
     has_convolution: bool
+    is_rewritable: bool
     outputs: Any
     row_losses: Any
     sums: Any
@@ -54,6 +59,10 @@ class Split:
         self.rows = Rows(
             recipe.inputs(describe(name, "inputs"), data), encode(self._targets, data.y, recipe.classes), weights
         )
+        if any(metric._needs_exact_targets for metric in recipe.metrics) and not is_text(data.y):
+            rounded = data.y.astype(jax.dtypes.canonicalize_dtype(float))
+            if data.y.dtype.itemsize >= 4 and data.y.dtype != rounded.dtype:
+                self.rows = self.rows._replace(remainder=np.nan_to_num(data.y - rounded).astype(rounded.dtype))
 
     @cached_property
     def feed(self) -> Resident | Chunked:
@@ -74,10 +83,25 @@ class Split:
         check_distinct([*scored.sums["terms"], *(metric.name for metric in self.recipe.metrics)])
         task = metric_task(self.recipe, outputs.shape, specs[1].y.shape)
         check_labels(self._targets, self.rows.y, task, outputs.shape, self.recipe.classes)
-        key = (Fingerprint(traced, will_differentiate=train).key, blueprint.trees[0], train)
-        return Probe(forward, key, has_convolution(traced.jaxpr), outputs, scored.row_losses, scored.sums)
+        fingerprint = Fingerprint(traced, will_differentiate=train)
+        key = (fingerprint.key, blueprint.trees[0], train)
+        return Probe(
+            forward,
+            key,
+            fingerprint.digest,
+            has_convolution(traced.jaxpr),
+            covers_all_convolutions(traced.jaxpr),
+            outputs,
+            scored.row_losses,
+            scored.sums,
+        )
+
+    def whole_set(self, outputs: np.ndarray) -> WholeSet:
+        assert self.data.y is not None
+        task = metric_task(self.recipe, outputs.shape, self.data.y.shape)
+        return WholeSet(outputs, self.data.y, self.rows.y, self.data.weights, task, self.recipe.classes)
 
     def info(self, probe: Probe) -> SplitInfo:
         scores = [ScoreInfo("loss", higher_is_better=False), *map(ScoreInfo, probe.sums["terms"])]
-        scores += [ScoreInfo(m.name, m.higher_is_better, m.format) for m in self.recipe.metrics]
+        scores += [ScoreInfo(m.name, m.higher_is_better, m.format) for m in probe.forward.metrics]
         return SplitInfo(self.batching.rows, self.batching.steps, {score.name: score for score in scores})

@@ -1,6 +1,7 @@
 """Each step's sums: packed into one vector on the device, added up in float64 on the host."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fitkit.errors import DataError, MetricError
 from fitkit.metrics.base import Metric, Totals, add_in_order
+from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.results import Scores
 
 
@@ -21,13 +24,48 @@ def unpack(layout: Any, packed: np.ndarray) -> dict[str, Any]:
     """Undo `pack` for a block of steps; each array gains a first axis."""
     specs, tree = jax.tree.flatten(layout)
     parts = np.split(packed.astype(np.float64), np.cumsum([spec.size for spec in specs[:-1]]), axis=1)
-    return jax.tree.unflatten(
-        tree, [part.reshape(len(part), *spec.shape) for part, spec in zip(parts, specs, strict=True)]
-    )
+    return jax.tree.unflatten(tree, [p.reshape(len(p), *spec.shape) for p, spec in zip(parts, specs, strict=True)])
 
 
 def step_losses(sums: dict[str, Any]) -> np.ndarray:
     return (sums["loss"] / np.where(sums["weight"] > 0, sums["weight"], 1)).astype(np.float32)
+
+
+def for_each_metric(
+    metrics: Iterable[Metric], split: str, action: Callable[[Metric], Any], *, passing: Any = ()
+) -> dict[str, Any]:
+    """Give every metric its turn, then raise one error for all that failed."""
+    results, failures = {}, {}
+    for metric in metrics:
+        try:
+            with np.errstate(all="ignore"):
+                results[metric.name] = action(metric)
+        except passing:
+            raise
+        except Exception as error:
+            failures[metric.name] = error
+    if failures:
+        lines = (f"The metric {name!r} failed on {split!r}: {type(e).__name__}: {e}" for name, e in failures.items())
+        raise MetricError("\n".join(lines), tuple(failures), split) from next(iter(failures.values()))
+    return results
+
+
+def measure_all(metrics: Iterable[Metric], split: str, batch: Any) -> dict[str, Any]:
+    def measure(metric: Metric) -> dict[str, Any]:
+        sums = metric.measure(batch)
+        if not isinstance(sums, dict):
+            raise TypeError(f"measure returned a {type(sums).__name__}, but it must return a dict of arrays")
+        return {key: jnp.asarray(value, float) for key, value in sums.items()}
+
+    return for_each_metric(metrics, split, measure, passing=DataError)
+
+
+def _as_score(value: Any) -> float | str:
+    if isinstance(value, str):
+        return str(value)
+    if np.size(value) != 1 or value is None:
+        raise TypeError(f"a score is one number or a string, but it gave {value!r}")
+    return float(np.reshape(value, ()))
 
 
 @dataclass(frozen=True)
@@ -35,24 +73,33 @@ class Tally:
     """The totals of a pass so far. Immutable, so that running scores can be read later."""
 
     metrics: tuple[Metric, ...]
-    loss_totals: Totals | None = None
-    metric_totals: tuple[Totals, ...] | None = None
+    split: str
+    totals: dict[str, Any] | None = None
 
     def plus(self, sums: dict[str, Any]) -> "Tally":
-        # No term can be called "loss" or begin with "val_".
-        parts = {"val_weight": sums["weight"], "loss": sums["loss"], **sums["terms"]}
-        loss_totals = {key: add_in_order((self.loss_totals or {}).get(key), part) for key, part in parts.items()}
-        before = self.metric_totals or [None] * len(self.metrics)
-        merged = zip(self.metrics, before, sums["metrics"], strict=True)
-        metric_totals = tuple(metric.merge(totals, batches) for metric, totals, batches in merged)
-        return replace(self, loss_totals=loss_totals, metric_totals=metric_totals)
+        before: dict[str, Any] = self.totals or {"weight": None, "losses": {}, "metrics": {}}
+        losses = {"loss": sums["loss"], **sums["terms"]}
 
-    def scores(self) -> Scores:
-        assert self.loss_totals is not None and self.metric_totals is not None
-        totals = dict(self.loss_totals)
-        weight = totals.pop("val_weight")
-        values: dict[str, Any] = {k: float(total / weight) if weight else math.nan for k, total in totals.items()}
-        with np.errstate(all="ignore"):
-            for metric, metric_totals in zip(self.metrics, self.metric_totals, strict=True):
-                values[metric.name] = metric.compute(metric_totals)
-        return Scores(values)
+        def merge(metric: Metric) -> Totals:
+            return metric.merge(before["metrics"].get(metric.name), sums["metrics"][metric.name])
+
+        totals = {
+            "weight": add_in_order(before["weight"], sums["weight"]),
+            "losses": {key: add_in_order(before["losses"].get(key), part) for key, part in losses.items()},
+            "metrics": for_each_metric(self.metrics, self.split, merge),
+        }
+        return replace(self, totals=totals)
+
+    def scores(self, rows: WholeSet | None = None) -> Scores:
+        """Metrics that need every row are left out unless `rows` is given."""
+        assert self.totals is not None
+        weight, totals = self.totals["weight"], self.totals["metrics"]
+        losses = {key: float(total / weight) if weight else math.nan for key, total in self.totals["losses"].items()}
+
+        def compute(metric: Metric) -> float | str:
+            if isinstance(metric, WholeSetMetric) and rows is not None:
+                return _as_score(metric.score(rows))
+            return _as_score(metric.compute({key: np.copy(value) for key, value in totals[metric.name].items()}))
+
+        metrics = [metric for metric in self.metrics if rows is not None or not isinstance(metric, WholeSetMetric)]
+        return Scores(losses | for_each_metric(metrics, self.split, compute))

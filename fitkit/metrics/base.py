@@ -1,13 +1,13 @@
 """The metric protocol: sums over a batch on the device, added up in float64 on the host."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.rowwise import RowFunction, call_aligned, name_of, per_row, weighted_sum
+from fitkit.rowwise import RowFunction, accurate_sum, as_float, call_aligned, name_of, per_row, weighted_sum
 from fitkit.tasks import Task
 
 Totals = dict[str, np.ndarray]
@@ -21,6 +21,7 @@ class Batch:
     targets: jax.Array
     task: Task
     _weights: jax.Array | None = None
+    _remainder: jax.Array | None = None
 
     @property
     def weights(self) -> jax.Array:
@@ -29,12 +30,23 @@ class Batch:
 
 
 class Metric:
-    """A score of a whole set. Subclasses give `name`, `measure` and `compute`, and keep no state."""
+    """A score of a whole set. Subclasses give `name`, `measure` and `compute`, and keep no state.
+
+    `higher_is_better` is None if neither is. `format` shows the score in displays.
+
+    >>> class Bias(Metric):
+    ...     name = "bias"
+    ...     def measure(self, batch):
+    ...         return {"error": batch.weights @ (batch.outputs - batch.targets), "weight": batch.weights.sum()}
+    ...     def compute(self, totals):
+    ...         return totals["error"] / totals["weight"]
+    """
 
     name: str
     higher_is_better: bool | None = None
     format: str = ".4f"
-    needs_classes: bool = False
+    _needs_classes = _needs_exact_targets = False
+    _tasks: tuple[Task, ...] = get_args(Task)
 
     def measure(self, batch: Batch) -> dict[str, Any]:
         """Return this batch's sums, as arrays whose shapes do not depend on the number of rows. Traced."""
@@ -54,7 +66,29 @@ def add_in_order(total: np.ndarray | None, values: np.ndarray) -> np.ndarray:
     return np.cumsum(values if total is None else np.concatenate([total[None], values]), axis=0)[-1].copy()
 
 
-class RowMean(Metric):
+class BuiltIn(Metric):
+    def __init__(self, *, name: str | None = None) -> None:
+        self.name = name or self.name
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(name={self.name!r})"
+
+
+class ClassMetric(BuiltIn):
+    higher_is_better, _needs_classes = True, True
+    _tasks: tuple[Task, ...] = ("binary", "multiclass", "multilabel")
+
+
+def column_sums(values: jax.Array, batch: Batch) -> jax.Array:
+    """The weighted sum over all axes but the last."""
+    values = as_float(values)
+    if batch._weights is not None:
+        weights = batch._weights.reshape(-1, *[1] * (values.ndim - 1))
+        values = jnp.where(weights > 0, values * weights, 0)
+    return accurate_sum(values.reshape(-1, values.shape[-1]))
+
+
+class RowMean(BuiltIn):
     """A metric that is the weighted mean of a value per row."""
 
     def rows(self, batch: Batch) -> Any:
@@ -63,16 +97,22 @@ class RowMean(Metric):
     def measure(self, batch: Batch) -> dict[str, Any]:
         what, count = f"The metric {self.name}", len(batch.outputs)
         total = weighted_sum(what, per_row(what, self.rows(batch), count), batch._weights, count)
-        return {"sum": total, "weight": count if batch._weights is None else batch._weights.sum()}
+        return {"sum": total, "weight": count if batch._weights is None else accurate_sum(batch._weights)}
 
     def compute(self, totals: Totals) -> float:
         return float(totals["sum"] / totals["weight"])
 
 
-class FromRows(RowMean):
-    def __init__(self, function: RowFunction) -> None:
-        self.name = name_of(function)
-        self._function = function
+class _FromRows(RowMean):
+    def __init__(self, function: RowFunction, name: str, higher_is_better: bool | None, format: str) -> None:
+        self._function, self.name, self.higher_is_better, self.format = function, name, higher_is_better, format
 
     def rows(self, batch: Batch) -> Any:
         return call_aligned(self._function, batch.outputs, batch.targets)
+
+
+def from_rows(
+    function: RowFunction, name: str | None = None, higher_is_better: bool | None = None, *, format: str = ".4f"
+) -> Metric:
+    """The weighted mean of a traceable `function(outputs, targets)` that gives a value per row."""
+    return _FromRows(function, name or name_of(function), higher_is_better, format)

@@ -1,9 +1,13 @@
-"""Metrics of predicted classes."""
+"""Metrics of classes that are a mean over the rows."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fitkit.metrics.base import Batch, RowMean
+from fitkit.arguments import whole_number
+from fitkit.losses import cross_entropy
+from fitkit.metrics.base import Batch, ClassMetric, RowMean, Totals
+from fitkit.rowwise import as_float
 
 
 def predicted_and_actual(batch: Batch) -> tuple[jax.Array, jax.Array]:
@@ -15,11 +19,48 @@ def predicted_and_actual(batch: Batch) -> tuple[jax.Array, jax.Array]:
     return outputs.argmax(-1), actual.astype(jnp.int32)
 
 
-class Accuracy(RowMean):
+class Accuracy(RowMean, ClassMetric):
     """The share of right answers. A multi-label row is right only if all its labels are."""
 
-    name, higher_is_better, needs_classes = "accuracy", True, True
+    name = "accuracy"
 
     def rows(self, batch: Batch) -> jax.Array:
         predicted, actual = predicted_and_actual(batch)
         return (predicted == actual).all(-1) if batch.task == "multilabel" else predicted == actual
+
+
+class Hamming(RowMean, ClassMetric):
+    """The share of labels that are wrong: scikit-learn's `hamming_loss`."""
+
+    name, higher_is_better = "hamming", False
+
+    def rows(self, batch: Batch) -> jax.Array:
+        return jnp.not_equal(*predicted_and_actual(batch))
+
+
+class TopK(RowMean, ClassMetric):
+    """How often the class is among the `k` highest outputs. As in scikit-learn, a tie goes to the later class."""
+
+    _tasks = ("multiclass",)
+
+    def __init__(self, k: int = 5, *, name: str | None = None) -> None:
+        self.k = whole_number("k", k)
+        super().__init__(name=name or f"top_{k}")
+
+    def rows(self, batch: Batch) -> jax.Array:
+        outputs, actual = batch.outputs, predicted_and_actual(batch)[1][..., None]
+        own = jnp.take_along_axis(outputs, actual, -1)
+        ahead = (outputs > own) | ((outputs == own) & (jnp.arange(outputs.shape[-1]) > actual))
+        return (ahead.sum(-1) < self.k) & ~jnp.isnan(own[..., 0])
+
+
+class Perplexity(RowMean, ClassMetric):
+    """The exponential of the mean cross-entropy of all positions."""
+
+    name, higher_is_better, format, _tasks = "perplexity", False, ".2f", ("multiclass",)
+
+    def rows(self, batch: Batch) -> jax.Array:
+        return cross_entropy(as_float(batch.outputs), batch.targets)
+
+    def compute(self, totals: Totals) -> float:
+        return float(np.exp(super().compute(totals)))

@@ -43,7 +43,7 @@ def test_it_stops_on_time_and_restores_the_best_epoch(script, patience, ran, bes
 
 
 def test_a_nan_is_never_the_best_and_gives_one_warning():
-    with pytest.warns(fk.FitWarning, match="validation loss is nan") as caught:
+    with pytest.warns(fk.FitWarning, match="loss on 'valid' is nan") as caught:
         result = scripted([np.nan, 2, np.nan, np.nan, 1]).fit_with_early_stopping(5, 2)
     assert (result.best_epoch, result.history.epochs[-1], len(caught)) == (2, 4, 1)
 

@@ -1,4 +1,5 @@
 import gc
+import re
 import weakref
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 from helpers import Level, net_trainer, quiet, zeros
 
 import fitkit as fk
+from fitkit.cpu import rewrite as cpu
 
 
 def test_another_rate_or_schedule_compiles_nothing(compiles):
@@ -82,15 +84,21 @@ def test_python_callbacks_are_not_confused():
         assert moved(fk.compile(Level(), loss=loss, optimizer="sgd", lr=1.0)) == value
 
 
-def test_a_convolution_is_never_compiled_inside_a_loop(tmp_path):
-    net = nnx.Sequential(nnx.Conv(1, 5, 3, rngs=nnx.Rngs(0)), lambda h: h.mean(1))
+@pytest.mark.parametrize(("width", "rewrites"), [(11, "on"), (12, "off"), (13, "broken")])
+def test_a_convolution_is_compiled_inside_a_loop_only_in_the_fast_layout(
+    tmp_path, monkeypatch, recwarn, width, rewrites
+):
+    if rewrites == "broken":
+        monkeypatch.setitem(cpu._RULES, "conv_general_dilated", None)
+    rngs = nnx.Rngs(0)
+    net = nnx.Sequential(nnx.Conv(width, width, 3, rngs=rngs), nnx.Conv(width, 5, 3, 2, rngs=rngs), lambda h: h.mean(1))
+    model = fk.compile(net, loss="mse", rewrite_ops=rewrites != "off")
     jax.config.update("jax_dump_ir_to", str(tmp_path))
     try:
-        quiet(fk.compile(net, loss="mse"), (np.ones((10, 6, 1)), np.ones((10, 5))), batch_size=4, steps_per_call=8).fit(
-            1
-        )
+        quiet(model, (np.ones((8, 6, width)), np.ones((8, 5))), batch_size=4, steps_per_call=8).fit(1)
     finally:
         jax.config.update("jax_dump_ir_to", "")
-    programs = [text for path in tmp_path.iterdir() if "stablehlo.convolution" in (text := path.read_text())]
-    assert programs
-    assert not any("stablehlo.while" in text for text in programs)
+    (program,) = [text for path in tmp_path.iterdir() if "stablehlo.convolution" in (text := path.read_text())]
+    assert ("stablehlo.while" in program) == (rewrites == "on")
+    if rewrites == "on":
+        assert set(re.findall(r"dim_numbers = (\[.*?\]x.*?->\[.*?\])", program)) == {"[b, 0, f]x[0, i, o]->[b, 0, f]"}

@@ -1,0 +1,45 @@
+"""The module as a `jax.export` function that needs neither fitkit nor the module's class."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fitkit.engine.adapter import take_apart
+from fitkit.engine.forward import Forward, Rows
+from fitkit.engine.placement import specs_for
+from fitkit.engine.recipe import Recipe
+from fitkit.extras import optional
+from fitkit.storage.models import write_ours
+
+_MARK = "fitkit_export_v"
+_PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+def export(recipe: Recipe, path: Path, x: np.ndarray) -> None:
+    optional("flatbuffers", "export")
+    blueprint, weights = take_apart(recipe.module)
+    forward, example = Forward(recipe, blueprint, "", len(x)), specs_for(Rows(x), 2).x
+
+    def whole_batch(batch: Any) -> Any:
+        return forward.outputs(weights, batch, np.uint32(0), np.uint32(0))[0]
+
+    def row_by_row(batch: Any) -> Any:
+        return jax.vmap(lambda row: jax.tree.map(lambda output: output[0], whole_batch(row[None])))(batch)
+
+    def exported(function: Any) -> Any:
+        # The file has no other place for a format version, or for the JAX that a reader must match or exceed.
+        function.__name__ = f"{_MARK}1_jax_{jax.__version__.replace('.', '_')}"
+        spec = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("rows"), *example.shape[1:]), example.dtype)
+        return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(spec)
+
+    jax.eval_shape(whole_batch, example)
+    try:
+        function = exported(whole_batch)
+    except Exception:  # The module needs the number of rows as a number, as len(x) does.
+        function = exported(row_by_row)
+    data = function.serialize()
+    write_ours(
+        path, "an export of fitkit's", lambda old: _MARK.encode() in old.read_bytes(), lambda new: new.write_bytes(data)
+    )

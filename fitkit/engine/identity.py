@@ -1,0 +1,86 @@
+"""What must be the same for a fit to go on from a checkpoint."""
+
+import functools
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fitkit import jsontext
+from fitkit.callbacks.base import Callback
+from fitkit.data.arrays import blocks
+from fitkit.engine.loop import Fit
+from fitkit.engine.split import Split
+from fitkit.storage.directory import versions
+from fitkit.storage.weights import describe, named_leaves
+
+_TRACES = {
+    "forward": "the model, loss or metrics compute something else: a layer's setting, a function or a constant changed",
+    "update": "the optimizer computes something else: one of its arguments changed",
+}
+
+
+def _data(split: Split) -> dict[str, str]:
+    def described(array: np.ndarray) -> str:
+        checksum = 0
+        for _, block in blocks(array):
+            checksum = zlib.crc32(np.ascontiguousarray(block).view(np.uint8).data, checksum)
+        return f"{array.dtype} {array.shape} with checksum {checksum:08x}"
+
+    arrays = zip(("x", "y", "weights"), split.rows, strict=False)
+    return {f"{split.name} data {name}": described(array) for name, array in arrays if array is not None}
+
+
+@functools.cache
+def _build() -> str:
+    """Traces can be compared only if the very same code made them."""
+    digest = hashlib.sha256(json.dumps(versions()).encode())
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def keyed_callbacks(callbacks: list[Callback]) -> dict[str, Callback]:
+    """Those that keep state, by class name, and by number if there are several of a class."""
+    keyed: dict[str, Callback] = {}
+    for callback in callbacks:
+        if type(callback).get_state is not Callback.get_state:
+            name = type(callback).__name__
+            keyed[
+                next(key for n in range(len(keyed) + 1) if (key := f"{name} {n + 1}" if n else name) not in keyed)
+            ] = callback
+    return keyed
+
+
+def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> dict[str, Any]:
+    """Return JSON. `settings` are the trainer's and the compiled model's."""
+    recipe, schedule = fit.learner.split.recipe, fit.plan.schedule
+    facts = {**settings, "epochs": fit.plan.epochs, **schedule.describe(), "classes": recipe.classes}
+    facts["64-bit mode"] = jax.dtypes.canonicalize_dtype(float) == np.float64
+    facts |= {f"model {name}": describe(leaf) for name, leaf in named_leaves(recipe.module).items()}
+    for part in fit.parts:
+        facts |= _data(part.split)
+    facts |= {f"callback {key}": getattr(cb, "_settings", "present") for key, cb in keyed_callbacks(callbacks).items()}
+    traces = {"build": _build(), "forward": fit.learner.probe.digest, "update": fit.learner.update_digest()}
+    return json.loads(json.dumps(jsontext.spell_non_finite({"facts": facts, "traces": traces})))
+
+
+def differences(stored: dict[str, Any], now: dict[str, Any], *, is_last: bool) -> Iterator[str]:
+    before, after = stored["facts"], now["facts"]
+    can_extend = (
+        is_last and before["schedule"] == after["schedule"] == "constant" and after["epochs"] > before["epochs"]
+    )
+    changed = [key for key in {**before, **after} if before.get(key) != after.get(key)]
+    for key in changed:
+        if not (key == "epochs" and can_extend):
+            yield f"{key}: was {before.get(key, 'absent')}, is now {after.get(key, 'absent')}"
+    is_explained = any(
+        key.startswith(("model", "train data", "batch", "loss", "metrics", "optim", "64")) for key in changed
+    )
+    if stored["traces"]["build"] == now["traces"]["build"] and not is_explained:
+        yield from (meaning for key, meaning in _TRACES.items() if stored["traces"][key] != now["traces"][key])

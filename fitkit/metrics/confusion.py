@@ -1,0 +1,122 @@
+"""Metrics of each class's hits, predictions and cases."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from fitkit.arguments import known_name, positive_number
+from fitkit.errors import DataError
+from fitkit.metrics.base import Batch, ClassMetric, Totals, column_sums
+from fitkit.metrics.classification import predicted_and_actual
+
+
+class _Counts(ClassMetric):
+    def measure(self, batch: Batch) -> dict[str, Any]:
+        predicted, actual = predicted_and_actual(batch)
+        if batch.task != "multilabel":
+            classes = jnp.arange(batch.outputs.shape[-1] if batch.task == "multiclass" else 2)
+            predicted, actual = predicted[..., None] == classes, actual[..., None] == classes
+        marks = {"hits": predicted & actual, "predicted": predicted, "actual": actual}
+        counts = {key: column_sums(values, batch) for key, values in marks.items()}
+        return {**counts, "multilabel": batch.task == "multilabel"}
+
+
+class _Averaged(_Counts):
+    """A ratio for each class. In a mean over classes, one whose ratio is 0/0 counts as 0, as in scikit-learn."""
+
+    def __init__(self, *, average: str | None = None, name: str | None = None) -> None:
+        self.average = average and known_name("average", average, ("binary", "micro", "macro", "weighted"))
+        super().__init__(name=name or (f"{self.name}_{average}" if average else None))
+
+    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
+        raise NotImplementedError
+
+    def measure(self, batch: Batch) -> dict[str, Any]:
+        counts = super().measure(batch)
+        if self.average == "binary" and (counts["multilabel"] or len(counts["hits"]) != 2):
+            raise DataError(
+                f'The metric {self.name!r} has average="binary", but there are {len(counts["hits"])} classes or '
+                'labels. Use "macro", "micro" or "weighted".'
+            )
+        return counts
+
+    def compute(self, totals: Totals) -> float:
+        hits, predicted, actual = counts = np.array([totals["hits"], totals["predicted"], totals["actual"]])
+        average = self.average or ("binary" if len(hits) == 2 and not totals["multilabel"] else "macro")
+        if average in ("binary", "micro"):
+            return float(self._ratio(*(counts[:, 1] if average == "binary" else counts.sum(1))))
+        ratios = self._ratio(hits, predicted, actual)
+        shares = actual if average == "weighted" else (predicted + actual > 0) | bool(totals["multilabel"])
+        return math.nan if np.isnan(ratios).all() else float(np.nansum(ratios * shares) / shares.sum())
+
+
+class Precision(_Averaged):
+    """`average` is "binary", "micro", "macro" or "weighted"; by default binary for two classes, else macro."""
+
+    name = "precision"
+
+    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
+        return hits / predicted
+
+
+class Recall(_Averaged):
+    """Averaged as `Precision` is."""
+
+    name = "recall"
+
+    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
+        return hits / actual
+
+
+class FBeta(_Averaged):
+    """F1 by default; a larger `beta` favours recall. Averaged as `Precision` is."""
+
+    def __init__(self, beta: float = 1.0, *, average: str | None = None, name: str | None = None) -> None:
+        self.beta = positive_number("beta", beta)
+        self.name = f"f{self.beta:g}"
+        super().__init__(average=average, name=name)
+
+    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
+        return (1 + self.beta**2) * hits / (self.beta**2 * actual + predicted)
+
+
+class Dice(_Averaged):
+    """Twice the overlap over the two areas, of all pixels of the set. Averaged as `Precision` is."""
+
+    name = "dice"
+
+    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
+        return 2 * hits / (actual + predicted)
+
+
+class IoU(_Averaged):
+    """Overlap over union, of all pixels of the set: the Jaccard score. Averaged as `Precision` is."""
+
+    name = "iou"
+
+    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
+        return hits / (actual + predicted - hits)
+
+
+class BalancedAccuracy(_Counts):
+    """The mean recall of the classes that occur."""
+
+    name, _tasks = "balanced_accuracy", ("binary", "multiclass")
+
+    def compute(self, totals: Totals) -> float:
+        occurs = totals["actual"] > 0
+        return float((totals["hits"] / totals["actual"])[occurs].sum() / occurs.sum())
+
+
+class Matthews(_Counts):
+    """The correlation of predicted and actual classes; undefined if either is constant."""
+
+    name, _tasks = "matthews", ("binary", "multiclass")
+
+    def compute(self, totals: Totals) -> float:
+        predicted, actual = (totals[key] / totals[key].sum() for key in ("predicted", "actual"))
+        spread = (1 - predicted @ predicted) * (1 - actual @ actual)
+        covariance = totals["hits"].sum() / totals["actual"].sum() - predicted @ actual
+        return float(covariance / np.sqrt(spread)) if spread > 0 else math.nan

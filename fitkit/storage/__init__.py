@@ -1,0 +1,1 @@
+"""What fitkit keeps on disk: run directories, checkpoints, saved models and exports."""

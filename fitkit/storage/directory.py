@@ -1,0 +1,117 @@
+"""A run's directory: who may write to it, and what in it is ours."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fitkit import eventlog, jsontext
+from fitkit.arguments import known_name
+from fitkit.storage.checkpoints import CheckpointStore
+from fitkit.storage.files import DRAFT, as_path, replacing
+from fitkit.version import __version__
+
+SETTINGS, EPOCHS, APPLICATION_LOG, CHECKPOINTS = "run.json", "epochs.csv", "fitkit.log", "checkpoints"
+_LOGS = (eventlog.FILE_NAME, EPOCHS, APPLICATION_LOG)
+_VERSION = 1
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
+    return {"fitkit": __version__, "python": platform.python_version(), **found}
+
+
+class RunDirectory:
+    def __init__(self, path: Any, if_exists: str) -> None:
+        self.path = as_path("directory", path)
+        self.if_exists = known_name("value of if_exists", if_exists, ("error", "overwrite", "resume"))
+        self.checkpoints = CheckpointStore(self.path / CHECKPOINTS)
+        self.is_claimed = False
+        self._id, self._as_left = uuid.uuid4().hex, None
+        self._check()
+
+    def _stored_id(self) -> str | None:
+        settings = self.path / SETTINGS
+        if not settings.is_file() or '"fitkit.run"' not in (text := settings.read_text(errors="replace")):
+            return None
+        try:
+            return str(jsontext.load("run", _VERSION, text)["id"])
+        except (ValueError, KeyError) as error:
+            raise ValueError(f"{settings} cannot be read: {error}") from error
+
+    def _check(self) -> None:
+        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            kind = PermissionError if existing.is_dir() else NotADirectoryError
+            raise kind(f"The directory {self.path} cannot be written, because of {existing}. Choose another.")
+        if self._stored_id() is None:
+            if foreign := [name for name in (SETTINGS, *_LOGS) if os.path.lexists(self.path / name)]:
+                raise FileExistsError(
+                    f"{self.path} holds {', '.join(foreign)}, but no fitkit run, and a run would write over that. "
+                    "Move it away, or choose another directory."
+                )
+        elif self.if_exists == "error":
+            raise FileExistsError(
+                f'{self.path} already holds a run. Pass if_exists="resume" to go on with it, if_exists="overwrite" '
+                "to replace it, or another directory."
+            )
+
+    def _stamp(self) -> Any:
+        events = self.path / eventlog.FILE_NAME
+        return self._stored_id(), events.stat().st_size if events.exists() else 0
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock is on the directory itself, and the system drops it when the process dies."""
+        import fcntl
+
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise type(error)(f"The directory {self.path} cannot be written ({error}). Choose another.") from error
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BlockingIOError(
+                    f"Another fit is writing to {self.path} just now. Wait for it, or choose another directory."
+                ) from None
+            if not self.is_claimed:
+                self._check()
+            elif self._stamp() != self._as_left:
+                raise FileExistsError(
+                    f"{self.path} has been changed since this trainer last wrote to it. Make a new Trainer, with "
+                    'if_exists="resume" or "overwrite", or with another directory.'
+                )
+            try:
+                yield
+            finally:
+                self._as_left = self._stamp()
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
+            os.close(descriptor)
+
+    def claim(self, settings: dict[str, Any], *, afresh: bool) -> None:
+        """Take the directory over, under the lock. `afresh` removes what an earlier run wrote, and nothing else."""
+        if self.is_claimed:
+            return
+        try:
+            if afresh:
+                self.checkpoints.clear()
+                for path in (*(self.path / name for name in _LOGS), *self.path.glob("tensorboard/events.*.fitkit")):
+                    path.unlink(missing_ok=True)
+                with replacing(self.path / SETTINGS) as draft:
+                    fields = {"id": self._id, "versions": versions(), "settings": settings}
+                    draft.write_text(jsontext.dump("run", _VERSION, fields, indent=2) + "\n")
+            for path in self.path.iterdir():
+                if DRAFT.fullmatch(path.name):
+                    path.unlink()
+        except OSError as error:
+            raise type(error)(f"The directory {self.path} cannot be written ({error}). Choose another.") from error
+        self.is_claimed = True

@@ -1,0 +1,66 @@
+"""Nested Python values as JSON plus a list of arrays. No pickle."""
+
+import base64
+from typing import Any
+
+import jax
+import numpy as np
+
+from fitkit.history import score_to_json
+
+
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def to_host(value: Any) -> np.ndarray:
+    """A copy, since the original may be donated or changed while it is being written."""
+    return np.array(jax.random.key_data(value) if is_key(value) else value, order="C")
+
+
+def encode(value: Any, arrays: list[np.ndarray], where: str = "the state") -> Any:
+    """Return JSON in which each object has one key that names a type. Arrays are appended to `arrays`."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
+        arrays.append(to_host(value))
+        if is_key(value):
+            return {"key": [len(arrays) - 1, str(jax.random.key_impl(value))]}  # type: ignore[arg-type]
+        kind = "jax" if isinstance(value, jax.Array) else "scalar" if isinstance(value, np.generic) else "array"
+        return {kind: len(arrays) - 1}
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return {"float": score_to_json(value)}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, list) or type(value) is tuple:
+        items = [encode(item, arrays, f"{where}[{index}]") for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, dict):
+        return {"dict": [[encode(k, arrays, where), encode(v, arrays, f"{where}[{k!r}]")] for k, v in value.items()]}
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use None, numbers, strings, bytes and "
+        "arrays, in lists, tuples and dicts; for a module's state, nnx.to_pure_dict(state)."
+    )
+
+
+def decode(value: Any, arrays: list[np.ndarray]) -> Any:
+    match value:
+        case list():
+            return [decode(item, arrays) for item in value]
+        case {"dict": pairs}:
+            return dict(decode(pairs, arrays))
+        case {"tuple": items}:
+            return tuple(decode(items, arrays))
+        case {"float": number}:
+            return float(number)
+        case {"bytes": text}:
+            return base64.b64decode(text)
+        case {"array": index}:
+            return arrays[index]
+        case {"scalar": index}:
+            return arrays[index][()]
+        case {"jax": index}:
+            return jax.device_put(arrays[index])
+        case {"key": [index, kind]}:
+            return jax.random.wrap_key_data(arrays[index], impl=kind)
+    return value

@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench bench-overhead bench-rules
+.PHONY: demo test test-slow kill-trials lint bench bench-overhead bench-rules
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -13,6 +13,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+kill-trials: $(VENV)/.test
+	$(BIN)/python tests/kill_trials.py 50
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

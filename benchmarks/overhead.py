@@ -7,6 +7,9 @@ import contextlib
 import os
 import pty
 import statistics
+import subprocess
+import sys
+import tempfile
 import termios
 import threading
 import time
@@ -18,7 +21,7 @@ from flax import nnx
 
 import fitkit as fk
 
-ROWS, BATCH, EPOCHS, REPEATS = 64_000, 32, 10, 9
+ROWS, BATCH, EPOCHS, REPEATS = 64_000, 32, 20, 7
 generator = np.random.default_rng(0)
 X = generator.normal(size=(ROWS, 32)).astype(np.float32)
 Y = (X @ generator.normal(size=(32, 10))).argmax(1).astype(np.int32)
@@ -76,16 +79,32 @@ def terminal():
     os.close(screen)
 
 
-def trainer(**options):
-    return fk.Trainer(fk.compile(network(), loss="cross_entropy"), (X, Y), batch_size=BATCH, **options)
+def trainer(copies=1, **options):
+    data = np.tile(X, (copies, 1)), np.tile(Y, copies)
+    return fk.Trainer(fk.compile(network(), loss="cross_entropy"), data, batch_size=BATCH, **options)
 
 
-def main():
-    quiet, shown = trainer(progress=False), trainer()
+def seconds_to_stop(trainer, delay):
+    asked = []
+    timer = threading.Timer(delay, lambda: (asked.append(time.perf_counter()), trainer.stop()))
+    timer.start()
+    trainer.fit(10**6)
+    return time.perf_counter() - asked[0]
+
+
+def seconds_to_import():
+    script = "import time, jax, flax.nnx, optax; t = time.perf_counter(); import fitkit; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", script]))
+
+
+def main(directory):
+    quiet, shown, logged, large = trainer(progress=False), trainer(), trainer(directory=directory), trainer(10)
     contenders = {
         "hand-written scan": hand_written(),
         "fitkit, bar off": lambda: quiet.fit(EPOCHS),
         "fitkit, bar on": lambda: shown.fit(EPOCHS),
+        "fitkit, bar and directory": lambda: logged.fit(EPOCHS),
+        "fitkit, ten times the rows": lambda: large.fit(EPOCHS // 10),
     }
     seconds = {name: [] for name in contenders}
     compiles = []
@@ -106,7 +125,12 @@ def main():
         step = statistics.median(times[1:]) / (EPOCHS * ROWS / BATCH) * 1e6
         print(f"{name:28}{step:6.1f} us a step  {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})")
     print("compiles in three more fits at other rates:", sum("backend_compile" in event for event in compiles))
+    with terminal():
+        slowest = max(seconds_to_stop(large, delay) for delay in np.linspace(0.2, 0.6, 7))
+    print(f"slowest of 7 stops: {slowest:.2f} s")
+    print(f"import fitkit, median of 3: {statistics.median(seconds_to_import() for _ in range(3)):.2f} s")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as directory:
+        main(directory)

@@ -4,7 +4,7 @@ import base64
 import math
 import os
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,11 +98,12 @@ class History(Mapping[str, list[Any]]):
                 history.steps._keep_first(event["step"])
         return history
 
-    def _since(self, first_epoch: int, first_step: int, keys: list[str]) -> "History":
-        part, start = History(), sum(epoch < first_epoch for epoch in self.epochs)
-        part.epochs = self.epochs[start:]
-        part._columns = {key: self._columns[key][start:] for key in keys if key in self._columns and part.epochs}
-        part.steps._extend(*(self.steps[name][first_step - 1 :] for name in self.steps))
+    def _part(self, epochs: Sequence[int], steps: Sequence[int], keys: list[str]) -> "History":
+        """Of a trainer's whole history; `epochs` and `steps` are each a first and a last number."""
+        part, rows = History(), slice(epochs[0] - 1, epochs[1])
+        part.epochs = self.epochs[rows]
+        part._columns = {key: self._columns[key][rows] for key in keys if key in self._columns and part.epochs}
+        part.steps._extend(*(self.steps[name][steps[0] - 1 : steps[1]] for name in self.steps))
         return part
 
     def _add_epoch(self, epoch: int, scores: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A trainer's life in its directory: matching fit calls with the recorded ones, and giving each its log and keeper."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +12,9 @@ from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.monitor import Monitor
 from fitkit.callbacks.run_log import RunLog
 from fitkit.engine.identity import differences, identity
-from fitkit.engine.keeping import FitKeeper, put_back
+from fitkit.engine.keeping import FitKeeper, history_from, put_back
 from fitkit.engine.loop import Fit
-from fitkit.errors import CheckpointError
+from fitkit.errors import CheckpointError, warn
 from fitkit.history import History
 from fitkit.results import FitResult
 from fitkit.scoring import VALID
@@ -54,27 +55,28 @@ class Session:
                 yield [RunLog(self.directory.path, self._history)]
 
     def fit(self, fit: Fit, settings: dict[str, Any]) -> FitResult:
-        callbacks = fit.hooks.callbacks
         policy, monitor = _policy(fit)
         with self.directory.locked():
             self._store.wait()
-            fits = [*self._fits, identity(fit, settings, callbacks)]
-            loaded = self._recorded(fits) if self._is_behind() else None
-            is_replay = loaded is not self._newest and loaded is not None
+            fits = [*self._fits, identity(fit, settings, fit.hooks.callbacks)]
+            keeper = functools.partial(FitKeeper, fit, self._store, policy, monitor.key, monitor.merit, fits)
+            loaded = self._matching(fits) if self._is_behind() else None
+            if loaded and len(fits) < len(loaded.state["fits"]):
+                return self._replay(fit, loaded, keeper)
             if loaded:
                 put_back(fit, loaded)
-            if loaded and is_replay:  # A later fit has built on this one, so it is over, however it ended.
-                fit.control.stop(loaded.state["stop_reason"] or "interrupted")
-                self._fits = fits
-            else:
-                callbacks += [_Claim(lambda: self._claim(settings, loaded)), RunLog(self.directory.path, self._history)]
-            fit.keeper = FitKeeper(fit, self._store, policy, monitor.key, monitor.merit, fits, loaded, is_replay)
+            self._store.last_saved = loaded.path if loaded else None
+            fit.hooks.callbacks += [
+                _Claim(lambda: self._claim(settings, loaded)),
+                RunLog(self.directory.path, self._history),
+            ]
+            fit.keeper = keeper(loaded, read_only=False)
             try:
                 return fit.execute()
             finally:
                 # A fit that left no checkpoint could not be matched after a restart, so it does not count.
-                if self.directory.is_claimed and (loaded or self._store.fits_saved == len(fits)):
-                    self._fits = fits
+                if self.directory.is_claimed and self._store.last_saved:
+                    self._fits = [*self._fits, {**fits[-1], "outcome": _outcome(fit, self._store.last_saved)}]
 
     def _claim(self, settings: dict[str, Any], loaded: Loaded | None) -> None:
         if loaded:
@@ -82,8 +84,8 @@ class Session:
         self.directory.claim(settings, afresh=loaded is None)
         self._newest = None
 
-    def _recorded(self, fits: list[dict[str, Any]]) -> Loaded:
-        """Return the last checkpoint of the fit that this call repeats."""
+    def _matching(self, fits: list[dict[str, Any]]) -> Loaded:
+        """Return the newest whole checkpoint, if this call repeats the fit that it records in this place."""
         if self._newest is None or self._listed != self._store.paths():
             self._listed = self._store.paths()
             self._newest = self._store.load_first(self._listed[::-1])
@@ -100,10 +102,35 @@ class Session:
                 "epochs of the last fit may be raised, if its rate is constant.",
                 self.directory.path,
             )
-        if number == len(recorded):
-            return self._newest
-        own = [path for path, about in self._store.abouts().items() if about["fit"] == number]
-        return self._store.load_first(own[-1:])
+        return self._newest
+
+    def _replay(self, fit: Fit, newest: Loaded, keeper: Callable[..., FitKeeper]) -> FitResult:
+        """End a fit as it ended before, however that was: a later one has built on it."""
+        self._fits = newest.state["fits"][: len(self._fits) + 1]
+        outcome = self._fits[-1]["outcome"]
+        try:
+            own = self._store.load_first([self._store.path / outcome["checkpoint"]])
+        except CheckpointError:
+            warn(
+                f"Fit number {len(self._fits)} has finished, but its checkpoint {outcome['checkpoint']} is missing or "
+                "damaged. Its result is from the history; the module gets its weights in the next fit."
+            )
+            history = history_from(newest.state["history"])._part(*outcome["span"], [*fit.run.scores, "lr"])
+            return FitResult(history, outcome["stop_reason"], outcome["best_epoch"], None, *fit.run._about)
+        put_back(fit, own)
+        fit.control.stop(outcome["stop_reason"] or "interrupted")
+        fit.keeper = keeper(own, read_only=True)
+        return fit.execute()
+
+
+def _outcome(fit: Fit, checkpoint: Path) -> dict[str, Any]:
+    run, state = fit.run, fit.state
+    return {
+        "checkpoint": checkpoint.name,
+        "span": [[run.first_epoch, state.epoch], [run.first_step, state.step]],
+        "stop_reason": None if state.epoch == run.epochs else fit.control.interruption or "interrupted",
+        "best_epoch": run.best_epoch,
+    }
 
 
 def _policy(fit: Fit) -> tuple[Checkpoint, Monitor]:

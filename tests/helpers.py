@@ -1,5 +1,6 @@
 """Small models and data that many tests share."""
 
+import json
 import os
 import subprocess
 import sys
@@ -103,3 +104,10 @@ def output_of(script, *arguments, **options):
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0, output
     return output
+
+
+def logs_of(directory):
+    """A run's events and table, timings aside."""
+    events = map(json.loads, (Path(directory) / "events.jsonl").read_text().splitlines())
+    timeless = [{**event, "time": None} for event in events if event.get("event") != "progress"]
+    return timeless, (Path(directory) / "epochs.csv").read_text()

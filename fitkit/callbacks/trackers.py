@@ -116,6 +116,7 @@ class MLflow(_Tracker):
         super().__init__(log_every)
         self.tracking_uri, self.experiment, self.run_name = tracking_uri, experiment, run_name
         self.run_id: str | None = None
+        self._has_trained = False
         self._mlflow = optional("mlflow", "mlflow")
 
     def on_fit_begin(self, run: Run) -> None:
@@ -123,7 +124,9 @@ class MLflow(_Tracker):
         self._waiting: list[Any] = []
         self._sent_at = time.monotonic()
         self._logged_up_to: dict[str, int] = {}
-        if not run.resumed and (self.run_id is None or run.first_step == 1):
+        is_new_trainer = run.step == 0 and self._has_trained
+        self._has_trained = bool(run.epochs or run.step)
+        if not run.resumed and (self.run_id is None or is_new_trainer):
             found = self._client.get_experiment_by_name(self.experiment)
             experiment = found.experiment_id if found else self._client.create_experiment(self.experiment)
             self.run_id = self._client.create_run(experiment, run_name=self.run_name or run.label).info.run_id

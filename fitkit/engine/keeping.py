@@ -1,5 +1,6 @@
 """Taking a fit's snapshots, and putting a fit back where one was taken."""
 
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -34,10 +35,11 @@ def _history_state(history: History) -> dict[str, Any]:
     return {"epochs": history.epochs, "scores": history._columns, "steps": dict(history.steps)}
 
 
-def _fill(history: History, state: dict[str, Any]) -> None:
-    history.epochs, history._columns = state["epochs"], state["scores"]
-    history.steps._keep_first(0)
+def history_from(state: dict[str, Any]) -> History:
+    history = History()
+    history.epochs, history._columns = copy.deepcopy((state["epochs"], state["scores"]))
     history.steps._extend(**state["steps"])
+    return history
 
 
 def put_back(fit: Fit, loaded: Loaded) -> None:
@@ -46,11 +48,11 @@ def put_back(fit: Fit, loaded: Loaded) -> None:
     weights.restore(run.module, saved["weights"], loaded.path)
     fit.learner.set_optimizer_state(saved["optimizer"] and copied(saved["optimizer"]))
     state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
-    _fill(state.history, saved["history"])
+    vars(state.history).update(vars(history_from(saved["history"])))  # In place: others hold this object.
     run.first_epoch, run.first_step, run.best_epoch = saved["first_epoch"], saved["first_step"], saved["best_epoch"]
     run.epochs, run.epoch = run.first_epoch + fit.plan.epochs - 1, state.epoch + (saved["split"] is not None)
     run.step, run.resumed = state.step, True
-    run.history = state.history._since(run.first_epoch, run.first_step, [*run.scores, "lr"])
+    run.history = state.history._part((run.first_epoch, state.epoch), (run.first_step, state.step), [*run.scores, "lr"])
     fit.split, fit.validated = saved["split"], saved["validated"]
     fit.training.begin(**saved["training"])
     if saved["final_reason"] is not None:
@@ -81,6 +83,8 @@ class FitKeeper:
     def restore(self) -> None:
         abouts = {} if self.read_only else self.store.abouts()
         self._merits = [abouts[path]["merit"] for path in best_first(abouts) if abouts[path]["monitor"] == self.monitor]
+        if self.loaded:  # What on_fit_begin does to the module was done before the checkpoint too.
+            weights.restore(self.fit.run.module, self.loaded.state["weights"], self.loaded.path)
         for key, callback in self._callbacks.items():
             if self.loaded:
                 self.fit.hooks.call(callback, "set_state", self.loaded.state["callbacks"][key])
@@ -159,7 +163,6 @@ class FitKeeper:
             "history": _history_state(state.history),
             **{key: getattr(run, key) for key in ("first_epoch", "first_step", "best_epoch")},
             "final_reason": run._final_reason,
-            "stop_reason": fit.control.interruption,
             "split": fit.split,
             "validated": fit.validated,
             "training": fit.training.get_state(),

@@ -17,6 +17,7 @@ VERSION = 1
 _MANIFEST, _STATE, _ARRAYS = "manifest.json", "state.json", "arrays"
 # Orbax takes milliseconds for each array, and refuses empty ones, so small arrays travel as one run of bytes.
 _LEAST_BYTES_APART = 1 << 20
+_ORBAX_RECEIPT = "commit_success.txt"
 
 
 class DamagedError(Exception):
@@ -56,6 +57,10 @@ def write(path: Path, about: dict[str, Any], state: Any, arrays: list[np.ndarray
         small = b"".join(array.tobytes() for array, apart in zip(arrays, is_apart, strict=True) if not apart)
         with orbax().Checkpointer(orbax().PyTreeCheckpointHandler()) as checkpointer:
             checkpointer.save(draft / _ARRAYS, {**tree, "small": np.frombuffer(small + b"\0", np.uint8)})
+        if (receipt := draft / _ARRAYS / _ORBAX_RECEIPT).exists():
+            receipt.write_text(
+                "Written whole.\n"
+            )  # Orbax notes the absolute path here, which a shared run should not show.
         layout = [[dtype_name(array.dtype), array.shape] for array in arrays]
         (draft / _STATE).write_text(json.dumps({"arrays": layout, "state": state}))
         files = {

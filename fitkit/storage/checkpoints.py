@@ -46,7 +46,7 @@ class CheckpointStore:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.seconds_per_save = 0.0
-        self.fits_saved = 0
+        self.last_saved: Path | None = None
         self._thread: threading.Thread | None = None
         self._abouts: dict[Path, dict[str, Any]] = {}
 
@@ -130,7 +130,7 @@ class CheckpointStore:
                     number = max((number for number, _ in self._entries()), default=0) + 1
                     path = self.path / f"{number:06d}-step-{snapshot.about['step']}"
                     bundle.write(path, snapshot.about, snapshot.state, snapshot.arrays)
-                    self.fits_saved = snapshot.about["fit"]
+                    self.last_saved = path
                 self._prune(keep_last, keep_best)
                 self.seconds_per_save = time.perf_counter() - began
             except Exception as error:

@@ -6,17 +6,19 @@ import os
 import platform
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fitkit import eventlog, jsontext
 from fitkit.arguments import known_name
+from fitkit.errors import warn
 from fitkit.storage.checkpoints import CheckpointStore
 from fitkit.storage.files import DRAFT, as_path, replacing
 from fitkit.version import __version__
 
 SETTINGS, EPOCHS, APPLICATION_LOG, CHECKPOINTS = "run.json", "epochs.csv", "fitkit.log", "checkpoints"
 _LOGS = (eventlog.FILE_NAME, EPOCHS, APPLICATION_LOG)
+_LOCK = ".fitkit.lock"
 _VERSION = 1
 
 
@@ -67,12 +69,12 @@ class RunDirectory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock is on the directory itself, and the system drops it when the process dies."""
+        """The system drops the lock when the process dies, so a kill leaves none behind."""
         import fcntl
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
+            descriptor = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise type(error)(f"The directory {self.path} cannot be written ({error}). Choose another.") from error
         try:
@@ -82,6 +84,8 @@ class RunDirectory:
                 raise BlockingIOError(
                     f"Another fit is writing to {self.path} just now. Wait for it, or choose another directory."
                 ) from None
+            except OSError as error:
+                warn(f"{self.path} cannot be locked ({error}), so nothing keeps another fit from writing to it.")
             if not self.is_claimed:
                 self._check()
             elif self._stamp() != self._as_left:
@@ -94,7 +98,8 @@ class RunDirectory:
             finally:
                 self._as_left = self._stamp()
         finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
             os.close(descriptor)
 
     def claim(self, settings: dict[str, Any], *, afresh: bool) -> None:

@@ -22,6 +22,8 @@ def draft_beside(path: Path) -> Path:
 
 
 def flush_to_disk(path: Path) -> None:
+    if os.name != "posix":
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

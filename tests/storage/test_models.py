@@ -1,0 +1,108 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from flax import nnx
+from helpers import Identity, Net, blobs, net_trainer, output_of, quiet, same_bits, weights_of
+from safetensors.numpy import load_file, save_file
+
+import fitkit as fk
+
+
+def fresh(**options):
+    return fk.compile(Net(0.3, seed=9, **options), loss="cross_entropy")
+
+
+def test_a_saved_model_comes_back_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer, model = net_trainer(0.3), fresh()
+    trainer.model.save("deep/model")
+    trainer.fit(1)
+    trainer.model.save("deep/model")
+    model.load("deep/model")
+    assert same_bits(weights_of(model.module), weights_of(trainer.model.module))
+    assert np.array_equal(model.module(blobs()[0]), trainer.model.module(blobs()[0]))  # The same dropout mask.
+    assert [path.name for path in (tmp_path / "deep").iterdir()] == ["model"]
+
+
+def test_labels_and_columns_are_saved(tmp_path):
+    model = fk.compile(Identity(), loss="cross_entropy")
+    quiet(
+        model, (pd.DataFrame(np.zeros((3, 2)), columns=["a", "b"]), ["dog", "cat", "dog"]), directory=tmp_path / "run"
+    ).fit(1)
+    model.save(tmp_path)
+    for path in (tmp_path, tmp_path / "run"):
+        loaded = fk.compile(Identity(), loss="cross_entropy")
+        loaded.load(path)
+        assert loaded.get_preds(pd.DataFrame({"b": [0.8], "a": [0.2]})).decoded.tolist() == ["dog"]
+
+
+def test_a_mismatch_changes_nothing_unless_part_is_asked_for(tmp_path):
+    source, model = net_trainer().model, fresh(classes=5)
+    source.save(tmp_path / "model")
+    before = weights_of(model.module)
+    with pytest.raises(fk.ShapeError, match=r"head.kernel: float32 \(8, 3\) stored, but float32 \(8, 5\)"):
+        model.load(tmp_path / "model")
+    assert same_bits(before, weights_of(model.module))
+    assert set(model.load(tmp_path / "model", strict=False).skipped) == {"head.bias", "head.kernel"}
+    assert np.array_equal(model.module.first.kernel[...], source.module.first.kernel[...])
+
+
+def test_weights_go_to_and_from_plain_safetensors(tmp_path):
+    def linear(dtype):
+        return fk.compile(nnx.Linear(2, 3, param_dtype=dtype, rngs=nnx.Rngs(0)), loss="mse")
+
+    half, full = linear(jnp.bfloat16), linear(jnp.float32)
+    save_file({"kernel": np.full((2, 3), 7, np.float32), "bias": np.ones(3, np.float32)}, tmp_path / "theirs")
+    full.load(tmp_path / "theirs")
+    full.save(tmp_path / "ours")
+    assert load_file(tmp_path / "ours")["kernel"].tolist() == [[7] * 3] * 2
+    with pytest.raises(fk.ShapeError, match="bfloat16"):
+        half.load(tmp_path / "ours")
+    half.save(tmp_path / "ours")
+    full.load(tmp_path / "ours")
+    assert np.array_equal(full.module.kernel[...], half.module.kernel[...])
+    for write in (full.save, lambda path: full.export(path, np.zeros((1, 2)))):
+        with pytest.raises(FileExistsError):
+            write(tmp_path / "theirs")
+
+
+def test_a_damaged_or_newer_model_is_refused(tmp_path):
+    model, path = fresh(), tmp_path / "model"
+    model.save(path)
+    whole = path.read_bytes()
+    generator = np.random.default_rng(0)
+    for place in generator.integers(len(whole), size=200):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << int(generator.integers(8))]) + whole[place + 1 :])
+        with pytest.raises(fk.CheckpointError):
+            model.load(path)
+    for content, message in (
+        (whole[:-5], "damaged"),
+        (whole.replace(b'version\\": 1, \\"classes', b'version\\": 2, \\"classes'), "Upgrade"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(fk.CheckpointError, match=message):
+            model.load(path)
+
+
+def test_an_export_runs_on_any_batch_without_fitkit_or_flax(tmp_path):
+    trainer, (x, _) = net_trainer(0.3), blobs(7)
+    trainer.fit(1)
+    needs_len = fk.compile(nnx.Sequential(trainer.model.module, lambda h: h.reshape(len(h), -1)), loss="mse")
+    for _ in range(2):
+        trainer.model.export(tmp_path / "a", x[:3])
+    needs_len.export(tmp_path / "b", x)
+    np.savez(tmp_path / "data", x=x, expected=trainer.model.predict(x))
+    script = """
+        import pathlib, sys
+        sys.modules["fitkit"] = sys.modules["flax"] = None
+        import jax, numpy as np
+        data = np.load("data.npz")
+        for name in "ab":
+            function = jax.export.deserialize(pathlib.Path(name).read_bytes())
+            for rows in (1, 7):
+                np.testing.assert_allclose(function.call(data["x"][:rows]), data["expected"][:rows], atol=1e-5)
+        print(function.fun_name)
+    """
+    assert jax.__version__.replace(".", "_") in output_of(script, cwd=tmp_path)

@@ -1,0 +1,44 @@
+"""Write an example of every stored format into `tests/stored/`. Run it once on each stack when a format changes.
+
+Examples are never edited or removed: every later release must open them.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+from helpers import Net, hook, quiet
+
+import fitkit as fk
+
+X = (np.arange(80).reshape(20, 4) * 7 % 11 / 4).astype(np.float32)
+Y = np.array(["ant", "bee", "cow"])[np.arange(20) % 3]
+
+
+def compiled():
+    return fk.compile(Net(dropout=0.2), loss="cross_entropy", metrics=["f1"], lr=0.01)
+
+
+def fit(directory, *callbacks):
+    trainer = quiet(compiled(), (X, Y), (X[:8], Y[:8]), batch_size=4, directory=directory, if_exists="resume")
+    trainer.fit_one_cycle(3, callbacks=[fk.EarlyStopping(), fk.Checkpoint(keep_last=1, keep_best=0), *callbacks])
+    return trainer
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).parent / "stored" / f"{sys.argv[1]}-jax-{jax.__version__}"
+    folder.mkdir(parents=True)
+    trainer = fit(folder / "run", hook(7, on_interval=lambda run: run.stop()))
+    trainer.model.save(folder / "model.safetensors")
+    trainer.model.export(folder / "export.jax", X)
+    (folder / "state.json").write_text(trainer.state.to_json())
+    (folder / "config.json").write_text(trainer.model.config.to_json())
+    best, last = trainer.model.predict(X).tolist(), compiled()
+    last.load(folder / "run")
+    with tempfile.TemporaryDirectory() as scratch:
+        unbroken = fit(scratch)
+    expected = {"model": best, "last": last.predict(X).tolist(), "losses": unbroken.history.steps["loss"].tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected))

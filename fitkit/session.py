@@ -115,7 +115,8 @@ class Session:
                 f"Fit number {len(self._fits)} has finished, but its checkpoint {outcome['checkpoint']} is missing or "
                 "damaged. Its result is from the history; the module gets its weights in the next fit."
             )
-            history = history_from(newest.state["history"])._part(*outcome["span"], [*fit.run.scores, "lr"])
+            epochs, steps = outcome["span"]
+            history = history_from(newest.state["history"])._part(epochs, steps, [*fit.run.scores, "lr"])
             return FitResult(history, outcome["stop_reason"], outcome["best_epoch"], None, *fit.run._about)
         put_back(fit, own)
         fit.control.stop(outcome["stop_reason"] or "interrupted")

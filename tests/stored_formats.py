@@ -29,6 +29,7 @@ def fit(directory, *callbacks):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps local paths out of the export.
     folder = Path(__file__).parent / "stored" / f"{sys.argv[1]}-jax-{jax.__version__}"
     folder.mkdir(parents=True)
     trainer = fit(folder / "run", hook(7, on_interval=lambda run: run.stop()))

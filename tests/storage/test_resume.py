@@ -78,7 +78,15 @@ def script(directory, *extra, sets=None):
         if result.stop_reason == "a person":
             return None
         between = trainer.evaluate_all({"between": blobs(9, 5)})
-        results.append((result.history, result.stop_reason, result.best_epoch, dict(between), dict(counter.counts)))
+        results.append(
+            (
+                result.history,
+                result.stop_reason,
+                result.best_epoch,
+                dict(between),
+                dict(vars(counter).get("counts", {})),
+            )
+        )
         trainer.model.module.head.kernel[...] *= 0.9
     return results, trainer.state, [array.tobytes() for array in weights_of(trainer.model.module)], logs_of(directory)
 

@@ -96,12 +96,15 @@ class CompiledModel:
         stored = StoredModel(weights.named_leaves(self.module), self._recipe.classes, self._recipe.columns)
         save_model(as_path("path", path), stored, self.config.to_json())
 
-    def load(self, path: str | os.PathLike[str], *, which: str = "last", strict: bool = True) -> weights.LoadReport:
+    def load(
+        self, path: str | os.PathLike[str], *, which: str | None = None, strict: bool = True
+    ) -> weights.LoadReport:
         """Read a saved model, any safetensors file, or the "last" or "best" checkpoint of a run's directory.
 
+        Without `which`, a directory gives the model that was saved into it, else its last checkpoint.
         A mismatch changes nothing. With `strict=False`, what matches is loaded and the report has the rest.
         """
-        path, which = as_path("path", path), known_name("value of which", which, ("last", "best"))
+        path, which = as_path("path", path), which and known_name("value of which", which, ("last", "best"))
         stored = load_model(path, which)
         report = weights.restore(self.module, stored.weights, path, strict=flag("strict", strict))
         if not report.skipped:  # A new head has classes of its own.

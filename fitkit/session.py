@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +26,11 @@ class _Claim(Callback):
     """Takes the directory over only once the other callbacks have accepted the fit, so a refusal destroys nothing."""
 
     def __init__(self, claim: Callable[[], None]) -> None:
-        self._claim = claim
+        self._claim, self.is_made = claim, False
 
     def on_fit_begin(self, run: Any) -> None:
         self._claim()
+        self.is_made = True
 
 
 class Session:
@@ -42,7 +43,15 @@ class Session:
 
     def _is_behind(self) -> bool:
         """Whether the directory holds work that this trainer has yet to reach."""
-        return not self.directory.is_claimed and self.directory.if_exists == "resume" and bool(self._store.paths())
+        if self.directory.is_claimed or self.directory.if_exists != "resume":
+            return False
+        if not self._store.paths() and self.directory.has_finished_a_fit():
+            raise CheckpointError(
+                f"The run in {self.directory.path} has finished a fit, but its checkpoints are gone, so it cannot be "
+                'resumed. Put them back, or start again with another directory or if_exists="overwrite".',
+                self._store.path,
+            )
+        return bool(self._store.paths())
 
     @contextmanager
     def evaluating(self, settings: dict[str, Any]) -> Iterator[list[Callback]]:
@@ -58,25 +67,24 @@ class Session:
         policy, monitor = _policy(fit)
         with self.directory.locked():
             self._store.wait()
-            fits = [*self._fits, identity(fit, settings, fit.hooks.callbacks)]
-            keeper = functools.partial(FitKeeper, fit, self._store, policy, monitor.key, monitor.merit, fits)
-            loaded = self._matching(fits) if self._is_behind() else None
-            if loaded and len(fits) < len(loaded.state["fits"]):
+            own = identity(fit, settings, fit.hooks.callbacks)
+            loaded = self._matching(own) if self._is_behind() else None
+            keeper = functools.partial(
+                FitKeeper, fit, self._store, policy, monitor.key, monitor.merit, [*self._fits, own]
+            )
+            if loaded and len(self._fits) + 1 < len(loaded.state["fits"]):
                 return self._replay(fit, loaded, keeper)
             if loaded:
                 put_back(fit, loaded)
             self._store.last_saved = loaded.path if loaded else None
-            fit.hooks.callbacks += [
-                _Claim(lambda: self._claim(settings, loaded)),
-                RunLog(self.directory.path, self._history),
-            ]
+            claim = _Claim(lambda: self._claim(settings, loaded))
+            fit.hooks.callbacks += [claim, RunLog(self.directory.path, self._history)]
             fit.keeper = keeper(loaded, read_only=False)
             try:
                 return fit.execute()
             finally:
-                # A fit that left no checkpoint could not be matched after a restart, so it does not count.
-                if self.directory.is_claimed and self._store.last_saved:
-                    self._fits = [*self._fits, {**fits[-1], "outcome": _outcome(fit, self._store.last_saved)}]
+                if claim.is_made:
+                    self._fits = [*self._fits, {**own, "outcome": _outcome(fit, self._store.last_saved)}]
 
     def _claim(self, settings: dict[str, Any], loaded: Loaded | None) -> None:
         if loaded:
@@ -84,50 +92,64 @@ class Session:
         self.directory.claim(settings, afresh=loaded is None)
         self._newest = None
 
-    def _matching(self, fits: list[dict[str, Any]]) -> Loaded:
-        """Return the newest whole checkpoint, if this call repeats the fit that it records in this place."""
+    def _matching(self, call: dict[str, Any]) -> Loaded:
+        """Return the newest whole checkpoint, if this call repeats the next fit that it records.
+
+        A recorded fit that failed may have been taken out of the script since, so it is passed over if it differs.
+        """
         if self._newest is None or self._listed != self._store.paths():
             self._listed = self._store.paths()
             self._newest = self._store.load_first(self._listed[::-1])
-        recorded, number = self._newest.state["fits"], len(fits)
-        if number > len(recorded):
-            raise CheckpointError(
-                f"{self._store.path} changed while it was being resumed. Start again.", self._store.path
-            )
-        if changes := list(differences(recorded[number - 1], fits[-1], is_last=number == len(recorded))):
-            raise CheckpointError(
-                f"Fit number {number} differs from the one recorded in {self.directory.path}, which is untouched:"
-                + "".join(f"\n  {change}" for change in changes)
-                + '\nUndo these changes, or start anew with another directory or if_exists="overwrite". Only the '
-                "epochs of the last fit may be raised, if its rate is constant.",
-                self.directory.path,
-            )
-        return self._newest
+        recorded, changes = self._newest.state["fits"], ["the checkpoints changed while they were being resumed"]
+        number = len(self._fits) + 1
+        for number in range(len(self._fits) + 1, len(recorded) + 1):
+            changes = list(differences(recorded[number - 1], call, is_last=number == len(recorded)))
+            if not changes:
+                self._fits = recorded[: number - 1]
+                return self._newest
+            if not recorded[number - 1].get("outcome", {}).get("error"):
+                break
+        raise CheckpointError(
+            f"Fit number {number} differs from the one recorded in {self.directory.path}, which is untouched:"
+            + "".join(f"\n  {change}" for change in changes)
+            + '\nUndo these changes, or start anew with another directory or if_exists="overwrite". Only the '
+            "epochs of the last fit may be raised, if its rate is constant.",
+            self.directory.path,
+        )
 
     def _replay(self, fit: Fit, newest: Loaded, keeper: Callable[..., FitKeeper]) -> FitResult:
-        """End a fit as it ended before, however that was: a later one has built on it."""
+        """End a fit as it ended before, writing nothing: a later one has built on it.
+
+        One that failed is run on to its failure, so that the script takes the same path.
+        """
         self._fits = newest.state["fits"][: len(self._fits) + 1]
-        outcome = self._fits[-1]["outcome"]
-        try:
-            own = self._store.load_first([self._store.path / outcome["checkpoint"]])
-        except CheckpointError:
+        outcome, name, own = self._fits[-1]["outcome"], f"Fit number {len(self._fits)}", None
+        with suppress(CheckpointError):
+            own = outcome["checkpoint"] and self._store.load_first([self._store.path / outcome["checkpoint"]])
+        if own:
+            put_back(fit, own)
+        elif not outcome["error"]:
             warn(
-                f"Fit number {len(self._fits)} has finished, but its checkpoint {outcome['checkpoint']} is missing or "
-                "damaged. Its result is from the history; the module gets its weights in the next fit."
+                f"{name} has ended, but its checkpoint is missing or damaged. Its result is from the history; the "
+                "module gets its weights in the next fit."
             )
             epochs, steps = outcome["span"]
             history = history_from(newest.state["history"])._part(epochs, steps, [*fit.run.scores, "lr"])
             return FitResult(history, outcome["stop_reason"], outcome["best_epoch"], None, *fit.run._about)
-        put_back(fit, own)
-        fit.control.stop(outcome["stop_reason"] or "interrupted")
+        if not outcome["error"]:
+            fit.control.stop(outcome["stop_reason"] or "finished")
         fit.keeper = keeper(own, read_only=True)
-        return fit.execute()
+        result = fit.execute()
+        if outcome["error"]:
+            warn(f"{name} raised {outcome['error']} before, but not now. The next fit goes on from its own checkpoint.")
+        return result
 
 
-def _outcome(fit: Fit, checkpoint: Path) -> dict[str, Any]:
+def _outcome(fit: Fit, checkpoint: Path | None) -> dict[str, Any]:
     run, state = fit.run, fit.state
     return {
-        "checkpoint": checkpoint.name,
+        "checkpoint": checkpoint and checkpoint.name,
+        "error": type(fit.control.error).__name__ if isinstance(fit.control.error, Exception) else None,
         "span": [[run.first_epoch, state.epoch], [run.first_step, state.step]],
         "stop_reason": None if state.epoch == run.epochs else fit.control.interruption or "interrupted",
         "best_epoch": run.best_epoch,

@@ -60,7 +60,7 @@ class EarlyStopping(Callback):
             )
 
     @property
-    def _settings(self) -> dict[str, Any]:
+    def _settings_for_resume(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in _SETTINGS}
 
     def get_state(self) -> dict[str, Any]:

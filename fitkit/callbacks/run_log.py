@@ -17,6 +17,7 @@ import numpy as np
 from fitkit import eventlog, jsontext
 from fitkit.callbacks.application_log import ApplicationLog
 from fitkit.callbacks.base import Callback
+from fitkit.errors import warn
 from fitkit.events import Run, Steps
 from fitkit.history import History, score_to_json
 from fitkit.results import Evaluation, FitResult, Scores
@@ -83,7 +84,10 @@ class RunLog(Callback):
         """Drop what came after the checkpoint."""
         for name, size in ((eventlog.FILE_NAME, state["events"]), (APPLICATION_LOG, state["log"])):
             path = self._directory / name
-            os.truncate(path, size if path.stat().st_size >= size else path.read_bytes().rfind(b"\n") + 1)
+            if path.stat().st_size < size:
+                warn(f"{path} is shorter than it was at the checkpoint, so it will have a gap. Training is unaffected.")
+                size = path.read_bytes().rfind(b"\n") + 1
+            os.truncate(path, size)
         if self._events.seek(0, os.SEEK_END) == 0:
             self._append(jsontext.dump("events", eventlog.VERSION, {}) + "\n")
         self._write_table()

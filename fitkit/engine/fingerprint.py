@@ -45,10 +45,18 @@ class Fingerprint:
         self._objects: list[Hashable] = []
         self._seen: dict[int, int] = {}
         self._add(traced)
-        self.digest = self._digest.hexdigest()[:32]  # The same in another process, with the same versions.
+        self._of_program = self._digest.copy()
         self._write(sorted(jax.config.values.items()), jax.default_backend())
         self.key = (self._digest.digest(), tuple(self._objects))
         self.shareable = not self._objects and self._constant_bytes <= _MOST_SHARED_CONSTANT_BYTES
+
+    def digest(self) -> str:
+        """The same in another process, with the same versions. Unlike `key`, it reads large constants."""
+        digest = self._of_program.copy()
+        for held in self._objects:
+            if isinstance(held, _Identity) and isinstance(held.value, jax.Array):
+                digest.update(np.asarray(held.value).tobytes())
+        return digest.hexdigest()[:32]
 
     def _write(self, *parts: Any) -> None:
         self._digest.update(repr(parts).encode())

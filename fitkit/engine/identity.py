@@ -65,8 +65,11 @@ def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> d
     facts |= {f"model {name}": describe(leaf) for name, leaf in named_leaves(recipe.module).items()}
     for part in fit.parts:
         facts |= _data(part.split)
-    facts |= {f"callback {key}": getattr(cb, "_settings", "present") for key, cb in keyed_callbacks(callbacks).items()}
-    traces = {"build": _build(), "forward": fit.learner.probe.digest, "update": fit.learner.update_digest()}
+    facts |= {
+        f"callback {key}": getattr(cb, "_settings_for_resume", "present")
+        for key, cb in keyed_callbacks(callbacks).items()
+    }
+    traces = {"build": _build(), "forward": fit.learner.probe.digest(), "update": fit.learner.update_digest()}
     return json.loads(json.dumps(jsontext.spell_non_finite({"facts": facts, "traces": traces})))
 
 

@@ -115,7 +115,7 @@ class Learner:
 
         return Fingerprint(
             jax.make_jaxpr(update)(self._blueprint.weights.params, self._state_specs, self._setting)
-        ).digest
+        ).digest()
 
     def get_optimizer_state(self) -> list[Any] | None:
         return self._optimizer_state.leaves if self._optimizer_state.layout == self._layout else None

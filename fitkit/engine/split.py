@@ -1,5 +1,6 @@
 """A split checked against a model. Whatever is refused before step 1 is refused here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -34,7 +35,7 @@ class Probe:
 
     forward: Forward
     key: Any
-    digest: str
+    digest: Callable[[], str]
     has_convolution: bool
     is_rewritable: bool
     outputs: Any

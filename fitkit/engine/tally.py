@@ -97,6 +97,8 @@ class Tally:
         losses = {key: float(total / weight) if weight else math.nan for key, total in self.totals["losses"].items()}
 
         def compute(metric: Metric) -> float | str:
+            if metric._needs_classes and math.isnan(losses["loss"]):  # An argmax would read NaN as a class.
+                return math.nan
             if isinstance(metric, WholeSetMetric) and rows is not None:
                 return _as_score(metric.score(rows))
             return _as_score(metric.compute({key: np.copy(value) for key, value in totals[metric.name].items()}))

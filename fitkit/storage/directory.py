@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 import os
 import platform
 import uuid
@@ -43,8 +44,17 @@ class RunDirectory:
             return None
         try:
             return str(jsontext.load("run", _VERSION, text)["id"])
-        except (ValueError, KeyError) as error:
-            raise ValueError(f"{settings} cannot be read: {error}") from error
+        except (json.JSONDecodeError, KeyError):  # The checkpoints have all that a resume needs.
+            return "damaged"
+
+    def has_finished_a_fit(self) -> bool:
+        kind = None
+        with suppress(OSError, ValueError, KeyError):
+            for event in eventlog.read_events(self.path):
+                kind = event.get("kind", kind)
+                if kind == "fit" and event["event"] == "end" and event["error"] is None:
+                    return True
+        return False
 
     def _check(self) -> None:
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fitkit import jsontext
-from fitkit.errors import CheckpointError
+from fitkit.errors import CheckpointError, warn
 from fitkit.storage.checkpoints import CheckpointStore, best_first
 from fitkit.storage.directory import CHECKPOINTS, SETTINGS, versions
 from fitkit.storage.encoding import to_host
@@ -70,13 +70,13 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
     )
 
 
-def load_model(path: Path, which: str) -> StoredModel:
-    if (path / SETTINGS).is_file():
-        return _from_run(path, which)
+def load_model(path: Path, which: str | None) -> StoredModel:
     file = path / _FILE_IN_A_FOLDER if path.is_dir() else path
+    if (path / SETTINGS).is_file() and (which or not file.is_file()):
+        return _from_run(path, which or "last")
     if not file.is_file():
         raise FileNotFoundError(f"There is no saved model, safetensors file or run directory at {path}.")
-    if which != "last":
+    if which == "best":
         raise ValueError(f"which={which!r} chooses among a run's checkpoints, but {file} is one model. Leave it out.")
     return _from_file(file)
 
@@ -106,6 +106,8 @@ def _from_file(path: Path) -> StoredModel:
 def _from_run(path: Path, which: str) -> StoredModel:
     store = CheckpointStore(path / CHECKPOINTS)
     candidates = best_first(store.abouts()) if which == "best" else store.paths()[::-1]
+    if which == "best" and (unread := [found.name for found in store.paths() if found not in store.abouts()]):
+        warn(f"In {store.path}, {', '.join(unread)} is damaged and may have been the best. Choosing among the others.")
     if not candidates:
         raise CheckpointError(
             f"The run in {path} has no {which} checkpoint. A best one needs a finished epoch and keep_best above 0.",

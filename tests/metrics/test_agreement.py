@@ -182,6 +182,12 @@ def test_what_is_undefined_is_nan_with_one_warning_and_never_the_best(loss, name
     assert np.isnan(result.history[f"val_{name}"]).all()
 
 
+def test_outputs_of_nan_are_not_right_answers():
+    model = fk.compile(Identity(np.nan), loss="cross_entropy")
+    with pytest.warns(fk.FitWarning, match="loss"):
+        assert np.isnan(model.evaluate((np.zeros((2, 3)), [0, 0]))["accuracy"])
+
+
 def test_from_numpy_gets_the_users_labels_and_weights_but_no_training_set():
     logits, y, weights = np.eye(2)[[0, 1, 1, 0]], ["cat", "dog", "cat", "cat"], [1, 2, 3, 4]
     metrics = [

@@ -38,6 +38,17 @@ def test_labels_and_columns_are_saved(tmp_path):
         assert loaded.get_preds(pd.DataFrame({"b": [0.8], "a": [0.2]})).decoded.tolist() == ["dog"]
 
 
+def test_a_model_saved_into_its_runs_directory_comes_back(tmp_path):
+    trainer, model = net_trainer(0.3, directory=tmp_path), fresh()
+    trainer.fit(1)
+    trainer.model.module.head.bias[...] = jnp.full(3, 5.0)
+    trainer.model.save(tmp_path)
+    model.load(tmp_path)
+    assert model.module.head.bias[0] == 5
+    model.load(tmp_path, which="last")
+    assert model.module.head.bias[0] != 5
+
+
 def test_a_mismatch_changes_nothing_unless_part_is_asked_for(tmp_path):
     source, model = net_trainer().model, fresh(classes=5)
     source.save(tmp_path / "model")

@@ -126,6 +126,51 @@ def test_an_earlier_fit_without_its_checkpoint_still_returns_its_result(tmp_path
     assert (results[0][:3], results[1:], *rest) == (unbroken[0][0][:3], unbroken[0][1:], *unbroken[1:])
 
 
+@pytest.mark.parametrize("floor", [-0.5, -6.5])
+def test_a_script_that_catches_a_divergence_takes_the_same_path_again(tmp_path, floor):
+    def run(try_first):
+        model = fk.compile(Level(), loss=lambda o, t: o + jax.numpy.where(o < floor, np.nan, 0), optimizer="sgd")
+        trainer = quiet(model, zeros(4), batch_size=1, directory=tmp_path, if_exists="resume")
+        if try_first:
+            with pytest.raises(fk.NonFiniteLossError):
+                trainer.fit(3, lr=1.0)
+        model.module.weight[...] += 100
+        trainer.fit(1, lr=0.5)
+        return trainer.state, float(model.module.weight[...]), logs_of(tmp_path)
+
+    assert run(True) == run(True) == run(False)
+
+
+def test_lost_files_are_never_passed_over_in_silence(tmp_path):
+    def trainer():
+        return level_trainer(directory=tmp_path, if_exists="resume", callbacks=[fk.Checkpoint(every_epochs=1)])
+
+    whole = trainer().fit(2).history
+    (tmp_path / "run.json").write_text((tmp_path / "run.json").read_text()[:60])
+    (tmp_path / "events.jsonl").unlink()
+    with pytest.warns(fk.FitWarning, match="gap"):
+        assert trainer().fit(2).history == whole
+    max(tmp_path.glob("checkpoints/*/manifest.json")).write_text("")
+    with pytest.warns(fk.FitWarning, match="may have been the best"):
+        trainer().model.load(tmp_path, which="best")
+    level_trainer(directory=tmp_path / "other").fit(1)
+    shutil.rmtree(tmp_path / "other" / "checkpoints")
+    with pytest.raises(fk.CheckpointError, match="checkpoints are gone"):
+        level_trainer(directory=tmp_path / "other", if_exists="resume").fit(1)
+
+
+def test_a_changed_large_constant_is_a_difference(tmp_path):
+    def attempt(scale):
+        table = jax.numpy.full(70_000, scale)
+        model = fk.compile(Level(), loss=lambda o, t: o * table[t.astype(int)])
+        quiet(model, zeros(2), directory=tmp_path, if_exists="resume").fit(1)
+
+    attempt(1.0)
+    attempt(1.0)
+    with pytest.raises(fk.CheckpointError, match="constant"):
+        attempt(5.0)
+
+
 def test_part_epoch_totals_and_momentum_survive(tmp_path, capfd):
     def trainer(name, module, data, **options):
         model = fk.compile(module, loss=mean_output, optimizer=lambda lr: optax.sgd(lr, momentum=0.9), lr=0.1)

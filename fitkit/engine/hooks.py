@@ -31,14 +31,15 @@ class Hooks:
 
     def fire(self, hook: str, *arguments: Any) -> None:
         """If one callback raises, the others still get the event, so that a log misses nothing."""
-        failures = len(self._failed)
+        has_failed = False
         for callback in self._begun:
             if not any(callback is failed for failed in self._failed):
                 try:
                     self.call(callback, hook, self._run, *arguments)
                 except Exception as error:
+                    has_failed = True
                     self._run._control.fail(error)
-        if len(self._failed) > failures and self._run._control.error is not None:
+        if has_failed and self._run._control.error is not None:
             raise self._run._control.error
 
     def end_split(self, split: str, scores: Scores) -> None:
@@ -83,7 +84,7 @@ class Hooks:
         try:
             return getattr(callback, hook)(*arguments)
         except Exception as error:
-            self._failed.append(callback)
-            if not isinstance(error, TrainingError):
+            if not isinstance(error, TrainingError):  # A metric that fails when read is not the reader's fault.
+                self._failed.append(callback)
                 error.add_note(f"Raised in {type(callback).__name__}.{hook}, at step {self._run.step}.")
             raise

@@ -92,7 +92,8 @@ class Tally:
 
     def scores(self, rows: WholeSet | None = None) -> Scores:
         """Metrics that need every row are left out unless `rows` is given."""
-        assert self.totals is not None
+        if self.totals is None:
+            return Scores({})
         weight, totals = self.totals["weight"], self.totals["metrics"]
         losses = {key: float(total / weight) if weight else math.nan for key, total in self.totals["losses"].items()}
 

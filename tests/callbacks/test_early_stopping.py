@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import level_trainer, mean_output, quiet, zeros
+from helpers import hook, level_trainer, mean_output, quiet, zeros
 
 import fitkit as fk
 
@@ -46,6 +46,21 @@ def test_a_nan_is_never_the_best_and_gives_one_warning():
     with pytest.warns(fk.FitWarning, match="loss on 'valid' is nan") as caught:
         result = scripted([np.nan, 2, np.nan, np.nan, 1]).fit_with_early_stopping(5, 2)
     assert (result.best_epoch, result.history.epochs[-1], len(caught)) == (2, 4, 1)
+
+
+def test_patience_and_the_best_weights_survive_a_crash(tmp_path):
+    def fit(*callbacks):
+        model = scripted([1, 0.5, 0.6, 0.7, 0.8, 0.9]).model
+        trainer = quiet(model, zeros(2), zeros(2), directory=tmp_path, if_exists="resume")
+        return model.module, trainer.fit_with_early_stopping(
+            6, 3, callbacks=[fk.Checkpoint(every_epochs=1), *callbacks]
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        fit(hook(4, on_interval=lambda run: 1 / 0))
+    net, result = fit()
+    assert (result.history.epochs, result.best_epoch, net.weight[...]) == ([1, 2, 3, 4, 5], 2, -2)
+    assert len((tmp_path / "epochs.csv").read_text().splitlines()) == 1 + 5
 
 
 def test_without_restore_best_the_last_weights_stay():

@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import threading
@@ -37,10 +38,11 @@ def test_an_update_that_ruins_the_weights_is_undone(rows, kept):
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_at_any_moment_leaves_a_consistent_model(presses):
+def test_ctrl_c_at_any_moment_leaves_a_consistent_model(presses, request, tmp_path):
     trainer = level_trainer(rows=500, valid=zeros(100))
     trainer.fit(1)
-    handler = signal.getsignal(signal.SIGINT)
+    handler = signal.default_int_handler  # A job in the background starts with the signal ignored.
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
 
     def press():
         for _ in range(presses):
@@ -55,6 +57,8 @@ def test_ctrl_c_at_any_moment_leaves_a_consistent_model(presses):
                 timer.join()
         assert agree(trainer)
         assert signal.getsignal(signal.SIGINT) is handler
+    trainer.model.save(tmp_path)
+    trainer.model.load(tmp_path)
     assert trainer.model.predict([0.0])[0] == -trainer.state.step
     assert trainer.fit(1).stop_reason is None
 

@@ -4,7 +4,7 @@ from fitkit.arguments import known_name, positive_number, whole_number
 from fitkit.callbacks.base import Callback
 
 _SECONDS_WITHIN_AN_EPOCH = 180.0
-_TRAINING_PER_SAVING = 20
+_TRAINING_PER_SAVING = 40  # Half of the 5%; the rest is for the save at the end, and the best epochs held in memory.
 
 
 class Checkpoint(Callback):

@@ -3,15 +3,18 @@ VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow kill-trials lint bench bench-overhead bench-rules
+.PHONY: demo notebooks test test-slow kill-trials lint bench bench-overhead bench-rules
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
+notebooks: $(VENV)/.notebooks
+	$(BIN)/jupyter lab notebooks
+
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 
-test-slow: $(VENV)/.test
+test-slow: $(VENV)/.test-slow
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
 kill-trials: $(VENV)/.test
@@ -47,7 +50,8 @@ $(VENV)-keras/ready: benchmarks/requirements-keras.txt $(VENV)/.demo
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-EXTRAS_test := test,export,mlflow,tensorboard
+EXTRAS_test := test,export,mlflow,pandas,plot,tensorboard
+EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 
 # A stamp for each extra, so that a target installs only what it needs, once.
 $(VENV)/.%: pyproject.toml | $(BIN)/python

@@ -1,6 +1,7 @@
 """The fit() that JAX lacks. The names here, and in `fitkit.metrics`, are the public API."""
 
 from fitkit import metrics
+from fitkit.analysis.predictions import Predictions
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.early_stopping import EarlyStopping
@@ -20,7 +21,6 @@ from fitkit.errors import (
 from fitkit.history import History
 from fitkit.interrupt import Interrupter
 from fitkit.model import CompiledModel, compile
-from fitkit.predictions import Predictions
 from fitkit.results import FitResult, Scores, TrainerState
 from fitkit.trainer import Trainer
 from fitkit.version import __version__

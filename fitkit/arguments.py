@@ -10,12 +10,12 @@ import numpy as np
 
 
 def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
-    expected = f"a whole number of at least {least}" + (f" and at most {most}" if most else "")
+    expected = f"a whole number of at least {least}" + ("" if most is None else f" and at most {most}")
     try:
         number = operator.index(value)
     except TypeError:
         number = None
-    if number is None or isinstance(value, bool) or number < least or (most and number > most):
+    if number is None or isinstance(value, bool) or number < least or (most is not None and number > most):
         raise ValueError(f"{name} is {value!r}, but it must be {expected}.")
     return number
 

@@ -9,8 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.arguments import nearest_first
+from fitkit.arguments import known_name, nearest_first
 from fitkit.eventlog import read_events
+from fitkit.extras import optional
+from fitkit.markup import card, html_table
+from fitkit.plots.training import plot_history
+from fitkit.scoring import VALID_PREFIX, ScoreInfo
+from fitkit.text import abridged, counted
 
 
 class StepHistory(Mapping[str, np.ndarray]):
@@ -62,6 +67,7 @@ class History(Mapping[str, list[Any]]):
         self.epochs: list[int] = []
         self.steps = StepHistory()
         self._columns: dict[str, list[Any]] = {}
+        self._chosen_epoch: int | None = None
 
     def __getitem__(self, name: str) -> list[Any]:
         if name not in self._columns:
@@ -82,6 +88,47 @@ class History(Mapping[str, list[Any]]):
 
     def __repr__(self) -> str:
         return f"History(epochs={len(self.epochs)}, steps={self.steps._count}, keys={list(self)})"
+
+    def _repr_html_(self) -> str:
+        best = self._best_epoch()
+        remark = f"{counted(len(self.epochs), 'epoch')}, {counted(self.steps._count, 'step')}"
+        return card(
+            "History", remark + (f", best {best}" if best else ""), html_table(*self._table({}, best), bold=best)
+        )
+
+    def to_pandas(self) -> Any:
+        """A frame with a row for each epoch."""
+        pandas = optional("pandas", "pandas")
+        return pandas.DataFrame(self._columns, index=pandas.Index(self.epochs, name="epoch"))
+
+    def plot(self, *names: str, ax: Any = None) -> Any:
+        """Draw a panel for the loss, each numeric metric and the rate, or for those named, and return the axes.
+
+        The best epoch is marked: the fit's own, or in a trainer's whole history that of the lowest validation loss.
+        """
+        if not self.epochs:
+            raise ValueError("No epoch has ended yet, so there is nothing to plot. Fit first.")
+        numeric = {key: column for key, column in self._columns.items() if not any(isinstance(v, str) for v in column)}
+        known = sorted(dict.fromkeys(key.removeprefix(VALID_PREFIX) for key in numeric), key="lr".__eq__)
+        chosen = [known_name("score", str(name).removeprefix(VALID_PREFIX), known) for name in names] or known
+        return plot_history(ax, chosen, self.epochs, numeric, self.steps["lr"], self._best_epoch())
+
+    def _best_epoch(self) -> int | None:
+        losses = zip(self._columns.get("val_loss", ()), self.epochs, strict=False)
+        return self._chosen_epoch or min((pair for pair in losses if pair[0] < math.inf), default=(0, None))[1]
+
+    def _table(
+        self, definitions: Mapping[str, ScoreInfo], best: int | None
+    ) -> tuple[list[str], list[Sequence[object]]]:
+        """A header, and rows that leave out the middle of a long history but not its best epoch."""
+        shows = {key: definitions.get(key, ScoreInfo(key, format=".3g" if key == "lr" else ".4f")).show for key in self}
+
+        def row(place: int) -> list[object]:
+            return [self.epochs[place], *(show(self._columns[key][place]) for key, show in shows.items())]
+
+        return ["epoch", *self], abridged(
+            len(self.epochs), row, self.epochs.index(best) if best in self.epochs else None
+        )
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "History":

@@ -7,6 +7,8 @@ from typing import Any
 
 from flax import nnx
 
+from fitkit.analysis.importance import Importance
+from fitkit.analysis.predictions import Predictions
 from fitkit.arguments import flag, known_name, whole_number
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.progress import displays
@@ -17,17 +19,19 @@ from fitkit.engine.assessment import assess, named_sets
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.exporting import export
 from fitkit.engine.overview import overview
+from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
 from fitkit.events import Run
 from fitkit.losses import resolve_loss
+from fitkit.markup import card, facts
 from fitkit.metrics.names import resolve_metric
 from fitkit.optimizers import DEFAULT_LR, resolve_optimizer
-from fitkit.predictions import Predictions
 from fitkit.results import Evaluation, Scores
 from fitkit.scoring import TEST
 from fitkit.storage import weights
 from fitkit.storage.files import as_path
 from fitkit.storage.models import StoredModel, load_model, save_model
+from fitkit.text import some
 
 _DEFAULT_BATCH_SIZE = 256
 
@@ -88,6 +92,21 @@ class CompiledModel:
         evaluators = [Evaluator(recipe, name, data, _batch_size(batch_size)) for name, data in sets.items()]
         return assess(evaluators, Run(self.module, recipe.description), listeners)
 
+    def permutation_importance(
+        self,
+        data: Any,
+        *,
+        metric: Any = "loss",
+        repeats: int = 5,
+        seed: int = 0,
+        axis: int = -1,
+        batch_size: int | None = None,
+    ) -> Importance:
+        """How much `metric` worsens when each feature or channel, along `axis`, is shuffled among the rows."""
+        data = as_dataset("data", data)
+        recipe = self._recipe.with_names_of(data)
+        return permutation_importance(recipe, data, _batch_size(batch_size), metric, repeats, seed, axis)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, statistics, random keys, and class and column names to one safetensors file.
 
@@ -123,6 +142,16 @@ class CompiledModel:
     def __repr__(self) -> str:
         config = self.config
         return f"CompiledModel({type(self.module).__name__}, loss={config.loss!r}, optimizer={config.optimizer!r})"
+
+    def _facts(self) -> dict[str, object]:
+        config, classes = self.config, self._recipe.classes
+        settings = {"rate": config.lr, "weight decay": config.weight_decay, "clipping at": config.grad_clip}
+        optimizer = ", ".join([config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)])
+        metrics = ", ".join(config.metrics) or None
+        return {"loss": config.loss, "optimizer": optimizer, "metrics": metrics, "classes": classes and some(classes)}
+
+    def _repr_html_(self) -> str:
+        return card("CompiledModel", self._recipe.description, facts(self._facts()))
 
 
 def _inputs(x: Any) -> Dataset:

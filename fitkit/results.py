@@ -1,15 +1,17 @@
 """What fits and evaluations return, and a trainer's counters."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fitkit import jsontext
 from fitkit.arguments import nearest_first
 from fitkit.history import History
-from fitkit.scoring import ScoreInfo
+from fitkit.markup import card, html_table
+from fitkit.scoring import VALID_PREFIX, ScoreInfo, shown
 from fitkit.summary import Summary, summarize
+from fitkit.text import counted, printable
 
 
 class Scores(Mapping[str, Any]):
@@ -38,8 +40,25 @@ class Scores(Mapping[str, Any]):
         shown = (f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v!r}" for k, v in self.items())
         return f"Scores({', '.join(shown)})"
 
+    def _repr_html_(self) -> str:
+        values = [ScoreInfo(name).show(value) for name, value in self.items()]
+        return card("Scores", _stopped(self.stop_reason), html_table(list(self), [values]))
 
-@dataclass(frozen=True)
+
+def _stopped(reason: str | None) -> str:
+    return "" if reason is None else f"stopped: {reason}"
+
+
+def table_of_sets(
+    sets: Mapping[str, Scores], definitions: Mapping[str, ScoreInfo]
+) -> tuple[list[str], list[Sequence[object]]]:
+    shows = {key: definitions.get(key, ScoreInfo(key)).show for scores in sets.values() for key in scores}
+    return ["set", *shows], [
+        [name, *(show(scores.get(key, "")) for key, show in shows.items())] for name, scores in sets.items()
+    ]
+
+
+@dataclass(frozen=True, repr=False)
 class FitResult:
     """The outcome of one fit.
 
@@ -55,6 +74,27 @@ class FitResult:
     _model: str = field(default="", repr=False)
     _definitions: Mapping[str, ScoreInfo] = field(default_factory=dict, repr=False)
     _tests: dict[str, tuple[int, Scores]] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        self.history._chosen_epoch = self.best_epoch
+
+    def _glance(self) -> list[str]:
+        """The number of epochs, the scores of the best or else the last, and why the fit stopped."""
+        epochs, parts = self.history.epochs, []
+        if epochs:
+            epoch = self.best_epoch if self.best_epoch in epochs else epochs[-1]
+            keys = [key for key in self.history if key.startswith(VALID_PREFIX)] or list(self.history)
+            infos = {key: self._definitions.get(key.removeprefix(VALID_PREFIX), ScoreInfo(key)) for key in keys}
+            scores = shown({key: self.history[key][epochs.index(epoch)] for key in keys if key != "lr"}, infos)
+            parts.append(f"{'best' if self.best_epoch else 'last'} epoch {epoch}: {', '.join(scores)}")
+        stop = [] if self.stop_reason is None else [printable(_stopped(self.stop_reason))]
+        return [counted(len(epochs), "epoch"), *parts, *stop]
+
+    def __repr__(self) -> str:
+        return f"FitResult({'; '.join(self._glance())})"
+
+    def _repr_html_(self) -> str:
+        return card("FitResult", " · ".join(self._glance()))
 
     def summary(self) -> Summary:
         """Each score's lowest and highest value, with the sets that `evaluate_all` scored after this fit."""
@@ -80,6 +120,9 @@ class Evaluation(Mapping[str, Scores]):
 
     def __repr__(self) -> str:
         return f"Evaluation({self._scores}" + (f", stop_reason={self.stop_reason!r})" if self.stop_reason else ")")
+
+    def _repr_html_(self) -> str:
+        return card("Evaluation", _stopped(self.stop_reason), html_table(*table_of_sets(self._scores, {}), "<"))
 
     def summary(self) -> Summary:
         """These scores, after those of the trainer's last fit, if there was one."""

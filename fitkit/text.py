@@ -1,6 +1,8 @@
 """Plain-text output in which users' names cannot act as control codes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+GAP = "…"
 
 
 class Text(str):
@@ -26,3 +28,17 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str) -
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def some(names: Sequence[object], most: int = 10) -> str:
+    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
+
+
+def abridged(count: int, row: Callable[[int], Sequence[object]], keep: int | None = None) -> list[Sequence[object]]:
+    """Rows of a table: all of a few, else the first, the last and number `keep`, with a mark in each gap."""
+    shown = range(count) if count <= 12 else sorted({0, 1, 2, keep or 0, *range(count - 6, count)})
+    rows: list[Sequence[object]] = []
+    for before, number in zip([-1, *shown], shown, strict=False):
+        cells = row(number)
+        rows += [[GAP, *[""] * (len(cells) - 1)], cells] if number > before + 1 else [cells]
+    return rows

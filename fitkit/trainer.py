@@ -9,6 +9,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+from fitkit.analysis.importance import Importance
+from fitkit.analysis.predictions import Predictions
 from fitkit.arguments import flag, seed_number, whole_number
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
@@ -22,20 +24,22 @@ from fitkit.engine.assessment import assess, named_sets
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.learner import Learner, OptimizerState
 from fitkit.engine.loop import Fit, Plan
+from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.split import Split
 from fitkit.errors import DataError
 from fitkit.events import Run
 from fitkit.history import History
 from fitkit.interrupt import Interrupter
+from fitkit.markup import card, facts
 from fitkit.metrics.base import Metric
 from fitkit.metrics.names import resolve_metric
 from fitkit.model import CompiledModel
-from fitkit.predictions import Predictions
 from fitkit.results import Evaluation, FitResult, Scores, TrainerState
 from fitkit.schedules import Constant, OneCycle, Schedule, resolve_schedule
 from fitkit.scoring import TEST, TRAIN, VALID
 from fitkit.session import Session
+from fitkit.text import counted
 
 
 class Trainer:
@@ -219,6 +223,13 @@ class Trainer:
         """Score each named set, in order, and add the scores to the last fit's summary."""
         return self._evaluate(named_sets(named), self._last_fit)
 
+    def permutation_importance(
+        self, data: Any = None, *, metric: Any = "loss", repeats: int = 5, seed: int = 0, axis: int = -1
+    ) -> Importance:
+        """As the compiled model's; by default on the validation set."""
+        data = self._default_data() if data is None else as_dataset("data", data)
+        return permutation_importance(self._recipe(), data, self._batch_size, metric, repeats, seed, axis)
+
     def stop(self, reason: str = "stop requested") -> None:
         """End the fit or evaluation that is under way, which returns with this reason. Thread-safe."""
         self._interrupter.stop(reason)
@@ -226,6 +237,13 @@ class Trainer:
     def __repr__(self) -> str:
         rows = f"train={len(self._train)} rows" + (f", valid={len(self._valid)} rows" if self._valid else "")
         return f"Trainer({self._model!r}, {rows}, batch_size={self._batch_size}, epoch={self._state.epoch})"
+
+    def _repr_html_(self) -> str:
+        sets = {"training": self._train, "validation": self._valid}
+        rows = ", ".join(f"{len(data):,} {name}" for name, data in sets.items() if data is not None)
+        done = f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}"
+        own = {"rows": rows, "batch size": self._batch_size, "trained": done, "directory": self.directory}
+        return card("Trainer", self._model._recipe.description, facts({**self._model._facts(), **own}))
 
     def _default_data(self) -> Dataset:
         if self._valid is None:

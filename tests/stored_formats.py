@@ -35,6 +35,7 @@ if __name__ == "__main__":
     trainer = fit(folder / "run", hook(7, on_interval=lambda run: run.stop()))
     trainer.model.save(folder / "model.safetensors")
     trainer.model.export(folder / "export.jax", X)
+    trainer.get_preds((X, Y), with_x=True).save(folder / "predictions.npz")
     (folder / "state.json").write_text(trainer.state.to_json())
     (folder / "config.json").write_text(trainer.model.config.to_json())
     best, last = trainer.model.predict(X).tolist(), compiled()

@@ -1,15 +1,26 @@
 import ast
+import inspect
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 from helpers import ROOT, output_of
+
+import fitkit as fk
 
 PLAIN = {
     "errors",
     "events",
     "interrupt",
     "history",
-    "predictions",
+    "plots",
+    "markup",
+    "curves",
+    "pace",
+    "thinning",
+    "ticks",
     "results",
     "config",
     "tasks",
@@ -69,14 +80,51 @@ def examples(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(p)], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [p for p in sorted(ROOT.glob("docs/*.md")) if examples(p)], ids=lambda p: p.name)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
-    """Each page goes on from the README's example."""
+    """Each page goes on from the manual's first example."""
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(examples(ROOT / "README.md")[0], names)
+    exec(examples(ROOT / "docs" / "training.md")[0], names)
     assert names["result"].history["val_accuracy"][-1] > 0.95
-    for example in examples(page)[page.name == "README.md" :]:
+    for example in examples(page)[page.name == "training.md" :]:
         exec(example, names)
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    names = [*fk.__all__, *fk.metrics.__all__]
+    for kind in (getattr(fk, name) for name in fk.__all__):
+        if inspect.isclass(kind):
+            names += [name for name in vars(kind) if not name.startswith(("_", "on_"))]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
+
+
+@pytest.mark.slow
+def test_the_readme_example_runs_from_a_wheel_and_from_a_git_url(tmp_path):
+    def run(*command, cwd=tmp_path):
+        done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    source, python = tmp_path / "source", tmp_path / "venv" / "bin" / "python"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
+    run("git", "init", "-q", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "all", cwd=source)
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    check = """
+assert result.history["val_accuracy"][-1] > 0.95 and "site-packages" in fk.__file__
+for needs_an_extra in (result.history.plot, result.history.to_pandas):
+    try:
+        needs_an_extra()
+    except ImportError as error:
+        print(error)
+"""
+    for origin in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
+        run(python, "-m", "pip", "install", "-q", origin)
+        output = run(python, "-c", examples(ROOT / "README.md")[0] + check)
+        assert 'pip install ".[plot]"' in output
+        assert 'pip install ".[pandas]"' in output
+        run(python, "-m", "pip", "uninstall", "-qy", "fitkit")

@@ -7,24 +7,14 @@ from tqdm import tqdm
 
 from fitkit.callbacks.bar import Bar, columns
 from fitkit.callbacks.base import Callback, checked_callback
+from fitkit.callbacks.notebook import NotebookProgress, in_notebook
 from fitkit.events import Run, Steps
+from fitkit.pace import Pace, clock_time, share_done
 from fitkit.results import Evaluation, FitResult, Scores
 from fitkit.scoring import TRAIN, shown
 from fitkit.text import printable
 
 _SECONDS_BETWEEN_DRAWS = 0.1
-# A forward pass costs about a third of a training step.
-_COST_OF_A_SCORED_ROW = 1 / 3
-
-
-def _share_done(run: Run, split: str, steps: int) -> float:
-    """The share of the whole run that is done after so many steps of this pass."""
-    costs = {
-        k: info.rows * (1 if k == TRAIN or not run.epochs else _COST_OF_A_SCORED_ROW) for k, info in run.splits.items()
-    }
-    before = sum(list(costs.values())[: list(costs).index(split)])
-    of_epoch = (before + costs[split] * steps / run.splits[split].steps) / sum(costs.values())
-    return (run.epoch - run.first_epoch + of_epoch) / (run.epochs - run.first_epoch + 1) if run.epochs else of_epoch
 
 
 def _heading(run: Run, epoch: int) -> str:
@@ -38,7 +28,7 @@ class Progress(Callback):
         if run.label:
             print(printable(run.label), flush=True)
         self._resumed_at = run.step if run.resumed else None
-        self._first_block: tuple[float, float] | None = None
+        self._pace = Pace()
         self._drawn_at = -_SECONDS_BETWEEN_DRAWS
         self._epoch_began = time.perf_counter()
         self._bar = Bar()
@@ -50,24 +40,23 @@ class Progress(Callback):
         self._epoch_began = time.perf_counter()
 
     def on_split_begin(self, run: Run, split: str) -> None:
-        if self._first_block is None:
+        if not self._pace.has_begun:
             heading = _heading(run, run.epoch) if run.epochs else printable(split)
-            self._bar.draw(heading, _share_done(run, split, 0), ["compiling"])
+            self._bar.draw(heading, share_done(run, split, 0), ["compiling"])
 
     def on_steps(self, run: Run, steps: Steps) -> None:
-        now = time.perf_counter()
-        if self._first_block is None:  # The clock starts here, since compiling says nothing of what is left.
-            self._first_block = now, _share_done(run, steps.split, steps.done)
-            if run.resumed:
-                self._print(f"resumed after step {self._resumed_at}, in epoch {run.epoch}")
-        elif self._bar.is_live and now - self._drawn_at >= _SECONDS_BETWEEN_DRAWS:
-            (began, done_then), done = self._first_block, _share_done(run, steps.split, steps.done)
-            left = tqdm.format_interval((1 - done) * (now - began) / (done - done_then))
+        now, pace = time.perf_counter(), self._pace
+        if run.resumed and not pace.has_begun:
+            self._print(f"resumed after step {self._resumed_at}, in epoch {run.epoch}")
+        pace.report(share_done(run, steps.split, steps.done), now)
+        if self._bar.is_live and pace.seconds_left is not None and now - self._drawn_at >= _SECONDS_BETWEEN_DRAWS:
             rate = tqdm.format_sizeof(steps.usage.rows_per_second)
             parts = [_heading(run, run.epoch)] if run.epochs else []
             parts += [] if run.epochs and steps.split == TRAIN else [printable(steps.split)]
             scores = shown(steps.scores, run.splits[steps.split].scores)
-            self._bar.draw(" ".join(parts), done, [f"{left} left", f"{rate} rows/s", *scores])
+            self._bar.draw(
+                " ".join(parts), pace.share, [f"{clock_time(pace.seconds_left)} left", f"{rate} rows/s", *scores]
+            )
             self._drawn_at = now
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
@@ -82,7 +71,7 @@ class Progress(Callback):
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         self._bar.close()
         if result.error is None:
-            if run.resumed and self._first_block is None:
+            if run.resumed and not self._pace.has_begun:
                 self._print(f"this fit had already finished, at step {run.step}; its result is from the checkpoint")
             if result.stop_reason is not None:
                 self._print(f"stopped at step {run.step}: {printable(result.stop_reason)}")
@@ -103,4 +92,4 @@ def displays(progress: Any) -> list[Callback]:
         return [checked_callback(progress)]
     if not isinstance(progress, bool):
         raise ValueError(f"progress is {progress!r}, but it must be True, False or an fk.Callback.")
-    return [Progress()] if progress else []
+    return [NotebookProgress() if in_notebook() else Progress()] if progress else []

@@ -42,6 +42,18 @@ def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype, room: int
     return taken
 
 
+def row_selection(chosen: Any, count: int) -> slice | np.ndarray:
+    """A slice as it is; a number, a list of numbers or a mask as row numbers from 0."""
+    if isinstance(chosen, tuple):
+        raise IndexError(f"Only rows can be chosen, but got {chosen!r}. Index the arrays, such as .x, for columns.")
+    if isinstance(chosen, slice):
+        return chosen
+    indices = np.atleast_1d(np.asarray(chosen))
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "biu"):
+        raise IndexError(f"Rows are chosen by integers or a mask, not {indices.dtype}{indices.shape}.")
+    return np.arange(count)[indices] if indices.size else slice(0)
+
+
 def is_text(array: np.ndarray) -> bool:
     return array.dtype.kind == "U"
 
@@ -53,7 +65,9 @@ def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
             f"{name} is a {type(value).__name__}, which can be read only once, so a second epoch would be "
             "empty. Collect its rows into arrays first, with np.stack or np.concatenate."
         )
-    if isinstance(value, Mapping) or (isinstance(value, tuple) and any(hasattr(v, "__len__") for v in value)):
+    if isinstance(value, Mapping) or (
+        isinstance(value, tuple) and any(hasattr(v, "__len__") and not isinstance(v, str) for v in value)
+    ):
         raise DataError(
             f"{name} is a {type(value).__name__} of several values, but it must be one array. "
             "Join rows with np.stack, or features with np.concatenate."

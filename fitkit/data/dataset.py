@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from fitkit.arguments import flag, number_within, seed_number
-from fitkit.data.arrays import as_array, check_values, find_first, take_rows
+from fitkit.data.arrays import as_array, check_values, find_first, row_selection, take_rows
 from fitkit.data.frames import check_same_rows, column_names
 from fitkit.errors import DataError, ShapeError
+from fitkit.markup import card, facts
+from fitkit.text import counted, some
 
+_VALUES_IN_A_GLANCE = 1 << 22
 _NAN_ADVICE = " If the model or loss handles such values, use fk.Dataset(..., allow_nan=True)."
 
 
@@ -60,13 +63,7 @@ class Dataset:
 
     def __getitem__(self, indices: Any) -> "Dataset":
         """Select rows by a number, a slice, a list of numbers or a mask."""
-        if isinstance(indices, tuple):
-            raise IndexError(f"A Dataset is indexed by rows alone, but got {indices!r}. Index ds.x for columns.")
-        if not isinstance(indices, slice):
-            indices = np.atleast_1d(np.asarray(indices))
-            if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "biu"):
-                raise IndexError(f"Rows are chosen by integers or a mask, not {indices.dtype}{indices.shape}.")
-            indices = np.arange(len(self))[indices] if indices.size else slice(0)
+        indices = row_selection(indices, len(self))
         subset = copy.copy(self)
         subset._x = self._x[indices] if isinstance(indices, slice) else take_rows(self._x, indices, self._x.dtype)
         subset._y = None if self._y is None else self._y[indices]
@@ -79,6 +76,13 @@ class Dataset:
         arrays = {"x": self._x, "y": self._y, "weights": self._weights}
         held = (f"{name}={a.dtype}{list(a.shape)}" for name, a in arrays.items() if a is not None)
         return f"Dataset({', '.join(held)})"
+
+    def _repr_html_(self) -> str:
+        arrays = {"x": self._x, "y": self._y, "weights": self._weights}
+        held = {name: _glance(array) for name, array in arrays.items() if array is not None}
+        return card(
+            "Dataset", counted(len(self), "row"), facts({**held, "columns": self._columns and some(self._columns)})
+        )
 
     def split(
         self, fraction: float, *, seed: int = 0, stratify: bool = False, shuffle: bool = True
@@ -109,6 +113,17 @@ class Dataset:
             found = "there are no targets" if y is None else "the targets are not whole numbers"
             raise DataError(f"stratify=True needs class labels, but {found}. Split without it.")
         return np.unique(y, axis=0 if y.ndim > 1 else None, return_inverse=True)[1].ravel()
+
+
+def _glance(array: np.ndarray) -> str:
+    """The type, the shape, and the range or the labels of the first rows."""
+    sample = array[: max(1, _VALUES_IN_A_GLANCE * len(array) // array.size)]
+    if array.dtype.kind == "U":
+        values = some(np.unique(sample).tolist(), 6)
+    else:
+        values = " to ".join(f"{pick.reduce(sample, axis=None).item():.4g}" for pick in (np.fmin, np.fmax))
+    where = f" in the first {counted(len(sample), 'row')}" if len(sample) < len(array) else ""
+    return f"{'text' if array.dtype.kind == 'U' else array.dtype} {array.shape}, {values}{where}"
 
 
 def _stratified_tail(order: np.ndarray, classes: np.ndarray, total: int) -> np.ndarray:

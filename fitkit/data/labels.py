@@ -5,6 +5,7 @@ import numpy as np
 from fitkit.data.arrays import find_first, is_text
 from fitkit.errors import DataError
 from fitkit.tasks import Task
+from fitkit.text import some
 
 Classes = tuple[str, ...]
 
@@ -12,10 +13,6 @@ Classes = tuple[str, ...]
 def vocabulary(y: np.ndarray | None) -> Classes | None:
     """The sorted distinct labels, if they are text."""
     return tuple(np.unique(y).tolist()) if y is not None and is_text(y) else None
-
-
-def _some(classes: Classes) -> str:
-    return ", ".join(map(repr, classes[:10])) + (", ..." if len(classes) > 10 else "")
 
 
 def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
@@ -28,7 +25,7 @@ def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
     if found := find_first(y, lambda labels: ~np.isin(labels, known)):
         raise DataError(
             f"The {what} have the label {found[0]!r} at {found[1]}, but the model's classes are "
-            f"{_some(classes)}. Correct the label, or compile a new model for other classes."
+            f"{some(classes)}. Correct the label, or compile a new model for other classes."
         )
     return np.searchsorted(known, y).astype(np.int32)
 
@@ -41,7 +38,7 @@ def check_labels(what: str, y: np.ndarray, task: Task, output_shape: tuple[int, 
     if classes is not None and len(classes) != count:
         fix = f"Give the model {len(classes)} outputs" + ("" if task == "multiclass" else ' and "cross_entropy"')
         raise DataError(
-            f"The labels name {len(classes)} classes ({_some(classes)}), but the model tells {count} apart. {fix}."
+            f"The labels name {len(classes)} classes ({some(classes)}), but the model tells {count} apart. {fix}."
         )
     if task != "multiclass":
         if found := find_first(y, lambda t: ~((t >= 0) & (t <= 1))):

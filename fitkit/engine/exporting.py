@@ -11,7 +11,7 @@ from fitkit.engine.forward import Forward, Rows
 from fitkit.engine.placement import specs_for
 from fitkit.engine.recipe import Recipe
 from fitkit.extras import optional
-from fitkit.storage.models import write_ours
+from fitkit.storage.files import write_ours
 
 _MARK = "fitkit_export_v"
 _PLATFORMS = ("cpu", "cuda", "tpu")

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from fitkit import tasks
+from fitkit.analysis.answers import Answers
+from fitkit.analysis.predictions import Predictions
 from fitkit.data.dataset import Dataset
 from fitkit.engine.adapter import Weights, take_apart
 from fitkit.engine.evaluation import Evaluator
@@ -17,7 +19,6 @@ from fitkit.engine.programs import compile_program, trace
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.split import COUNTER
 from fitkit.engine.trace_checks import check_inputs
-from fitkit.predictions import Predictions
 
 
 def predict(recipe: Recipe, data: Dataset, batch_size: int) -> Any:
@@ -57,6 +58,8 @@ def get_preds(recipe: Recipe, name: str, data: Dataset, batch_size: int, with_x:
         outputs, losses = evaluated.outputs, evaluated.losses
     task = recipe.loss.task(outputs.shape)
     decoded = tasks.decode(task, outputs, recipe.classes, None if data.y is None else data.y.shape)
-    targets = None if data.y is None else data.y.copy()
-    preds = tasks.probabilities(task, outputs)
-    return Predictions(outputs, preds, decoded, targets, losses, data.x.copy() if with_x else None)
+    targets, weights = (None if array is None else array.copy() for array in (data.y, data.weights))
+    x, columns = (data.x.copy(), data._columns) if with_x else (None, None)
+    arrays = (outputs, tasks.probabilities(task, outputs), decoded, np.arange(len(data)))
+    classes = None if task == "regression" else recipe.classes
+    return Predictions._of(Answers(*arrays, task, targets, losses, x, weights, classes, columns))

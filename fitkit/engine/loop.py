@@ -79,7 +79,8 @@ class Fit:
                 while not self.is_over() and not self.should_stop():
                     self.run_epoch()
             except BaseException as error:
-                self.control.fail(error)
+                # Where in the loop an orderly interrupt was answered tells the user nothing.
+                self.control.fail(error.with_traceback(None) if error is self.guard.orderly_interrupt else error)
             self.settle()
             reason = None if self.state.epoch == self.run.epochs else self.control.interruption
             result = FitResult(self.run.history, reason, self.run.best_epoch, self.control.error, *self.run._about)

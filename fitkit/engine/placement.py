@@ -68,6 +68,10 @@ class Resident:
         assert self._placed is not None
         return self._placed, indices
 
+    def forget(self) -> None:
+        """The rows were changed on the host."""
+        self._placed = None
+
     @staticmethod
     def _place(array: np.ndarray, spec: Any) -> jax.Array:
         if _can_share(array):
@@ -92,6 +96,9 @@ class Chunked:
     def take(self, indices: np.ndarray) -> tuple[Rows, np.ndarray]:
         chunk = jax.tree.map(lambda a: take_rows(a, indices.ravel(), device_dtype(a), self.most_rows), self._rows)
         return chunk, np.arange(indices.size).reshape(indices.shape)
+
+    def forget(self) -> None:
+        """Nothing is kept on the device."""
 
 
 def feed_for(rows: Rows, batch_size: int) -> Resident | Chunked:

@@ -25,6 +25,7 @@ class SignalGuard:
         self._shields = 0
         self._fatal: int | None = None
         self._is_unwinding = False
+        self.orderly_interrupt: KeyboardInterrupt | None = None
 
     def __enter__(self) -> "SignalGuard":
         for number in self._numbers:
@@ -44,13 +45,20 @@ class SignalGuard:
 
     def _deliver_if_urgent(self) -> None:
         if self._held.count(signal.SIGINT) + self._is_unwinding > 1 and not self._shields:
-            self.deliver()
+            self._deliver()
 
     @property
     def is_holding(self) -> bool:
         return bool(self._held)
 
     def deliver(self) -> None:
+        try:
+            self._deliver()
+        except KeyboardInterrupt as interrupt:
+            self.orderly_interrupt = interrupt
+            raise
+
+    def _deliver(self) -> None:
         held, self._held, self._is_unwinding = self._held, [], True
         if fatal := [number for number in held if self._previous[number] == signal.SIG_DFL]:
             self._fatal = fatal[0]

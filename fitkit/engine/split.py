@@ -22,6 +22,7 @@ from fitkit.engine.trace_checks import check_inputs
 from fitkit.errors import DataError
 from fitkit.events import SplitInfo
 from fitkit.jaxprs import has_convolution
+from fitkit.metrics.base import float32_remainder
 from fitkit.metrics.names import check_distinct
 from fitkit.metrics.whole_set import WholeSet
 from fitkit.scoring import ScoreInfo
@@ -61,9 +62,7 @@ class Split:
             recipe.inputs(describe(name, "inputs"), data), encode(self._targets, data.y, recipe.classes), weights
         )
         if any(metric._needs_exact_targets for metric in recipe.metrics) and not is_text(data.y):
-            rounded = data.y.astype(jax.dtypes.canonicalize_dtype(float))
-            if data.y.dtype.itemsize >= 4 and data.y.dtype != rounded.dtype:
-                self.rows = self.rows._replace(remainder=np.nan_to_num(data.y - rounded).astype(rounded.dtype))
+            self.rows = self.rows._replace(remainder=float32_remainder(data.y))
 
     @cached_property
     def feed(self) -> Resident | Chunked:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.errors import DataError, MetricError
-from fitkit.metrics.base import Metric, Totals, add_in_order
+from fitkit.metrics.base import Metric, Totals, add_in_order, as_score
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.results import Scores
 
@@ -60,14 +60,6 @@ def measure_all(metrics: Iterable[Metric], split: str, batch: Any) -> dict[str, 
     return for_each_metric(metrics, split, measure, passing=DataError)
 
 
-def _as_score(value: Any) -> float | str:
-    if isinstance(value, str):
-        return str(value)
-    if np.size(value) != 1 or value is None:
-        raise TypeError(f"a score is one number or a string, but it gave {value!r}")
-    return float(np.reshape(value, ()))
-
-
 @dataclass(frozen=True)
 class Tally:
     """The totals of a pass so far. Immutable, so that running scores can be read later."""
@@ -101,8 +93,8 @@ class Tally:
             if metric._needs_classes and math.isnan(losses["loss"]):  # An argmax would read NaN as a class.
                 return math.nan
             if isinstance(metric, WholeSetMetric) and rows is not None:
-                return _as_score(metric.score(rows))
-            return _as_score(metric.compute({key: np.copy(value) for key, value in totals[metric.name].items()}))
+                return as_score(metric.score(rows))
+            return as_score(metric.compute({key: np.copy(value) for key, value in totals[metric.name].items()}))
 
         metrics = [metric for metric in self.metrics if rows is not None or not isinstance(metric, WholeSetMetric)]
         return Scores(losses | for_each_metric(metrics, self.split, compute))

@@ -22,6 +22,7 @@ class Batch:
     task: Task
     _weights: jax.Array | None = None
     _remainder: jax.Array | None = None
+    _predicted: jax.Array | None = None  # Class numbers that overrule the outputs, as after a threshold.
 
     @property
     def weights(self) -> jax.Array:
@@ -64,6 +65,22 @@ class Metric:
 def add_in_order(total: np.ndarray | None, values: np.ndarray) -> np.ndarray:
     """Add one at a time, so that the grouping of steps into calls changes no bit."""
     return np.cumsum(values if total is None else np.concatenate([total[None], values]), axis=0)[-1].copy()
+
+
+def as_score(value: Any) -> float | str:
+    if isinstance(value, str):
+        return str(value)
+    if np.size(value) != 1 or value is None:
+        raise TypeError(f"a score is one number or a string, but it gave {value!r}")
+    return float(np.reshape(value, ()))
+
+
+def float32_remainder(targets: np.ndarray) -> np.ndarray | None:
+    """What the step's floats lose of the targets, for metrics of values with a large offset."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if targets.dtype.itemsize < 4 or targets.dtype == dtype:
+        return None
+    return np.nan_to_num(targets - targets.astype(dtype)).astype(dtype)
 
 
 class BuiltIn(Metric):

@@ -12,11 +12,11 @@ from fitkit.rowwise import as_float
 
 def predicted_and_actual(batch: Batch) -> tuple[jax.Array, jax.Array]:
     """Class numbers for a multiclass task, else booleans; both in one shape."""
-    outputs, targets = batch.outputs, batch.targets
+    outputs, targets, given = batch.outputs, batch.targets, batch._predicted
     if batch.task != "multiclass":
-        return outputs > 0, targets.reshape(outputs.shape) > 0.5
+        return (outputs if given is None else given.reshape(outputs.shape)) > 0, targets.reshape(outputs.shape) > 0.5
     actual = targets.argmax(-1) if targets.shape == outputs.shape else targets.reshape(outputs.shape[:-1])
-    return outputs.argmax(-1), actual.astype(jnp.int32)
+    return outputs.argmax(-1) if given is None else given.reshape(actual.shape), actual.astype(jnp.int32)
 
 
 class Accuracy(RowMean, ClassMetric):

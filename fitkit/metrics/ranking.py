@@ -9,7 +9,7 @@ from fitkit.metrics.base import ClassMetric
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 
 
-def _columns(rows: WholeSet) -> tuple[np.ndarray, np.ndarray]:
+def ranked_columns(rows: WholeSet) -> tuple[np.ndarray, np.ndarray]:
     """Scores and truths, with a column for each class that is ranked against the rest."""
     outputs, targets = rows.outputs.astype(np.float64), rows.encoded
     if rows.task != "multiclass":
@@ -23,25 +23,29 @@ def _columns(rows: WholeSet) -> tuple[np.ndarray, np.ndarray]:
     return tasks.probabilities(rows.task, outputs), actual == np.arange(classes)
 
 
+def positives_by_threshold(
+    scores: np.ndarray, truths: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The weight of the true and of the false positives at each distinct score, falling; and those scores."""
+    order = np.argsort(-scores)
+    scores, truths, weights = scores[order], truths[order].astype(bool), weights[order]
+    ends = np.append(scores[1:] != scores[:-1], True)
+    return np.cumsum(weights * truths)[ends], np.cumsum(weights * ~truths)[ends], scores[ends]
+
+
 class _Area(WholeSetMetric, ClassMetric):
-    def _area(self, true: np.ndarray, false: np.ndarray) -> float:
-        """From the weight of the true and of the false positives at each threshold, falling."""
+    def area(self, true: np.ndarray, false: np.ndarray) -> float:
         raise NotImplementedError
 
     def score(self, rows: WholeSet) -> float:
-        scores, truths = _columns(rows)
+        scores, truths = ranked_columns(rows)
         weights = np.ones(len(rows.outputs)) if rows.weights is None else rows.weights.astype(np.float64)
         weights = np.repeat(weights, len(scores) // len(weights))
         counts = weights > 0
         if np.isnan(scores[counts]).any():
             return math.nan
-        areas = []
-        for column, truth in zip(scores[counts].T, truths[counts].T, strict=True):
-            order = np.argsort(-column)
-            column, truth, weight = column[order], truth[order], weights[counts][order]
-            ends = np.append(column[1:] != column[:-1], True)
-            areas.append(self._area(np.cumsum(weight * truth)[ends], np.cumsum(weight * ~truth)[ends]))
-        return float(np.mean(areas))
+        pairs = zip(scores[counts].T, truths[counts].T, strict=True)
+        return float(np.mean([self.area(*positives_by_threshold(*pair, weights[counts])[:2]) for pair in pairs]))
 
 
 class AUROC(_Area):
@@ -49,7 +53,7 @@ class AUROC(_Area):
 
     name = "auroc"
 
-    def _area(self, true: np.ndarray, false: np.ndarray) -> float:
+    def area(self, true: np.ndarray, false: np.ndarray) -> float:
         return float(np.trapezoid(np.append(0, true) / true[-1], np.append(0, false) / false[-1]))
 
 
@@ -58,5 +62,5 @@ class AveragePrecision(_Area):
 
     name = "average_precision"
 
-    def _area(self, true: np.ndarray, false: np.ndarray) -> float:
+    def area(self, true: np.ndarray, false: np.ndarray) -> float:
         return float(np.sum(np.diff(true, prepend=0) * true / (true + false)) / true[-1])

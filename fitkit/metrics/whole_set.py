@@ -24,9 +24,12 @@ class WholeSet:
     weights: np.ndarray | None
     task: tasks.Task
     classes: tuple[str, ...] | None
+    given_decoded: np.ndarray | None = None
 
     @property
     def decoded(self) -> np.ndarray:
+        if self.given_decoded is not None:
+            return self.given_decoded.copy()
         return tasks.decode(self.task, self.outputs, self.classes, self.targets.shape)
 
     @property

@@ -3,10 +3,12 @@
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from fitkit.errors import CheckpointError
 
 DRAFT = re.compile(r"\.fitkit-[0-9a-f]{32}\.draft")
 
@@ -42,3 +44,15 @@ def replacing(path: Path) -> Iterator[Path]:
         flush_to_disk(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_ours(path: Path, kind: str, is_ours: Callable[[Path], bool], write: Callable[[Path], Any]) -> None:
+    """Write in one move, and never over something that fitkit did not write."""
+    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_ours(path))):
+        raise FileExistsError(f"{path} exists, and is not {kind}. Remove it yourself, or choose another path.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            write(draft)
+    except Exception as error:
+        raise CheckpointError(f"{path} could not be written: {error}. What was there is intact.", path) from error

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fitkit.errors import CheckpointError, warn
 from fitkit.storage.checkpoints import CheckpointStore, best_first
 from fitkit.storage.directory import CHECKPOINTS, SETTINGS, versions
 from fitkit.storage.encoding import to_host
-from fitkit.storage.files import replacing
+from fitkit.storage.files import write_ours
 
 _VERSION = 1
 _FILE_IN_A_FOLDER = "model.safetensors"
@@ -33,18 +32,6 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
         digest.update(array.tobytes())
     return digest.hexdigest()
-
-
-def write_ours(path: Path, kind: str, is_ours: Callable[[Path], bool], write: Callable[[Path], Any]) -> None:
-    """Write in one move, and never over something that fitkit did not write."""
-    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_ours(path))):
-        raise FileExistsError(f"{path} exists, and is not {kind}. Remove it yourself, or choose another path.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            write(draft)
-    except Exception as error:
-        raise CheckpointError(f"{path} could not be written: {error}. What was there is intact.", path) from error
 
 
 def _is_saved_model(path: Path) -> bool:

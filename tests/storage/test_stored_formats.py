@@ -21,6 +21,13 @@ def test_a_stored_example_opens_and_resumes(example, tmp_path):
         predictions = model.get_preds(X)
         np.testing.assert_allclose(predictions.outputs, expected[key], atol=1e-5)
         assert set(predictions.decoded) <= {"ant", "bee", "cow"}
+    stored = fk.Predictions.load(example / "predictions.npz")
+    np.testing.assert_allclose(stored.outputs, expected["model"], atol=1e-5)
+    assert (stored.classes, stored.x.tolist(), stored.report()["ant"]["support"]) == (
+        ("ant", "bee", "cow"),
+        X.tolist(),
+        7,
+    )
     assert fk.Config.from_json((example / "config.json").read_text()) == model.config
     state = fk.TrainerState.from_json((example / "state.json").read_text())
     assert (state.step, state.history) == (7, fk.History.load(example / "run"))

@@ -1,0 +1,1 @@
+"""Predictions, and what can be learned from them."""

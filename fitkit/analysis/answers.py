@@ -1,0 +1,174 @@
+"""The arrays behind `Predictions`: checked, completed, and read as class numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import numpy as np
+
+from fitkit import tasks
+from fitkit.arguments import known_name
+from fitkit.data.arrays import as_array, find_first, is_text
+from fitkit.data.labels import check_labels
+from fitkit.errors import DataError, ShapeError
+from fitkit.tasks import Task, same_but_for_trailing_ones
+from fitkit.text import some
+
+ARRAYS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices")
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """`from_logits` says that `preds` follow from `outputs`. `is_guess` marks a task that targets may yet correct."""
+
+    outputs: np.ndarray
+    preds: np.ndarray
+    decoded: np.ndarray
+    indices: np.ndarray
+    task: Task
+    targets: np.ndarray | None = None
+    losses: np.ndarray | None = None
+    x: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    classes: tuple[Any, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    from_logits: bool = True
+    is_guess: bool = False
+
+    def rows(self, chosen: Any) -> "Answers":
+        return replace(self, **{name: array[chosen] for name in ARRAYS if (array := getattr(self, name)) is not None})
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        return self.classes or tuple(range(2 if self.task == "binary" else self.outputs.shape[-1]))
+
+    def logits(self) -> np.ndarray:
+        if self.from_logits:
+            return self.outputs
+        preds, tiny = self.preds.astype(float), np.finfo(np.float32).tiny
+        logs = np.log(np.maximum(preds, tiny))
+        return logs if self.task == "multiclass" else logs - np.log(np.maximum(1 - preds, tiny))
+
+    def encoded(self, what: str) -> np.ndarray:
+        """The targets or the decoded answers, with numbers in place of the classes' names."""
+        labels = getattr(self, what)
+        is_soft = self.task == "multiclass" and labels.shape == self.outputs.shape
+        if self.classes is None or self.task == "multilabel" or is_soft:
+            return labels
+        known = np.array(self.classes)
+        if is_text(known) and not is_text(labels):
+            return labels
+        order = np.argsort(known)
+        numbers = order[np.searchsorted(known[order], labels).clip(max=len(known) - 1)]
+        if (unknown := known[numbers] != labels).any():
+            raise DataError(
+                f"The {what} have the label {labels[unknown][0].item()!r} at row {np.argwhere(unknown)[0, 0]}, but "
+                f"the classes are {some(self.classes)}. Correct the label, or pass all the classes as classes=."
+            )
+        return numbers
+
+    def require(self, method: str, *, of: Sequence[Task] = get_args(Task), needs: Sequence[str] = ("targets",)) -> None:
+        if self.task not in of:
+            fix = "plot_predicted, plot_residuals and score('r2')" if self.task == "regression" else "report and score"
+            raise DataError(
+                f"{method} is for {' or '.join(of)} tasks, but these are {self.task} predictions, for which there are "
+                f"{fix}. If the task was misread, as under a loss of your own, name it: "
+                f"fk.Predictions(p.outputs, targets=p.targets, task={of[0]!r})."
+            )
+        for name in needs:
+            if getattr(self, name) is None:
+                source = "get_preds(..., with_x=True)" if name == "x" else "get_preds on data that has targets"
+                raise DataError(f"{method} needs {name}, and there are none. Use {source}, or .with_{name}({name}).")
+        if not len(self.outputs):
+            raise DataError(f"{method} needs at least one row, and this selection has none.")
+
+
+def for_each_row(name: str, values: Any, count: int) -> np.ndarray:
+    array = as_array(name, values, allow_text=name in ("targets", "decoded"))
+    if len(array) != count or (name in ("losses", "weights", "indices") and array.size != count):
+        raise ShapeError(f"{name} has shape {array.shape}, but it needs one entry for each of the {count} rows.")
+    return array.reshape(count) if name in ("losses", "weights", "indices") else array
+
+
+def _is_distribution(values: np.ndarray) -> bool:
+    return bool((values >= 0).all() and (abs(values.sum(-1, dtype=float) - 1) < 0.01).all())
+
+
+def guess_task(outputs: np.ndarray, targets: np.ndarray | None) -> Task:
+    is_wide = outputs.ndim > 1 and outputs.shape[-1] > 1
+    if targets is None or not same_but_for_trailing_ones(outputs.shape, targets.shape):
+        return "multiclass" if is_wide else "regression"
+    if is_wide and not is_text(targets) and _is_distribution(targets):
+        return "multiclass"
+    return tasks.yes_or_no_task(outputs.shape) if is_text(targets) or np.isin(targets, (0, 1)).all() else "regression"
+
+
+def _are_probabilities(task: Task, values: np.ndarray) -> bool:
+    return _is_distribution(values) if task == "multiclass" else bool(((values >= 0) & (values <= 1)).all())
+
+
+def from_arrays(given: dict[str, Any], task: str | None, classes: Any) -> Answers:
+    """`given` has an array or None for each of `ARRAYS`."""
+    main = "preds" if given["outputs"] is None else "outputs"
+    if given[main] is None:
+        raise TypeError("Predictions needs outputs (logits or values), or preds (probabilities).")
+    outputs = as_array(main, given[main])
+    arrays: dict[str, Any] = {
+        k: for_each_row(k, value, len(outputs)) for k, value in given.items() if value is not None
+    }
+    read: Any = known_name("task", task, get_args(Task)) if task else guess_task(outputs, arrays.get("targets"))
+    read = tasks.yes_or_no_task(outputs.shape) if read in ("binary", "multilabel") else read
+    if read == "multiclass" and (outputs.ndim < 2 or outputs.shape[-1] < 2):
+        raise ShapeError(f'{main} has shape {outputs.shape}, but "multiclass" needs a column per class. Use "binary".')
+    if "preds" not in arrays and read != "regression" and _are_probabilities(read, outputs):
+        arrays["preds"] = outputs
+    from_logits = "preds" not in arrays or read == "regression"
+    preds = arrays["preds"] if "preds" in arrays else tasks.probabilities(read, outputs)
+    if preds.shape != outputs.shape or not (from_logits or _are_probabilities(read, preds)):
+        raise DataError(f"preds must be probabilities of shape {outputs.shape}. Pass logits as outputs instead.")
+    if "weights" in arrays and (found := find_first(arrays["weights"], lambda w: ~(np.isfinite(w) & (w >= 0)))):
+        raise DataError(f"weights has {found[0]} at {found[1]}, but a weight must be finite and at least 0.")
+    answers = Answers(
+        **{"indices": np.arange(len(outputs)), "decoded": outputs, **arrays, "outputs": outputs, "preds": preds},
+        task=read,
+        from_logits=from_logits,
+        is_guess=task is None,
+    )
+    if "decoded" not in arrays:
+        like = arrays["targets"].shape if "targets" in arrays else None
+        answers = replace(answers, decoded=tasks.decode(read, answers.logits(), None, like))
+    return checked(answers if classes is None else named(answers, classes, are_numbers=False))
+
+
+def named(answers: Answers, classes: Any, *, are_numbers: bool = True) -> Answers:
+    """Name the classes. Unless the targets `are_numbers`, they may be these names already."""
+    answers.require("classes", of=("multiclass", "binary", "multilabel"), needs=())
+    names = as_array("classes", classes, allow_text=True)
+    if names.shape != (len(answers.names),) or len(set(names.tolist())) < len(names):
+        raise DataError(f"classes is {some(names.tolist())}, but {len(answers.names)} different names are needed.")
+    renamed = {}
+    for what in ("decoded", "targets") if answers.task != "multilabel" else ():
+        labels = getattr(answers, what)
+        if labels is None or (answers.task == "multiclass" and labels.shape == answers.outputs.shape):
+            continue
+        numbers = answers.encoded(what)
+        is_named = is_text(numbers) or (what == "targets" and not are_numbers and not is_text(names))
+        if not is_named and np.isin(numbers, np.arange(len(names))).all():
+            renamed[what] = names[numbers.astype(int)]
+    return replace(answers, classes=tuple(names.tolist()), **renamed)
+
+
+def checked(answers: Answers) -> Answers:
+    """Refuse targets and decoded answers that the outputs cannot mean. Text labels name the classes if none did."""
+    outputs, task = answers.outputs.shape, answers.task
+    labels = {what: array for what in ("targets", "decoded") if (array := getattr(answers, what)) is not None}
+    if answers.classes is None and (texts := [array.ravel() for array in labels.values() if is_text(array)]):
+        answers = named(answers, np.unique(np.concatenate(texts)))
+    for what, array in labels.items():
+        expected = outputs[:-1] if task == "multiclass" and array.shape != outputs else outputs
+        if not same_but_for_trailing_ones(expected, array.shape):
+            raise ShapeError(f"{task} outputs of shape {outputs} need {what} of shape {expected}, not {array.shape}.")
+        if is_text(array) and not (answers.classes and isinstance(answers.classes[0], str)):
+            raise DataError(f"The {what} are text, but the classes are numbers. Label both the same way.")
+        check_labels(what, answers.encoded(what), task, outputs, None)
+    return answers

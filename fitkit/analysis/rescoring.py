@@ -1,0 +1,54 @@
+"""Any metric, from outputs that are on the host already."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fitkit.analysis.answers import Answers
+from fitkit.analysis.cases import whole_set
+from fitkit.errors import warn
+from fitkit.metrics.base import Batch, Metric, as_score, float32_remainder
+from fitkit.metrics.names import resolve_metric
+from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
+
+_VALUES_PER_BLOCK = 1 << 20
+
+
+def score(answers: Answers, chosen: Any) -> Any:
+    if isinstance(chosen, str) and chosen == "loss":
+        answers.require("score('loss')", needs=("losses",))
+        return float(np.average(np.asarray(answers.losses, float), weights=answers.weights))
+    metric = resolve_metric(chosen)
+    answers.require(f"The metric {metric.name!r}", of=metric._tasks)
+    rows = whole_set(answers)
+    with np.errstate(all="ignore"):
+        if metric._needs_classes and np.isnan(answers.preds).any():
+            value: Any = math.nan
+        elif isinstance(metric, WholeSetMetric):
+            metric.measure(Batch(rows.outputs, rows.encoded, rows.task, rows.weights))  # type: ignore[arg-type]
+            value = as_score(metric.score(rows))
+        else:
+            value = as_score(metric.compute(_totals(metric, rows, answers)))
+    if value != value:
+        warn(f"The score {metric.name!r} is undefined for these rows, so it is NaN. Does each class occur?")
+    return value
+
+
+def _totals(metric: Metric, rows: WholeSet, answers: Answers) -> Any:
+    @jax.jit
+    def measure(outputs: Any, targets: Any, *rest: Any) -> dict[str, Any]:
+        sums = metric.measure(Batch(outputs, targets, rows.task, *rest))
+        return {key: jnp.asarray(value, float)[None] for key, value in sums.items()}
+
+    weights = None if rows.weights is None else rows.weights.astype(float)
+    remainder = float32_remainder(rows.encoded) if metric._needs_exact_targets else None
+    predicted = None if rows.task == "regression" else answers.encoded("decoded")
+    arrays, totals = (rows.outputs, rows.encoded, weights, remainder, predicted), None
+    size = max(2, _VALUES_PER_BLOCK * len(rows.outputs) // rows.outputs.size)
+    for start in range(0, len(rows.outputs), size):
+        sums = measure(*(None if array is None else array[start : start + size] for array in arrays))
+        totals = metric.merge(totals, {key: np.asarray(value, float) for key, value in sums.items()})
+    return totals

@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
 BIN := $(VENV)/bin
 
-.PHONY: demo notebooks test test-slow kill-trials lint bench bench-overhead bench-rules
+.PHONY: demo notebooks test test-slow kill-trials lint bench bench-overhead bench-dashboard bench-rules
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,9 @@ lint: $(VENV)/.lint
 bench-overhead: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.overhead
 
+bench-dashboard: $(VENV)/.dashboard
+	$(BIN)/python -m benchmarks.displays
+
 bench-rules: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.rules
 
@@ -50,7 +53,7 @@ $(VENV)-keras/ready: benchmarks/requirements-keras.txt $(VENV)/.demo
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-EXTRAS_test := test,export,mlflow,pandas,plot,tensorboard
+EXTRAS_test := test,dashboard,export,mlflow,pandas,plot,tensorboard
 EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 
 # A stamp for each extra, so that a target installs only what it needs, once.

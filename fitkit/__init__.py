@@ -1,55 +1,23 @@
-"""The fit() that JAX lacks. The names here, and in `fitkit.metrics`, are the public API."""
+"""The fit() that JAX lacks. `api.py` lists the public names.
 
-from fitkit import metrics
-from fitkit.analysis.predictions import Predictions
-from fitkit.callbacks.base import Callback
-from fitkit.callbacks.checkpoint import Checkpoint
-from fitkit.callbacks.early_stopping import EarlyStopping
-from fitkit.callbacks.trackers import MLflow, TensorBoard
-from fitkit.config import Config
-from fitkit.data.dataset import Dataset
-from fitkit.errors import (
-    CheckpointError,
-    DataError,
-    FitWarning,
-    MetricError,
-    NonFiniteLossError,
-    ShapeError,
-    SyncError,
-    TrainingError,
-)
-from fitkit.history import History
-from fitkit.interrupt import Interrupter
-from fitkit.model import CompiledModel, compile
-from fitkit.results import FitResult, Scores, TrainerState
-from fitkit.trainer import Trainer
-from fitkit.version import __version__
+They are imported on first use, so that the `fitkit` command and the dashboard's process start without JAX.
+"""
 
-__all__ = [
-    "Callback",
-    "Checkpoint",
-    "CheckpointError",
-    "CompiledModel",
-    "Config",
-    "DataError",
-    "Dataset",
-    "EarlyStopping",
-    "FitResult",
-    "FitWarning",
-    "History",
-    "Interrupter",
-    "MLflow",
-    "MetricError",
-    "NonFiniteLossError",
-    "Predictions",
-    "Scores",
-    "ShapeError",
-    "SyncError",
-    "TensorBoard",
-    "Trainer",
-    "TrainerState",
-    "TrainingError",
-    "__version__",
-    "compile",
-    "metrics",
-]
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fitkit.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name.isidentifier() and importlib.util.find_spec(f"fitkit.{name}"):
+            return importlib.import_module(f"fitkit.{name}")
+        api = importlib.import_module("fitkit.api")
+        globals().update({public: getattr(api, public) for public in (*api.__all__, "__all__")})
+        if name not in globals():
+            raise AttributeError(f"module 'fitkit' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -2,29 +2,40 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fitkit import jsontext
 
 FILE_NAME = "events.jsonl"
+LOCK_NAME = ".fitkit.lock"
 VERSION = 1
 
 
-def read_events(directory: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+def log_in(directory: str | os.PathLike[str]) -> Path:
     path = Path(directory).expanduser() / FILE_NAME
     if not path.is_file():
-        raise FileNotFoundError(f"{directory} holds no run: there is no {FILE_NAME}. Pass a Trainer's directory.")
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.endswith(b"\n"):
-                return
-            try:
-                if number == 1:
-                    jsontext.load("events", VERSION, line.decode())
-                    continue
-                event = json.loads(line)
-            except ValueError as error:
-                raise ValueError(f"Line {number} of {path} cannot be read: {error}") from error
-            yield event
+        found = f"holds no run: there is no {FILE_NAME}" if path.parent.exists() else "does not exist"
+        raise FileNotFoundError(f"{directory} {found}. Pass a Trainer's directory.")
+    return path
+
+
+def parse(lines: Iterable[tuple[int, bytes]], path: Path) -> Iterator[dict[str, Any]]:
+    """The lines are numbered from 1."""
+    for number, line in lines:
+        if not line.endswith(b"\n"):
+            return
+        try:
+            if number == 1:
+                jsontext.load("events", VERSION, line.decode())
+                continue
+            event = json.loads(line)
+        except ValueError as error:
+            raise ValueError(f"Line {number} of {path} cannot be read as part of a fitkit run: {error}") from error
+        yield event
+
+
+def read_events(directory: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    with (path := log_in(directory)).open("rb") as lines:
+        yield from parse(enumerate(lines, 1), path)

@@ -11,7 +11,7 @@ from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.arguments import flag, known_name, whole_number
 from fitkit.callbacks.base import Callback, checked_callbacks
-from fitkit.callbacks.progress import displays
+from fitkit.callbacks.displays import displays, with_displays
 from fitkit.config import Config
 from fitkit.data.dataset import Dataset, as_dataset, as_inputs
 from fitkit.engine import inference
@@ -87,7 +87,7 @@ class CompiledModel:
         progress: Any = False,
     ) -> Evaluation:
         """Score each named set, in order. All are checked before the first is scored."""
-        sets, listeners = named_sets(named), [*displays(progress), *checked_callbacks(callbacks)]
+        sets, listeners = named_sets(named), with_displays(displays(progress), checked_callbacks(callbacks))
         recipe = self._recipe.with_names_of(next(iter(sets.values())))
         evaluators = [Evaluator(recipe, name, data, _batch_size(batch_size)) for name, data in sets.items()]
         return assess(evaluators, Run(self.module, recipe.description), listeners)

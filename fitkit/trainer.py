@@ -14,8 +14,8 @@ from fitkit.analysis.predictions import Predictions
 from fitkit.arguments import flag, seed_number, whole_number
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
+from fitkit.callbacks.displays import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping
-from fitkit.callbacks.progress import displays
 from fitkit.callbacks.recorder import Recorder
 from fitkit.data.batching import Batching
 from fitkit.data.dataset import Dataset, as_dataset, as_inputs
@@ -47,7 +47,7 @@ class Trainer:
 
     Each epoch sees every row once, in an order that depends on `(seed, epoch)` alone. `steps_per_call` fixes
     how many steps the device runs between reports; it changes no bit of the result. `progress` is True,
-    False or a callback that takes over the display. `label` names the run in displays and logs.
+    False, "dashboard" or a callback that takes over the display. `label` names the run in displays and logs.
 
     Nothing is written without `directory`. With it the run is logged and checkpointed, and if it holds a run
     already, `if_exists` is "error", "overwrite" or "resume".
@@ -72,7 +72,7 @@ class Trainer:
         drop_last: bool = False,
         seed: int = 0,
         callbacks: Iterable[Callback] = (),
-        progress: bool | Callback = True,
+        progress: bool | str | Callback = True,
         directory: str | os.PathLike[str] | None = None,
         if_exists: str = "error",
         steps_per_call: int | None = None,
@@ -291,10 +291,11 @@ class Trainer:
             return assess(evaluators, Run(recipe.module, recipe.description), [])
         logging: Any = self._session.evaluating(self._settings(recipe)) if self._session else nullcontext([])
         with self._running() as run, logging as logs:
-            return assess(evaluators, run, [*self._displays, *self._callbacks, *logs], last_fit)
+            return assess(evaluators, run, with_displays(self._displays, [*self._callbacks, *logs]), last_fit)
 
     def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback]) -> FitResult:
-        listeners = [Recorder(self._state), *self._displays, *self._callbacks, *checked_callbacks(callbacks)]
+        own = [*self._callbacks, *checked_callbacks(callbacks)]
+        listeners = [Recorder(self._state), *with_displays(self._displays, own)]
         if self._session is None and any(isinstance(listener, Checkpoint) for listener in listeners):
             raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
         if not self._busy.acquire(blocking=False):

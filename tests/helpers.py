@@ -92,11 +92,11 @@ def hook(every_steps=None, **hooks):
     return type("Hook", (fk.Callback,), {"every_steps": every_steps, **methods})()
 
 
-def python(script, *arguments, **options):
+def python(script, *arguments, prefix=(), **options):
     """Start a script in a real process that can import these helpers."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment, **options}
-    return subprocess.Popen([sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)], **options)
+    return subprocess.Popen([*prefix, sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)], **options)
 
 
 def output_of(script, *arguments, **options):

@@ -21,6 +21,9 @@ PLAIN = {
     "pace",
     "thinning",
     "ticks",
+    "dashboard",
+    "cli",
+    "__main__",
     "results",
     "config",
     "tasks",
@@ -34,7 +37,7 @@ PLAIN = {
     "eventlog",
     "extras",
 }
-FACADES = {"trainer", "model", "session", "__init__"}
+FACADES = {"trainer", "model", "session", "api", "__init__"}
 
 
 def imports(path):
@@ -66,14 +69,16 @@ def test_importing_starts_no_back_end_and_changes_no_setting():
     script = """
         import sys, jax, optax, flax.nnx
         before, loaded = dict(jax.config.values), set(sys.modules)
-        import fitkit
+        from fitkit import *
         assert jax.config.values == before
         jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has started.
         print(jax.device_count(), *sorted({name.split(".")[0] for name in set(sys.modules) - loaded}))
     """
     count, *loaded = output_of(script).split()
     assert count == "3"
-    assert not {"pandas", "matplotlib", "sklearn", "orbax", "mlflow", "tensorboardX", "safetensors"} & set(loaded)
+    assert not {"pandas", "matplotlib", "sklearn", "orbax", "mlflow", "tensorboardX", "safetensors", "textual"} & set(
+        loaded
+    )
 
 
 def examples(path):

@@ -1,12 +1,11 @@
 """Progress on standard output: a live bar in a terminal, and a line per epoch or set everywhere."""
 
 import time
-from typing import Any
 
 from tqdm import tqdm
 
 from fitkit.callbacks.bar import Bar, columns
-from fitkit.callbacks.base import Callback, checked_callback
+from fitkit.callbacks.base import Callback
 from fitkit.callbacks.notebook import NotebookProgress, in_notebook
 from fitkit.events import Run, Steps
 from fitkit.pace import Pace, clock_time, share_done
@@ -87,9 +86,5 @@ class Progress(Callback):
         print(text, flush=True)
 
 
-def displays(progress: Any) -> list[Callback]:
-    if isinstance(progress, Callback):
-        return [checked_callback(progress)]
-    if not isinstance(progress, bool):
-        raise ValueError(f"progress is {progress!r}, but it must be True, False or an fk.Callback.")
-    return [NotebookProgress() if in_notebook() else Progress()] if progress else []
+def plain_display() -> Callback:
+    return NotebookProgress() if in_notebook() else Progress()

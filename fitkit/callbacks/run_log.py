@@ -3,12 +3,10 @@
 import contextlib
 import csv
 import io
-import json
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,10 @@ import numpy as np
 
 from fitkit import eventlog, jsontext
 from fitkit.callbacks.application_log import ApplicationLog
-from fitkit.callbacks.base import Callback
+from fitkit.callbacks.event_source import EventSource, failure_of
 from fitkit.errors import warn
 from fitkit.events import Run, Steps
-from fitkit.history import History, score_to_json
+from fitkit.history import History
 from fitkit.results import Evaluation, FitResult, Scores
 from fitkit.scoring import TRAIN, shown
 from fitkit.storage.directory import APPLICATION_LOG, EPOCHS
@@ -27,10 +25,6 @@ from fitkit.storage.files import replacing
 from fitkit.text import printable
 
 _SECONDS_BETWEEN_PROGRESS_EVENTS = 1.0
-
-
-def _tagged(scores: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: score_to_json(value) for name, value in scores.items()}
 
 
 def _numbers(values: np.ndarray) -> list[str]:
@@ -47,7 +41,7 @@ def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-class RunLog(Callback):
+class RunLog(EventSource):
     """Each step has its own line, so the log does not depend on how the clock grouped steps into calls."""
 
     def __init__(self, directory: Path, history: History) -> None:
@@ -65,16 +59,11 @@ class RunLog(Callback):
                 self._begin(run)
             self._files = self._files.pop_all()
 
-    def on_evaluate_begin(self, run: Run) -> None:
-        self.on_fit_begin(run)
-
     def _begin(self, run: Run) -> None:
         if self._events.tell() == 0:
             self._append(jsontext.dump("events", eventlog.VERSION, {}) + "\n")
-        span = {"first_epoch": run.first_epoch, "epochs": run.epochs} if run.epochs else {"epoch": run.epoch}
-        splits = {name: asdict(split) for name, split in run.splits.items()}
+        self._write_begin(run)
         kind = "fit" if run.epochs else "evaluation"
-        self._write("begin", kind=kind, label=run.label, model=run.model, **span, step=run.step, splits=splits)
         self._log.info(printable(f"{kind} of {run.model} begins" + (f": {run.label}" if run.label else "")))
 
     def get_state(self) -> dict[str, int]:
@@ -93,9 +82,6 @@ class RunLog(Callback):
         self._write_table()
         self._log.info(f"resumed after step {self._resumed_at}")
 
-    def on_split_begin(self, run: Run, split: str) -> None:
-        self._write("split_begin", split=split, epoch=run.epoch)
-
     def on_steps(self, run: Run, steps: Steps) -> None:
         if run.epochs and steps.split == TRAIN:
             numbered = enumerate(zip(_numbers(steps.loss), _numbers(steps.lr), strict=True), steps.first)
@@ -104,15 +90,10 @@ class RunLog(Callback):
             )
         if (now := time.monotonic()) - self._progress_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
             self._progress_at = now
-            self._write(
-                "progress", split=steps.split, done=steps.done, scores=_tagged(steps.scores), **asdict(steps.usage)
-            )
-
-    def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        self._write("split_end", split=split, epoch=run.epoch, scores=_tagged(scores))
+            self._write_progress(run, steps)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
-        self._write("epoch_end", epoch=run.epoch, step=run.step, scores=_tagged(scores))
+        super().on_epoch_end(run, scores)
         self._log.info("  ".join([f"epoch {run.epoch}", *shown(scores, run.scores)]))
         if self._columns != list(self._history):
             self._write_table()
@@ -122,18 +103,13 @@ class RunLog(Callback):
 
     def on_fit_end(self, run: Run, result: FitResult | Evaluation) -> None:
         with self._files:
-            summary, error = result.summary(), result.error
-            failure = None if error is None else f"{type(error).__name__}: {error}"
-            outcome = {"stop_reason": result.stop_reason, "error": failure, "best_epoch": run.best_epoch}
-            self._write("end", step=run.step, **outcome, summary=summary)
+            summary, failure = result.summary(), failure_of(result)
+            self._write_end(run, result)
             if result.stop_reason is not None:
                 self._log.info(f"stopped: {printable(result.stop_reason)}")
             if failure is not None:
                 self._log.info(f"failed: {printable(failure)}")
             self._log.info(f"summary\n{summary}")
-
-    def on_evaluate_end(self, run: Run, result: Evaluation) -> None:
-        self.on_fit_end(run, result)
 
     def _write_table(self) -> None:
         """Write all of it, since a new metric changes the header."""
@@ -141,11 +117,6 @@ class RunLog(Callback):
         rows = zip(self._history.epochs, *self._history.values(), strict=True)
         with replacing(self._directory / EPOCHS) as draft:
             draft.write_bytes(_csv_lines([["epoch", *self._columns], *rows]))
-
-    def _write(self, event: str, **fields: Any) -> None:
-        self._append(
-            json.dumps({"event": event, **fields, "time": round(time.time(), 3)}, separators=(",", ":")) + "\n"
-        )
 
     def _append(self, lines: str) -> None:
         self._events.write(lines.encode())

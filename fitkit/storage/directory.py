@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +20,6 @@ from fitkit.version import __version__
 
 SETTINGS, EPOCHS, APPLICATION_LOG, CHECKPOINTS = "run.json", "epochs.csv", "fitkit.log", "checkpoints"
 _LOGS = (eventlog.FILE_NAME, EPOCHS, APPLICATION_LOG)
-_LOCK = ".fitkit.lock"
 _VERSION = 1
 
 
@@ -84,12 +84,16 @@ class RunDirectory:
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = os.open(self.path / eventlog.LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise type(error)(f"The directory {self.path} cannot be written ({error}). Choose another.") from error
         try:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:  # `fitkit watch` holds it for an instant, to see whether a run is alive.
+                    time.sleep(0.3)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise BlockingIOError(
                     f"Another fit is writing to {self.path} just now. Wait for it, or choose another directory."

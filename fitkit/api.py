@@ -1,0 +1,57 @@
+"""The public API: these names, and those in `fitkit.metrics`."""
+
+from fitkit import metrics
+from fitkit.analysis.predictions import Predictions
+from fitkit.callbacks.base import Callback
+from fitkit.callbacks.checkpoint import Checkpoint
+from fitkit.callbacks.dashboard import Dashboard
+from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.trackers import MLflow, TensorBoard
+from fitkit.config import Config
+from fitkit.data.dataset import Dataset
+from fitkit.errors import (
+    CheckpointError,
+    DataError,
+    FitWarning,
+    MetricError,
+    NonFiniteLossError,
+    ShapeError,
+    SyncError,
+    TrainingError,
+)
+from fitkit.history import History
+from fitkit.interrupt import Interrupter
+from fitkit.model import CompiledModel, compile
+from fitkit.results import FitResult, Scores, TrainerState
+from fitkit.trainer import Trainer
+from fitkit.version import __version__
+
+__all__ = [
+    "Callback",
+    "Checkpoint",
+    "CheckpointError",
+    "CompiledModel",
+    "Config",
+    "Dashboard",
+    "DataError",
+    "Dataset",
+    "EarlyStopping",
+    "FitResult",
+    "FitWarning",
+    "History",
+    "Interrupter",
+    "MLflow",
+    "MetricError",
+    "NonFiniteLossError",
+    "Predictions",
+    "Scores",
+    "ShapeError",
+    "SyncError",
+    "TensorBoard",
+    "Trainer",
+    "TrainerState",
+    "TrainingError",
+    "__version__",
+    "compile",
+    "metrics",
+]

@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
 BIN := $(VENV)/bin
 
-.PHONY: demo notebooks test test-slow kill-trials lint bench bench-overhead bench-dashboard bench-rules
+.PHONY: demo notebooks test test-slow kill-trials lint bench bench-overhead bench-dashboard bench-rules bench-streams
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -15,6 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 
 test-slow: $(VENV)/.test-slow
+	$(BIN)/python -m pip install -q "$$(grep ^torch benchmarks/requirements-torch.txt)"
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
 kill-trials: $(VENV)/.test
@@ -38,6 +39,9 @@ bench-rules: $(VENV)/.demo
 bench: $(VENV)/.demo $(VENV)-keras/ready .venv-torch/ready
 	$(BIN)/python -m benchmarks.compare --keras-python $(VENV)-keras/bin/python \
 		--torch-python .venv-torch/bin/python $(ARGS)
+
+bench-streams: $(VENV)-keras/ready
+	$(BIN)/python -m benchmarks.streams $(VENV)-keras/bin/python
 
 # The peers live apart from the product. Keras gets the product's own version of JAX.
 $(VENV)-keras/ready: benchmarks/requirements-keras.txt $(VENV)/.demo

@@ -1,6 +1,6 @@
-"""The public API: these names, and those in `fitkit.metrics`."""
+"""The public API: these names, and those in `fitkit.losses`, `fitkit.metrics` and `fitkit.sklearn`."""
 
-from fitkit import metrics
+from fitkit import losses, metrics
 from fitkit.analysis.predictions import Predictions
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.checkpoint import Checkpoint
@@ -9,6 +9,7 @@ from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.trackers import MLflow, TensorBoard
 from fitkit.config import Config
 from fitkit.data.dataset import Dataset
+from fitkit.data.stream import Stream
 from fitkit.errors import (
     CheckpointError,
     DataError,
@@ -46,6 +47,7 @@ __all__ = [
     "Predictions",
     "Scores",
     "ShapeError",
+    "Stream",
     "SyncError",
     "TensorBoard",
     "Trainer",
@@ -53,5 +55,6 @@ __all__ = [
     "TrainingError",
     "__version__",
     "compile",
+    "losses",
     "metrics",
 ]

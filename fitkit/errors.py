@@ -14,6 +14,10 @@ class ShapeError(DataError):
     """Inputs do not fit the model, or its outputs do not fit the targets."""
 
 
+class NoTargets(DataError):
+    """The loss needs targets, and the data has none."""
+
+
 class TrainingError(RuntimeError):
     """A run failed after it had begun."""
 

@@ -17,10 +17,10 @@ from fitkit.usage import Usage
 
 @dataclass(frozen=True)
 class SplitInfo:
-    """The size of one pass over a split, and the scores that it gives."""
+    """The size of one pass over a split, and the scores that it gives. A stream may not tell its size."""
 
-    rows: int
-    steps: int
+    rows: int | None
+    steps: int | None
     scores: Mapping[str, ScoreInfo]
 
 

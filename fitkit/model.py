@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from flax import nnx
+from flax import linen, nnx
 
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
@@ -13,18 +13,20 @@ from fitkit.arguments import flag, known_name, whole_number
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.displays import displays, with_displays
 from fitkit.config import Config
-from fitkit.data.dataset import Dataset, as_dataset, as_inputs
+from fitkit.data.dataset import Dataset
+from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.engine import inference
 from fitkit.engine.assessment import assess, named_sets
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.exporting import export
+from fitkit.engine.heads import resolve_heads, with_metrics
+from fitkit.engine.linen import LinenModule
 from fitkit.engine.overview import overview
 from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
+from fitkit.engine.split import initialize
 from fitkit.events import Run
-from fitkit.losses import resolve_loss
 from fitkit.markup import card, facts
-from fitkit.metrics.names import resolve_metric
 from fitkit.optimizers import DEFAULT_LR, resolve_optimizer
 from fitkit.results import Evaluation, Scores
 from fitkit.scoring import TEST
@@ -44,15 +46,37 @@ class CompiledModel:
 
     @property
     def module(self) -> Any:
-        """The module that was passed, not a copy."""
+        """The module that was passed, not a copy. A Linen module is wrapped in an NNX one that holds its variables."""
         return self._recipe.module
 
     @property
+    def variables(self) -> dict[str, Any]:
+        """A Linen module's variables, as its `apply` takes them. They can be set too."""
+        return self._linen().get_variables()
+
+    @variables.setter
+    def variables(self, variables: Any) -> None:
+        self._linen().set_variables(variables)
+
+    def _linen(self) -> LinenModule:
+        if not isinstance(self.module, LinenModule):
+            raise AttributeError("Only a Linen module has variables apart from it. Use nnx.state(model.module).")
+        return self.module
+
+    def _example(self, x: Any) -> Any:
+        inputs = self._recipe.inputs("inputs", inference.first_piece(_inputs(x)))
+        initialize(self._recipe, inputs)
+        return inputs
+
+    @property
     def config(self) -> Config:
-        loss, optimizer = self._recipe.loss, self._recipe.optimizer
+        optimizer, heads = self._recipe.optimizer, [head for head in self._recipe.heads if head.loss]
+        losses = (
+            f"{head.loss}" if head.key is None else f"{head.key}: {head.weight:g} * {head.loss}" for head in heads
+        )
         metrics = tuple(metric.name for metric in self._recipe.metrics)
         return Config(
-            loss.name,
+            ", ".join(losses),
             optimizer.name,
             metrics,
             optimizer.lr,
@@ -61,21 +85,21 @@ class CompiledModel:
             rewrite_ops=self._recipe.rewrite_ops,
         )
 
-    def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
-        """Return the module's raw outputs for an array or a `Dataset`, as NumPy."""
-        return inference.predict(self._recipe, _inputs(x), _batch_size(batch_size))
+    def predict(self, x: Any, *, batch_size: int | None = None, method: Any = None) -> Any:
+        """Return the raw outputs of the module, or of its `method`, for inputs, a `Dataset` or a `Stream`, as NumPy."""
+        return inference.predict(self._recipe, _inputs(x), _batch_size(batch_size), method)
 
     def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None) -> Predictions:
         """Return outputs, probabilities, labels and losses for each row. Targets are optional."""
-        data = as_inputs("data", data)
-        recipe = self._recipe.with_names_of(data)
-        return inference.get_preds(recipe, "", data, _batch_size(batch_size), flag("with_x", with_x))
+        return inference.get_preds(
+            self._recipe, "", as_inputs("data", data), _batch_size(batch_size), flag("with_x", with_x)
+        )
 
     def evaluate(
         self, data: Any, *, batch_size: int | None = None, callbacks: Iterable[Callback] = (), progress: Any = False
     ) -> Scores:
         """Return the loss and the metrics of the whole set."""
-        named = {TEST: as_dataset("data", data)}
+        named = {TEST: as_data("data", data)}
         return self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress)._only()
 
     def evaluate_all(
@@ -88,8 +112,10 @@ class CompiledModel:
     ) -> Evaluation:
         """Score each named set, in order. All are checked before the first is scored."""
         sets, listeners = named_sets(named), with_displays(displays(progress), checked_callbacks(callbacks))
-        recipe = self._recipe.with_names_of(next(iter(sets.values())))
-        evaluators = [Evaluator(recipe, name, data, _batch_size(batch_size)) for name, data in sets.items()]
+        recipe, evaluators = self._recipe, []
+        for name, data in sets.items():
+            evaluators.append(Evaluator(recipe, name, data, _batch_size(batch_size)))
+            recipe = evaluators[-1].split.recipe  # The first set names the classes, if no fit has.
         return assess(evaluators, Run(self.module, recipe.description), listeners)
 
     def permutation_importance(
@@ -103,15 +129,16 @@ class CompiledModel:
         batch_size: int | None = None,
     ) -> Importance:
         """How much `metric` worsens when each feature or channel, along `axis`, is shuffled among the rows."""
-        data = as_dataset("data", data)
-        recipe = self._recipe.with_names_of(data)
-        return permutation_importance(recipe, data, _batch_size(batch_size), metric, repeats, seed, axis)
+        data = as_data("data", data)
+        return permutation_importance(self._recipe, data, _batch_size(batch_size), metric, repeats, seed, axis)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, statistics, random keys, and class and column names to one safetensors file.
 
         It replaces, in one move, a model that fitkit saved, and nothing else. A folder gets "model.safetensors".
         """
+        if isinstance(self.module, LinenModule):
+            self.module.get_variables()  # Refuses one that has none yet.
         stored = StoredModel(weights.named_leaves(self.module), self._recipe.classes, self._recipe.columns)
         save_model(as_path("path", path), stored, self.config.to_json())
 
@@ -125,6 +152,8 @@ class CompiledModel:
         """
         path, which = as_path("path", path), which and known_name("value of which", which, ("last", "best"))
         stored = load_model(path, which)
+        if isinstance(self.module, LinenModule) and self.module.collections is None:
+            self.module.adopt(stored.weights)
         report = weights.restore(self.module, stored.weights, path, strict=flag("strict", strict))
         if not report.skipped:  # A new head has classes of its own.
             classes, columns = stored.classes or self._recipe.classes, stored.columns or self._recipe.columns
@@ -133,29 +162,34 @@ class CompiledModel:
 
     def export(self, path: str | os.PathLike[str], x: Any) -> None:
         """Write `predict` as a `jax.export` function for any number of rows like `x`'s. Needs the `export` extra."""
-        export(self._recipe, as_path("path", path), self._recipe.inputs("inputs", _inputs(x)))
+        export(self._recipe, as_path("path", path), self._example(x))
 
     def summary(self, x: Any) -> str:
         """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""
-        return overview(self._recipe, self._recipe.inputs("inputs", _inputs(x)))
+        return overview(self._recipe, self._example(x))
 
     def __repr__(self) -> str:
         config = self.config
-        return f"CompiledModel({type(self.module).__name__}, loss={config.loss!r}, optimizer={config.optimizer!r})"
+        return f"CompiledModel({self._recipe.module_name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
 
     def _facts(self) -> dict[str, object]:
         config, classes = self.config, self._recipe.classes
         settings = {"rate": config.lr, "weight decay": config.weight_decay, "clipping at": config.grad_clip}
         optimizer = ", ".join([config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)])
         metrics = ", ".join(config.metrics) or None
-        return {"loss": config.loss, "optimizer": optimizer, "metrics": metrics, "classes": classes and some(classes)}
+        return {
+            "loss": config.loss,
+            "optimizer": optimizer,
+            "metrics": metrics,
+            "classes": "; ".join(map(some, classes.values())) or None,
+        }
 
     def _repr_html_(self) -> str:
         return card("CompiledModel", self._recipe.description, facts(self._facts()))
 
 
-def _inputs(x: Any) -> Dataset:
-    return x if isinstance(x, Dataset) else Dataset(x)
+def _inputs(x: Any) -> Data:
+    return x if isinstance(x, Dataset | Stream) else Dataset(x)
 
 
 def _batch_size(value: int | None) -> int:
@@ -163,21 +197,27 @@ def _batch_size(value: int | None) -> int:
 
 
 def compile(
-    module: nnx.Module,
+    module: Any,
     *,
-    loss: str | Callable[..., Any],
+    loss: Any,
     optimizer: Any = "adamw",
     metrics: Any = None,
     lr: float = DEFAULT_LR,
     weight_decay: float | None = None,
     grad_clip: float | None = None,
+    forward: Callable[[Any, Any, bool], Any] | None = None,
+    loss_weights: Any = None,
+    variables: Any = None,
     rewrite_ops: bool = True,
 ) -> CompiledModel:
-    """Join a Flax NNX module to a loss, an optimizer and metrics. XLA compiles later, on first use.
+    """Join a Flax module to a loss, an optimizer and metrics. XLA compiles later, on first use.
 
-    `loss` is a name or a function `(outputs, targets)` that gives a loss per row. `optimizer` is a name, a
+    `loss` is a name, an object from `fk.losses`, a function `(outputs, targets)` that gives a loss per row, or a dict
+    of these by output, weighted by `loss_weights`; `metrics` may then be a dict too. `optimizer` is a name, a
     function of the rate or a ready Optax transformation. `metrics=None` means accuracy under a classification
     loss. `weight_decay=None` means 0.01 for "adamw" and 0 otherwise. `grad_clip` is a global norm.
+    `forward(module, x, train)` overrides how the module is called. A Linen module is initialised from the first
+    data, unless its `variables` are given.
     `rewrite_ops=False` leaves convolutions and pooling on the CPU to XLA, which is often several times slower.
 
     >>> model = compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
@@ -186,18 +226,18 @@ def compile(
     >>> model.config.weight_decay
     0.01
     """
-    if not isinstance(module, nnx.Module) or not callable(module):
+    if isinstance(module, linen.Module):
+        module = LinenModule(module, variables)
+    elif variables is not None:
+        raise TypeError("variables is for a Linen module. An NNX module holds its own; see nnx.update.")
+    if forward is not None and not callable(forward):
+        raise TypeError(f"forward is {forward!r}, but it must be a function of (module, x, train).")
+    if not isinstance(module, nnx.Module) or not (callable(module) or forward):
         found = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
         raise TypeError(
-            f"compile needs an instance of flax.nnx.Module that has __call__, but got {found}. "
+            f"compile needs an instance of flax.nnx.Module or flax.linen.Module that has __call__, but got {found}. "
             "Build one first, as in nnx.Linear(4, 3, rngs=nnx.Rngs(0))."
         )
-    resolved = resolve_loss(loss)
-    if metrics is None:
-        metrics = ["accuracy"] if resolved.classifies else []
-    elif isinstance(metrics, str) or not isinstance(metrics, Iterable):
-        metrics = [metrics]
+    heads = with_metrics(resolve_heads(loss, loss_weights), metrics)
     updates = resolve_optimizer(optimizer, lr, weight_decay, grad_clip)
-    return CompiledModel(
-        Recipe(module, resolved, updates, tuple(map(resolve_metric, metrics)), flag("rewrite_ops", rewrite_ops))
-    )
+    return CompiledModel(Recipe(module, heads, updates, flag("rewrite_ops", rewrite_ops), forward))

@@ -1,5 +1,7 @@
 """How far a run has come, and how long the rest will take."""
 
+import math
+
 from fitkit.events import Run
 from fitkit.scoring import TRAIN
 
@@ -9,11 +11,13 @@ _COST_OF_A_SCORED_ROW = 1 / 3
 
 def share_done(run: Run, split: str, steps: int) -> float:
     """The share of the whole run that is done after so many steps of this pass."""
+    has_rows = all(info.rows for info in run.splits.values())
+    sizes = {name: (info.rows if has_rows else info.steps) or 1 for name, info in run.splits.items()}
     costs = {
-        k: info.rows * (1 if k == TRAIN or not run.epochs else _COST_OF_A_SCORED_ROW) for k, info in run.splits.items()
+        name: size * (_COST_OF_A_SCORED_ROW if run.epochs and name != TRAIN else 1) for name, size in sizes.items()
     }
     before = sum(list(costs.values())[: list(costs).index(split)])
-    of_epoch = (before + costs[split] * steps / run.splits[split].steps) / sum(costs.values())
+    of_epoch = (before + costs[split] * min(1, steps / (run.splits[split].steps or math.inf))) / sum(costs.values())
     return (run.epoch - run.first_epoch + of_epoch) / (run.epochs - run.first_epoch + 1) if run.epochs else of_epoch
 
 

@@ -1,5 +1,6 @@
 """Calling a user's function of (outputs, targets) without letting shapes broadcast by accident."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -24,12 +25,14 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def call_aligned(function: RowFunction, outputs: jax.Array, targets: jax.Array) -> Any:
+def call_aligned(function: RowFunction, outputs: Any, targets: Any) -> Any:
     """Call `function`, adding or dropping trailing axes of 1 only if it cannot take the shapes as they are.
 
     `outputs - targets` on (n, 1) and (n,) silently gives (n, n), while `outputs[:, 0] - targets` needs just
     those shapes. Only a trace of the function tells which kind it is.
     """
+    if not (hasattr(outputs, "shape") and hasattr(targets, "shape")):
+        return _call_on_trees(function, outputs, targets)
     given = (outputs.shape, targets.shape)
     if outputs.shape == targets.shape == without_trailing_ones(outputs.shape):
         return function(outputs, targets)
@@ -61,13 +64,30 @@ def call_aligned(function: RowFunction, outputs: jax.Array, targets: jax.Array) 
     ) from failure
 
 
+def _call_on_trees(function: RowFunction, *trees: Any) -> Any:
+    """Drop all trailing axes of 1 if, and only if, that pairs fewer rows with each other."""
+    squeezed = jax.tree.map(lambda leaf: leaf.reshape(without_trailing_ones(leaf.shape)), trees)
+    if jax.tree.map(jnp.shape, squeezed) != jax.tree.map(jnp.shape, trees):
+        with contextlib.suppress(TypeError, ValueError, IndexError, AssertionError):
+            given, other = (_count_pairings(_trace_rows(function, *arguments)) for arguments in (trees, squeezed))
+            trees = squeezed if other < given else trees
+    return function(*trees)
+
+
+def _trace_rows(function: RowFunction, *arguments: Any) -> Any:
+    specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((_TELLTALE_ROWS, *leaf.shape[1:]), leaf.dtype), arguments)
+    return jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))(*specs).jaxpr
+
+
 def _row_pairings(function: RowFunction, shapes: tuple[Shape, Shape], dtypes: tuple[Any, Any]) -> int:
     """Count the operations that pair every row with every other."""
-    pairs = zip(shapes, dtypes, strict=True)
-    arguments = [jax.ShapeDtypeStruct((_TELLTALE_ROWS, *shape[1:]), dtype) for shape, dtype in pairs]
-    jaxpr = jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))(*arguments).jaxpr
+    jaxpr = _trace_rows(function, *map(jax.ShapeDtypeStruct, shapes, dtypes))
     if not same_but_for_trailing_ones(*shapes) and _subtracts_its_arguments(jaxpr):
         raise TypeError("it subtracts one from the other. If that broadcast is meant, use jnp.broadcast_to.")
+    return _count_pairings(jaxpr)
+
+
+def _count_pairings(jaxpr: Any) -> int:
     results = (result for equation in equations(jaxpr) for result in equation.outvars)
     return sum(shape_of(result).count(_TELLTALE_ROWS) > 1 for result in results)
 

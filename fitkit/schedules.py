@@ -35,9 +35,9 @@ class Constant:
 class FromFunction:
     """An Optax schedule, or any function from the step to the rate."""
 
-    def __init__(self, function: Callable[[Any], Any], total_steps: int) -> None:
+    def __init__(self, function: Callable[[Any], Any], total_steps: int | None) -> None:
         self._rates = vectorize(function)
-        self._first_rates, _ = self.values(np.arange(min(total_steps, _STEPS_CHECKED_AHEAD)))
+        self._first_rates, _ = self.values(np.arange(min(total_steps or 1, _STEPS_CHECKED_AHEAD)))
 
     def describe(self) -> dict[str, Any]:
         rates = self._first_rates
@@ -94,5 +94,14 @@ class OneCycle:
         return {"schedule": "one cycle", "rates": self.rates, "pct_start": self.pct_start, "moms": self.moms}
 
 
-def resolve_schedule(lr: Any, total_steps: int) -> Schedule:
+def known_length(purpose: str, total_steps: int | None) -> int:
+    if total_steps is None:
+        raise ValueError(
+            f"{purpose} must know the number of steps, but the stream's length is unknown. Give it one, as in "
+            "fk.Stream(batches, steps_per_epoch=100), or use fit with a constant rate or an Optax schedule."
+        )
+    return total_steps
+
+
+def resolve_schedule(lr: Any, total_steps: int | None) -> Schedule:
     return FromFunction(lr, total_steps) if callable(lr) else Constant(positive_number("lr", lr))

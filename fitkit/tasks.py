@@ -1,6 +1,7 @@
 """What a model's outputs mean, and how they become probabilities and labels. NumPy only."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,6 +24,23 @@ def yes_or_no_task(output_shape: Shape) -> Task:
     return "multilabel" if len(output_shape) == 2 and output_shape[1] > 1 else "binary"
 
 
+def is_real(targets: Any, ignore_index: int) -> Any:
+    """Compared in 32 bits, since -1 would wrap around in a smaller type."""
+    return targets.astype(np.int32 if targets.dtype.kind in "biu" else np.float32) != ignore_index
+
+
+def real_positions(arrays: Sequence[Any], targets: np.ndarray, ignore_index: int) -> list[Any]:
+    """Each position that is not ignored as a row. The arrays have a value for each row, position or class."""
+    real = is_real(targets, ignore_index).ravel()
+
+    def select(array: np.ndarray) -> np.ndarray:
+        if array.size > len(real):
+            return array.reshape(len(real), -1)[real]
+        return np.repeat(array.ravel(), len(real) // array.size)[real]
+
+    return [None if array is None else select(array) for array in arrays]
+
+
 def probabilities(task: Task, outputs: np.ndarray) -> np.ndarray:
     if task == "regression":
         return outputs
@@ -34,7 +52,7 @@ def probabilities(task: Task, outputs: np.ndarray) -> np.ndarray:
         return odds / odds.sum(-1, keepdims=True)
 
 
-def decode(task: Task, outputs: np.ndarray, classes: tuple[str, ...] | None, like: Shape | None) -> np.ndarray:
+def decode(task: Task, outputs: np.ndarray, classes: tuple[Any, ...] | None, like: Shape | None) -> np.ndarray:
     """The answers in the user's terms; in the shape `like` where only trailing axes of 1 differ."""
     if task == "regression":
         decoded = outputs

@@ -1,5 +1,6 @@
 """A compiled model together with its data."""
 
+import functools
 import math
 import os
 import threading
@@ -18,7 +19,8 @@ from fitkit.callbacks.displays import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.recorder import Recorder
 from fitkit.data.batching import Batching
-from fitkit.data.dataset import Dataset, as_dataset, as_inputs
+from fitkit.data.reading import Reader
+from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.engine import inference
 from fitkit.engine.assessment import assess, named_sets
 from fitkit.engine.evaluation import Evaluator
@@ -26,17 +28,16 @@ from fitkit.engine.learner import Learner, OptimizerState
 from fitkit.engine.loop import Fit, Plan
 from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
+from fitkit.engine.sources import Cutting, source_of
 from fitkit.engine.split import Split
 from fitkit.errors import DataError
 from fitkit.events import Run
 from fitkit.history import History
 from fitkit.interrupt import Interrupter
 from fitkit.markup import card, facts
-from fitkit.metrics.base import Metric
-from fitkit.metrics.names import resolve_metric
 from fitkit.model import CompiledModel
 from fitkit.results import Evaluation, FitResult, Scores, TrainerState
-from fitkit.schedules import Constant, OneCycle, Schedule, resolve_schedule
+from fitkit.schedules import Constant, OneCycle, Schedule, known_length, resolve_schedule
 from fitkit.scoring import TEST, TRAIN, VALID
 from fitkit.session import Session
 from fitkit.text import counted
@@ -85,15 +86,16 @@ class Trainer:
                 "Use fk.Trainer(fk.compile(module, loss=...), train)."
             )
         self._model = model
-        self._train = as_dataset("train", train)
-        self._valid = None if valid is None else as_dataset("valid", valid)
+        self._train = as_data("train", train)
+        self._valid = None if valid is None else as_data("valid", valid)
         self._shuffle, self._drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         self.batch_size = batch_size
         self._seed = seed_number(seed)
         self._callbacks = checked_callbacks(callbacks)
         self._displays = displays(progress)
         self._steps_per_call = None if steps_per_call is None else whole_number("steps_per_call", steps_per_call)
-        self._metrics: tuple[Metric, ...] = ()
+        self._metrics: list[Any] = []
+        self._reader = Reader(self._train, goes_on=True) if isinstance(self._train, Stream) else None
         self._state = TrainerState()
         self._optimizer_state = OptimizerState()
         self._busy = threading.Lock()
@@ -109,11 +111,11 @@ class Trainer:
         return self._model
 
     @property
-    def train_data(self) -> Dataset:
+    def train_data(self) -> Data:
         return self._train
 
     @property
-    def valid_data(self) -> Dataset | None:
+    def valid_data(self) -> Data | None:
         return self._valid
 
     @property
@@ -148,7 +150,7 @@ class Trainer:
     @batch_size.setter
     def batch_size(self, value: int) -> None:
         size = whole_number("batch_size", value)
-        if self._drop_last and size > len(self._train):
+        if self._drop_last and not isinstance(self._train, Stream) and size > len(self._train):
             raise DataError(
                 f"With drop_last=True, batch_size={size} leaves no step, since there are only {len(self._train)} "
                 "training rows. Lower batch_size, or leave drop_last off."
@@ -160,10 +162,10 @@ class Trainer:
         return self
 
     def add_metric(self, metric: Any) -> Self:
-        """Track one more metric in this trainer. The compiled model keeps its own."""
-        added = (*self._metrics, resolve_metric(metric))
-        replace(self._model._recipe, metrics=self._model._recipe.metrics + added)  # Refuses a clash now.
-        self._metrics = added
+        """Track one more metric, or `{output: metric}`, in this trainer. The compiled model keeps its own."""
+        added = metric if isinstance(metric, Mapping) else [metric]
+        self._recipe().with_metrics(added)  # Refuses a clash now.
+        self._metrics.append(added)
         return self
 
     def fit(self, epochs: int, *, lr: Any = None, callbacks: Iterable[Callback] = ()) -> FitResult:
@@ -191,7 +193,9 @@ class Trainer:
         """
         default = self._model._recipe.optimizer.require_rate("fit_one_cycle")
         peak = default if max_lr is None else max_lr
-        cycle = OneCycle.checked(self._steps_in(epochs), peak, pct_start, div, div_final, moms)
+        cycle = OneCycle.checked(
+            known_length("fit_one_cycle", self._steps_in(epochs)), peak, pct_start, div, div_final, moms
+        )
         return self._fit(epochs, cycle, callbacks)
 
     def fit_with_early_stopping(
@@ -212,11 +216,11 @@ class Trainer:
     def get_preds(self, data: Any = None, *, with_x: bool = False) -> Predictions:
         """Return predictions for `data`, by default the validation set, in the data's order."""
         name, data = (VALID, self._default_data()) if data is None else ("", as_inputs("data", data))
-        return inference.get_preds(self._recipe(), name, data, self._batch_size, flag("with_x", with_x))
+        return inference.get_preds(self._informed_recipe(), name, data, self._batch_size, flag("with_x", with_x))
 
     def evaluate(self, data: Any = None) -> Scores:
         """Return the loss and the metrics of `data`, by default the validation set."""
-        named = {VALID: self._default_data()} if data is None else {TEST: as_dataset("data", data)}
+        named = {VALID: self._default_data()} if data is None else {TEST: as_data("data", data)}
         return self._evaluate(named, None)._only()
 
     def evaluate_all(self, named: Mapping[str, Any]) -> Evaluation:
@@ -227,40 +231,49 @@ class Trainer:
         self, data: Any = None, *, metric: Any = "loss", repeats: int = 5, seed: int = 0, axis: int = -1
     ) -> Importance:
         """As the compiled model's; by default on the validation set."""
-        data = self._default_data() if data is None else as_dataset("data", data)
-        return permutation_importance(self._recipe(), data, self._batch_size, metric, repeats, seed, axis)
+        data = self._default_data() if data is None else as_data("data", data)
+        return permutation_importance(self._informed_recipe(), data, self._batch_size, metric, repeats, seed, axis)
 
     def stop(self, reason: str = "stop requested") -> None:
         """End the fit or evaluation that is under way, which returns with this reason. Thread-safe."""
         self._interrupter.stop(reason)
 
     def __repr__(self) -> str:
-        rows = f"train={len(self._train)} rows" + (f", valid={len(self._valid)} rows" if self._valid else "")
+        rows = f"train={_size(self._train)}" + (f", valid={_size(self._valid)}" if self._valid else "")
         return f"Trainer({self._model!r}, {rows}, batch_size={self._batch_size}, epoch={self._state.epoch})"
 
     def _repr_html_(self) -> str:
         sets = {"training": self._train, "validation": self._valid}
-        rows = ", ".join(f"{len(data):,} {name}" for name, data in sets.items() if data is not None)
+        rows = ", ".join(f"{name}: {_size(data)}" for name, data in sets.items() if data is not None)
         done = f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}"
-        own = {"rows": rows, "batch size": self._batch_size, "trained": done, "directory": self.directory}
+        own = {"data": rows, "batch size": self._batch_size, "trained": done, "directory": self.directory}
         return card("Trainer", self._model._recipe.description, facts({**self._model._facts(), **own}))
 
-    def _default_data(self) -> Dataset:
+    def _default_data(self) -> Data:
         if self._valid is None:
             raise DataError("This trainer has no validation set. Pass the data to use, such as trainer.train_data.")
         return self._valid
 
     def _recipe(self) -> Recipe:
-        recipe = self._model._recipe.with_names_of(self._train)
-        return replace(recipe, metrics=recipe.metrics + self._metrics)
+        return functools.reduce(Recipe.with_metrics, self._metrics, self._model._recipe)
 
-    def _batching(self) -> Batching:
-        return Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last)
+    def _training_split(self) -> Split:
+        cutting = Cutting(self._batch_size, self._drop_last, self._seed if self._shuffle else None)
+        return Split(
+            source_of(self._recipe(), TRAIN, self._reader or self._train, cutting, self._state.epoch + 1), self._seed
+        )
 
-    def _steps_in(self, epochs: int) -> int:
-        return whole_number("epochs", epochs) * self._batching().steps
+    def _informed_recipe(self) -> Recipe:
+        """Before the first fit, the training set has yet to give its names, and a Linen module its variables."""
+        return self._recipe() if self._state.step or self._busy.locked() else self._training_split().recipe
 
-    def _evaluator(self, recipe: Recipe, name: str, data: Dataset) -> Evaluator:
+    def _steps_in(self, epochs: int) -> int | None:
+        epochs = whole_number("epochs", epochs)
+        if isinstance(self._train, Stream):
+            return self._train.steps_per_epoch and epochs * self._train.steps_per_epoch
+        return epochs * Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last).steps
+
+    def _evaluator(self, recipe: Recipe, name: str, data: Data) -> Evaluator:
         return Evaluator(recipe, name, data, self._batch_size, self._steps_per_call)
 
     def _settings(self, recipe: Recipe) -> dict[str, Any]:
@@ -284,8 +297,8 @@ class Trainer:
         finally:
             self._busy.release()
 
-    def _evaluate(self, sets: Mapping[str, Dataset], last_fit: FitResult | None) -> Evaluation:
-        recipe = self._recipe()
+    def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
+        recipe = self._informed_recipe()
         evaluators = [self._evaluator(recipe, name, data) for name, data in sets.items()]
         if not self._busy.acquire(blocking=False):  # From a callback: it fires no hook, and no stop is meant for it.
             return assess(evaluators, Run(recipe.module, recipe.description), [])
@@ -301,11 +314,16 @@ class Trainer:
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
         with self._running() as run:
-            recipe, self._last_fit = self._recipe(), None
-            learner = Learner(Split(recipe, TRAIN, self._train, self._batching()), self._optimizer_state, self._seed)
+            self._last_fit, learner = None, Learner(self._training_split(), self._optimizer_state, self._seed)
+            recipe = learner.split.recipe
+            run.model = recipe.description
             validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
             self._model._recipe = replace(self._model._recipe, classes=recipe.classes, columns=recipe.columns)
-            plan = Plan(int(epochs), schedule, self._seed if self._shuffle else None, self._steps_per_call)
+            plan = Plan(int(epochs), schedule, self._steps_per_call)
             fit = Fit(plan, learner, validator, self._state, run, listeners)
             self._last_fit = self._session.fit(fit, self._settings(recipe)) if self._session else fit.execute()
             return self._last_fit
+
+
+def _size(data: Data) -> str:
+    return repr(data) if isinstance(data, Stream) else counted(len(data), "row")

@@ -13,19 +13,24 @@ from fitkit.data.labels import check_labels
 from fitkit.errors import DataError, ShapeError
 from fitkit.tasks import Task, same_but_for_trailing_ones
 from fitkit.text import some
+from fitkit.trees import map_leaves
 
-ARRAYS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices")
+ARRAYS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices", "masses")
 
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """`from_logits` says that `preds` follow from `outputs`. `is_guess` marks a task that targets may yet correct."""
+    """`from_logits` says that `preds` follow from `outputs`. `is_guess` marks a task that targets may yet correct.
+
+    `masses` says how much each row's loss counts, if not equally. A model with several outputs has the task
+    "several", dicts or tuples for arrays, and in `parts` the answers of each output that has a loss.
+    """
 
     outputs: np.ndarray
     preds: np.ndarray
     decoded: np.ndarray
     indices: np.ndarray
-    task: Task
+    task: Any
     targets: np.ndarray | None = None
     losses: np.ndarray | None = None
     x: np.ndarray | None = None
@@ -34,9 +39,23 @@ class Answers:
     columns: tuple[str, ...] | None = None
     from_logits: bool = True
     is_guess: bool = False
+    masses: np.ndarray | None = None
+    ignore_index: int | None = None
+    parts: dict[Any, "Answers"] | None = None
 
     def rows(self, chosen: Any) -> "Answers":
-        return replace(self, **{name: array[chosen] for name in ARRAYS if (array := getattr(self, name)) is not None})
+        arrays = {name: map_leaves(lambda array: array[chosen], getattr(self, name)) for name in ARRAYS}
+        return replace(
+            self, **arrays, parts=self.parts and {key: part.rows(chosen) for key, part in self.parts.items()}
+        )
+
+    def without_ignored(self) -> "Answers":
+        """Each position that is not ignored as a row of its own."""
+        if self.ignore_index is None or self.targets is None:
+            return self
+        names = ("outputs", "preds", "decoded", "targets", "weights", "indices")
+        kept = tasks.real_positions([getattr(self, name) for name in names], self.encoded("targets"), self.ignore_index)
+        return replace(self, **dict(zip(names, kept, strict=True)), losses=None, x=None, masses=None, ignore_index=None)
 
     @property
     def names(self) -> tuple[Any, ...]:
@@ -67,7 +86,16 @@ class Answers:
             )
         return numbers
 
-    def require(self, method: str, *, of: Sequence[Task] = get_args(Task), needs: Sequence[str] = ("targets",)) -> None:
+    def require(
+        self, method: str, *, of: Sequence[str] = (*get_args(Task), "several"), needs: Sequence[str] = ("targets",)
+    ) -> None:
+        if self.task not in of and self.task == "several":
+            fix = (
+                f"Choose one, as in predictions.output({next(iter(self.parts))!r})"
+                if self.parts
+                else "Pass one to fk.Predictions"
+            )
+            raise DataError(f"{method} is for one output, but the model has several. {fix}.")
         if self.task not in of:
             fix = "plot_predicted, plot_residuals and score('r2')" if self.task == "regression" else "report and score"
             raise DataError(
@@ -79,7 +107,7 @@ class Answers:
             if getattr(self, name) is None:
                 source = "get_preds(..., with_x=True)" if name == "x" else "get_preds on data that has targets"
                 raise DataError(f"{method} needs {name}, and there are none. Use {source}, or .with_{name}({name}).")
-        if not len(self.outputs):
+        if not len(self.indices):
             raise DataError(f"{method} needs at least one row, and this selection has none.")
 
 
@@ -107,7 +135,7 @@ def _are_probabilities(task: Task, values: np.ndarray) -> bool:
     return _is_distribution(values) if task == "multiclass" else bool(((values >= 0) & (values <= 1)).all())
 
 
-def from_arrays(given: dict[str, Any], task: str | None, classes: Any) -> Answers:
+def from_arrays(given: dict[str, Any], task: str | None, classes: Any, ignore_index: int | None = None) -> Answers:
     """`given` has an array or None for each of `ARRAYS`."""
     main = "preds" if given["outputs"] is None else "outputs"
     if given[main] is None:
@@ -133,6 +161,7 @@ def from_arrays(given: dict[str, Any], task: str | None, classes: Any) -> Answer
         task=read,
         from_logits=from_logits,
         is_guess=task is None,
+        ignore_index=ignore_index,
     )
     if "decoded" not in arrays:
         like = arrays["targets"].shape if "targets" in arrays else None
@@ -152,6 +181,8 @@ def named(answers: Answers, classes: Any, *, are_numbers: bool = True) -> Answer
         if labels is None or (answers.task == "multiclass" and labels.shape == answers.outputs.shape):
             continue
         numbers = answers.encoded(what)
+        if answers.ignore_index is not None and what == "targets":
+            continue
         is_named = is_text(numbers) or (what == "targets" and not are_numbers and not is_text(names))
         if not is_named and np.isin(numbers, np.arange(len(names))).all():
             renamed[what] = names[numbers.astype(int)]
@@ -170,5 +201,5 @@ def checked(answers: Answers) -> Answers:
             raise ShapeError(f"{task} outputs of shape {outputs} need {what} of shape {expected}, not {array.shape}.")
         if is_text(array) and not (answers.classes and isinstance(answers.classes[0], str)):
             raise DataError(f"The {what} are text, but the classes are numbers. Label both the same way.")
-        check_labels(what, answers.encoded(what), task, outputs, None)
+        check_labels(what, answers.encoded(what), task, outputs[-1], array.shape == outputs, None, answers.ignore_index)
     return answers

@@ -2,12 +2,14 @@
 
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fitkit import jsontext
 from fitkit.analysis.answers import ARRAYS, Answers
 from fitkit.errors import CheckpointError
+from fitkit.storage.encoding import decode, encode
 from fitkit.storage.files import write_ours
 
 _VERSION = 1
@@ -22,16 +24,28 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
+def _fields(answers: Answers) -> dict[str, Any]:
+    return {**vars(answers), "parts": {key: _fields(part) for key, part in (answers.parts or {}).items()} or None}
+
+
+def _answers(fields: dict[str, Any]) -> Answers:
+    parts = fields.pop("parts")
+    return Answers(**fields, parts=parts and {key: _answers(part) for key, part in parts.items()})
+
+
 def save(answers: Answers, path: Path) -> None:
-    arrays = {name: array for name in ARRAYS if (array := getattr(answers, name)) is not None}
+    fields = _fields(answers)
+    leaves: list[np.ndarray] = []
+    arrays = {name: fields.pop(name) for name in ARRAYS if isinstance(fields[name], np.ndarray)}
+    header = {"arrays": list(arrays), "fields": encode(fields, leaves)}
+    arrays |= {f"leaf_{number}": leaf for number, leaf in enumerate(leaves)}
     # NumPy's format has no name for bfloat16, all of whose values float32 holds.
     arrays = {name: array.astype(np.float32) if array.dtype.kind == "V" else array for name, array in arrays.items()}
-    fields = {name: value for name, value in vars(answers).items() if name not in ARRAYS}
-    header = np.array(jsontext.dump("predictions", _VERSION, {**fields, "arrays": list(arrays)}))
+    text = np.array(jsontext.dump("predictions", _VERSION, {**header, "leaves": len(leaves)}))
 
     def write(draft: Path) -> None:
         with draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **{_HEADER: header, **arrays})
+            np.savez(file, allow_pickle=False, **{_HEADER: text, **arrays})
 
     write_ours(path, "a file of predictions that fitkit saved", _is_ours, write)
 
@@ -44,9 +58,8 @@ def load(path: Path) -> Answers:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} does not match its checksum")
         with np.load(path, allow_pickle=False) as arrays:
-            fields = jsontext.load("predictions", _VERSION, str(arrays[_HEADER]))
-            fields |= {name: arrays[name] for name in fields.pop("arrays")}
+            header = jsontext.load("predictions", _VERSION, str(arrays[_HEADER]))
+            fields = decode(header["fields"], [arrays[f"leaf_{number}"] for number in range(header["leaves"])])
+            return _answers(fields | {name: arrays[name] for name in header["arrays"]})
     except Exception as error:
         raise CheckpointError(f"{path} cannot be opened as saved predictions: {error}", path) from error
-    fields |= {name: fields[name] and tuple(fields[name]) for name in ("classes", "columns")}
-    return Answers(**fields)

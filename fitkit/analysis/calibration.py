@@ -80,8 +80,8 @@ def best_temperature(cases: Cases) -> float:
 def tempered(answers: Answers, temperature: float) -> Answers:
     logits = answers.logits() / temperature
     scaled = replace(answers, outputs=logits, preds=tasks.probabilities(answers.task, logits), from_logits=True)
-    if answers.losses is None or answers.targets is None:
-        return replace(scaled, losses=None)
+    if answers.losses is None or answers.targets is None or answers.masses is not None:
+        return replace(scaled, losses=None, masses=None)
     rows, own = _logits_and_own(scaled)
     losses = (np.log(np.exp(rows).sum(-1)) - own).reshape(len(logits), -1).mean(1)
     return replace(scaled, losses=losses.astype(scaled.preds.dtype))

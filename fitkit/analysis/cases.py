@@ -22,7 +22,8 @@ _MOST_CLASSES_IN_A_MATRIX = 10_000
 def whole_set(answers: Answers) -> WholeSet:
     assert answers.targets is not None
     encoded = answers.encoded("targets")
-    return WholeSet(answers.logits(), answers.targets, encoded, answers.weights, answers.task, None, answers.decoded)
+    about = (answers.task, None, answers.decoded, answers.ignore_index)
+    return WholeSet(answers.logits(), answers.targets, encoded, answers.weights, *about)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class Cases:
     @classmethod
     def of(cls, answers: Answers, method: str, tasks: tuple[Task, ...] = SINGLE_LABEL) -> "Cases":
         answers.require(method, of=tasks)
+        (answers := answers.without_ignored()).require(method)
         if (bad := np.isnan(answers.preds).reshape(len(answers.preds), -1).any(1)).any():
             raise DataError(
                 f"{method} cannot place row {answers.indices[bad][0]}, whose outputs are not finite. Look at its "

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
@@ -13,13 +13,16 @@ from fitkit.analysis.cases import ANY_CLASSES, Cases, positive_chances
 from fitkit.analysis.report import Report
 from fitkit.arguments import number_within, positive_number, whole_number
 from fitkit.data.arrays import row_selection
+from fitkit.errors import DataError
 from fitkit.markup import card, html_table
 from fitkit.plots import classes as class_plots
 from fitkit.plots import values as value_plots
 from fitkit.plots.canvas import label
 from fitkit.plots.examples import plot_examples
 from fitkit.storage.files import as_path
+from fitkit.tasks import Task
 from fitkit.text import counted, table
+from fitkit.trees import is_tree, map_named
 
 _MOST_EXAMPLES = 100
 
@@ -62,9 +65,10 @@ class Predictions:
         weights: Any = None,
         task: str | None = None,
         classes: Sequence[Any] | None = None,
+        ignore_index: int | None = None,
     ) -> None:
-        given = (outputs, preds, decoded, targets, losses, x, weights, None)
-        self._answers = from_arrays(dict(zip(ARRAYS, given, strict=True)), task, classes)
+        given = (outputs, preds, decoded, targets, losses, x, weights, None, None)
+        self._answers = from_arrays(dict(zip(ARRAYS, given, strict=True)), task, classes, ignore_index)
 
     @classmethod
     def _of(cls, answers: Answers) -> Self:
@@ -75,23 +79,34 @@ class Predictions:
     @property
     def classes(self) -> tuple[Any, ...] | None:
         """The classes in the order of the probabilities and the confusion matrix; None for regression."""
-        return None if self.task == "regression" else self._answers.names
+        return None if self.task in ("regression", "several") else self._answers.names
 
     def __len__(self) -> int:
-        return len(self.outputs)
+        return len(self.indices)
 
     def __getitem__(self, rows: Any) -> Self:
         """Select rows by a number, a slice, a list of numbers or a mask."""
         return self._of(self._answers.rows(row_selection(rows, len(self))))
 
+    def output(self, key: Any) -> Self:
+        """The predictions of one of several outputs, under its own loss."""
+        if key not in (parts := self._answers.parts or {}):
+            raise KeyError(f"There is no output {key!r} with a loss of its own. There are {list(parts)}.")
+        return self._of(parts[key])
+
     def with_x(self, x: Any) -> Self:
-        return self._of(replace(self._answers, x=for_each_row("x", x, len(self)), columns=None))
+        return self._of(
+            replace(
+                self._answers, x=map_named(lambda name, leaf: for_each_row(name, leaf, len(self)), "x", x), columns=None
+            )
+        )
 
     def with_losses(self, losses: Any) -> Self:
-        return self._of(replace(self._answers, losses=for_each_row("losses", losses, len(self))))
+        return self._of(replace(self._answers, losses=for_each_row("losses", losses, len(self)), masses=None))
 
     def with_targets(self, targets: Any) -> Self:
         """Losses that belong to earlier targets are dropped."""
+        self._answers.require("with_targets", of=get_args(Task), needs=())
         old, targets = self._answers, for_each_row("targets", targets, len(self))
         new = replace(old, targets=targets, losses=old.losses if old.targets is None else None)
         if old.is_guess and guess_task(old.outputs, targets) != old.task:
@@ -167,8 +182,10 @@ class Predictions:
     def plot_top_losses(self, k: int = 9, *, kind: str | None = None, ax: Any = None) -> Any:
         """Draw the inputs of the worst rows. `kind` is "image", "series" or "bars"; by default their shape tells."""
         self._answers.require("plot_top_losses", needs=("losses", "x"))
+        if is_tree(self.x):
+            raise DataError("plot_top_losses draws one input, but there are several. Choose it: p.with_x(p.x[key]).")
         worst = self.top_losses(whole_number("k", k, most=_MOST_EXAMPLES))._answers
-        titles = [_title(tables.describe_row(worst, row)) for row in range(len(worst.outputs))]
+        titles = [_title(tables.describe_row(worst, row)) for row in range(len(worst.indices))]
         return plot_examples(ax, np.asarray(worst.x), titles, kind, worst.columns)
 
     def plot_roc(self, *, ax: Any = None) -> Any:

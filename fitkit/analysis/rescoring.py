@@ -20,9 +20,11 @@ _VALUES_PER_BLOCK = 1 << 20
 def score(answers: Answers, chosen: Any) -> Any:
     if isinstance(chosen, str) and chosen == "loss":
         answers.require("score('loss')", needs=("losses",))
-        return float(np.average(np.asarray(answers.losses, float), weights=answers.weights))
+        factors = [np.ones(len(answers.indices)), *(w for w in (answers.weights, answers.masses) if w is not None)]
+        return float(np.average(np.asarray(answers.losses, float), weights=np.prod(factors, 0)))
     metric = resolve_metric(chosen)
     answers.require(f"The metric {metric.name!r}", of=metric._tasks)
+    answers = answers if isinstance(metric, WholeSetMetric) else answers.without_ignored()
     rows = whole_set(answers)
     with np.errstate(all="ignore"):
         if metric._needs_classes and np.isnan(answers.preds).any():

@@ -9,12 +9,18 @@ from fitkit.analysis.answers import Answers
 from fitkit.errors import DataError
 from fitkit.extras import optional
 from fitkit.text import abridged
+from fitkit.trees import named_leaves
 
 _MOST_COLUMNS = 100_000
 
 
 def to_pandas(answers: Answers) -> Any:
     pandas = optional("pandas", "pandas")
+    if answers.parts:
+        frames = [to_pandas(part).add_prefix(f"{key}_") for key, part in answers.parts.items()]
+        return pandas.concat(frames, axis=1).assign(**({} if answers.losses is None else {"loss": answers.losses}))
+    if answers.task == "several":
+        answers.require("to_pandas", of=())
     columns: dict[str, np.ndarray] = {}
     if (width := int(np.prod(answers.outputs.shape[1:]))) > _MOST_COLUMNS:
         raise DataError(f"A row has {width:,} outputs, and a frame at most {_MOST_COLUMNS:,}. Use the arrays instead.")
@@ -44,12 +50,16 @@ def describe_row(answers: Answers, row: int) -> dict[str, str]:
         is_soft = answers.task == "multiclass" and values.shape == answers.outputs.shape[1:]
         return _brief(np.array(answers.names)[values.argmax(-1)] if is_soft else values)
 
-    cells = {"row": str(answers.indices[row]), "predicted": labels(answers.decoded[row])}
+    cells = {"row": str(answers.indices[row])}
+    if answers.task == "several":
+        cells |= {name[1:-1].strip("'"): _brief(leaf[row]) for name, leaf in named_leaves("", answers.decoded).items()}
+    else:
+        cells["predicted"] = labels(answers.decoded[row])
     if answers.task in ("multiclass", "binary") and answers.decoded[row].size == 1:
         chances, number = answers.preds[row].ravel(), int(answers.rows([row]).encoded("decoded").item())
         chances = chances if answers.task == "multiclass" else np.append(1 - chances, chances)
         cells["probability"] = f"{chances[number]:.3f}"
-    if answers.targets is not None:
+    if isinstance(answers.targets, np.ndarray) and answers.task != "several":
         cells["actual"] = labels(answers.targets[row])
     if answers.losses is not None:
         cells["loss"] = f"{answers.losses[row]:.4g}"
@@ -57,5 +67,5 @@ def describe_row(answers: Answers, row: int) -> dict[str, str]:
 
 
 def preview(answers: Answers) -> tuple[list[str], list[Sequence[object]]]:
-    header = list(describe_row(answers, 0)) if len(answers.outputs) else ["row"]
-    return header, abridged(len(answers.outputs), lambda row: list(describe_row(answers, row).values()))
+    header = list(describe_row(answers, 0)) if len(answers.indices) else ["row"]
+    return header, abridged(len(answers.indices), lambda row: list(describe_row(answers, row).values()))

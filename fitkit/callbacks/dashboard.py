@@ -42,9 +42,10 @@ class _Feed(EventSource):
         if run.resumed:
             self._write_steps(run.first_step, run.history.steps["loss"], run.history.steps["lr"])
             columns = dict(run.history)
+            steps = run.splits[TRAIN].steps or (run.step + 1 - run.first_step) // max(1, len(run.history.epochs))
             for place, epoch in enumerate(run.history.epochs):
                 scores = tagged({key: column[place] for key, column in columns.items()})
-                step = run.first_step - 1 + (place + 1) * run.splits[TRAIN].steps
+                step = run.first_step - 1 + (place + 1) * steps
                 for split, info in run.splits.items():
                     own = {name: scores[VALID_PREFIX * (split == VALID) + name] for name in info.scores}
                     self._write("split_end", split=split, step=step, scores=own)

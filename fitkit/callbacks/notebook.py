@@ -107,7 +107,8 @@ def _chart(run: Run, is_last: bool) -> str:
     begun = max(run.epoch - before, 1)
     # The axis doubles as needed, so that the start of a long fit is not squeezed into a line.
     last = before + begun if is_last else min(run.epochs, before + (1 << begun.bit_length()))
-    chart = loss_chart(run.history, run.splits[TRAIN].steps, (before, last), run.best_epoch)
+    steps = run.splits[TRAIN].steps or max(1, (run.step + 1 - run.first_step) // max(1, len(run.history.epochs)))
+    chart = loss_chart(run.history, steps, (before, last), run.best_epoch)
     if not (chart and is_last):
         return chart
     # Viewers strip inline SVG from a notebook that they do not trust, while an image flickers when it is replaced.

@@ -48,14 +48,14 @@ class Progress(Callback):
         if run.resumed and not pace.has_begun:
             self._print(f"resumed after step {self._resumed_at}, in epoch {run.epoch}")
         pace.report(share_done(run, steps.split, steps.done), now)
-        if self._bar.is_live and pace.seconds_left is not None and now - self._drawn_at >= _SECONDS_BETWEEN_DRAWS:
+        if self._bar.is_live and now - self._drawn_at >= _SECONDS_BETWEEN_DRAWS:
+            is_timed = pace.seconds_left is not None and run.splits[steps.split].steps
+            left = f"{clock_time(pace.seconds_left or 0)} left" if is_timed else f"step {steps.done}"
             rate = tqdm.format_sizeof(steps.usage.rows_per_second)
             parts = [_heading(run, run.epoch)] if run.epochs else []
             parts += [] if run.epochs and steps.split == TRAIN else [printable(steps.split)]
             scores = shown(steps.scores, run.splits[steps.split].scores)
-            self._bar.draw(
-                " ".join(parts), pace.share, [f"{clock_time(pace.seconds_left)} left", f"{rate} rows/s", *scores]
-            )
+            self._bar.draw(" ".join(parts), pace.share, [left, f"{rate} rows/s", *scores])
             self._drawn_at = now
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:

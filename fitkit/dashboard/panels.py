@@ -112,7 +112,9 @@ def bars(views: Sequence[RunView], width: int) -> Text:
     for view in views:
         if len(views) == 1 and view.split is not None:
             total, colour = view.run.splits[view.split].steps, _PALETTE[_numbered(views).get((0, view.split), 2)][0]
-            lines.append(_bar(view.split, view.done / total, f"{view.done}/{total}", width, colour))
+            lines.append(
+                _bar(view.split, view.done / total if total else 0, f"{view.done}/{total or '?'}", width, colour)
+            )
         left = view.pace.seconds_left if view.outcome == "running" else None
         remark = "" if left is None else f"{clock_time(left)} left"
         lines.append(_bar("run" if len(views) == 1 else view.name, view.share, remark, width, "#d0d0d0"))

@@ -4,6 +4,7 @@ import base64
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,9 @@ class RunView:
 
     def _on_split_end(self, event: Event) -> None:
         split, scores = event["split"], _scores(event)
-        self.latest[split], self.done = scores, self.run.splits[split].steps
+        self.latest[split], self.done = scores, self.run.splits[split].steps or self.done
+        if split == TRAIN and self.done:  # A stream's first pass tells its length.
+            self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=self.done)}
         self._add(self._ends, split, scores, event.get("step"))
         if not self.run.epochs:
             self.tests[split] = (self.run.epoch, scores)

@@ -1,14 +1,17 @@
 """Turning users' values into NumPy arrays that a compiled step reads without loss."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fitkit.data.frames import Columns, as_numbers, is_frame, values_of
+from fitkit.data.mapped import Selection
 from fitkit.errors import DataError, warn
+from fitkit.trees import is_tree
 
 _ELEMENTS_PER_BLOCK = 1 << 18
 _ALIGNMENT = 64
@@ -35,7 +38,7 @@ def is_aligned(array: np.ndarray) -> bool:
 def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype, room: int | None = None) -> np.ndarray:
     """Gather rows, whose indices must be valid, into the start of aligned memory for `room` rows."""
     taken = aligned_empty((room or len(indices), *array.shape[1:]), dtype)
-    if array.flags.c_contiguous and array.dtype == dtype:
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == dtype:
         np.take(array, indices, axis=0, out=taken[: len(indices)], mode="clip")  # Other modes go through a copy.
     else:
         taken[: len(indices)] = array[indices]
@@ -60,20 +63,26 @@ def is_text(array: np.ndarray) -> bool:
 
 def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
     """Convert without copying where possible. The first axis is the rows."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.ndim and value.size:
+        return value
+    if isinstance(value, Selection):
+        return value  # type: ignore[return-value]
     if isinstance(value, Iterator):
         raise DataError(
             f"{name} is a {type(value).__name__}, which can be read only once, so a second epoch would be "
-            "empty. Collect its rows into arrays first, with np.stack or np.concatenate."
+            "empty. Collect its rows into arrays first; or, if it gives batches, use fk.Stream."
         )
-    if isinstance(value, Mapping) or (
-        isinstance(value, tuple) and any(hasattr(v, "__len__") and not isinstance(v, str) for v in value)
-    ):
+    if is_tree(value):
         raise DataError(
             f"{name} is a {type(value).__name__} of several values, but it must be one array. "
             "Join rows with np.stack, or features with np.concatenate."
         )
     if np.ma.is_masked(value):
         raise DataError(f"{name} has masked values. Fill them with .filled(value), or drop their rows.")
+    if hasattr(value, "detach"):  # A torch tensor. NumPy has no bfloat16.
+        value = value.detach().cpu().float() if "bfloat16" in str(value.dtype) else value.detach().cpu()
+    if is_frame(value):
+        value = values_of(name, value, allow_text=allow_text)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -85,31 +94,34 @@ def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
         missing = "no rows" if len(array) == 0 else "no values in a row"
         raise DataError(f"{name} has {missing}: its shape is {array.shape}. Check the filter or split before.")
     if array.dtype.kind in "OT":
-        array = _from_objects(name, array)
+        array = _from_objects(name, array, allow_text)
     elif array.dtype.kind == "S":
         array = np.char.decode(array)
-    if not (is_text(array) and allow_text) and not _is_numeric(array.dtype):
-        raise DataError(
-            f"{name} holds {array.dtype} values, such as {array.flat[0]!r}, but it must hold numbers. "
-            "Encode text, dates and categories as numbers first."
-        )
-    return array
+    return array if (is_text(array) and allow_text) or _is_numeric(array.dtype) else _column_by_column(name, array)
 
 
 def _is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.floating))
 
 
-def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+def _column_by_column(name: str, array: np.ndarray) -> np.ndarray:
+    columns = enumerate(array.reshape(len(array), -1).T)
+    numbers = [as_numbers(name, column, f", column {place}" * (array.ndim > 1)) for place, column in columns]
+    return np.stack(numbers, 1).reshape(array.shape)
+
+
+def _from_objects(name: str, array: np.ndarray, allow_text: bool) -> np.ndarray:
     values = array.ravel().tolist()
-    expected = str if isinstance(values[0], str) else (int, float, np.number, np.bool_)
+    if all(isinstance(value, np.ndarray | list) for value in values):  # A column whose cells are rows.
+        return as_array(name, array.tolist(), allow_text=allow_text)
+    has_text = allow_text and any(isinstance(value, str) for value in values)
     for index, value in enumerate(values):
         too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
-        if too_large or not isinstance(value, expected):
+        if too_large or (has_text and not isinstance(value, str)):
             problem = "is too large" if too_large else "is missing or of another kind than its neighbours"
             place = _place(np.unravel_index(index, array.shape))
             raise DataError(f"{name} has {value!r} at {place}, which {problem}. Replace it, or drop the row.")
-    return np.array(values).reshape(array.shape)
+    return np.array(values).reshape(array.shape) if has_text else _column_by_column(name, array)
 
 
 def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -119,23 +131,29 @@ def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield start, array[start : start + rows]
 
 
-def find_first(array: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray]) -> tuple[Any, str] | None:
+def find_first(
+    array: Any, is_bad: Callable[[np.ndarray], np.ndarray], columns: Columns | None = None
+) -> tuple[Any, str] | None:
     """Return the first offending value and its place in words."""
     for start, block in blocks(array):
         if (bad := is_bad(block)).any():
             index = np.unravel_index(bad.argmax(), bad.shape)
-            return block[index].tolist(), _place((start + index[0], *index[1:]))
+            return block[index].tolist(), _place((start + index[0], *index[1:]), columns)
     return None
 
 
-def _place(index: tuple[Any, ...]) -> str:
+def _place(index: tuple[Any, ...], columns: Columns | None = None) -> str:
     row, *rest = map(int, index)
     if not rest:
         return f"row {row}"
-    return f"row {row}, column {rest[0]}" if len(rest) == 1 else f"row {row}, position {tuple(rest)}"
+    return (
+        f"row {row}, column {repr(columns[rest[0]]) if columns else rest[0]}"
+        if len(rest) == 1
+        else f"row {row}, position {tuple(rest)}"
+    )
 
 
-def check_values(name: str, array: np.ndarray, *, allow_nan: bool, nan_advice: str = "") -> None:
+def check_values(name: str, array: np.ndarray, *, allow_nan: bool, columns: Columns | None = None) -> None:
     """Refuse what is not finite, or would change in the step's narrower type."""
     if array.dtype.kind in "bU":
         return
@@ -143,17 +161,32 @@ def check_values(name: str, array: np.ndarray, *, allow_nan: bool, nan_advice: s
     narrowed = dtype.itemsize < array.dtype.itemsize
     if array.dtype.kind in "iu":
         limits = np.iinfo(dtype)
-        if narrowed and (found := find_first(array, lambda v: (v < limits.min) | (v > limits.max))):
+        if narrowed and (found := find_first(array, lambda v: (v < limits.min) | (v > limits.max), columns)):
             raise DataError(
                 f"{name} has {found[0]} at {found[1]}, which does not fit 32 bits ({limits.min} to "
                 f"{limits.max}). Renumber ids from 0, subtract an offset, or turn on jax_enable_x64."
             )
         return
-    if not allow_nan and (found := find_first(array, lambda v: ~np.isfinite(v))):
+    if not allow_nan and (found := find_first(array, lambda v: ~np.isfinite(v), columns)):
         value = "NaN" if found[0] != found[0] else f"an infinite value ({found[0]})"
-        raise DataError(f"{name} has {value} at {found[1]}. Fill it in or drop the row.{nan_advice}")
-    if narrowed and array.dtype.kind == "f":
+        raise DataError(
+            f"{name} has {value} at {found[1]}. {_why_missing(array) if columns else ''}Fill the missing value "
+            "in, or drop the row. "
+            "If the model or loss handles such values, pass allow_nan=True."
+        )
+    if narrowed and array.dtype.kind == "f" and isinstance(array, np.ndarray):
         _check_narrowing(name, array, dtype)
+
+
+def _why_missing(table: np.ndarray) -> str:
+    if np.isnan(table).all(0).any():
+        return "A whole column is empty, as after a separator at the end of each line: drop it. "
+    return "A whole row is empty, as from a blank line or a note in the file. " * bool(np.isnan(table).all(1).any())
+
+
+def check_weights(weights: np.ndarray | None) -> None:
+    if weights is not None and (found := find_first(weights, lambda w: ~((w >= 0) & (w <= np.float32(1e30))))):
+        raise DataError(f"weights has {found[0]} at {found[1]}, but a weight must be from 0 to 1e30.")
 
 
 def _check_narrowing(name: str, array: np.ndarray, dtype: np.dtype) -> None:

@@ -1,27 +1,32 @@
 """Rows of inputs, with optional targets and weights."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from fitkit.arguments import flag, number_within, seed_number
-from fitkit.data.arrays import as_array, check_values, find_first, row_selection, take_rows
-from fitkit.data.frames import check_same_rows, column_names
-from fitkit.errors import DataError, ShapeError
+from fitkit.data.arrays import as_array, check_values, check_weights, is_text, row_selection, take_rows
+from fitkit.data.frames import Columns, check_same_rows, column_names, is_categorical
+from fitkit.data.labels import Classes, given_classes
+from fitkit.data.mapped import Selection, is_on_disk
+from fitkit.data.splitting import class_numbers, stratified_tail
+from fitkit.errors import DataError, ShapeError, warn
 from fitkit.markup import card, facts
 from fitkit.text import counted, some
+from fitkit.trees import map_leaves, map_named, named_leaves
 
 _VALUES_IN_A_GLANCE = 1 << 22
-_NAN_ADVICE = " If the model or loss handles such values, use fk.Dataset(..., allow_nan=True)."
 
 
 class Dataset:
     """Arrays of any rank whose first axis is the rows. They are checked here, and not copied.
 
-    `weights` has one number per row, and reaches the loss and the metrics. NaN and infinity in `x` or `y`
-    are refused unless `allow_nan` is set.
+    `x` and `y` are arrays, lists, frames, CPU tensors or memory maps, or dicts and tuples of them. A dict `x` reaches
+    the module as keywords, and a tuple as positional arguments. `weights` has one number per row, and reaches the
+    loss and the metrics. NaN and infinity in `x` or `y` are refused unless `allow_nan` is set.
 
     >>> train, valid = Dataset(np.zeros((10, 3)), np.arange(10)).split(0.2, shuffle=False)
     >>> len(train), valid.y.tolist()
@@ -29,29 +34,62 @@ class Dataset:
     """
 
     def __init__(self, x: Any, y: Any = None, *, weights: Any = None, allow_nan: bool = False) -> None:
-        allow_nan = flag("allow_nan", allow_nan)
-        self._x = as_array("x", x)
-        self._y = None if y is None else as_array("y", y, allow_text=True)
-        self._weights = None if weights is None else _as_weights(weights)
-        for name, array in (("y", self._y), ("weights", self._weights)):
-            if array is not None and len(array) != len(self._x):
+        self._convert(x, y, weights)
+        self._check_values(flag("allow_nan", allow_nan))
+        if unnamed := [name for names in self._columns.values() for name in names if name.startswith("Unnamed: ")]:
+            warn(f"The column {unnamed[0]!r} had no name. If it is a saved index, read the file with index_col=0.")
+
+    @staticmethod
+    def from_source(source: Any, *, classes: Sequence[str] | None = None, allow_nan: bool = False) -> "Dataset":
+        """Rows that are read when needed, in a background thread, as `source[i] -> (x, y[, weight])`.
+
+        Each is checked as it arrives. For text labels, `classes` spares a first pass over all rows.
+        """
+        return SourceDataset(source, given_classes(classes), flag("allow_nan", allow_nan))
+
+    @staticmethod
+    def _of_batch(x: Any, y: Any = None, weights: Any = None) -> "Dataset":
+        """Its values are left to be checked together with those of other batches."""
+        batch = Dataset.__new__(Dataset)
+        batch._convert(x, y, weights)
+        return batch
+
+    def _convert(self, x: Any, y: Any, weights: Any) -> None:
+        given: dict[str, Any] = {}
+        arrays: dict[str, np.ndarray] = {}
+
+        def convert(name: str, value: Any) -> np.ndarray:
+            given[name], arrays[name] = value, as_array(name, value, allow_text=name.startswith("y"))
+            return arrays[name]
+
+        self._x, self._y = map_named(convert, "x", x), map_named(convert, "y", y)
+        if not any(name.startswith("x") for name in arrays):
+            raise DataError(f"x is {x!r}, but it must hold at least one array.")
+        self._weights = None if weights is None else _one_a_row(convert("weights", weights))
+        (first, inputs), *others = arrays.items()
+        self._count = len(inputs)
+        for name, array in others:
+            if len(array) != len(inputs):
                 raise ShapeError(
-                    f"x has {len(self._x)} rows but {name} has {len(array)} (shapes {self._x.shape} and "
+                    f"{first} has {len(inputs)} rows but {name} has {len(array)} (shapes {inputs.shape} and "
                     f"{array.shape}). They need the same length, with the rows on the first axis."
                 )
-        self._columns = column_names(x)
-        check_same_rows(x, "y", y)
-        check_same_rows(x, "weights", weights)
-        for name, array in (("x", self._x), ("y", self._y)):
-            if array is not None:
-                check_values(name, array, allow_nan=allow_nan, nan_advice=_NAN_ADVICE)
+        given = {name: value for name, value in given.items() if not isinstance(value, np.ndarray)}
+        self._columns: dict[str, Columns] = {k: names for k, value in given.items() if (names := column_names(value))}
+        self._categorical = {name for name, value in given.items() if is_categorical(value)}
+        check_same_rows(given)
+
+    def _check_values(self, allow_nan: bool) -> None:
+        for name, array in (named_leaves("x", self._x) | named_leaves("y", self._y)).items():
+            check_values(name, array, allow_nan=allow_nan, columns=self._columns.get(name))
+        check_weights(self._weights)
 
     @property
-    def x(self) -> np.ndarray:
+    def x(self) -> Any:
         return self._x
 
     @property
-    def y(self) -> np.ndarray | None:
+    def y(self) -> Any:
         return self._y
 
     @property
@@ -59,30 +97,46 @@ class Dataset:
         return self._weights
 
     def __len__(self) -> int:
-        return len(self._x)
+        return self._count
 
     def __getitem__(self, indices: Any) -> "Dataset":
-        """Select rows by a number, a slice, a list of numbers or a mask."""
-        indices = row_selection(indices, len(self))
-        subset = copy.copy(self)
-        subset._x = self._x[indices] if isinstance(indices, slice) else take_rows(self._x, indices, self._x.dtype)
-        subset._y = None if self._y is None else self._y[indices]
-        subset._weights = None if self._weights is None else self._weights[indices]
-        if len(subset) == 0:
+        """Select rows by a number, a slice, a list of numbers or a mask. What is on disk stays there."""
+        indices, subset = row_selection(indices, len(self)), copy.copy(self)
+        subset._count = len(range(len(self))[indices] if isinstance(indices, slice) else indices)
+        if not subset._count:
             raise DataError(f"The selection holds no rows of the {len(self)}. A Dataset needs at least one.")
+        subset._keep(indices)
         return subset
 
+    def _keep(self, rows: slice | np.ndarray) -> None:
+        def select(array: Any) -> Any:
+            if isinstance(rows, slice) and isinstance(array, np.ndarray):
+                return array[rows]
+            if is_on_disk(array):
+                return Selection(array, np.arange(len(array))[rows])
+            return take_rows(array, np.asarray(rows), array.dtype)
+
+        self._x, self._y = map_leaves(select, self._x), map_leaves(select, self._y)
+        self._weights = None if self._weights is None else self._weights[rows]
+
+    def _classes(self, name: str) -> Classes | None:
+        """The sorted distinct labels of a target that is text or categorical."""
+        labels = named_leaves("y", self._y).get(name)
+        if labels is None or not (is_text(labels) or name in self._categorical):
+            return None
+        classes = tuple(np.unique(np.asarray(labels)).tolist())
+        return None if classes == tuple(range(len(classes))) else classes
+
+    def _arrays(self) -> dict[str, Any]:
+        return named_leaves("x", self._x) | named_leaves("y", self._y) | named_leaves("weights", self._weights)
+
     def __repr__(self) -> str:
-        arrays = {"x": self._x, "y": self._y, "weights": self._weights}
-        held = (f"{name}={a.dtype}{list(a.shape)}" for name, a in arrays.items() if a is not None)
-        return f"Dataset({', '.join(held)})"
+        return f"Dataset({', '.join(f'{name}={a.dtype}{list(a.shape)}' for name, a in self._arrays().items())})"
 
     def _repr_html_(self) -> str:
-        arrays = {"x": self._x, "y": self._y, "weights": self._weights}
-        held = {name: _glance(array) for name, array in arrays.items() if array is not None}
-        return card(
-            "Dataset", counted(len(self), "row"), facts({**held, "columns": self._columns and some(self._columns)})
-        )
+        held = {name: _glance(array) for name, array in self._arrays().items()}
+        columns = {f"columns of {name}": some(names) for name, names in self._columns.items()}
+        return card("Dataset", counted(len(self), "row"), facts(held | columns))
 
     def split(
         self, fraction: float, *, seed: int = 0, stratify: bool = False, shuffle: bool = True
@@ -102,63 +156,91 @@ class Dataset:
         if not shuffle and not stratify:
             return self[:-held_out], self[-held_out:]
         order = generator.permutation(len(self)) if shuffle else np.arange(len(self))
-        chosen = _stratified_tail(order, self._class_numbers(), held_out) if stratify else order[-held_out:]
+        chosen = stratified_tail(order, class_numbers(self.y), held_out) if stratify else order[-held_out:]
         is_valid = np.zeros(len(self), bool)
         is_valid[chosen] = True
         return self[~is_valid], self[is_valid]
 
-    def _class_numbers(self) -> np.ndarray:
-        y = self._y
-        if y is None or (y.dtype.kind == "f" and find_first(y, lambda v: v != np.round(v))):
-            found = "there are no targets" if y is None else "the targets are not whole numbers"
-            raise DataError(f"stratify=True needs class labels, but {found}. Split without it.")
-        return np.unique(y, axis=0 if y.ndim > 1 else None, return_inverse=True)[1].ravel()
+
+class SourceDataset(Dataset):
+    """`x`, `y` and `weights` read every row."""
+
+    def __init__(self, source: Any, classes: Classes | None, allow_nan: bool) -> None:
+        if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or not len(source):
+            raise DataError(
+                f"The source, a {type(source).__name__}, must have __len__ and __getitem__, and at least one row. "
+                "For batches that can only be iterated, use fk.Stream."
+            )
+        self._source, self._given_classes, self._allow_nan = source, classes, allow_nan
+        self._rows, self._count, self._columns = np.arange(len(source)), len(source), {}
+        self._example = self._read([0])
+
+    def _read(self, rows: Any, part: int | None = None) -> Any:
+        """A batch, or just its x (0), y (1) or weights (2)."""
+        numbers, items = self._rows[rows].tolist(), []
+        for number in numbers:
+            try:
+                item = parts_of(self._source[number])
+            except Exception as error:
+                error.add_note(f"Raised while reading row {number} of the source.")
+                raise
+            kept = item if part is None else item[part]
+            items.append(jax.tree.map(np.array, kept, is_leaf=lambda value: isinstance(value, list)))
+        try:
+            stacked = jax.tree.map(lambda *values: np.stack(values), *items)
+        except ValueError as error:
+            shapes = [str(jax.tree.map(np.shape, item)) for item in items]
+            other = next((place for place, shape in enumerate(shapes) if shape != shapes[0]), 0)
+            raise ShapeError(
+                f"Row {numbers[0]} of the source has the shapes {shapes[0]}, but row {numbers[other]} has "
+                f"{shapes[other]}. Pad or crop the rows to one shape."
+            ) from error
+        return Dataset._of_batch(*stacked) if part is None else stacked
+
+    x = property(lambda self: self._read(slice(None), 0))
+    y = property(lambda self: self._read(slice(None), 1))
+    weights = property(lambda self: self._read(slice(None), 2))
+
+    def _keep(self, rows: slice | np.ndarray) -> None:
+        self._rows = self._rows[rows]
+
+    def _classes(self, name: str) -> Classes | None:
+        if not self._example._classes(name):
+            return None
+        return self._given_classes or tuple(np.unique(named_leaves("y", self.y)[name]).tolist())
+
+    def __repr__(self) -> str:
+        return f"Dataset({counted(len(self), 'row')} of a {type(self._source).__name__})"
+
+    def _repr_html_(self) -> str:
+        rows = {name: f"{array.dtype} {array.shape[1:]} a row" for name, array in self._example._arrays().items()}
+        return card("Dataset", f"{counted(len(self), 'row')} of a {type(self._source).__name__}", facts(rows))
 
 
-def _glance(array: np.ndarray) -> str:
+def parts_of(item: Any) -> tuple[Any, Any, Any]:
+    """x, y and weights of what a source or a stream gives. Anything but a short sequence or such a dict is x."""
+    if isinstance(item, tuple | list):
+        if not 1 <= len(item) <= 3:
+            raise DataError(f"Expected (x, y) or (x, y, weights), but got a {type(item).__name__} of {len(item)}.")
+        x, y, weights = (*item, None, None)[:3]
+        return x, y, weights
+    if isinstance(item, Mapping) and "x" in item and item.keys() <= {"x", "y", "weights"}:
+        return item["x"], item.get("y"), item.get("weights")
+    return item, None, None
+
+
+def _glance(array: Any) -> str:
     """The type, the shape, and the range or the labels of the first rows."""
     sample = array[: max(1, _VALUES_IN_A_GLANCE * len(array) // array.size)]
-    if array.dtype.kind == "U":
+    if is_text(array):
         values = some(np.unique(sample).tolist(), 6)
     else:
         values = " to ".join(f"{pick.reduce(sample, axis=None).item():.4g}" for pick in (np.fmin, np.fmax))
     where = f" in the first {counted(len(sample), 'row')}" if len(sample) < len(array) else ""
-    return f"{'text' if array.dtype.kind == 'U' else array.dtype} {array.shape}, {values}{where}"
+    return f"{'text' if is_text(array) else array.dtype} {array.shape}, {values}{where}"
 
 
-def _stratified_tail(order: np.ndarray, classes: np.ndarray, total: int) -> np.ndarray:
-    sizes = np.bincount(classes)
-    shares, remainders = np.divmod(sizes * total, len(classes))
-    # The rows still owed go to the largest remainders, but last to a class that would lose its last row.
-    priority = np.where(shares + 1 < sizes, remainders, -1)
-    shares[np.argsort(-priority, kind="stable")[: total - shares.sum()]] += 1
-    by_class = order[np.argsort(classes[order], kind="stable")]
-    return by_class[np.arange(len(order)) >= np.repeat(np.cumsum(sizes) - shares, sizes)]
-
-
-def _as_weights(value: Any) -> np.ndarray:
-    weights = as_array("weights", value)
+def _one_a_row(weights: np.ndarray) -> np.ndarray:
     if weights.size != len(weights):
         raise ShapeError(f"weights has shape {weights.shape}, but it needs one number a row: ({len(weights)},).")
-    weights = weights.reshape(-1)
-    if found := find_first(weights, lambda w: ~((w >= 0) & (w <= np.float32(1e30)))):
-        raise DataError(f"weights has {found[0]} at {found[1]}, but a weight must be from 0 to 1e30.")
-    return weights
-
-
-def as_dataset(name: str, data: Any) -> Dataset:
-    """Accept a `Dataset` or a plain `(x, y)` pair."""
-    if isinstance(data, Dataset):
-        return data
-    if isinstance(data, tuple) and len(data) == 2:
-        return Dataset(*data)
-    once = ", which can be read only once, so a second epoch would be empty" if isinstance(data, Iterator) else ""
-    raise DataError(
-        f"{name} is a {type(data).__name__}{once}. Pass fk.Dataset(x, y) or an (x, y) tuple of whole arrays; "
-        "fitkit cuts the batches."
-    )
-
-
-def as_inputs(name: str, data: Any) -> Dataset:
-    """Accept what `as_dataset` does, or inputs alone."""
-    return as_dataset(name, data) if isinstance(data, Dataset | tuple) else Dataset(data)
+    return weights.reshape(-1)

@@ -1,32 +1,87 @@
-"""What a data frame knows beyond its values: the names of its columns and rows."""
+"""pandas and Polars frames: their values, and the names of their columns and rows."""
 
+import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fitkit.data.causes import why_not_numbers
 from fitkit.errors import DataError
+from fitkit.text import some
 
 Columns = tuple[str, ...]
 
 
-def column_names(x: Any) -> Columns | None:
-    names = tuple(map(str, x.columns)) if hasattr(x, "columns") else ()
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def is_categorical(value: Any) -> bool:
+    return not isinstance(value, np.ndarray) and str(getattr(value, "dtype", "")).lower().startswith("categor")
+
+
+def column_names(frame: Any) -> Columns | None:
+    names = tuple(map(str, frame.columns)) if is_frame(frame) else ()
     return names if names and len(set(names)) == len(names) else None
 
 
-def in_order(what: str, x: np.ndarray, found: Columns | None, expected: Columns | None) -> np.ndarray:
+def is_missing(value: Any) -> bool:
+    return (
+        value is None or type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and value != value)
+    )
+
+
+def as_numbers(name: str, column: np.ndarray, place: str = "", columns: Columns = ()) -> np.ndarray:
+    """One column of any type, with NaN for what is missing."""
+    if column.dtype.kind in "biufc":
+        return column
+    values = [None if is_missing(value) else value for value in column.tolist()]
+    sample = next((value for value in values if value is not None), None)
+    if column.dtype.kind in "Mm" or hasattr(sample, "isoformat") or hasattr(sample, "total_seconds"):
+        raise DataError(
+            f"{name} has dates or times, such as {column[0]} at row 0{place}, but it must hold numbers. Turn them "
+            "into numbers, such as days since a start, or drop them."
+        )
+    if all(value is None or isinstance(value, numbers.Number | np.bool_) for value in values):
+        exact = np.array(values)
+        return exact if exact.dtype.kind in "biuf" else np.array([np.nan if v is None else v for v in values], float)
+    row, cause = why_not_numbers(values, columns)
+    raise DataError(f"{name} has {str(values[row])[:80]!r} at row {row}{place}, but it must hold numbers. {cause}")
+
+
+def values_of(name: str, frame: Any, *, allow_text: bool) -> np.ndarray:
+    types, names = {str(dtype) for dtype in frame.dtypes}, tuple(map(str, frame.columns))
+    if not (names and len(frame)) or (allow_text and len(names) == 1):
+        return frame.to_numpy()
+    if len(types) == 1 and (whole := frame.to_numpy()).dtype.kind in "biuf":
+        return whole
+    series = (frame.iloc[:, place] if hasattr(frame, "iloc") else frame[:, place] for place in range(len(names)))
+    pairs = zip(series, names, strict=True)
+    return np.stack([as_numbers(name, _flat(one), f", column {label!r}", names) for one, label in pairs], 1)
+
+
+def _flat(series: Any) -> np.ndarray:
+    values = np.asarray(series.to_numpy())
+    return values if values.ndim == 1 else np.array([str(value) for value in values])
+
+
+def in_order(what: str, array: np.ndarray, found: Columns | None, expected: Columns | None) -> np.ndarray:
     """Arrange named columns as the model was trained on them. Unnamed ones are taken as they come."""
     if found is None or expected is None or found == expected:
-        return x
+        return array
     if missing := [name for name in expected if name not in found]:
-        raise DataError(f"The {what} lack the columns {missing}, which the model was trained on. Add or rename them.")
-    return x[:, [found.index(name) for name in expected]]
-
-
-def check_same_rows(x: Any, name: str, other: Any) -> None:
-    first, second = (getattr(value, "index", None) for value in (x, other))
-    if hasattr(first, "equals") and hasattr(second, "equals") and not first.equals(second):  # type: ignore[union-attr]
         raise DataError(
-            f"x and {name} have different indexes, so their rows may not belong together. Align them with "
-            f"{name}.loc[x.index], or pair them by position with {name}.to_numpy()."
+            f"The {what} lack the columns [{some(missing, 20)}], which the model was trained on. Add or rename them."
         )
+    return array[:, [found.index(name) for name in expected]]
+
+
+def check_same_rows(values: Mapping[str, Any]) -> None:
+    indexes = [(name, value.index) for name, value in values.items() if hasattr(getattr(value, "index", 0), "equals")]
+    for name, index in indexes[1:]:
+        if not index.equals(indexes[0][1]):
+            raise DataError(
+                f"{indexes[0][0]} and {name} have different indexes, so their rows may not belong together. Align "
+                f"them with {name}.loc[{indexes[0][0]}.index], or pair them by position with {name}.to_numpy()."
+            )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fitkit.callbacks.base import Callback
-from fitkit.data.dataset import Dataset, as_dataset
+from fitkit.data.stream import Data, as_data
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.hooks import Hooks
 from fitkit.errors import DataError
@@ -13,11 +13,11 @@ from fitkit.history import History
 from fitkit.results import Evaluation, FitResult
 
 
-def named_sets(named: Any) -> dict[str, Dataset]:
+def named_sets(named: Any) -> dict[str, Data]:
     if not isinstance(named, Mapping) or not named or not all(isinstance(name, str) and name for name in named):
         found = f"the names {list(named)}" if isinstance(named, Mapping) else f"a {type(named).__name__}"
         raise DataError(f'evaluate_all needs a dict of named sets, such as {{"test": data}}, but got {found}.')
-    return {name: as_dataset(f"The set {name!r}", data) for name, data in named.items()}
+    return {name: as_data(f"The set {name!r}", data) for name, data in named.items()}
 
 
 def assess(

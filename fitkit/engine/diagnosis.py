@@ -5,29 +5,43 @@ import re
 import traceback
 from typing import Any
 
+import flax
 import jax
 from flax import nnx
 
 from fitkit.engine.modes import layers
-from fitkit.errors import ShapeError
+from fitkit.errors import DataError, ShapeError
 from fitkit.tasks import Shape
 
 _ABOUT_SHAPES = re.compile(r"shape|dimension|\brank\b|\bax[ie]s\b|\bndim\b|to unpack|many indices|integer", re.I)
+_ABOUT_ARGUMENTS = re.compile(r"__call__\(\) (got an unexpected|missing \d|takes |got multiple)")
 
 
-def explain(error: Exception, module: Any, what: str, data_shape: Shape, dtype: Any) -> ShapeError | None:
+def explain(error: Exception, module: Any, what: str, x: Any, rows: int) -> ShapeError | None:
     """Return a better error, or None if the module failed for some other reason than its inputs."""
-    if isinstance(error, jax.errors.JAXTypeError):
+    kinds = (TypeError, ValueError, IndexError, AssertionError, flax.errors.FlaxError)
+    if isinstance(error, jax.errors.JAXTypeError | DataError) or not isinstance(error, kinds):
         return None
+    found = jax.tree.map(lambda leaf: f"{leaf.dtype} of shape {(rows, *leaf.shape[1:])}", x)
+    if isinstance(error, TypeError) and _ABOUT_ARGUMENTS.search(str(error)):
+        return ShapeError(
+            f"The {what}, {found}, do not fit the model's arguments: {error}. A dict reaches it as keywords and a "
+            "tuple as positional arguments. To call it otherwise, compile with forward=lambda module, x, train: ..."
+        )
+    data_shape = (rows, *x.shape[1:]) if hasattr(x, "shape") else ()
     path, layer, received = _failing_layer(error, module)
-    expected, fix = _expectation(layer, received, data_shape)
+    expected, fix = _expectation(layer, received, data_shape or received or ())
     if not expected and not _ABOUT_SHAPES.search(str(error)):
         return None
-    name = f"layer {'.'.join(map(str, path))} ({type(layer).__name__})" if path else type(layer).__name__
+    name = (
+        f"layer {'.'.join(map(str, path))} ({type(layer).__name__})"
+        if path
+        else type(vars(layer).get("linen", layer)).__name__
+    )
     got = f"got a batch of shape {received}" if received else "failed"
     detail = f" but expects {expected}." if expected else f": {str(error).rstrip('.')}."
     return ShapeError(
-        f"The {what}, {dtype} of shape {data_shape}, do not fit the model: {name} {got}{detail}\n"
+        f"The {what}, {found}, do not fit the model: {name} {got}{detail}\n"
         f"{fix or 'Reshape the data, or change that layer.'}"
     )
 

@@ -1,23 +1,25 @@
 """A pass over a split in evaluation mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from fitkit.data.batching import Batching
-from fitkit.data.dataset import Dataset
+from fitkit.data.stream import Data
 from fitkit.engine.adapter import Weights, take_apart
-from fitkit.engine.forward import Rows
 from fitkit.engine.fusing import Call, FusedStep, Pipeline
+from fitkit.engine.heads import Head
 from fitkit.engine.placement import device_memory_in_use
-from fitkit.engine.recipe import Recipe
+from fitkit.engine.recipe import Recipe, Rows
+from fitkit.engine.sources import Cutting, source_of
 from fitkit.engine.split import COUNTER, Split
 from fitkit.engine.tally import Tally, pack, step_losses, unpack
+from fitkit.errors import ShapeError
 from fitkit.events import Steps
-from fitkit.metrics.whole_set import WholeSetMetric
+from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.results import Scores
 from fitkit.usage import Meter
 
@@ -26,51 +28,72 @@ _NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Evaluated:
+    """`losses` has each row's loss and mass, for each head with a loss. `rows` are those that were scored."""
+
     scores: Scores
-    outputs: np.ndarray | None = None
-    losses: np.ndarray | None = None
+    outputs: Any = None
+    losses: Any = None
+    rows: Any = None
+
+
+def joined(batches: Sequence[Any]) -> Any:
+    try:
+        return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts]), *batches)
+    except ValueError as error:
+        raise ShapeError(
+            "Predictions, and metrics that need every row, must join the batches, but these differ in more than "
+            f"their number of rows ({error}). Pad them to one shape."
+        ) from error
+
+
+def labels_of(recipe: Recipe, name: str, encoded: Any) -> Any:
+    classes = recipe.classes.get(name)
+    return encoded if classes is None else np.array(classes)[encoded]
 
 
 class Evaluator:
-    """Scores the module as it is at each `run`. With `keep_rows` it also keeps each row's output and loss."""
+    """Scores the module as it is at each `run`. `keep` may have "outputs", "losses" and "x", for each row."""
 
     def __init__(
         self,
         recipe: Recipe,
         name: str,
-        data: Dataset,
+        data: Data,
         batch_size: int,
         steps_per_call: int | None = None,
         *,
-        keep_rows: bool = False,
+        keep: Sequence[str] = (),
     ) -> None:
-        self.split = Split(recipe, name, data, Batching.of(len(data), batch_size))
+        self.split = Split(source_of(recipe, name, data, Cutting(batch_size)))
         self.probe = self.split.probe(take_apart(recipe.module)[0], train=False)
-        self._steps_per_call, self._keep_losses = steps_per_call, keep_rows
-        self._keep_outputs = keep_rows or any(isinstance(metric, WholeSetMetric) for metric in recipe.metrics)
+        needs_rows = any(isinstance(metric, WholeSetMetric) for metric in recipe.metrics)
+        self._steps_per_call, self._keep = steps_per_call, (*keep, *["outputs"] * needs_rows)
         self._step: FusedStep | None = None
 
     def compile(self) -> FusedStep:
         """Start compiling, or find the programs that were compiled before."""
         if self._step is not None:
             return self._step
-        forward, kept = self.probe.forward, self._keep_outputs + self._keep_losses
+        forward, keep = self.probe.forward, self._keep
 
-        def loss_of_one(output: Any, target: Any) -> Any:
-            return forward.recipe.loss.rows(output[None], target[None])[0]
+        def row_losses(head: Head, outputs: Any, y: Any) -> Any:
+            losses, masses, _ = forward.losses(head, outputs, y)
+            if losses.ndim == 0:  # A loss that gives only the mean is asked row by row.
+                alone = jax.tree.map(lambda array: array[:, None], (outputs, y))
+                losses = jax.vmap(lambda *row: forward.losses(head, *row).losses)(*alone)
+            return losses, masses
 
         def step(number: Any, weights: Weights, batch: Rows, _: Any) -> Any:
             outputs, _ = forward.outputs(weights, batch.x, np.uint32(0), number)
-            scored = forward.score(outputs, batch)
-            losses = scored.row_losses
-            if self._keep_losses and losses.ndim == 0:  # A loss that gives only the mean is asked row by row.
-                losses = jax.vmap(loss_of_one)(outputs, batch.y)
-            return number + 1, (pack(scored.sums), *(outputs, losses)[:kept])
+            heads = [head for head in forward.recipe.heads if head.loss and "losses" in keep]
+            kept = outputs if "outputs" in keep else None, [row_losses(head, outputs, batch.y) for head in heads]
+            return number + 1, (pack(forward.score(outputs, batch).sums), kept)
 
-        recorded = (self.probe.sums, (self.probe.outputs, self.probe.row_losses)[:kept])
+        recorded = (self.probe.sums, self.probe.outputs if "outputs" in keep else None)
         record_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(recorded))
         specs = (COUNTER, forward.blueprint.weights, _NO_SETTINGS)
-        self._step = FusedStep(step, ("evaluate", kept), self.split, self.probe, specs, record_bytes)
+        key = ("evaluate", "outputs" in keep, "losses" in keep)
+        self._step = FusedStep(step, key, self.split, self.probe, specs, record_bytes)
         return self._step
 
     def run(
@@ -83,18 +106,18 @@ class Evaluator:
 
         The first `reported` steps are not passed to `on_steps`, because an interrupted run did that.
         """
-        split = self.split
+        split, source = self.split, self.split.source
         blueprint, weights = take_apart(split.recipe.module)
         if blueprint != self.probe.forward.blueprint:
             self.probe, self._step = split.probe(blueprint, train=False), None
         step, meter = self.compile(), Meter(device_memory_in_use)
-        tally, done, kept = Tally(split.recipe.metrics, split.name), 0, []
+        tally, done, kept, batches = Tally(split.recipe.metrics, split.name), 0, [], []
 
         def deliver(call: Call, records: Any) -> None:
             nonlocal tally, done
             sums = unpack(self.probe.sums, records[0])
             tally, first, done = tally.plus(sums), done + 1, done + len(call)
-            kept.append([part.reshape(-1, *part.shape[2:]) for part in records[1:]])
+            kept.append(jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), records[1]))
             no_rates, rows = np.full(len(call), np.nan, np.float32), len(call) * call.batch_size
             steps = Steps(split.name, first, step_losses(sums), no_rates, rows, done, tally.scores, meter.add(rows))
             if done > reported:
@@ -102,19 +125,39 @@ class Evaluator:
 
         pipeline = Pipeline(split.name, deliver, self._steps_per_call)
         number, sent = np.uint32(0), 0
-        while sent < split.batching.steps:
-            if should_stop():
-                return None
-            most = min(pipeline.steps_per_call, step.capacity, reported - sent if sent < reported else step.capacity)
-            indices = split.batching.indices(None, sent, most)
-            if not step.is_ready(indices.shape[1]):
-                continue
-            meter.start()
-            pipeline.start_clock()
-            number, call = step.dispatch(number, weights, indices, np.zeros((len(indices), 1), np.float32))
-            pipeline.add(call)
-            sent += len(call)
-            pipeline.drain(leave=1)
+        with closing(source), closing(split.open(self.probe)) as feed:
+            while (layout := feed.upcoming()) or not feed.is_over:
+                if should_stop():
+                    return None
+                if layout is None or not step.is_ready(layout):
+                    continue
+                most = min(pipeline.steps_per_call, reported - sent) if sent < reported else pipeline.steps_per_call
+                block = feed.take(most, step.capacity(layout))
+                if self._keep and not source.is_whole:
+                    read = map(block.batch, range(len(block)))
+                    batches += [rows if "x" in self._keep else rows._replace(x=None) for rows in read]
+                meter.start()
+                pipeline.start_clock()
+                number, call = step.dispatch(number, weights, block, np.zeros((len(block), 1), np.float32))
+                pipeline.add(call)
+                sent += len(call)
+                pipeline.drain(leave=1)
         pipeline.drain()
-        arrays = [np.concatenate(parts) for parts in zip(*kept, strict=True)]
-        return Evaluated(tally.scores(split.whole_set(arrays[0]) if arrays else None), *arrays)
+        if not self._keep:
+            return Evaluated(tally.scores({}))
+        (outputs, losses), rows = joined(kept), source.rows if source.is_whole else joined(batches)
+        return Evaluated(tally.scores(self._whole_sets(outputs, rows)), outputs, losses, rows)
+
+    def _whole_sets(self, outputs: Any, rows: Rows) -> dict[str, WholeSet]:
+        recipe, source = self.split.recipe, self.split.source
+        found: dict[str, WholeSet] = {}
+        for head in recipe.heads:
+            if names := [metric.name for metric in head.metrics if isinstance(metric, WholeSetMetric)]:
+                output, y, name = head.output(outputs), np.asarray(head.target(rows.y)), head.target_name(rows.y)
+                weights = source.example.weights if source.is_whole else rows.weights
+                about = (head.task(output, y), recipe.classes.get(name), None, head.ignore_index)
+                is_named = y is not head.target(source.example.y) and y.dtype == np.int32
+                found |= dict.fromkeys(
+                    names, WholeSet(output, labels_of(recipe, name, y) if is_named else y, y, weights, *about)
+                )
+        return found

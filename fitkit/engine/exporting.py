@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from fitkit.engine.adapter import take_apart
-from fitkit.engine.forward import Forward, Rows
+from fitkit.engine.forward import Forward, count_of
 from fitkit.engine.placement import specs_for
-from fitkit.engine.recipe import Recipe
+from fitkit.engine.recipe import Recipe, Rows
 from fitkit.extras import optional
 from fitkit.storage.files import write_ours
 
@@ -17,21 +17,24 @@ _MARK = "fitkit_export_v"
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def export(recipe: Recipe, path: Path, x: np.ndarray) -> None:
+def export(recipe: Recipe, path: Path, x: Any) -> None:
     optional("flatbuffers", "export")
     blueprint, weights = take_apart(recipe.module)
-    forward, example = Forward(recipe, blueprint, "", len(x)), specs_for(Rows(x), 2).x
+    forward, example = Forward(recipe, blueprint, "", count_of(x)), specs_for(Rows(x), 2).x
 
     def whole_batch(batch: Any) -> Any:
         return forward.outputs(weights, batch, np.uint32(0), np.uint32(0))[0]
 
     def row_by_row(batch: Any) -> Any:
-        return jax.vmap(lambda row: jax.tree.map(lambda output: output[0], whole_batch(row[None])))(batch)
+        return jax.vmap(
+            lambda row: jax.tree.map(lambda output: output[0], whole_batch(jax.tree.map(lambda leaf: leaf[None], row)))
+        )(batch)
 
     def exported(function: Any) -> Any:
         # The file has no other place for a format version, or for the JAX that a reader must match or exceed.
         function.__name__ = f"{_MARK}1_jax_{jax.__version__.replace('.', '_')}"
-        spec = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("rows"), *example.shape[1:]), example.dtype)
+        rows = jax.export.symbolic_shape("rows")
+        spec = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape[1:]), leaf.dtype), example)
         return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(spec)
 
     jax.eval_shape(whole_batch, example)

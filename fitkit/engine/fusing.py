@@ -11,17 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fitkit.engine.forward import Rows
-from fitkit.engine.placement import gather, specs_for
+from fitkit.engine.feeds import Block, Layout
+from fitkit.engine.placement import bytes_of
 from fitkit.engine.programs import Program, compile_program, trace
+from fitkit.engine.recipe import Rows, describe
 from fitkit.engine.split import COUNTER, Probe, Split
-from fitkit.errors import SyncError
+from fitkit.errors import SyncError, warn
 
 # (carry, constants, batch, this step's settings) -> (carry, this step's record)
 Step = Callable[[Any, Any, Rows, Any], tuple[Any, Any]]
 
 _MOST_STEPS = 1024
 _MOST_BYTES_PER_CALL = 1 << 21
+_BYTES_PER_CHUNK = 1 << 24
+_MANY_SHAPES = 8
 _SECONDS_PER_CALL = 0.15
 
 
@@ -77,7 +80,7 @@ def _single(step: Step) -> Callable[..., Any]:
 
 
 class FusedStep:
-    """A step's programs for one split: a loop over its full batches, and a plain one for any other size.
+    """A step's programs for one split: for each layout of batch a loop, or a plain one if it is rare.
 
     `key` must tell the step from any other with the same probe. The carry is donated.
     """
@@ -85,70 +88,86 @@ class FusedStep:
     def __init__(
         self, step: Step, key: Hashable, split: Split, probe: Probe, specs: tuple[Any, Any, Any], record_bytes: int
     ) -> None:
-        carry, constants, setting = specs
-        self._split, batching = split, split.batching
-        fitting = _MOST_BYTES_PER_CALL // (4 * batching.size + record_bytes)
-        self.capacity = int(max(1, min(fitting, _MOST_STEPS, split.feed.most_rows / batching.size)))
-
+        self._step, self._key, self._split, self._specs = step, (key, probe.key), split, specs
+        self._record_bytes = record_bytes
         # Inside a loop, XLA's CPU back end runs a convolution 5 to 100 times slower unless it is rewritten. The
         # loop is worth having even so: each call must fault in its scratch memory, which costs up to a third.
-        needs_rewrites = probe.has_convolution and jax.default_backend() == "cpu"
+        self._needs_rewrites = probe.has_convolution and jax.default_backend() == "cpu"
+        self._can_loop = not self._needs_rewrites or (split.recipe.rewrite_ops and probe.is_rewritable)
+        self._programs: dict[Layout, tuple[Program, bool]] = {}
+        for layout in split.source.layouts:
+            self._program(layout)
 
-        def program(function: Callable[..., Any], *arguments: Any, only_rewritten: bool = False) -> Program:
-            arguments, rewrite_ops = (carry, constants, *arguments), split.recipe.rewrite_ops
-            leaves, tree = jax.tree.flatten(arguments)
-            return split.recipe.programs.get(
-                (key, probe.key, tree, tuple(leaves)),
-                lambda: compile_program(
-                    trace(function, arguments, donate_first=True), rewrite_ops, only_rewritten=only_rewritten
-                ),
+    def capacity(self, layout: Layout) -> int:
+        """The most steps in a call."""
+        fitting = _MOST_BYTES_PER_CALL // (4 * layout.rows + self._record_bytes)
+        in_a_chunk = _MOST_STEPS if self._split.source.resident else _BYTES_PER_CHUNK // bytes_of(layout.specs())
+        return 1 if layout.is_rare else max(1, min(fitting, in_a_chunk, _MOST_STEPS))
+
+    def _program(self, layout: Layout) -> tuple[Program, bool]:
+        """And whether it is a loop."""
+        if layout not in self._programs:
+            is_loop = self._can_loop and not layout.is_rare
+            self._programs[layout] = self._compile(layout, is_loop), is_loop
+            if len(self._programs) == _MANY_SHAPES:
+                warn(
+                    f"The {describe(self._split.name, 'batches')} have come in {_MANY_SHAPES} shapes, and each new one "
+                    "must be compiled. Pad them to a few sizes, such as powers of two."
+                )
+        return self._programs[layout]
+
+    def _compile(self, layout: Layout, is_loop: bool) -> Program:
+        (carry, constants, setting), recipe = self._specs, self._split.recipe
+        function, arguments = _single(self._step), (carry, constants, layout.specs(), setting)
+        if is_loop:
+            resident, steps = self._split.source.resident, self.capacity(layout)
+            data, places = (resident.specs, (steps, layout.rows)) if resident else (layout.specs(steps), (steps,))
+            lines = (
+                jax.ShapeDtypeStruct(places, np.uint32),
+                jax.ShapeDtypeStruct((steps, *setting.shape), setting.dtype),
             )
+            function, arguments = _looped(self._step), (carry, constants, data, *lines, COUNTER)  # type: ignore[assignment]
+        leaves, tree = jax.tree.flatten(arguments)
+        only_rewritten = is_loop and self._needs_rewrites
+        return recipe.programs.get(
+            (self._key, tree, tuple(leaves)),
+            lambda: compile_program(
+                trace(function, arguments, donate_first=True), recipe.rewrite_ops, only_rewritten=only_rewritten
+            ),
+        )
 
-        self._single = lambda size: program(_single(step), specs_for(split.rows, size), setting)
-        self._loop, self._needs_rewrites = None, needs_rewrites
-        if not needs_rewrites or (split.recipe.rewrite_ops and probe.is_rewritable):
-            indices = jax.ShapeDtypeStruct((self.capacity, batching.size), np.uint32)
-            settings = jax.ShapeDtypeStruct((self.capacity, *setting.shape), setting.dtype)
-            self._loop = program(
-                _looped(step), split.feed.specs, indices, settings, COUNTER, only_rewritten=needs_rewrites
-            )
-        sizes = [size for size in (0 if self._loop else batching.size, batching.last) if size]
-        self._singles = {size: self._single(size) for size in sizes}
-
-    def is_ready(self, batch_size: int) -> bool:
-        program = self._singles.get(batch_size, self._loop)
-        assert program is not None
+    def is_ready(self, layout: Layout) -> bool:
+        program, is_loop = self._program(layout)
         is_ready = program.is_ready()
-        if is_ready and program is self._loop and self._needs_rewrites and program.failed:
-            self._singles[batch_size] = self._single(batch_size)
+        if is_ready and is_loop and self._needs_rewrites and program.failed:
+            self._programs[layout] = self._compile(layout, is_loop=False), False
             return False
         return is_ready
 
-    def dispatch(self, carry: Any, constants: Any, indices: np.ndarray, settings: np.ndarray) -> tuple[Any, Call]:
-        """Start a step for each line of `indices` and `settings`, and return without waiting."""
+    def dispatch(self, carry: Any, constants: Any, block: Block, settings: np.ndarray) -> tuple[Any, Call]:
+        """Start the block's steps, each with its line of `settings`, and return without waiting."""
         try:
-            return self._dispatch(carry, constants, indices, settings)
+            return self._dispatch(carry, constants, block, settings)
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
             raise _sync_error(self._split.name, error) from error
 
-    def _dispatch(self, carry: Any, constants: Any, indices: np.ndarray, settings: np.ndarray) -> tuple[Any, Call]:
-        count, size = indices.shape
-        if size in self._singles:
-            records = []
-            for chosen, setting in zip(indices, settings, strict=True):
-                carry, record = self._singles[size](carry, constants, gather(self._split.rows, chosen), setting)
-                records.append(record)
-            return carry, Call(records, settings, size)
-        assert self._loop is not None
-        data, places = self._split.feed.take(indices)
-        lines = self._filled(places, np.uint32), self._filled(settings, settings.dtype)
-        carry, record = self._loop(carry, constants, data, *lines, np.uint32(count))
-        return carry, Call([record], settings, size)
+    def _dispatch(self, carry: Any, constants: Any, block: Block, settings: np.ndarray) -> tuple[Any, Call]:
+        (program, is_loop), records = self._program(block.layout), []
+        if is_loop:
+            capacity = self.capacity(block.layout)
+            lines = _filled(block.places, capacity, np.uint32), _filled(settings, capacity, settings.dtype)
+            carry, record = program(carry, constants, block.data(), *lines, np.uint32(len(block)))
+            return carry, Call([record], settings, block.layout.rows)
+        for step, setting in enumerate(settings):
+            carry, record = program(carry, constants, block.batch(step), setting)
+            records.append(record)
+        return carry, Call(records, settings, block.layout.rows)
 
-    def _filled(self, lines: np.ndarray, dtype: Any) -> np.ndarray:
-        filled = np.empty((self.capacity, *lines.shape[1:]), dtype)
-        filled[: len(lines)] = lines
-        return filled
+
+def _filled(lines: np.ndarray, capacity: int, dtype: Any) -> np.ndarray:
+    filled = np.empty((capacity, *lines.shape[1:]), dtype)
+    filled[: len(lines)] = lines
+    return filled
 
 
 class Pipeline:

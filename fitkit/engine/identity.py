@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,27 +12,15 @@ import numpy as np
 
 from fitkit import jsontext
 from fitkit.callbacks.base import Callback
-from fitkit.data.arrays import blocks
 from fitkit.engine.loop import Fit
-from fitkit.engine.split import Split
 from fitkit.storage.directory import versions
+from fitkit.storage.encoding import stored_names
 from fitkit.storage.weights import describe, named_leaves
 
 _TRACES = {
     "forward": "the model, loss or metrics compute something else: a layer's setting, a function or a constant changed",
     "update": "the optimizer computes something else: one of its arguments changed",
 }
-
-
-def _data(split: Split) -> dict[str, str]:
-    def described(array: np.ndarray) -> str:
-        checksum = 0
-        for _, block in blocks(array):
-            checksum = zlib.crc32(np.ascontiguousarray(block).view(np.uint8).data, checksum)
-        return f"{array.dtype} {array.shape} with checksum {checksum:08x}"
-
-    arrays = zip(("x", "y", "weights"), split.rows, strict=False)
-    return {f"{split.name} data {name}": described(array) for name, array in arrays if array is not None}
 
 
 @functools.cache
@@ -60,16 +47,17 @@ def keyed_callbacks(callbacks: list[Callback]) -> dict[str, Callback]:
 def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> dict[str, Any]:
     """Return JSON. `settings` are the trainer's and the compiled model's."""
     recipe, schedule = fit.learner.split.recipe, fit.plan.schedule
-    facts = {**settings, "epochs": fit.plan.epochs, **schedule.describe(), "classes": recipe.classes}
+    facts = {**settings, "epochs": fit.plan.epochs, **schedule.describe(), "classes": stored_names(recipe.classes, "y")}
     facts["64-bit mode"] = jax.dtypes.canonicalize_dtype(float) == np.float64
     facts |= {f"model {name}": describe(leaf) for name, leaf in named_leaves(recipe.module).items()}
     for part in fit.parts:
-        facts |= _data(part.split)
+        facts |= part.split.source.facts()
     facts |= {
         f"callback {key}": getattr(cb, "_settings_for_resume", "present")
         for key, cb in keyed_callbacks(callbacks).items()
     }
-    traces = {"build": _build(), "forward": fit.learner.probe.digest(), "update": fit.learner.update_digest()}
+    shapes = str(fit.learner.split.source.layouts[0].leaves)  # A stream's first batch may differ.
+    traces = {"build": _build() + shapes, "forward": fit.learner.probe.digest(), "update": fit.learner.update_digest()}
     return json.loads(json.dumps(jsontext.spell_non_finite({"facts": facts, "traces": traces})))
 
 

@@ -1,5 +1,7 @@
 """Outputs and predictions for each row."""
 
+from collections.abc import Generator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,57 +11,130 @@ import numpy as np
 from fitkit import tasks
 from fitkit.analysis.answers import Answers
 from fitkit.analysis.predictions import Predictions
-from fitkit.data.dataset import Dataset
+from fitkit.arguments import known_name
+from fitkit.data.dataset import Dataset, SourceDataset
+from fitkit.data.reading import Reader
+from fitkit.data.stream import Data, Stream
 from fitkit.engine.adapter import Weights, take_apart
-from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.evaluation import Evaluated, Evaluator, joined, labels_of
 from fitkit.engine.fingerprint import Fingerprint
-from fitkit.engine.forward import Forward, Rows
+from fitkit.engine.forward import Forward, count_of
+from fitkit.engine.heads import Head
 from fitkit.engine.placement import gather, specs_for
 from fitkit.engine.programs import compile_program, trace
-from fitkit.engine.recipe import Recipe
-from fitkit.engine.split import COUNTER
-from fitkit.engine.trace_checks import check_inputs
+from fitkit.engine.recipe import Recipe, Rows
+from fitkit.engine.split import COUNTER, initialize
+from fitkit.engine.trace_checks import input_checks
+from fitkit.errors import NoTargets
+from fitkit.results import Scores
+from fitkit.trees import map_leaves, map_named, name_within
 
 
-def predict(recipe: Recipe, data: Dataset, batch_size: int) -> Any:
+def pieces(data: Data, size: int) -> Generator[Dataset, None, None]:
+    """Arrays as one piece, and other data as it is read."""
+    if not isinstance(data, Stream | SourceDataset):
+        yield data
+        return
+    with ExitStack() as cleanup:
+        if isinstance(data, Stream):
+            batches = (batch for batch, _ in cleanup.enter_context(closing(Reader(data))).batches(1, 0, bool))
+        else:
+            batches = (data._read(slice(start, start + size)) for start in range(0, len(data), size))
+        for batch in batches:
+            batch._check_values(data._allow_nan)
+            yield batch
+
+
+def first_piece(data: Data) -> Dataset:
+    with closing(pieces(data, 32)) as all_pieces:
+        return next(all_pieces)
+
+
+def method_name(module: Any, method: Any) -> str:
+    owner = type(vars(module).get("linen", module))
+    own = [kind for kind in owner.__mro__ if not kind.__module__.startswith(("flax.", "builtins"))]
+    names = [name for kind in own for name, value in vars(kind).items() if callable(value) and name[:2] != "__"]
+    name = getattr(method, "__name__", method)
+    return (
+        name if isinstance(name, str) and callable(getattr(module, name, None)) else known_name("method", name, names)
+    )
+
+
+def predict(recipe: Recipe, data: Data, batch_size: int, method: Any = None) -> Any:
     """All batches have one size, a power of two for short inputs, so few programs serve all lengths.
 
     The last is filled up by repeating its rows, which cannot affect the others in evaluation mode.
     """
-    x = recipe.inputs("inputs", data)
+    method = None if method is None else method_name(recipe.module, method)
+    programs: dict[str, Any] = {}
+    parts: list[Any] = []
+    for piece in pieces(data, batch_size):
+        x = recipe.inputs("inputs", piece)
+        initialize(recipe, x)
+        size = min(batch_size, max(2, 1 << (len(piece) - 1).bit_length()))
+        if (key := str(specs_for(Rows(x), size))) not in programs:
+            programs[key] = _program(recipe, x, size, method)
+        run, check_ids = programs[key]
+        check_ids(x)
+        for start in range(0, len(piece), size):
+            indices = np.arange(start, min(start + size, len(piece)))
+            parts.append((run(gather(Rows(x), np.resize(indices, size)).x, np.uint32(len(parts))), len(indices)))
+            if len(parts) > 1:
+                parts[-2] = jax.device_get(parts[-2])
+    return joined([jax.tree.map(lambda a, count=count: np.asarray(a)[:count], outputs) for outputs, count in parts])
+
+
+def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any, Any]:
     blueprint, weights = take_apart(recipe.module)
-    forward = Forward(recipe, blueprint, "", len(x))
-    size = min(batch_size, max(2, 1 << (len(x) - 1).bit_length()))
+    forward = Forward(recipe, blueprint, "", count_of(x), method=method)
 
     def run(weights: Weights, batch: Any, number: Any) -> Any:
         return forward.outputs(weights, batch, np.uint32(0), number)[0]
 
     specs = (blueprint.weights, specs_for(Rows(x), size).x, COUNTER)
     traced = trace(run, specs)
-    check_inputs(traced.jaxpr.jaxpr, traced.jaxpr.jaxpr.invars[-2], "inputs", x)
+    inputs = traced.jaxpr.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
+    check_ids = input_checks(traced.jaxpr.jaxpr, inputs, "inputs", x)
     key = (Fingerprint(traced.jaxpr).key, jax.tree.structure((specs, traced.out_info)))
     program = recipe.programs.get(key, lambda: compile_program(traced, recipe.rewrite_ops))
-    parts: list[Any] = []
-    for number, start in enumerate(range(0, len(x), size)):
-        indices = np.resize(np.arange(start, min(start + size, len(x))), size)
-        parts.append(program(weights, gather(Rows(x), indices).x, np.uint32(number)))
-        if number:
-            parts[-2] = jax.device_get(parts[-2])
-    return jax.tree.map(lambda *arrays: np.concatenate([np.asarray(a) for a in arrays])[: len(x)], *parts)
+    return lambda *arguments: program(weights, *arguments), check_ids
 
 
-def get_preds(recipe: Recipe, name: str, data: Dataset, batch_size: int, with_x: bool) -> Predictions:
-    losses = None
-    if data.y is None:
-        outputs = predict(recipe, data, batch_size)
+def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bool) -> Predictions:
+    recipe, evaluated = recipe.keeping_metric(), None
+    with suppress(NoTargets):
+        evaluator = Evaluator(recipe, name, data, batch_size, keep=("outputs", "losses", *["x"] * with_x))
+        recipe, evaluated = evaluator.split.recipe, evaluator.run()
+    if evaluated is None:
+        x = joined([map_leaves(np.array, piece.x) for piece in pieces(data, batch_size)]) if with_x else None
+        evaluated = Evaluated(Scores({}), predict(recipe, data, batch_size), None, Rows(x))
+    outputs, (x, y, weights, _), columns = evaluated.outputs, evaluated.rows, recipe.columns.get("x")
+    if isinstance(data, Stream | SourceDataset):
+        y = map_named(lambda name, labels: labels_of(recipe, name, labels), "y", y)
     else:
-        evaluated = Evaluator(replace(recipe, metrics=()), name, data, batch_size, keep_rows=True).run()
-        assert evaluated is not None
-        outputs, losses = evaluated.outputs, evaluated.losses
-    task = recipe.loss.task(outputs.shape)
-    decoded = tasks.decode(task, outputs, recipe.classes, None if data.y is None else data.y.shape)
-    targets, weights = (None if array is None else array.copy() for array in (data.y, data.weights))
-    x, columns = (data.x.copy(), data._columns) if with_x else (None, None)
-    arrays = (outputs, tasks.probabilities(task, outputs), decoded, np.arange(len(data)))
-    classes = None if task == "regression" else recipe.classes
-    return Predictions._of(Answers(*arrays, task, targets, losses, x, weights, classes, columns))
+        x, y, weights, columns = data.x, recipe.targets("targets", data), data.weights, data._columns.get("x")
+    x, y, weights = (map_leaves(np.array, part) for part in (x if with_x else None, y, weights))
+    whole = Answers(
+        outputs, outputs, outputs, np.arange(count_of(outputs)), "several", y, None, x, weights, None, columns
+    )
+    pairs = list(zip(recipe.heads, evaluated.losses or [(None, None)] * len(recipe.heads), strict=True))
+    parts = {head.key: _of_head(recipe, head, whole, *losses) for head, losses in pairs}
+    if None in parts:
+        return Predictions._of(parts[None])
+    joint: dict[str, Any] = {k: {key: getattr(part, k) for key, part in parts.items()} for k in ("preds", "decoded")}
+    joint["losses"] = evaluated.losses and sum(head.weight * losses for head, (losses, _) in pairs)
+    return Predictions._of(replace(whole, parts=parts, **joint))
+
+
+def _of_head(recipe: Recipe, head: Head, whole: Answers, losses: Any, masses: Any) -> Answers:
+    outputs, targets = head.output(whole.outputs), head.target(whole.targets)
+    own = replace(whole, outputs=outputs, preds=outputs, decoded=outputs, targets=targets, losses=losses, masses=masses)
+    if head.loss is None or not hasattr(outputs, "shape"):
+        return own
+    task, known = head.loss._task(outputs.shape), recipe.classes
+    classes = None if task == "regression" else known.get(name_within("y", head.key), known.get("y"))
+    preds, decoded = (
+        tasks.probabilities(task, outputs),
+        tasks.decode(task, outputs, classes, getattr(targets, "shape", None)),
+    )
+    return replace(own, preds=preds, decoded=decoded, task=task, classes=classes, ignore_index=head.ignore_index)

@@ -19,7 +19,7 @@ from fitkit.history import History
 from fitkit.results import Scores
 from fitkit.storage import weights
 from fitkit.storage.checkpoints import CheckpointStore, Loaded, Snapshot, best_first
-from fitkit.storage.encoding import encode
+from fitkit.storage.encoding import encode, stored_names
 
 
 class Policy(Protocol):
@@ -55,6 +55,7 @@ def put_back(fit: Fit, loaded: Loaded) -> None:
     run.history = state.history._part((run.first_epoch, state.epoch), (run.first_step, state.step), [*run.scores, "lr"])
     fit.split, fit.validated = saved["split"], saved["validated"]
     fit.training.begin(**saved["training"])
+    fit.learner.split.source.set_state(saved.get("data"))
     if saved["final_reason"] is not None:
         run.stop(saved["final_reason"], final=True)
 
@@ -156,8 +157,8 @@ class FitKeeper:
         saved = {
             "fits": self.fits,
             "weights": weights.named_leaves(run.module),
-            "classes": recipe.classes,
-            "columns": recipe.columns,
+            "classes": stored_names(recipe.classes, "y"),
+            "columns": stored_names(recipe.columns, "x"),
             "optimizer": fit.learner.get_optimizer_state(),
             **vars(state),
             "history": _history_state(state.history),
@@ -166,6 +167,7 @@ class FitKeeper:
             "split": fit.split,
             "validated": fit.validated,
             "training": fit.training.get_state(),
+            "data": fit.learner.split.source.get_state(),
             "callbacks": {key: fit.hooks.call(callback, "get_state") for key, callback in self._callbacks.items()},
         }
         merit = self._last_merit if fit.split is None else None

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.engine.adapter import Blueprint, Weights, copied, same_type, spec_of, take_apart, write_back
+from fitkit.engine.feeds import Block
 from fitkit.engine.fingerprint import Fingerprint
-from fitkit.engine.forward import Forward, Rows
+from fitkit.engine.forward import Forward, mean_loss
 from fitkit.engine.fusing import Call, FusedStep, Step
 from fitkit.engine.programs import compile_program, trace
+from fitkit.engine.recipe import Rows
 from fitkit.engine.split import COUNTER, Split
 from fitkit.engine.tally import pack
 from fitkit.errors import CheckpointError, warn
@@ -42,7 +44,7 @@ def _training_step(forward: Forward, state_tree: Any) -> Step:
             weights = Weights(jax.tree.leaves(params), carry.weights.variables)
             outputs, variables = forward.outputs(weights, batch.x, seed, carry.step)
             scored = forward.score(outputs, batch)
-            return scored.loss, (variables, scored.sums)
+            return mean_loss(scored.totals, scored.weights), (variables, scored.sums)
 
         params = forward.blueprint.named_params(carry.weights.params)
         (loss, (variables, sums)), grads = jax.value_and_grad(objective, has_aux=True)(params)
@@ -140,8 +142,8 @@ class Learner:
         self._was_finite = [is_finite(array) for array in jax.tree.leaves(weights)]
         self._carry = Carry(copied(weights), state.leaves, np.uint32(step), np.True_)
 
-    def advance(self, indices: np.ndarray, settings: np.ndarray) -> Call:
-        self._carry, call = self.step.dispatch(self._carry, self._seed, indices, settings)
+    def advance(self, block: Block, settings: np.ndarray) -> Call:
+        self._carry, call = self.step.dispatch(self._carry, self._seed, block, settings)
         return call
 
     @property

@@ -2,13 +2,13 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from fitkit.callbacks.base import Callback
-from fitkit.data.batching import shuffled_order
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.fusing import Pipeline
 from fitkit.engine.hooks import Hooks
@@ -26,7 +26,6 @@ from fitkit.scoring import TRAIN, VALID, by_history_key
 class Plan:
     epochs: int
     schedule: Schedule
-    shuffle_seed: int | None
     steps_per_call: int | None
 
 
@@ -106,6 +105,7 @@ class Fit:
             if (evaluated := self.validator.run(self.report_validation, self.should_stop, self.validated)) is None:
                 return
             scores[VALID] = evaluated.scores
+            self.learn_length(VALID, self.validated)
             self.hooks.end_split(VALID, evaluated.scores)
         rate = {} if np.isnan(self.training.last_rate) else {"lr": self.training.last_rate}
         epoch_scores = Scores(by_history_key(scores) | rate)
@@ -117,34 +117,37 @@ class Fit:
 
     def train(self) -> bool:
         """Return whether the pass reached its end."""
-        learner, pipeline, seed = self.learner, self.pipeline, self.plan.shuffle_seed
-        order = None if seed is None else shuffled_order(len(learner.split.data), seed, self.run.epoch)
-        batch, step = self.training.done, self.state.step
-        while batch < learner.split.batching.steps:
-            if self.should_stop():
-                return False
-            if not learner.is_loaded:
-                learner.load(step, self.settings(step, 1)[0])
-            until_interval = self.hooks.steps_until_interval(step)
-            most = int(min(pipeline.steps_per_call, learner.step.capacity, until_interval))
-            indices = learner.split.batching.indices(order, batch, most)
-            if not learner.step.is_ready(indices.shape[1]):
-                pipeline.drain()
-                continue
-            settings = self.settings(step, len(indices))
-            self.training.meter.start()
-            pipeline.start_clock()
-            with self.guard.shield():
-                pipeline.add(learner.advance(indices, settings))
-            batch, step = batch + len(indices), step + len(indices)
-            pipeline.drain(leave=1)
-            if len(indices) == until_interval or (self.keeper and self.keeper.is_due()):
-                self.synchronize()
-                self.hooks.fire_interval()
-                if self.keeper:
-                    self.keeper.after_steps()
+        learner, pipeline, step = self.learner, self.pipeline, self.state.step
+        with closing(learner.split.open(learner.probe, self.run.epoch, self.training.done)) as feed:
+            while (layout := feed.upcoming()) or not feed.is_over:
+                if self.should_stop():
+                    return False
+                if not learner.is_loaded:
+                    learner.load(step, self.settings(step, 1)[0])
+                if layout is None or not learner.step.is_ready(layout):
+                    pipeline.drain()
+                    continue
+                until_interval = self.hooks.steps_until_interval(step)
+                block = feed.take(int(min(pipeline.steps_per_call, until_interval)), learner.step.capacity(layout))
+                settings = self.settings(step, len(block))
+                self.training.meter.start()
+                pipeline.start_clock()
+                with self.guard.shield():
+                    pipeline.add(learner.advance(block, settings))
+                step += len(block)
+                pipeline.drain(leave=1)
+                if len(block) == until_interval or (self.keeper and self.keeper.is_due()):
+                    self.synchronize()
+                    self.hooks.fire_interval()
+                    if self.keeper:
+                        self.keeper.after_steps()
         self.synchronize()
+        self.learn_length(TRAIN, self.training.done)
         return True
+
+    def learn_length(self, split: str, steps: int) -> None:
+        """A stream's first pass tells it."""
+        self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=steps)}
 
     def begin_split(self, name: str) -> None:
         self.split = name
@@ -202,3 +205,5 @@ class Fit:
             self.hooks.attempt(shielded, action)
         if self.keeper:
             self.hooks.attempt(self.keeper.finish)
+        for part in self.parts:
+            self.hooks.attempt(part.split.source.close)

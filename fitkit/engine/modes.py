@@ -12,7 +12,7 @@ _TRUE_IN_TRAINING = ("train", "training", "is_training")
 _FALSE_IN_TRAINING = ("deterministic", "use_running_average")
 
 
-def _flags(train: bool) -> dict[str, bool]:
+def mode_flags(train: bool) -> dict[str, bool]:
     return dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)
 
 
@@ -28,7 +28,7 @@ def _flag_arguments(layer: Any, train: bool) -> dict[str, Any]:
     """The mode arguments that `layer` takes; a flag that it also has as an attribute is set there."""
     names, attributes = _named_parameters(layer), getattr(layer, "__dict__", {})
     is_flax_layer = type(layer).__module__.startswith("flax.")
-    return {k: v for k, v in _flags(train).items() if k in names and not (is_flax_layer and k in attributes)}
+    return {k: v for k, v in mode_flags(train).items() if k in names and not (is_flax_layer and k in attributes)}
 
 
 def layers(module: Any) -> list[tuple[tuple[Any, ...], Any]]:
@@ -47,7 +47,7 @@ def set_mode(module: Any, train: bool) -> None:
     if callable(switch := getattr(module, "train" if train else "eval", None)):
         switch()
     for node in nodes:
-        for name, value in _flags(train).items():
+        for name, value in mode_flags(train).items():
             if isinstance(vars(node).get(name, ...), bool | None):
                 setattr(node, name, value)
         if vars(node).get("decode", False) is None:
@@ -55,7 +55,7 @@ def set_mode(module: Any, train: bool) -> None:
         if hasattr(node, "set_view"):
             names = _named_parameters(node.set_view)
             takes_any = inspect.getfullargspec(node.set_view).varkw is not None
-            flags = _flags(train).items()
+            flags = mode_flags(train).items()
             node.set_view(**{k: v for k, v in flags if k in names or (takes_any and k in _FALSE_IN_TRAINING)})
     for node in pinned:
         node.use_running_average = True
@@ -100,12 +100,16 @@ def _wants_rngs(layer: Any) -> bool:
     return "rngs" in _named_parameters(layer) and not has_its_own
 
 
-def call(module: Any, x: Any, train: bool, make_key: Any, method: str | None = None) -> Any:
-    """Call the module, or one of its methods, with the mode arguments that it names."""
+def call(module: Any, x: Any, train: bool, make_key: Any, method: str | None = None, forward: Any = None) -> Any:
+    """Call the module, or one of its methods, with the inputs and the mode arguments that it names."""
+    if forward is not None and method is None:
+        with _flags_through_sequentials(module, train):
+            return forward(module, x, train)
     target = module if method is None else getattr(module, method)
+    positional, keywords = (x, {}) if isinstance(x, tuple) else ((), x) if isinstance(x, dict) else ((x,), {})
     arguments = _flag_arguments(target, train)
     if _wants_rngs(target):
         key: jax.Array = make_key()
         arguments["rngs"] = nnx.Rngs(key)
     with _flags_through_sequentials(module, train):
-        return target(x, **arguments)
+        return target(*positional, **keywords, **arguments)

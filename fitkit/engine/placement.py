@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from fitkit.data.arrays import aligned_empty, device_dtype, is_aligned, take_rows
-from fitkit.engine.forward import Rows
+from fitkit.data.mapped import is_on_disk
+from fitkit.engine.recipe import Rows
 
 _RESIDENT_SHARE = 0.25
-_BYTES_PER_CHUNK = 1 << 24
 _LEAST_BYTES_TO_SHARE = 1 << 24
 
 
@@ -23,7 +23,7 @@ def _spec(array: np.ndarray, count: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((count, *array.shape[1:]), device_dtype(array))
 
 
-def _bytes(specs: Rows) -> int:
+def bytes_of(specs: Any) -> int:
     return sum(spec.size * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
 
 
@@ -55,18 +55,16 @@ class Resident:
     """
 
     def __init__(self, rows: Rows) -> None:
-        count = len(rows.x)
+        count = len(jax.tree.leaves(rows)[0])
         grain = max(64, 1 << max(0, count.bit_length() - 4))
         self._rows, self._placed = rows, None
-        self.most_rows = float("inf")
         self.specs = jax.tree.map(lambda a: _spec(a, count if _can_share(a) else -(-count // grain) * grain), rows)
 
-    def take(self, indices: np.ndarray) -> tuple[Rows, np.ndarray]:
-        """Return device arrays, and where in them these rows are."""
+    def placed(self) -> Rows:
         if self._placed is None:
             self._placed = jax.tree.map(self._place, self._rows, self.specs)
         assert self._placed is not None
-        return self._placed, indices
+        return self._placed
 
     def forget(self) -> None:
         """The rows were changed on the host."""
@@ -85,22 +83,7 @@ def _can_share(array: np.ndarray) -> bool:
     return array.nbytes >= _LEAST_BYTES_TO_SHARE and is_aligned(array) and array.dtype == device_dtype(array)
 
 
-class Chunked:
-    """A split that stays on the host. Each call is sent its own rows, while the call before it runs."""
-
-    def __init__(self, rows: Rows, batch_size: int) -> None:
-        self._rows = rows
-        self.most_rows = batch_size * max(1, _BYTES_PER_CHUNK // _bytes(specs_for(rows, batch_size)))
-        self.specs = specs_for(rows, self.most_rows)
-
-    def take(self, indices: np.ndarray) -> tuple[Rows, np.ndarray]:
-        chunk = jax.tree.map(lambda a: take_rows(a, indices.ravel(), device_dtype(a), self.most_rows), self._rows)
-        return chunk, np.arange(indices.size).reshape(indices.shape)
-
-    def forget(self) -> None:
-        """Nothing is kept on the device."""
-
-
-def feed_for(rows: Rows, batch_size: int) -> Resident | Chunked:
-    fits = _bytes(specs_for(rows, len(rows.x))) <= _RESIDENT_SHARE * device_memory()
-    return Resident(rows) if fits else Chunked(rows, batch_size)
+def fits_on_the_device(rows: Rows) -> bool:
+    arrays = jax.tree.leaves(rows)
+    is_small = bytes_of(specs_for(rows, len(arrays[0]))) <= _RESIDENT_SHARE * device_memory()
+    return is_small and not any(map(is_on_disk, arrays))

@@ -2,30 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
 from fitkit.cpu.rewrite import covers_all_convolutions
-from fitkit.data.arrays import is_text
-from fitkit.data.batching import Batching
-from fitkit.data.dataset import Dataset
-from fitkit.data.labels import check_labels, encode
+from fitkit.data.arrays import check_values, check_weights
+from fitkit.data.labels import check_labels
+from fitkit.engine import modes
 from fitkit.engine.adapter import Blueprint, Weights
+from fitkit.engine.diagnosis import explain
+from fitkit.engine.feeds import Feed
 from fitkit.engine.fingerprint import Fingerprint
-from fitkit.engine.forward import Forward, Rows, describe, metric_task
-from fitkit.engine.placement import Chunked, Resident, feed_for, specs_for
-from fitkit.engine.recipe import Recipe
-from fitkit.engine.trace_checks import check_inputs
-from fitkit.errors import DataError
+from fitkit.engine.forward import Forward, count_of
+from fitkit.engine.placement import gather
+from fitkit.engine.recipe import Recipe, Rows, describe
+from fitkit.engine.sources import Source
+from fitkit.engine.trace_checks import input_checks
 from fitkit.events import SplitInfo
 from fitkit.jaxprs import has_convolution
-from fitkit.metrics.base import float32_remainder
 from fitkit.metrics.names import check_distinct
-from fitkit.metrics.whole_set import WholeSet
 from fitkit.scoring import ScoreInfo
+from fitkit.trees import named_leaves
 
 COUNTER = jax.ShapeDtypeStruct((), np.uint32)
 
@@ -40,68 +39,76 @@ class Probe:
     has_convolution: bool
     is_rewritable: bool
     outputs: Any
-    row_losses: Any
     sums: Any
+    check: Callable[[Rows], None]
+
+
+def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
+    """A Linen module gets its variables from the first data that it meets."""
+    if vars(recipe.module).get("collections", ()) is not None or "linen" not in vars(recipe.module):
+        return
+    rows = gather(Rows(x), np.arange(min(2, count_of(x)))).x
+    try:
+        recipe.module.initialize(lambda module, x: modes.call(module, x, True, None, None, recipe.forward), rows, seed)
+    except Exception as error:
+        if better := explain(error, recipe.module, describe(split, "inputs"), rows, count_of(x)):
+            raise better from error
+        raise
 
 
 class Split:
-    def __init__(self, recipe: Recipe, name: str, data: Dataset, batching: Batching) -> None:
-        self.recipe, self.name, self.data, self.batching = recipe, name, data, batching
-        self._targets = describe(name, "targets")
-        if data.y is None:
-            raise DataError(f"There are no {self._targets} to compare the outputs with. Use fk.Dataset(x, y).")
-        if is_text(data.y) and recipe.loss.kind == "regression":
-            raise DataError(
-                f"The {self._targets} are text, such as {str(data.y.flat[0])!r}, but {recipe.loss.name!r} needs "
-                'numbers. Convert them; or, if they are class labels, use loss="cross_entropy".'
-            )
-        weights = None if data.weights is None else data.weights.astype(jax.dtypes.canonicalize_dtype(float))
-        if weights is not None and not weights.max() >= np.finfo(weights.dtype).tiny:
-            raise DataError(f"The {describe(name, 'weights')} are all 0. At least one row must count.")
-        self.rows = Rows(
-            recipe.inputs(describe(name, "inputs"), data), encode(self._targets, data.y, recipe.classes), weights
-        )
-        if any(metric._needs_exact_targets for metric in recipe.metrics) and not is_text(data.y):
-            self.rows = self.rows._replace(remainder=float32_remainder(data.y))
-
-    @cached_property
-    def feed(self) -> Resident | Chunked:
-        return feed_for(self.rows, self.batching.size)
+    def __init__(self, source: Source, seed: int = 0) -> None:
+        self.source, self.recipe, self.name = source, source.recipe, source.name
+        initialize(self.recipe, source.rows.x, seed, self.name)
 
     def probe(self, blueprint: Blueprint, *, train: bool) -> Probe:
-        """Trace the module, loss and metrics on one batch, and check the targets against the outputs."""
-        forward = Forward(self.recipe, blueprint, self.name, len(self.data), train)
+        """Trace the module, loss and metrics on one batch, and check the rows at hand against the outputs."""
+        source = self.source
+        forward = Forward(self.recipe, blueprint, self.name, len(source.example) if source.is_whole else None, train)
 
         def run(weights: Weights, batch: Rows, seed: Any, number: Any) -> Any:
             outputs, variables = forward.outputs(weights, batch.x, seed, number)
             return outputs, variables, forward.score(outputs, batch)
 
-        specs = (blueprint.weights, specs_for(self.rows, self.batching.size), COUNTER, COUNTER)
-        traced, (outputs, _, scored) = jax.make_jaxpr(run, return_shape=True)(*specs)
-        batch = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights))]
-        check_inputs(traced.jaxpr, batch, describe(self.name, "inputs"), self.rows.x)
-        check_distinct([*scored.sums["terms"], *(metric.name for metric in self.recipe.metrics)])
-        task = metric_task(self.recipe, outputs.shape, specs[1].y.shape)
-        check_labels(self._targets, self.rows.y, task, outputs.shape, self.recipe.classes)
+        batch = source.layouts[0].specs()
+        traced, (outputs, _, scored) = jax.make_jaxpr(run, return_shape=True)(
+            blueprint.weights, batch, COUNTER, COUNTER
+        )
+        inputs = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
+        check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), source.rows.x)
+        check_distinct([*_loss_names(scored.sums), *(metric.name for metric in self.recipe.metrics)])
+
+        def check(rows: Rows) -> None:
+            if not source.is_whole:  # A Dataset has checked its own.
+                for name, array in (named_leaves("x", rows.x) | named_leaves("y", rows.y)).items():
+                    check_values(name, array, allow_nan=source.allow_nan, columns=self.recipe.columns.get(name))
+                check_weights(rows.weights)
+            check_ids(rows.x)
+            for head in self.recipe.heads:
+                output, y = head.output(outputs), head.target(rows.y)
+                if (task := head.task(output, head.target(batch.y))) != "regression":
+                    is_soft = head.target(batch.y).shape == output.shape
+                    classes = self.recipe.classes.get(head.target_name(rows.y))
+                    what = describe(self.name, "targets") + ("" if head.key is None else f" for {head.key!r}")
+                    check_labels(what, y, task, output.shape[-1], is_soft, classes, head.ignore_index)
+
+        check(source.rows)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         key = (fingerprint.key, blueprint.trees[0], train)
-        return Probe(
-            forward,
-            key,
-            fingerprint.digest,
-            has_convolution(traced.jaxpr),
-            covers_all_convolutions(traced.jaxpr),
-            outputs,
-            scored.row_losses,
-            scored.sums,
-        )
+        convolutions = has_convolution(traced.jaxpr), covers_all_convolutions(traced.jaxpr)
+        return Probe(forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check)
 
-    def whole_set(self, outputs: np.ndarray) -> WholeSet:
-        assert self.data.y is not None
-        task = metric_task(self.recipe, outputs.shape, self.data.y.shape)
-        return WholeSet(outputs, self.data.y, self.rows.y, self.data.weights, task, self.recipe.classes)
+    def open(self, probe: Probe, epoch: int = 1, done: int = 0) -> Feed:
+        return self.source.open(epoch, done, probe.check)
 
     def info(self, probe: Probe) -> SplitInfo:
-        scores = [ScoreInfo("loss", higher_is_better=False), *map(ScoreInfo, probe.sums["terms"])]
+        lower_is_better = ["loss", *probe.sums.get("heads", ())]
+        scores = [
+            ScoreInfo(name, False if name in lower_is_better else None) for name in ["loss", *_loss_names(probe.sums)]
+        ]
         scores += [ScoreInfo(m.name, m.higher_is_better, m.format) for m in probe.forward.metrics]
-        return SplitInfo(self.batching.rows, self.batching.steps, {score.name: score for score in scores})
+        return SplitInfo(self.source.row_count, self.source.steps, {score.name: score for score in scores})
+
+
+def _loss_names(sums: dict[str, Any]) -> list[str]:
+    return [*sums.get("heads", ()), *sums["terms"]]

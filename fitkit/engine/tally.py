@@ -1,7 +1,7 @@
 """Each step's sums: packed into one vector on the device, added up in float64 on the host."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.errors import DataError, MetricError
+from fitkit.errors import MetricError
 from fitkit.metrics.base import Metric, Totals, add_in_order, as_score
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.results import Scores
@@ -50,16 +50,6 @@ def for_each_metric(
     return results
 
 
-def measure_all(metrics: Iterable[Metric], split: str, batch: Any) -> dict[str, Any]:
-    def measure(metric: Metric) -> dict[str, Any]:
-        sums = metric.measure(batch)
-        if not isinstance(sums, dict):
-            raise TypeError(f"measure returned a {type(sums).__name__}, but it must return a dict of arrays")
-        return {key: jnp.asarray(value, float) for key, value in sums.items()}
-
-    return for_each_metric(metrics, split, measure, passing=DataError)
-
-
 @dataclass(frozen=True)
 class Tally:
     """The totals of a pass so far. Immutable, so that running scores can be read later."""
@@ -80,20 +70,28 @@ class Tally:
             "losses": {key: add_in_order(before["losses"].get(key), part) for key, part in losses.items()},
             "metrics": for_each_metric(self.metrics, self.split, merge),
         }
+        if heads := sums.get("heads"):
+            start = before.get("heads") or jax.tree.map(lambda _: np.zeros(()), heads)
+            totals["heads"] = jax.tree.map(add_in_order, start, heads)
         return replace(self, totals=totals)
 
-    def scores(self, rows: WholeSet | None = None) -> Scores:
+    def scores(self, rows: Mapping[str, WholeSet] | None = None) -> Scores:
         """Metrics that need every row are left out unless `rows` is given."""
         if self.totals is None:
             return Scores({})
         weight, totals = self.totals["weight"], self.totals["metrics"]
         losses = {key: float(total / weight) if weight else math.nan for key, total in self.totals["losses"].items()}
+        if heads := self.totals.get("heads"):  # Each has its own weight, such as its number of real tokens.
+            losses["loss"] = float(sum(own["share"] / own["weight"] for own in heads.values() if own["weight"]))
+            losses |= {
+                k: float(own["total"] / own["weight"]) if own["weight"] else math.nan for k, own in heads.items()
+            }
 
         def compute(metric: Metric) -> float | str:
             if metric._needs_classes and math.isnan(losses["loss"]):  # An argmax would read NaN as a class.
                 return math.nan
             if isinstance(metric, WholeSetMetric) and rows is not None:
-                return as_score(metric.score(rows))
+                return as_score(metric.score(rows[metric.name]))
             return as_score(metric.compute({key: np.copy(value) for key, value in totals[metric.name].items()}))
 
         metrics = [metric for metric in self.metrics if rows is not None or not isinstance(metric, WholeSetMetric)]

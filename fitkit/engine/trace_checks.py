@@ -1,7 +1,9 @@
 """Inputs that a model accepts without complaint, but misreads."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -10,15 +12,22 @@ from fitkit.errors import DataError, ShapeError, warn
 from fitkit.jaxprs import equations, shape_of
 
 
-def check_inputs(jaxpr: core.Jaxpr, batch: Any, what: str, x: np.ndarray) -> None:
-    """`batch` is the variable of `jaxpr` that holds rows of `x`."""
-    shape = batch.aval.shape
-    _check_rows_stay_apart(jaxpr, shape, what, x)
-    for equation in jaxpr.eqns:
-        if equation.params.get("name") == "_take" and equation.invars[1] is batch:
-            table, result = shape_of(equation.invars[0]), shape_of(equation.outvars[0])
-            if result == (*shape, *table[1:]):
-                _check_ids(what, x, table[0])
+def input_checks(jaxpr: core.Jaxpr, variables: Sequence[Any], what: str, x: Any) -> Callable[[Any], None]:
+    """Check the shapes, and return the check of the values. `variables` begin with those that hold rows of `x`."""
+    sizes: list[tuple[int, int]] = []
+    for place, (batch, array) in enumerate(zip(variables, jax.tree.leaves(x), strict=False)):
+        _check_rows_stay_apart(jaxpr, shape_of(batch), what, array)
+        for equation in jaxpr.eqns:
+            if equation.params.get("name") == "_take" and equation.invars[1] is batch:
+                table, result = shape_of(equation.invars[0]), shape_of(equation.outvars[0])
+                if result == (*shape_of(batch), *table[1:]):
+                    sizes.append((place, table[0]))
+
+    def check_ids(x: Any) -> None:
+        for place, count in sizes:
+            _check_ids(what, jax.tree.leaves(x)[place], count)
+
+    return check_ids
 
 
 def _check_rows_stay_apart(jaxpr: core.Jaxpr, batch: tuple[int, ...], what: str, x: np.ndarray) -> None:
@@ -37,7 +46,7 @@ def _check_ids(what: str, x: np.ndarray, count: int) -> None:
     if found := find_first(x, lambda ids: (ids >= count) | (ids < -count)):
         raise DataError(
             f"The {what} have the id {found[0]} at {found[1]}, but the model's embedding holds the ids 0 to "
-            f"{count - 1}. Build it with {max(int(x.max()) + 1, count)} entries, or renumber the ids from 0."
+            f"{count - 1}. Build it with {max(int(np.max(x)) + 1, count)} entries, or renumber the ids from 0."
         )
     if found := find_first(x, lambda ids: ids < 0):
         warn(f"The {what} have the id {found[0]} at {found[1]}, which an embedding reads as id {found[0] + count}.")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.rowwise import RowFunction, accurate_sum, as_float, call_aligned, name_of, per_row, weighted_sum
-from fitkit.tasks import Task
+from fitkit.tasks import Task, is_real
 
 Totals = dict[str, np.ndarray]
 
@@ -27,7 +27,14 @@ class Batch:
     @property
     def weights(self) -> jax.Array:
         """One weight per row; ones if the data has none."""
-        return jnp.ones(len(self.outputs)) if self._weights is None else self._weights
+        return jnp.ones(len(jax.tree.leaves(self.outputs)[0])) if self._weights is None else self._weights
+
+    def _by_position(self, ignore_index: int) -> "Batch":
+        """Each position as a row of its own, which weighs nothing if it is ignored."""
+        real = is_real(self.targets, ignore_index).ravel()
+        outputs = self.outputs.reshape(len(real), -1) if self.task == "multiclass" else self.outputs.ravel()
+        weights = jnp.repeat(self.weights, len(real) // len(self.outputs)) * real
+        return Batch(outputs, jnp.where(real, self.targets.ravel(), 0), self.task, weights)
 
 
 class Metric:
@@ -46,7 +53,7 @@ class Metric:
     name: str
     higher_is_better: bool | None = None
     format: str = ".4f"
-    _needs_classes = _needs_exact_targets = False
+    _needs_classes = _needs_exact_targets = _needs_arrays = False
     _tasks: tuple[Task, ...] = get_args(Task)
 
     def measure(self, batch: Batch) -> dict[str, Any]:
@@ -84,6 +91,8 @@ def float32_remainder(targets: np.ndarray) -> np.ndarray | None:
 
 
 class BuiltIn(Metric):
+    _needs_arrays = True
+
     def __init__(self, *, name: str | None = None) -> None:
         self.name = name or self.name
 
@@ -112,7 +121,7 @@ class RowMean(BuiltIn):
         raise NotImplementedError
 
     def measure(self, batch: Batch) -> dict[str, Any]:
-        what, count = f"The metric {self.name}", len(batch.outputs)
+        what, count = f"The metric {self.name}", len(jax.tree.leaves(batch.outputs)[0])
         total = weighted_sum(what, per_row(what, self.rows(batch), count), batch._weights, count)
         return {"sum": total, "weight": count if batch._weights is None else accurate_sum(batch._weights)}
 
@@ -121,6 +130,8 @@ class RowMean(BuiltIn):
 
 
 class _FromRows(RowMean):
+    _needs_arrays = False
+
     def __init__(self, function: RowFunction, name: str, higher_is_better: bool | None, format: str) -> None:
         self._function, self.name, self.higher_is_better, self.format = function, name, higher_is_better, format
 

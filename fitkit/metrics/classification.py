@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.arguments import whole_number
-from fitkit.losses import cross_entropy
+from fitkit.losses.classification import cross_entropy
 from fitkit.metrics.base import Batch, ClassMetric, RowMean, Totals
 from fitkit.rowwise import as_float
 

@@ -42,12 +42,13 @@ class _ErrorRate(WholeSetMetric, ClassMetric):
         are_characters = rows.classes is not None and all(len(c) <= 1 or c == self.pad for c in rows.classes)
         to_text = self.to_text or (None if rows.classes is None else ("" if are_characters else " ").join)
 
-        def units(labels: np.ndarray) -> Sequence[Hashable]:
-            kept = [label for label in labels.ravel().tolist() if label != self.pad]
+        def units(labels: np.ndarray, truth: np.ndarray) -> Sequence[Hashable]:
+            real = slice(None) if rows.ignore_index is None else truth.ravel() != rows.ignore_index
+            kept = [label for label in labels.ravel()[real].tolist() if label != self.pad]
             return self._units(to_text(kept)) if to_text else kept
 
-        actual = [*map(units, rows.targets.argmax(-1) if rows.is_one_hot else rows.targets)]
-        edits = [*map(edit_distance, map(units, rows.decoded), actual)]
+        actual = [*map(units, rows.targets.argmax(-1) if rows.is_one_hot else rows.targets, rows.encoded)]
+        edits = [*map(edit_distance, map(units, rows.decoded, rows.encoded), actual)]
         weights = np.ones(len(actual)) if rows.weights is None else rows.weights.astype(np.float64)
         length = weights @ [*map(len, actual)]
         return float(weights @ edits / length) if length else float("nan")

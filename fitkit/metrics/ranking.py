@@ -38,6 +38,8 @@ class _Area(WholeSetMetric, ClassMetric):
         raise NotImplementedError
 
     def score(self, rows: WholeSet) -> float:
+        if not len((rows := rows.without_ignored()).outputs):
+            return math.nan
         scores, truths = ranked_columns(rows)
         weights = np.ones(len(rows.outputs)) if rows.weights is None else rows.weights.astype(np.float64)
         weights = np.repeat(weights, len(scores) // len(weights))

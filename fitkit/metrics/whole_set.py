@@ -25,6 +25,14 @@ class WholeSet:
     task: tasks.Task
     classes: tuple[str, ...] | None
     given_decoded: np.ndarray | None = None
+    ignore_index: int | None = None
+
+    def without_ignored(self) -> "WholeSet":
+        if self.ignore_index is None:
+            return self
+        arrays = (self.outputs, self.targets, self.encoded, self.weights, self.given_decoded)
+        outputs, targets, encoded, weights, decoded = tasks.real_positions(arrays, self.encoded, self.ignore_index)
+        return WholeSet(outputs, targets, encoded, weights, self.task, self.classes, decoded)
 
     @property
     def decoded(self) -> np.ndarray:
@@ -62,6 +70,7 @@ class _FromNumpy(WholeSetMetric):
         return {}
 
     def score(self, rows: WholeSet) -> float | str:
+        rows = rows.without_ignored()
         values = rows.decoded if self._on == "decoded" else rows.outputs
         values = values.astype(np.float64) if values.dtype.kind in "fV" else values
         values = tasks.probabilities(rows.task, values) if self._on == "preds" else values

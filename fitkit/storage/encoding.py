@@ -1,6 +1,7 @@
 """Nested Python values as JSON plus a list of arrays. No pickle."""
 
 import base64
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -64,3 +65,14 @@ def decode(value: Any, arrays: list[np.ndarray]) -> Any:
         case {"key": [index, kind]}:
             return jax.random.wrap_key_data(arrays[index], impl=kind)
     return value
+
+
+def stored_names(names: Mapping[str, Any], only: str) -> Any:
+    """Class or column names by array; as a plain list if they are those of `only`, the whole of "x" or "y"."""
+    return dict(names) if names.keys() - {only} else names.get(only)
+
+
+def names_from(stored: Any, only: str) -> dict[str, tuple[Any, ...]]:
+    return {
+        name: tuple(names) for name, names in (stored if isinstance(stored, dict) else {only: stored}).items() if names
+    }

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from fitkit import jsontext
 from fitkit.errors import CheckpointError, warn
 from fitkit.storage.checkpoints import CheckpointStore, best_first
 from fitkit.storage.directory import CHECKPOINTS, SETTINGS, versions
-from fitkit.storage.encoding import to_host
+from fitkit.storage.encoding import names_from, stored_names, to_host
 from fitkit.storage.files import write_ours
 
 _VERSION = 1
@@ -22,8 +23,8 @@ _FILE_IN_A_FOLDER = "model.safetensors"
 @dataclass(frozen=True, eq=False)
 class StoredModel:
     weights: dict[str, Any]
-    classes: tuple[str, ...] | None = None
-    columns: tuple[str, ...] | None = None
+    classes: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
@@ -48,7 +49,8 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
     from safetensors.numpy import save
 
     arrays = {name: to_host(leaf) for name, leaf in model.weights.items()}
-    fields = {"classes": model.classes, "columns": model.columns, "config": json.loads(config), "versions": versions()}
+    names = {"classes": stored_names(model.classes, "y"), "columns": stored_names(model.columns, "x")}
+    fields = {**names, "config": json.loads(config), "versions": versions()}
     text = jsontext.dump("model", _VERSION, fields)
     metadata = {"fitkit": text, "fitkit_checksum": _checksum(text, arrays)}
     path = path / _FILE_IN_A_FOLDER if path.is_dir() else path
@@ -87,7 +89,7 @@ def _from_file(path: Path) -> StoredModel:
         raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
     if metadata.get("fitkit_checksum") != _checksum(metadata["fitkit"], arrays):
         raise CheckpointError(f"{path} is damaged: it does not match its checksum. Use another copy.", path)
-    return StoredModel(arrays, *(fields[key] and tuple(fields[key]) for key in ("classes", "columns")))
+    return StoredModel(arrays, names_from(fields["classes"], "y"), names_from(fields["columns"], "x"))
 
 
 def _from_run(path: Path, which: str) -> StoredModel:
@@ -101,4 +103,4 @@ def _from_run(path: Path, which: str) -> StoredModel:
             path,
         )
     state = store.load_first(candidates).state
-    return StoredModel(state["weights"], state["classes"], state["columns"])
+    return StoredModel(state["weights"], names_from(state["classes"], "y"), names_from(state["columns"], "x"))

@@ -29,7 +29,7 @@ def with_value(value):
         ({"x": [1, 2], "y": ["a", None]}, "None at row 1"),
         ({"x": np.ma.masked_equal([1, 2], 2)}, "masked"),
         ({"x": (row for row in [1, 2])}, "only once"),
-        ({"x": (np.zeros(2), np.zeros(2))}, "one array"),
+        ({"x": (np.zeros(2), np.zeros(3))}, r"x\[0\] has 2 rows but x\[1\] has 3"),
         ({"x": [1, 2], "weights": [1, -1]}, "-1 at row 1"),
         ({"x": [1, 2], "weights": [1, np.nan]}, "row 1"),
         ({"x": [1, 2], "weights": np.ones((2, 2))}, "one number a row"),

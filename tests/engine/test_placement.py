@@ -3,8 +3,8 @@ import pytest
 from helpers import Net, blobs, net_trainer, quiet, same_bits, weights_of
 
 import fitkit as fk
-from fitkit.engine import placement
-from fitkit.engine.forward import Rows
+from fitkit.engine import fusing, placement
+from fitkit.engine.recipe import Rows
 
 
 def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch):
@@ -12,8 +12,8 @@ def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch)
     resident.fit(2)
     outputs = resident.get_preds().outputs
     monkeypatch.setattr(placement, "device_memory", lambda: 1000)
-    monkeypatch.setattr(placement, "_BYTES_PER_CHUNK", 500)
-    monkeypatch.setattr(placement.Resident, "take", pytest.fail)
+    monkeypatch.setattr(fusing, "_BYTES_PER_CHUNK", 500)
+    monkeypatch.setattr(placement.Resident, "placed", pytest.fail)
     chunked.fit(2)
     assert chunked.history == resident.history
     assert same_bits(weights_of(chunked.model.module), weights_of(resident.model.module))
@@ -22,7 +22,7 @@ def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch)
 
 def test_the_cpu_device_shares_the_memory_of_a_split():
     train, _ = fk.Dataset(np.zeros((5000, 1000), np.float32)).split(0.1)
-    placed, _ = placement.Resident(Rows(train.x)).take(np.arange(1))
+    placed = placement.Resident(Rows(train.x)).placed()
     assert placed.x.unsafe_buffer_pointer() == train.x.ctypes.data
 
 

@@ -1,0 +1,155 @@
+"""A pass over a split as blocks of steps: by index from the device, or stacked from the host."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from fitkit.data.arrays import aligned_empty, device_dtype
+from fitkit.data.batching import Batching
+from fitkit.engine.placement import Resident, gather, specs_for
+from fitkit.engine.prefetch import Prefetcher
+from fitkit.engine.recipe import Rows
+from fitkit.errors import DataError
+
+
+class Layout(NamedTuple):
+    """The shapes of one step's batch. One that is `is_rare` gets no loop of its own."""
+
+    tree: Any
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    is_rare: bool = False
+
+    @classmethod
+    def of(cls, batch: Any, is_rare: bool = False) -> "Layout":
+        leaves, tree = jax.tree.flatten(batch)
+        return cls(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), is_rare)
+
+    def specs(self, *stacked: int) -> Any:
+        specs = [jax.ShapeDtypeStruct((*stacked, *shape), device_dtype(np.empty(0, t))) for shape, t in self.leaves]
+        return self.tree.unflatten(specs)
+
+    @property
+    def rows(self) -> int:
+        return self.leaves[0][0][0]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Consecutive steps. Step i's batch is `data()[places[i]]`, or on the host `batch(i)`."""
+
+    layout: Layout
+    places: np.ndarray
+    data: Callable[[], Any]
+    batch: Callable[[int], Any]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
+class Feed(Protocol):
+    is_over: bool
+
+    def upcoming(self) -> Layout | None:
+        """None at the end, and while the next batch is still being read."""
+
+    def take(self, most: int, capacity: int) -> Block: ...
+    def close(self) -> None: ...
+
+
+class IndexFeed:
+    def __init__(self, rows: Rows, resident: Resident, batching: Batching, order: np.ndarray | None, done: int) -> None:
+        self._rows, self._resident, self._batching, self._order, self._done = rows, resident, batching, order, done
+        self._layouts = layouts_of(rows, batching)
+        self.is_over = done >= batching.steps
+
+    def upcoming(self) -> Layout | None:
+        return None if self.is_over else self._layouts[self._done >= self._batching.full]
+
+    def take(self, most: int, capacity: int) -> Block:
+        layout = self._layouts[self._done >= self._batching.full]
+        indices = self._batching.indices(self._order, self._done, min(most, capacity))
+        self._done += len(indices)
+        self.is_over = self._done >= self._batching.steps
+        return Block(layout, indices, self._resident.placed, lambda step: gather(self._rows, indices[step]))
+
+    def close(self) -> None:
+        """Nothing runs in the background."""
+
+
+def layouts_of(rows: Rows, batching: Batching) -> list[Layout]:
+    """Of the full batches, and of the last if it differs."""
+    sizes = {False: batching.size, True: batching.last}
+    return [Layout.of(specs_for(rows, size), is_rare) for is_rare, size in sizes.items() if size]
+
+
+class Arrival(NamedTuple):
+    """A batch that nothing else holds. `origin` says in words where it is from."""
+
+    batch: Any
+    layout: Layout
+    origin: Callable[[], str]
+    place: Any = None
+
+
+class HostFeed:
+    """`check` refuses bad values. `on_used` gets the place of the last batch of each block."""
+
+    def __init__(
+        self,
+        produce: Callable[[Callable[[], bool]], Iterator[Arrival]],
+        check: Callable[[Any], None] | None = None,
+        on_used: Callable[[Any], None] = lambda place: None,
+    ) -> None:
+        def sized(is_cancelled: Callable[[], bool]) -> Iterator[tuple[Arrival, int]]:
+            for arrival in produce(is_cancelled):
+                yield arrival, sum(leaf.nbytes for leaf in jax.tree.leaves(arrival.batch))
+
+        self._check, self._on_used, self.is_over = check, on_used, False
+        self._prefetcher = Prefetcher(sized)
+
+    def upcoming(self) -> Layout | None:
+        ready = self._prefetcher.ready(1)
+        self.is_over = ready is None
+        return ready[0].layout if ready else None
+
+    def take(self, most: int, capacity: int) -> Block:
+        ready = self._prefetcher.ready(min(most, capacity)) or []
+        layout = ready[0].layout
+        arrivals = list(itertools.takewhile(lambda arrival: arrival.layout == layout, ready))
+        columns: list[Any] = list(zip(*(jax.tree.leaves(arrival.batch) for arrival in arrivals), strict=True))
+        stacks = [aligned_empty(spec.shape, spec.dtype) for spec in jax.tree.leaves(layout.specs(capacity))]
+        if self._check:
+            joined = [np.concatenate(column) for column in columns]
+            arrivals = self._checked(arrivals, layout.tree.unflatten(joined))
+            columns = [array.reshape(-1, *shape) for array, (shape, _) in zip(joined, layout.leaves, strict=True)]
+        for stack, column in zip(stacks, columns, strict=True):
+            stack[: len(arrivals)] = column[: len(arrivals)]
+        self._prefetcher.drop(len(arrivals))
+        self._on_used(arrivals[-1].place)
+        return Block(layout, np.arange(len(arrivals)), lambda: layout.tree.unflatten(stacks), _batch_of(arrivals))
+
+    def _checked(self, arrivals: list[Arrival], joined: Any) -> list[Arrival]:
+        """Checking all at once is fast. If that fails, those before the bad batch still get their turn."""
+        assert self._check is not None
+        try:
+            self._check(joined)
+        except DataError:
+            for number, arrival in enumerate(arrivals):
+                try:
+                    self._check(arrival.batch)
+                except DataError as error:
+                    if number:
+                        return arrivals[:number]
+                    raise type(error)(f"In {arrival.origin()}: {error}") from None
+        return arrivals
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+
+def _batch_of(arrivals: list[Arrival]) -> Callable[[int], Any]:
+    return lambda step: jax.tree.map(lambda array: array.astype(device_dtype(array), copy=False), arrivals[step].batch)

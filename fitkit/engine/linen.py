@@ -1,0 +1,104 @@
+"""A Flax Linen module, with its variables, as an NNX module."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import core, linen, nnx, traverse_util
+
+from fitkit.engine.modes import mode_flags
+
+_KINDS = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
+
+
+class LinenModule(nnx.Module):
+    """Each collection is an attribute, so a weight's path reads like "params.Dense_0.kernel"."""
+
+    def __init__(self, module: linen.Module, variables: Any = None) -> None:
+        self.linen = nnx.static(module)
+        self.training = False
+        self.collections: tuple[str, ...] | None = None
+        self.rngs = nnx.Rngs(0)
+        if variables is not None:
+            self.set_variables(variables)
+
+    def set_variables(self, variables: Any) -> None:
+        if not isinstance(variables, Mapping) or "params" not in variables:
+            found = f"the keys {list(variables)}" if isinstance(variables, Mapping) else f"a {type(variables).__name__}"
+            raise TypeError(f'variables has {found}, but it must be what init returns: {{"params": ..., ...}}.')
+        self._hold(core.unfreeze(linen.meta.unbox(variables)))
+
+    def _hold(self, variables: dict[str, Any]) -> None:
+        def is_sown(tree: Any) -> bool:
+            return any(isinstance(leaf, tuple) for leaf in traverse_util.flatten_dict(tree).values())
+
+        self.collections = tuple(name for name, tree in variables.items() if not is_sown(tree))
+        for name in self.collections:
+            kind = _KINDS.get(name, nnx.Variable)
+            setattr(
+                self, name, nnx.data(jax.tree.map(lambda leaf, kind=kind: kind(jnp.asarray(leaf)), variables[name]))
+            )
+
+    def get_variables(self) -> dict[str, Any]:
+        if self.collections is None:
+            raise ValueError(
+                "The Linen module has no variables yet: they are made from the data. Fit or predict first."
+            )
+        return {name: _map_variables(lambda held: held[...], getattr(self, name)) for name in self.collections}
+
+    def adopt(self, named: Mapping[str, Any]) -> None:
+        """Take the variables from a file's dotted paths."""
+        self.set_variables(
+            traverse_util.unflatten_dict({k: v for k, v in named.items() if not k.startswith("rngs.")}, ".")
+        )
+
+    def initialize(self, call: Any, x: Any, seed: int) -> None:
+        """`call(module, x)` calls a module as training will."""
+
+        def init(x: Any) -> Any:
+            stand_in = LinenModule(self.linen)
+            stand_in.training, stand_in.rngs = True, nnx.Rngs(seed)
+            call(stand_in, x)
+            return stand_in.get_variables()
+
+        self._hold(jax.jit(init)(x))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._apply("__call__", *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module = vars(self).get("linen")
+        if (
+            name.startswith("_")
+            or hasattr(linen.Module, name)
+            or not inspect.isfunction(getattr(type(module), name, 0))
+        ):
+            raise AttributeError(f"{type(module).__name__} has no method {name!r}.")
+        return functools.partial(self._apply, name)
+
+    def _apply(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        flags, fields = mode_flags(self.training), {field.name for field in dataclasses.fields(self.linen)}
+        names = list(inspect.signature(getattr(type(self.linen), method)).parameters)[1 + len(args) :]
+        kwargs = {name: value for name, value in flags.items() if name in names} | kwargs
+        attributes: dict[str, Any] = {k: None if k in names else value for k, value in flags.items() if k in fields}
+        module = self.linen.clone(**attributes)
+        rngs = {"params": self.rngs()}  # Linen falls back on this stream for any other.
+        if self.collections is None:
+            outputs, variables = module.init_with_output(rngs, *args, method=method, **kwargs)
+            self._hold(core.unfreeze(linen.meta.unbox(variables)))
+            return outputs
+        changing = [name for name in self.collections if name != "params"]
+        outputs, changed = module.apply(
+            self.get_variables(), *args, method=method, rngs=rngs, mutable=changing, **kwargs
+        )
+        for name in changing if self.training else ():
+            _map_variables(lambda held, value: held.set_value(value), getattr(self, name), core.unfreeze(changed[name]))
+        return outputs
+
+
+def _map_variables(function: Any, *trees: Any) -> Any:
+    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -1,0 +1,183 @@
+"""The three kinds of data behind one interface: arrays, rows that are read by index, and streams."""
+
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from fitkit.data.arrays import blocks
+from fitkit.data.batching import Batching, shuffled_order
+from fitkit.data.dataset import Dataset, SourceDataset
+from fitkit.data.reading import Place, Reader
+from fitkit.data.stream import Data, Stream
+from fitkit.engine.feeds import Arrival, Feed, HostFeed, IndexFeed, Layout, layouts_of
+from fitkit.engine.placement import Resident, fits_on_the_device, gather
+from fitkit.engine.recipe import Recipe, Rows, describe
+from fitkit.errors import DataError
+from fitkit.trees import named_leaves
+
+_ROWS_IN_A_SAMPLE = 16
+
+Check = Callable[[Rows], None]
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """How rows become batches. Without a seed they keep their order."""
+
+    batch_size: int
+    drop_last: bool = False
+    seed: int | None = None
+
+
+class Source:
+    """`example` holds the rows that can be checked beforehand, and `layouts` the batches known to come."""
+
+    example: Dataset
+    rows: Rows
+    layouts: list[Layout]
+    resident: Resident | None = None
+    row_count: int | None = None
+    steps: int | None = None
+    is_whole = False
+    allow_nan = False
+
+    def __init__(self, recipe: Recipe, name: str, data: Data, example: Dataset) -> None:
+        self.recipe, self.name, self.example = recipe.with_names_of(data, example), name, example
+        self.rows = self.recipe.rows(name, example)
+
+    def open(self, epoch: int, done: int, check: Check) -> Feed:
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, str]:
+        """What must be the same to resume."""
+        return _checksums(self.name, self.rows)
+
+    def get_state(self) -> Any:
+        """Where the next batch is, beyond the count of those done."""
+
+    def set_state(self, state: Any) -> None:
+        """Take that back."""
+
+    def close(self) -> None:
+        """Release what a fit or an evaluation opened."""
+
+
+class _Indexed(Source):
+    def _cut(self, count: int, cutting: Cutting) -> None:
+        self._count, self._seed = count, cutting.seed
+        self._batching = Batching.of(count, cutting.batch_size, drop_last=cutting.drop_last)
+        self.row_count, self.steps = self._batching.rows, self._batching.steps
+        self.layouts = layouts_of(self.rows, self._batching)
+
+    def _order(self, epoch: int) -> np.ndarray | None:
+        return None if self._seed is None else shuffled_order(self._count, self._seed, epoch)
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        raise NotImplementedError
+
+    def _origin(self, indices: np.ndarray) -> str:
+        return f"the batch of the source's rows {indices.tolist()}"
+
+    def _arrivals(self, epoch: int, done: int, _: Any) -> Iterator[Arrival]:
+        order = self._order(epoch)
+        for number in range(done, self._batching.steps):
+            batch = self._read(indices := self._batching.indices(order, number, 1)[0])
+            layout = Layout.of(batch, number >= self._batching.full)
+            yield Arrival(batch, layout, functools.partial(self._origin, indices))
+
+
+class Arrays(_Indexed):
+    is_whole = True
+
+    def __init__(self, recipe: Recipe, name: str, data: Dataset, cutting: Cutting) -> None:
+        super().__init__(recipe, name, data, data)
+        if self.rows.weights is not None and not self.rows.weights.max() >= np.finfo(self.rows.weights.dtype).tiny:
+            raise DataError(f"The {describe(name, 'weights')} are all 0. At least one row must count.")
+        self._cut(len(data), cutting)
+        self.resident = Resident(self.rows) if fits_on_the_device(self.rows) else None
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        return gather(self.rows, indices)
+
+    def open(self, epoch: int, done: int, check: Check) -> Feed:
+        if self.resident:
+            return IndexFeed(self.rows, self.resident, self._batching, self._order(epoch), done)
+        return HostFeed(functools.partial(self._arrivals, epoch, done))
+
+
+class ByIndex(_Indexed):
+    def __init__(self, recipe: Recipe, name: str, data: SourceDataset, cutting: Cutting) -> None:
+        spread = np.unique(np.linspace(0, len(data) - 1, _ROWS_IN_A_SAMPLE).astype(int))
+        super().__init__(recipe, name, data, data._read(spread))
+        self._data, self.allow_nan = data, data._allow_nan
+        self._cut(len(data), cutting)
+        self._sample = spread
+
+    def _read(self, indices: np.ndarray) -> Rows:
+        return self.recipe.rows(self.name, self._data._read(indices))
+
+    def _origin(self, indices: np.ndarray) -> str:
+        return super()._origin(self._data._rows[indices])
+
+    def open(self, epoch: int, done: int, check: Check) -> Feed:
+        return HostFeed(functools.partial(self._arrivals, epoch, done), check)
+
+    def facts(self) -> dict[str, str]:
+        """Its values may be random, as with augmentation, so only the choice of rows and their shapes count."""
+        return {f"{self.name} data": f"{_checksum(self._data._rows)}, in batches of {self.layouts[0].leaves}"}
+
+
+class Streamed(Source):
+    def __init__(self, recipe: Recipe, name: str, reader: Reader, epoch: int) -> None:
+        super().__init__(recipe, name, reader.stream, reader.peek(epoch))
+        self._reader, self.allow_nan = reader, reader.stream._allow_nan
+        self.steps, self.layouts = reader.stream.steps_per_epoch, [Layout.of(self.rows)]
+
+    def open(self, epoch: int, done: int, check: Check) -> Feed:
+        def produce(is_cancelled: Callable[[], bool]) -> Iterator[Arrival]:
+            for number, (data, place) in enumerate(self._reader.batches(epoch, done, is_cancelled), done + 1):
+                origin = functools.partial("batch {} of the {}".format, number, describe(self.name, "stream"))
+                try:
+                    batch = jax.tree.map(np.array, self.recipe.rows(self.name, data))  # A loader may reuse its arrays.
+                except DataError as error:
+                    raise type(error)(f"In {origin()}: {error}") from None
+                yield Arrival(batch, Layout.of(batch), origin, place)
+
+        return HostFeed(produce, check, functools.partial(setattr, self._reader, "place"))
+
+    def facts(self) -> dict[str, str]:
+        return {f"{self.name} data": f"{self._reader.stream!r} of {list(self.example._arrays())}"}
+
+    def get_state(self) -> Any:
+        return self._reader.place and tuple(self._reader.place)
+
+    def set_state(self, state: Any) -> None:
+        self._reader.place, self._reader.is_restored = state and Place(*state), True
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+def source_of(recipe: Recipe, name: str, data: Data | Reader, cutting: Cutting, epoch: int = 1) -> Source:
+    if isinstance(data, Stream | Reader):
+        return Streamed(recipe, name, Reader(data) if isinstance(data, Stream) else data, epoch)
+    return (
+        ByIndex(recipe, name, data, cutting) if isinstance(data, SourceDataset) else Arrays(recipe, name, data, cutting)
+    )
+
+
+def _checksum(array: Any) -> str:
+    checksum = 0
+    for _, block in blocks(array):
+        checksum = zlib.crc32(np.ascontiguousarray(block).view(np.uint8).data, checksum)
+    return f"{array.dtype} {array.shape} with checksum {checksum:08x}"
+
+
+def _checksums(split: str, rows: Rows) -> dict[str, str]:
+    arrays = named_leaves("x", rows.x) | named_leaves("y", rows.y) | named_leaves("weights", rows.weights)
+    return {f"{split} data {name}": _checksum(array) for name, array in arrays.items()}

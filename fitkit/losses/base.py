@@ -1,0 +1,81 @@
+"""What the engine needs of a loss, and users' functions behind that interface."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fitkit.data.labels import Classes
+from fitkit.errors import ShapeError
+from fitkit.rowwise import RowFunction, as_float, call_aligned, name_of, per_row
+from fitkit.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
+
+
+class RowLosses(NamedTuple):
+    """`losses` has each row's mean, or the batch's. `masses` says how much each row counts, if not equally."""
+
+    losses: Any
+    masses: Any = None
+    terms: Mapping[str, Any] = {}
+
+
+class Loss:
+    _plain_name: str
+    _kind: Literal["multiclass", "binary", "regression", "custom"]
+    ignore_index: int | None = None
+
+    @property
+    def name(self) -> str:
+        """The plain name, with the settings that differ from their defaults."""
+        defaults = {name: p.default for name, p in inspect.signature(type(self)).parameters.items()}
+        changed = [f"{name}={value!r}" for name, value in vars(self).items() if value != defaults.get(name, value)]
+        return self._plain_name + (f"({', '.join(changed)})" if changed else "")
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def _classifies(self) -> bool:
+        return self._kind in ("multiclass", "binary")
+
+    def _task(self, output_shape: Shape) -> Task:
+        """How the outputs are to be read. Those of a user's own loss are left as they are."""
+        if self._kind == "binary":
+            return yes_or_no_task(output_shape)
+        return "multiclass" if self._kind == "multiclass" else "regression"
+
+    def _check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
+        if not same_but_for_trailing_ones(outputs, targets):
+            raise ShapeError(
+                f'The model returns {outputs} but the {what} are {targets}. "{self.name}" needs equal shapes. Change '
+                'the model\'s last layer; or, if these are class labels, use loss="cross_entropy".'
+            )
+
+    def _positions(self, outputs: jax.Array, targets: jax.Array, classes: Classes | None) -> tuple[jax.Array, Any]:
+        """The loss at each position, and the weight of each, or None if they are equal."""
+        raise NotImplementedError
+
+    def _rows(self, outputs: Any, targets: Any, classes: Classes | None) -> RowLosses:
+        losses, weights = self._positions(as_float(outputs), targets, classes)
+        if weights is None:
+            return RowLosses(per_row(self.name, losses, len(outputs)))
+        within = tuple(range(1, losses.ndim))
+        masses = weights.sum(within)
+        totals = jnp.where(weights > 0, losses * weights, 0).sum(within)
+        return RowLosses(totals / jnp.where(masses > 0, masses, 1), masses)
+
+
+class FromFunction(Loss):
+    _kind = "custom"
+
+    def __init__(self, function: RowFunction) -> None:
+        self._function, self._plain_name = function, name_of(function)
+
+    def _rows(self, outputs: Any, targets: Any, classes: Classes | None) -> RowLosses:
+        result, count = call_aligned(self._function, outputs, targets), len(jax.tree.leaves(outputs)[0])
+        has_terms = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+        losses, terms = result if has_terms else (result, {})
+        terms = {str(name): per_row(f"The term {name!r}", term, count) for name, term in terms.items()}
+        return RowLosses(per_row(f"The loss {self.name}", losses, count), None, terms)

@@ -1,0 +1,104 @@
+import io
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from flax import nnx
+from helpers import Identity, quiet
+
+import fitkit as fk
+
+VALUES = np.array([[1, 0], [2, 1], [250, 1]])
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        VALUES.tolist(),
+        jnp.asarray(VALUES),
+        np.asfortranarray(VALUES, float),
+        VALUES.astype(">f8"),
+        VALUES.astype(">i2")[::-1].copy()[::-1],
+        VALUES.astype(np.uint8),
+        pd.DataFrame({"a": pd.array([1, 2, 250], "Int64"), "b": pd.array([False, True, True], "boolean")}),
+        pd.DataFrame({"a": pd.Categorical([1, 2, 250]), "b": [0.0, 1, 1]}),
+        pd.Series(list(VALUES)),
+        pl.DataFrame({"a": pl.Series([1, 2, 250], dtype=pl.Decimal(5, 1)), "b": [False, True, True]}),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_every_kind_of_array_reaches_the_step_unchanged(x):
+    model = fk.compile(Identity(), loss="mae")
+    assert model.predict(x).tolist() == VALUES.tolist()
+    assert model.evaluate((x, x))["loss"] == model.evaluate(fk.Stream([(x, VALUES)]))["loss"] == 0
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ('a,b\n1,"2,5"\n3,"4,5"', "'2,5' at row 0, column 'b'.*decimal comma"),
+        ("a;b\n1;2\n3;4", "separator"),
+        ("a,b\n1,2\n3,?\n4,5", "row 1, column 'b'.*missing"),
+        ("a,b\n1,2\n3,\n4,5", "row 1, column 'b'.*missing value"),
+        ("a,b\n1,2024-01-31\n3,2024-02-01", "column 'b'.*date"),
+        ("Prices in May,,\na,b,c\n1,2,3\n4,5,6\n7,8,9", "row 0.*title row"),
+        ("a,b\n1,2\n1,2\n1,2\n1,2\n1,2\nTotal,10", "'Total' at row 5.*totals"),
+        ("a,b\n1,red\n3,blue", "'red' at row 0, column 'b'.*categories"),
+    ],
+)
+def test_a_bad_column_is_named_with_its_row_and_cause(read, lines, message):
+    with pytest.raises(fk.DataError, match=message):
+        fk.Dataset(read(io.StringIO(lines)))
+
+
+def test_dates_and_nulls_are_refused():
+    for frame, message in [
+        (pd.DataFrame({"a": [1, 2], "when": pd.to_datetime(["2024-01-01", "2024-01-02"])}), "dates.*'when'"),
+        (pd.DataFrame({"a": pd.array([True, None], "boolean"), "b": [1, 2]}), "row 1, column 'a'"),
+        (pl.DataFrame({"a": [1.0, 2.0], "b": [True, None]}), "row 1, column 'b'"),
+    ]:
+        with pytest.raises(fk.DataError, match=message):
+            fk.Dataset(frame)
+    with pytest.raises(fk.DataError, match="row 1, which is missing"):
+        fk.Dataset([1, 2], pd.Series(["a", None]))
+
+
+def test_rows_of_any_two_parts_are_never_paired_wrongly():
+    frame = pd.DataFrame({"a": [1, 2, 3]})
+    with pytest.raises(fk.DataError, match=r"x\['one'\] and x\['two'\] have different indexes"):
+        fk.Dataset({"one": frame, "two": frame[::-1]})
+
+
+class Sum(nnx.Module):
+    def __init__(self):
+        self.weights = nnx.Param(jnp.array([[1.0, 0], [10, 1]]))
+
+    def __call__(self, table, extra):
+        return table @ self.weights[...] + extra[:, None]
+
+
+def test_columns_of_inputs_and_targets_are_matched_by_name_after_a_load(tmp_path):
+    table, extra = pl.DataFrame({"a": [1.0, 3], "b": [2.0, 4]}), np.zeros(2)
+    y = pd.DataFrame({"p": [21.0, 43], "q": [2.0, 4]})
+    trained, model = (fk.compile(Sum(), loss="mse", optimizer="sgd") for _ in range(2))
+    quiet(trained, ({"table": table, "extra": extra}, y)).fit(1)
+    trained.save(tmp_path)
+    model.load(tmp_path)
+    swapped = {"extra": extra, "table": table[["b", "a"]]}
+    assert model.predict(swapped)[0].tolist() == [21, 2]
+    assert model.evaluate((swapped, y[["q", "p"]]))["loss"] == 0
+    with pytest.raises(fk.DataError, match=r"lack the columns \['b'\]"):
+        model.predict({"extra": extra, "table": table[["a"]]})
+
+
+@pytest.mark.parametrize(
+    "labels", [pd.Categorical([30, 10, 30]), pd.Categorical(list("zaz")), pl.Series(list("zaz"), dtype=pl.Categorical)]
+)
+def test_categorical_labels_are_decoded_as_they_came(labels):
+    x, model = np.array([[0.0, 1], [1, 0], [0, 1]]), fk.compile(Identity(), loss="cross_entropy")
+    trainer = quiet(model, (x, labels), (x[:1], labels[:1]))
+    assert trainer.fit(1).history["val_accuracy"] == [1]
+    assert model.get_preds(x).decoded.tolist() == list(labels)

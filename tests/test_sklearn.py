@@ -1,0 +1,45 @@
+import copy
+
+import numpy as np
+import pytest
+from flax import linen, nnx
+from sklearn.datasets import load_diabetes, load_iris
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from fitkit.sklearn import Classifier, Regressor
+
+REASON = "A row that is repeated falls into other batches than one with a larger weight, so the fits differ."
+
+
+def build(features, outputs, rngs, width=16):
+    return nnx.Sequential(nnx.Linear(features, width, rngs=rngs), nnx.relu, nnx.Linear(width, outputs, rngs=rngs))
+
+
+@pytest.mark.slow
+@parametrize_with_checks(
+    [Classifier(build, epochs=20, lr=0.03), Regressor(build, epochs=20, lr=0.03)],
+    expected_failed_checks=lambda _: {"check_sample_weight_equivalence_on_dense_data": REASON},
+)
+def test_scikit_learns_own_checks(estimator, check, monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    check(estimator)
+
+
+def test_a_grid_search_over_a_pipeline():
+    x, y = load_iris(return_X_y=True, as_frame=True)
+    grid = {"classifier__lr": [1e-6, 3e-2], "classifier__build_params": [{"width": 8}]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), Classifier(build)), grid, cv=2).fit(
+        x, y.map("kind {}".format)
+    )
+    assert (search.best_params_["classifier__lr"], search.best_score_ > 0.9) == (3e-2, True)
+    assert search.predict(x[:1]).tolist() == ["kind 0"]
+
+
+def test_a_linen_regressor_cross_validates_and_copies():
+    x, y = load_diabetes(return_X_y=True)
+    regressor = Regressor(lambda features, outputs: linen.Dense(outputs), patience=5)
+    assert cross_val_score(make_pipeline(StandardScaler(), regressor), x, y, cv=2).mean() > 0.4
+    np.testing.assert_array_equal(copy.deepcopy(regressor.fit(x, y)).predict(x), regressor.predict(x))

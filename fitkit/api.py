@@ -1,11 +1,15 @@
-"""The public API: these names, and those in `fitkit.losses`, `fitkit.metrics` and `fitkit.sklearn`."""
+"""The public API: these names, and the `__all__` of the modules among them and of `fitkit.sklearn`."""
 
-from fitkit import losses, metrics
+from fitkit import augment, losses, metrics, schedules
 from fitkit.analysis.predictions import Predictions
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.dashboard import Dashboard
 from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.plateau import ReduceLROnPlateau
+from fitkit.callbacks.recalibration import RecalibrateBatchNorm
+from fitkit.callbacks.rollback import Rollback
+from fitkit.callbacks.time_limit import TimeLimit
 from fitkit.callbacks.trackers import MLflow, TensorBoard
 from fitkit.config import Config
 from fitkit.data.dataset import Dataset
@@ -45,16 +49,22 @@ __all__ = [
     "MetricError",
     "NonFiniteLossError",
     "Predictions",
+    "RecalibrateBatchNorm",
+    "ReduceLROnPlateau",
+    "Rollback",
     "Scores",
     "ShapeError",
     "Stream",
     "SyncError",
     "TensorBoard",
+    "TimeLimit",
     "Trainer",
     "TrainerState",
     "TrainingError",
     "__version__",
+    "augment",
     "compile",
     "losses",
     "metrics",
+    "schedules",
 ]

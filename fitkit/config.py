@@ -7,7 +7,7 @@ from fitkit import jsontext
 
 @dataclass(frozen=True)
 class Config:
-    """What `fk.compile` was given, with defaults filled in. Functions appear by name.
+    """What `fk.compile` was given, with defaults filled in. Functions and filters appear by name.
 
     `lr` is None for a ready Optax transformation, and `weight_decay` for any optimizer of the user's own:
     fitkit does not set them there.
@@ -21,6 +21,11 @@ class Config:
     grad_clip: float | None
     precision: str = "float32"
     rewrite_ops: bool = True
+    accumulate: int = 1
+    ema: float | None = None
+    trainable: str | None = None
+    lr_scales: str | None = None
+    augment: str | None = None
 
     def to_json(self) -> str:
         return jsontext.dump("config", 1, asdict(self))

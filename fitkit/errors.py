@@ -1,6 +1,7 @@
 """What fitkit raises and warns. Stops are not errors: a stopped fit returns."""
 
 import logging
+import math
 import warnings
 from pathlib import Path
 from sys import _getframe
@@ -23,11 +24,16 @@ class TrainingError(RuntimeError):
 
 
 class NonFiniteLossError(TrainingError):
-    """The training loss turned NaN or infinite at `step`, which counts from 1."""
+    """The loss or its gradient turned NaN or infinite at `step`, which counts from 1, at the rate `lr`.
 
-    def __init__(self, message: str, step: int = 0) -> None:
+    `rows` are the batch's places in the training set, if it has places. `layer` is the path of the first layer whose
+    output or gradient was not finite, if one's was.
+    """
+
+    def __init__(self, message: str, step: int = 0, lr: float = math.nan, rows: list[int] | None = None) -> None:
         super().__init__(message)
-        self.step = step
+        self.step, self.lr, self.rows = step, lr, rows
+        self.layer: str | None = None
 
 
 class MetricError(TrainingError):

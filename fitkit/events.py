@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fitkit.arguments import number_within, positive_number
 from fitkit.history import History
 from fitkit.interrupt import Interrupter
 from fitkit.results import Scores
@@ -41,6 +42,7 @@ class Steps:
     done: int
     _compute_scores: Callable[[], Scores] = field(repr=False)
     _read_usage: Callable[[], Usage] = field(repr=False)
+    grad_norm: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -80,6 +82,9 @@ class Run:
     _control: Interrupter = field(default_factory=Interrupter, repr=False)
     _shared: Interrupter | None = field(default=None, repr=False)
     _final_reason: str | None = field(default=None, repr=False)
+    _engine: Any = field(default=None, repr=False)
+    _rate_scale: tuple[float, float] = field(default=(1, 0), repr=False)
+    _is_between_steps: bool = field(default=False, repr=False)  # A validation is under way in mid-epoch.
 
     @property
     def scores(self) -> dict[str, ScoreInfo]:
@@ -89,6 +94,14 @@ class Run:
     @property
     def _about(self) -> tuple[str, dict[str, ScoreInfo]]:
         return self.model, {name: info for split in self.splits.values() for name, info in split.scores.items()}
+
+    def scale_lr(self, factor: float, *, floor: float = 0.0) -> None:
+        """Multiply the rate for the rest of this fit, on top of any schedule, but not to below `floor`."""
+        if self._engine is None:
+            raise ValueError("Only a fit that is under way has a rate to scale.")
+        self._engine.require_rate("Scaling the rate")
+        scale, lowest = self._rate_scale
+        self._rate_scale = scale * positive_number("factor", factor), max(lowest, number_within("floor", floor, 0))
 
     def stop(self, reason: str = "stop requested", *, final: bool = False) -> None:
         """End gracefully, with this reason, together with any run that shares the interrupter.

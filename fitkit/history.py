@@ -19,7 +19,7 @@ from fitkit.text import abridged, counted
 
 
 class StepHistory(Mapping[str, np.ndarray]):
-    """`"loss"` and `"lr"` of every training step, kept in four bytes each."""
+    """`"loss"` and `"lr"` of every training step, and on request `"grad_norm"`, kept in four bytes each."""
 
     def __init__(self) -> None:
         self._columns = {"loss": array("f"), "lr": array("f")}
@@ -36,8 +36,10 @@ class StepHistory(Mapping[str, np.ndarray]):
         return len(self._columns)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StepHistory) and all(
-            np.array_equal(self[name], other[name], equal_nan=True) for name in self
+        return (
+            isinstance(other, StepHistory)
+            and self.keys() == other.keys()
+            and all(np.array_equal(self[name], other[name], equal_nan=True) for name in self)
         )
 
     def __repr__(self) -> str:
@@ -47,9 +49,11 @@ class StepHistory(Mapping[str, np.ndarray]):
     def _count(self) -> int:
         return len(self._columns["loss"])
 
-    def _extend(self, loss: np.ndarray, lr: np.ndarray) -> None:
-        for name, values in (("loss", loss), ("lr", lr)):
-            self._columns[name].frombytes(np.asarray(values, np.float32).tobytes())
+    def _extend(self, loss: Any, lr: Any, grad_norm: Any = None) -> None:
+        if grad_norm is not None and "grad_norm" not in self._columns:
+            self._columns["grad_norm"] = array("f", [math.nan]) * self._count
+        for column, values in zip(self._columns.values(), (loss, lr, grad_norm), strict=False):
+            column.frombytes(np.asarray(np.full(len(loss), np.nan) if values is None else values, np.float32).tobytes())
 
     def _keep_first(self, count: int) -> None:
         for column in self._columns.values():
@@ -60,13 +64,14 @@ class History(Mapping[str, list[Any]]):
     """One value per finished epoch for each of `"loss"`, `"val_loss"`, the metrics and `"lr"`.
 
     `epochs` has the epochs' numbers and `steps` the loss and rate of each step. A metric that was added
-    later is NaN for the epochs before.
+    later is NaN for the epochs before. `validations` has, by step, the scores that `validate_every_steps` asked for.
     """
 
     def __init__(self) -> None:
         self.epochs: list[int] = []
         self.steps = StepHistory()
         self._columns: dict[str, list[Any]] = {}
+        self.validations: dict[int, dict[str, Any]] = {}
         self._chosen_epoch: int | None = None
 
     def __getitem__(self, name: str) -> list[Any]:
@@ -84,7 +89,7 @@ class History(Mapping[str, list[Any]]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, History):
             return dict(self) == other
-        return (self.epochs, self.steps, self._tagged()) == (other.epochs, other.steps, other._tagged())
+        return (self.steps, self._scores_as_json()) == (other.steps, other._scores_as_json())
 
     def __repr__(self) -> str:
         return f"History(epochs={len(self.epochs)}, steps={self.steps._count}, keys={list(self)})"
@@ -139,6 +144,11 @@ class History(Mapping[str, list[Any]]):
             if event["event"] == "step":
                 loss.append(float(event["loss"]))
                 lr.append(float(event["lr"]))
+                if "grad_norm" in event or len(history.steps) > 2:
+                    norms = history.steps._columns.setdefault("grad_norm", array("f"))
+                    norms.extend([math.nan] * (len(loss) - 1 - len(norms)) + [float(event.get("grad_norm", "nan"))])
+            elif event["event"] == "split_end" and "step" in event:
+                history._add_validation(event["step"], {k: score_from_json(v) for k, v in event["scores"].items()})
             elif event["event"] == "epoch_end":
                 history._add_epoch(event["epoch"], {k: score_from_json(v) for k, v in event["scores"].items()})
             elif event["event"] == "end":  # Steps that ruined the weights were undone.
@@ -151,6 +161,7 @@ class History(Mapping[str, list[Any]]):
         part.epochs = self.epochs[rows]
         part._columns = {key: self._columns[key][rows] for key in keys if key in self._columns and part.epochs}
         part.steps._extend(*(self.steps[name][steps[0] - 1 : steps[1]] for name in self.steps))
+        part.validations = {step: scores for step, scores in self.validations.items() if steps[0] <= step <= steps[1]}
         return part
 
     def _add_epoch(self, epoch: int, scores: Mapping[str, Any]) -> None:
@@ -160,12 +171,17 @@ class History(Mapping[str, list[Any]]):
             column.append(scores.get(name, math.nan))
         self.epochs.append(epoch)
 
-    def _tagged(self) -> dict[str, list[Any]]:
-        return {name: [score_to_json(value) for value in column] for name, column in self._columns.items()}
+    def _add_validation(self, step: int, scores: Mapping[str, Any]) -> None:
+        self.validations[step] = {VALID_PREFIX + name: value for name, value in scores.items()}
+
+    def _scores_as_json(self) -> dict[str, Any]:
+        scores = {name: [*map(score_to_json, column)] for name, column in self._columns.items()}
+        between = [[step, {k: score_to_json(v) for k, v in own.items()}] for step, own in self.validations.items()]
+        return {"epochs": list(self.epochs), "scores": scores, "validations": between}
 
     def _to_fields(self) -> dict[str, Any]:
         steps = {name: base64.b64encode(self.steps[name].astype("<f4").tobytes()).decode() for name in self.steps}
-        return {"epochs": list(self.epochs), "scores": self._tagged(), "steps": steps}
+        return {**self._scores_as_json(), "steps": steps}
 
     @classmethod
     def _from_fields(cls, fields: Mapping[str, Any]) -> "History":
@@ -173,7 +189,9 @@ class History(Mapping[str, list[Any]]):
         history.epochs = list(fields["epochs"])
         history._columns = {name: list(map(score_from_json, column)) for name, column in fields["scores"].items()}
         steps = {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in fields["steps"].items()}
-        history.steps._extend(steps["loss"], steps["lr"])
+        history.steps._extend(**steps)
+        between = fields.get("validations", ())
+        history.validations = {step: {k: score_from_json(v) for k, v in own.items()} for step, own in between}
         return history
 
 

@@ -1,6 +1,7 @@
 """A module together with its loss, optimizer and metrics."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,14 +10,16 @@ from flax import linen, nnx
 
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
-from fitkit.arguments import flag, known_name, whole_number
+from fitkit.arguments import flag, known_name, number_within, whole_number
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.displays import displays, with_displays
 from fitkit.config import Config
 from fitkit.data.dataset import Dataset
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.engine import inference
+from fitkit.engine.adapter import take_apart
 from fitkit.engine.assessment import assess, named_sets
+from fitkit.engine.augmenting import resolve_augment
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.exporting import export
 from fitkit.engine.heads import resolve_heads, with_metrics
@@ -24,10 +27,12 @@ from fitkit.engine.linen import LinenModule
 from fitkit.engine.overview import overview
 from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
+from fitkit.engine.selecting import resolve_scales, scale_of_each
 from fitkit.engine.split import initialize
 from fitkit.events import Run
 from fitkit.markup import card, facts
 from fitkit.optimizers import DEFAULT_LR, resolve_optimizer
+from fitkit.precision import PRECISIONS
 from fitkit.results import Evaluation, Scores
 from fitkit.scoring import TEST
 from fitkit.storage import weights
@@ -70,7 +75,8 @@ class CompiledModel:
 
     @property
     def config(self) -> Config:
-        optimizer, heads = self._recipe.optimizer, [head for head in self._recipe.heads if head.loss]
+        recipe = self._recipe
+        optimizer, heads = recipe.optimizer, [head for head in recipe.heads if head.loss]
         losses = (
             f"{head.loss}" if head.key is None else f"{head.key}: {head.weight:g} * {head.loss}" for head in heads
         )
@@ -82,17 +88,26 @@ class CompiledModel:
             optimizer.lr,
             optimizer.weight_decay,
             optimizer.grad_clip,
-            rewrite_ops=self._recipe.rewrite_ops,
+            recipe.precision,
+            recipe.rewrite_ops,
+            recipe.accumulate,
+            recipe.ema,
+            None if recipe.trainable is None else _named(recipe.trainable),
+            ", ".join(f"{_named(chosen)}: {factor:g}" for chosen, factor in recipe.lr_scales) or None,
+            ", ".join(map(_named, recipe.augment)) or None,
         )
 
     def predict(self, x: Any, *, batch_size: int | None = None, method: Any = None) -> Any:
         """Return the raw outputs of the module, or of its `method`, for inputs, a `Dataset` or a `Stream`, as NumPy."""
         return inference.predict(self._recipe, _inputs(x), _batch_size(batch_size), method)
 
-    def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None) -> Predictions:
-        """Return outputs, probabilities, labels and losses for each row. Targets are optional."""
+    def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0) -> Predictions:
+        """Return outputs, probabilities, labels and losses for each row. Targets are optional.
+
+        With `tta`, they are the mean over each row and so many augmented copies of it.
+        """
         return inference.get_preds(
-            self._recipe, "", as_inputs("data", data), _batch_size(batch_size), flag("with_x", with_x)
+            self._recipe, "", as_inputs("data", data), _batch_size(batch_size), flag("with_x", with_x), tta
         )
 
     def evaluate(
@@ -188,6 +203,11 @@ class CompiledModel:
         return card("CompiledModel", self._recipe.description, facts(self._facts()))
 
 
+def _named(value: Any) -> str:
+    """The same in every process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", getattr(value, "__name__", None) or repr(value))
+
+
 def _inputs(x: Any) -> Data:
     return x if isinstance(x, Dataset | Stream) else Dataset(x)
 
@@ -205,6 +225,12 @@ def compile(
     lr: float = DEFAULT_LR,
     weight_decay: float | None = None,
     grad_clip: float | None = None,
+    precision: str = "float32",
+    accumulate: int = 1,
+    trainable: Any = None,
+    lr_scales: Any = None,
+    ema: float | None = None,
+    augment: Any = None,
     forward: Callable[[Any, Any, bool], Any] | None = None,
     loss_weights: Any = None,
     variables: Any = None,
@@ -216,6 +242,9 @@ def compile(
     of these by output, weighted by `loss_weights`; `metrics` may then be a dict too. `optimizer` is a name, a
     function of the rate or a ready Optax transformation. `metrics=None` means accuracy under a classification
     loss. `weight_decay=None` means 0.01 for "adamw" and 0 otherwise. `grad_clip` is a global norm.
+    `precision` is that of the matrix products. `accumulate` batches make one step. `trainable` is a filter of the
+    parameters that train, and `lr_scales` maps filters to factors of the rate. With `ema`, a decay, the module gets
+    averaged weights. `augment(key, x, y) -> (x, y)`, or a list of such, changes each training batch.
     `forward(module, x, train)` overrides how the module is called. A Linen module is initialised from the first
     data, unless its `variables` are given.
     `rewrite_ops=False` leaves convolutions and pooling on the CPU to XLA, which is often several times slower.
@@ -240,4 +269,15 @@ def compile(
         )
     heads = with_metrics(resolve_heads(loss, loss_weights), metrics)
     updates = resolve_optimizer(optimizer, lr, weight_decay, grad_clip)
-    return CompiledModel(Recipe(module, heads, updates, flag("rewrite_ops", rewrite_ops), forward))
+    options: dict[str, Any] = {
+        "precision": known_name("precision", precision, PRECISIONS),
+        "accumulate": whole_number("accumulate", accumulate),
+        "trainable": trainable,
+        "lr_scales": resolve_scales(lr_scales),
+        "ema": None if ema is None else number_within("ema", ema, 1e-6, 0.999999),
+        "augment": resolve_augment(augment),
+    }
+    if not (isinstance(module, LinenModule) and module.collections is None):  # Else the first fit checks them.
+        take_apart(module, trainable)
+        scale_of_each(module, options["lr_scales"])
+    return CompiledModel(Recipe(module, heads, updates, flag("rewrite_ops", rewrite_ops), forward, **options))

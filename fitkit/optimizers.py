@@ -56,11 +56,11 @@ class Optimizer:
             )
         return self.lr
 
-    def settings(self, schedule: Schedule, first: int, count: int) -> np.ndarray:
+    def settings(self, schedule: Schedule, first: int, count: int, scale: float = 1, floor: float = 0) -> np.ndarray:
         """The values of `SETTINGS` for `count` steps, a step per line."""
         rates, momenta = schedule.values(np.arange(first, first + count))
         lines = np.empty((count, len(SETTINGS)), jax.dtypes.canonicalize_dtype(float))
-        lines[:, 0] = rates
+        lines[:, 0] = np.maximum(rates * scale, np.minimum(rates, floor))
         lines[:, 1] = _DEFAULT_MOMENTUM if momenta is None else momenta
         lines[:, 2:] = self.weight_decay or 0, self.grad_clip or 0
         return lines
@@ -69,17 +69,28 @@ class Optimizer:
         return self._transformation(settings).init(params)
 
     def update(
-        self, params: Any, state: Any, grads: Any, settings: jax.Array, loss: jax.Array, loss_fn: Any
+        self,
+        params: Any,
+        state: Any,
+        grads: Any,
+        settings: jax.Array,
+        loss: jax.Array,
+        loss_fn: Any,
+        scales: Any = None,
     ) -> tuple[Any, Any]:
         """Return the new parameters and state. Line searches, such as L-BFGS's, use the loss and its function."""
         lr, _, decay, clip = settings
         if self.grad_clip:
-            norm = jnp.sqrt(sum(jnp.sum(abs(as_float(grad)) ** 2) for grad in jax.tree.leaves(grads)))
+            norm = global_norm(grads)
             grads = jax.tree.map(lambda grad: (grad * jnp.minimum(1, clip / norm)).astype(grad.dtype), grads)
         transformation = optax.with_extra_args_support(self._transformation(settings))
-        updates, state = transformation.update(grads, state, params, value=loss, grad=grads, value_fn=loss_fn)
+        updates, state = transformation.update(
+            grads, state, params, value=loss, grad=grads, value_fn=loss_fn or _no_line_search
+        )
         if self.form == "named":
             updates = jax.tree.map(lambda u, p: u - lr * decay * p if p.ndim >= 2 else u, updates, params)
+        if scales:
+            updates = jax.tree.map(jnp.multiply, updates, jax.tree.unflatten(jax.tree.structure(updates), scales))
         return optax.apply_updates(params, updates), state
 
     def _transformation(self, settings: jax.Array) -> optax.GradientTransformation:
@@ -92,8 +103,16 @@ class Optimizer:
         return transformation
 
 
+def global_norm(grads: Any) -> jax.Array:
+    return jnp.sqrt(sum(jnp.sum(abs(as_float(grad)) ** 2) for grad in jax.tree.leaves(grads)))
+
+
 def _is_transformation(value: Any) -> bool:
     return isinstance(value, optax.GradientTransformation)
+
+
+def _no_line_search(*_: Any, **__: Any) -> Any:
+    raise ValueError("An optimizer with a line search cannot accumulate. Use a larger batch_size instead.")
 
 
 def resolve_optimizer(optimizer: Any, lr: Any, weight_decay: Any, grad_clip: Any) -> Optimizer:

@@ -1,13 +1,15 @@
 """The rate and momentum of each step of a fit, worked out on the host so that none needs a compile."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from fitkit.arguments import number_within, positive_number
+from fitkit.arguments import number_within, positive_number, whole_number
 from fitkit.hostmath import vectorize
+
+__all__ = ["flat_cosine", "warm_restarts"]
 
 _STEPS_CHECKED_AHEAD = 100_000
 _SMALLEST_RATE = float(np.finfo(np.float32).tiny)
@@ -104,4 +106,63 @@ def known_length(purpose: str, total_steps: int | None) -> int:
 
 
 def resolve_schedule(lr: Any, total_steps: int | None) -> Schedule:
+    if isinstance(lr, Sized):
+        return replace(lr, total_steps=known_length(lr.name, total_steps))
     return FromFunction(lr, total_steps) if callable(lr) else Constant(positive_number("lr", lr))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    start: float
+    end: float
+    steps: int
+
+    def values(self, steps: np.ndarray) -> tuple[np.ndarray, None]:
+        return self.start * (self.end / self.start) ** (steps / (self.steps - 1)), None
+
+    def describe(self) -> dict[str, Any]:
+        return {"schedule": repr(self)}
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A rate for each share of a fit, from 0 to 1. The fit gives it its length."""
+
+    name: str
+    rate_at: Callable[[np.ndarray], np.ndarray]
+    total_steps: int = 0
+
+    def values(self, steps: np.ndarray) -> tuple[np.ndarray, None]:
+        return np.maximum(self.rate_at(np.minimum(steps / self.total_steps, 1)), _SMALLEST_RATE), None
+
+    def describe(self) -> dict[str, Any]:
+        return {"schedule": self.name}
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _falling(high: float, low: float, share: np.ndarray) -> np.ndarray:
+    return low + (high - low) * (1 + np.cos(np.pi * np.clip(share, 0, 1))) / 2
+
+
+def flat_cosine(lr: float, *, pct_start: float = 0.75, min_lr: float = 0.0) -> Sized:
+    """For `fit(lr=)`: `lr` for the share `pct_start` of the fit, then half a cosine down to `min_lr`."""
+    lr, flat = positive_number("lr", lr), number_within("pct_start", pct_start, 0, 0.999999)
+    low = number_within("min_lr", min_lr, 0, lr)
+    name = f"flat_cosine({lr:g}, pct_start={flat:g}, min_lr={low:g})"
+    return Sized(name, lambda share: _falling(lr, low, (share - flat) / (1 - flat)))
+
+
+def warm_restarts(lr: float, cycles: int = 3, *, growth: float = 1.0, min_lr: float = 0.0) -> Sized:
+    """For `fit(lr=)`: `cycles` half cosines from `lr` to `min_lr`, each `growth` times as long as the one before."""
+    lr, cycles = positive_number("lr", lr), whole_number("cycles", cycles, most=10_000)
+    low, growth = number_within("min_lr", min_lr, 0, lr), number_within("growth", growth, 1)
+    lengths = growth ** (np.arange(cycles) - cycles + 1.0)
+    edges = np.append(0, np.cumsum(lengths) / lengths.sum())
+
+    def rate_at(share: np.ndarray) -> np.ndarray:
+        cycle = np.searchsorted(edges[1:-1], share + 1e-12)
+        return _falling(lr, low, (share - edges[cycle]) / np.diff(edges)[cycle])
+
+    return Sized(f"warm_restarts({lr:g}, {cycles}, growth={growth:g}, min_lr={low:g})", rate_at)

@@ -10,16 +10,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+from flax import nnx
+
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
-from fitkit.arguments import flag, seed_number, whole_number
+from fitkit.analysis.sweep import RateSweep
+from fitkit.arguments import flag, number_within, positive_number, seed_number, whole_number
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.displays import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.recorder import Recorder
 from fitkit.data.batching import Batching
-from fitkit.data.reading import Reader
+from fitkit.data.reading import Reader, second_reader
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.engine import inference
 from fitkit.engine.assessment import assess, named_sets
@@ -30,6 +33,7 @@ from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.sources import Cutting, source_of
 from fitkit.engine.split import Split
+from fitkit.engine.sweeping import sweep
 from fitkit.errors import DataError
 from fitkit.events import Run
 from fitkit.history import History
@@ -37,10 +41,15 @@ from fitkit.interrupt import Interrupter
 from fitkit.markup import card, facts
 from fitkit.model import CompiledModel
 from fitkit.results import Evaluation, FitResult, Scores, TrainerState
-from fitkit.schedules import Constant, OneCycle, Schedule, known_length, resolve_schedule
+from fitkit.schedules import Constant, OneCycle, Schedule, Sweep, known_length, resolve_schedule
 from fitkit.scoring import TEST, TRAIN, VALID
 from fitkit.session import Session
 from fitkit.text import counted
+
+# Settings that a run records only when they differ from these defaults.
+_IF_SET = {"accumulate": 1, "validate_every": 1, "grad_norm": False} | dict.fromkeys(
+    ("ema", "trainable", "lr_scales", "augment", "validate_every_steps")
+)
 
 
 class Trainer:
@@ -49,6 +58,9 @@ class Trainer:
     Each epoch sees every row once, in an order that depends on `(seed, epoch)` alone. `steps_per_call` fixes
     how many steps the device runs between reports; it changes no bit of the result. `progress` is True,
     False, "dashboard" or a callback that takes over the display. `label` names the run in displays and logs.
+
+    Validation runs every `validate_every` epochs and after the last, and also every `validate_every_steps` steps.
+    `track_grad_norm` adds the gradients' norm, before clipping, to the history.
 
     Nothing is written without `directory`. With it the run is logged and checkpointed, and if it holds a run
     already, `if_exists` is "error", "overwrite" or "resume".
@@ -77,6 +89,9 @@ class Trainer:
         directory: str | os.PathLike[str] | None = None,
         if_exists: str = "error",
         steps_per_call: int | None = None,
+        validate_every: int = 1,
+        validate_every_steps: int | None = None,
+        track_grad_norm: bool = False,
         label: str | None = None,
         interrupter: Interrupter | None = None,
     ) -> None:
@@ -94,6 +109,15 @@ class Trainer:
         self._callbacks = checked_callbacks(callbacks)
         self._displays = displays(progress)
         self._steps_per_call = None if steps_per_call is None else whole_number("steps_per_call", steps_per_call)
+        self._validation: dict[str, Any] = {
+            "validate_every": whole_number("validate_every", validate_every),
+            "validate_every_steps": validate_every_steps
+            if validate_every_steps is None
+            else whole_number("validate_every_steps", validate_every_steps),
+        }
+        if self._valid is None and (validate_every != 1 or validate_every_steps):
+            raise ValueError("validate_every and validate_every_steps need a validation set, and none was given.")
+        self._grad_norm = flag("track_grad_norm", track_grad_norm)
         self._metrics: list[Any] = []
         self._reader = Reader(self._train, goes_on=True) if isinstance(self._train, Stream) else None
         self._state = TrainerState()
@@ -213,10 +237,50 @@ class Trainer:
         stopper = EarlyStopping(patience, monitor=monitor, min_delta=min_delta, restore_best=restore_best)
         return self.fit(epochs, lr=lr, callbacks=[stopper, *checked_callbacks(callbacks)])
 
-    def get_preds(self, data: Any = None, *, with_x: bool = False) -> Predictions:
+    def fine_tune(
+        self,
+        epochs: int,
+        head: Any,
+        max_lr: float | None = None,
+        *,
+        head_epochs: int = 1,
+        body_scale: float = 0.1,
+        callbacks: Iterable[Callback] = (),
+    ) -> FitResult:
+        """One cycle of `head_epochs` for the filter `head` alone, then one of `epochs` for all that is trainable.
+
+        In the second, the rate outside the head is multiplied by `body_scale`. The result covers both.
+        """
+        recipe, callbacks = self._model._recipe, checked_callbacks(callbacks)
+        default = recipe.optimizer.require_rate("fine_tune")
+        peak = default if max_lr is None else max_lr
+        lengths = [known_length("fine_tune", self._steps_in(count)) for count in (head_epochs, epochs)]
+        cycles = [OneCycle.checked(steps, peak, 0.25, 25, 1e5, (0.95, 0.85, 0.95)) for steps in lengths]
+        scales = ((head, 1.0), *recipe.lr_scales, (..., number_within("body_scale", body_scale, 0)))
+        epoch, step = self._state.epoch + 1, self._state.step + 1
+        result = self._fit(head_epochs, cycles[0], callbacks, trainable=head)
+        if result.stop_reason is None or result.stop_reason.startswith("early stopping"):
+            result = self._fit(epochs, cycles[1], callbacks, lr_scales=scales)
+        both = self.history._part((epoch, self._state.epoch), (step, self._state.step), list(result.history))
+        self._last_fit = replace(result, history=both)
+        return self._last_fit
+
+    def lr_find(self, start_lr: float = 1e-7, end_lr: float = 10.0, steps: int = 100) -> RateSweep:
+        """Train a copy of the model at a rate that grows at each step, until the loss blows up. It leaves no trace."""
+        recipe = replace(self._recipe().keeping_metric(), module=nnx.clone(self._model.module), ema=None)
+        recipe.optimizer.require_rate("lr_find")
+        start = positive_number("start_lr", start_lr)
+        schedule = Sweep(
+            start, number_within("end_lr", end_lr, 2 * start, 1e30), whole_number("steps", steps, least=10)
+        )
+        data = second_reader(self._train) if isinstance(self._train, Stream) else self._train
+        with self._interrupter._running() as control:
+            return sweep(self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.module, _control=control))
+
+    def get_preds(self, data: Any = None, *, with_x: bool = False, tta: int = 0) -> Predictions:
         """Return predictions for `data`, by default the validation set, in the data's order."""
         name, data = (VALID, self._default_data()) if data is None else ("", as_inputs("data", data))
-        return inference.get_preds(self._informed_recipe(), name, data, self._batch_size, flag("with_x", with_x))
+        return inference.get_preds(self._informed_recipe(), name, data, self._batch_size, flag("with_x", with_x), tta)
 
     def evaluate(self, data: Any = None) -> Scores:
         """Return the loss and the metrics of `data`, by default the validation set."""
@@ -257,11 +321,13 @@ class Trainer:
     def _recipe(self) -> Recipe:
         return functools.reduce(Recipe.with_metrics, self._metrics, self._model._recipe)
 
-    def _training_split(self) -> Split:
-        cutting = Cutting(self._batch_size, self._drop_last, self._seed if self._shuffle else None)
-        return Split(
-            source_of(self._recipe(), TRAIN, self._reader or self._train, cutting, self._state.epoch + 1), self._seed
-        )
+    def _split_of(self, recipe: Recipe, data: Any, epoch: int) -> Split:
+        cutting = Cutting(self._batch_size, self._drop_last, self._seed if self._shuffle else None, recipe.accumulate)
+        return Split(source_of(recipe, TRAIN, data, cutting, epoch), self._seed)
+
+    def _training_split(self, **changes: Any) -> Split:
+        recipe = replace(self._recipe(), grad_norm=self._grad_norm, **changes)
+        return self._split_of(recipe, self._reader or self._train, self._state.epoch + 1)
 
     def _informed_recipe(self) -> Recipe:
         """Before the first fit, the training set has yet to give its names, and a Linen module its variables."""
@@ -270,8 +336,10 @@ class Trainer:
     def _steps_in(self, epochs: int) -> int | None:
         epochs = whole_number("epochs", epochs)
         if isinstance(self._train, Stream):
-            return self._train.steps_per_epoch and epochs * self._train.steps_per_epoch
-        return epochs * Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last).steps
+            batches = self._train.steps_per_epoch
+        else:
+            batches = Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last).steps
+        return batches and epochs * -(-batches // self._model._recipe.accumulate)
 
     def _evaluator(self, recipe: Recipe, name: str, data: Data) -> Evaluator:
         return Evaluator(recipe, name, data, self._batch_size, self._steps_per_call)
@@ -279,7 +347,8 @@ class Trainer:
     def _settings(self, recipe: Recipe) -> dict[str, Any]:
         config = replace(self._model.config, metrics=tuple(metric.name for metric in recipe.metrics))
         batches = {"batch_size": self._batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
-        return {**asdict(config), **batches, "seed": self._seed}
+        settings = {**asdict(config), **batches, "seed": self._seed, **self._validation, "grad_norm": self._grad_norm}
+        return {name: value for name, value in settings.items() if name not in _IF_SET or value != _IF_SET[name]}
 
     @contextmanager
     def _running(self) -> Iterator[Run]:
@@ -306,7 +375,7 @@ class Trainer:
         with self._running() as run, logging as logs:
             return assess(evaluators, run, with_displays(self._displays, [*self._callbacks, *logs]), last_fit)
 
-    def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback]) -> FitResult:
+    def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback], **changes: Any) -> FitResult:
         own = [*self._callbacks, *checked_callbacks(callbacks)]
         listeners = [Recorder(self._state), *with_displays(self._displays, own)]
         if self._session is None and any(isinstance(listener, Checkpoint) for listener in listeners):
@@ -314,12 +383,12 @@ class Trainer:
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
         with self._running() as run:
-            self._last_fit, learner = None, Learner(self._training_split(), self._optimizer_state, self._seed)
+            self._last_fit, learner = None, Learner(self._training_split(**changes), self._optimizer_state, self._seed)
             recipe = learner.split.recipe
             run.model = recipe.description
             validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
             self._model._recipe = replace(self._model._recipe, classes=recipe.classes, columns=recipe.columns)
-            plan = Plan(int(epochs), schedule, self._steps_per_call)
+            plan = Plan(int(epochs), schedule, self._steps_per_call, **self._validation)
             fit = Fit(plan, learner, validator, self._state, run, listeners)
             self._last_fit = self._session.fit(fit, self._settings(recipe)) if self._session else fit.execute()
             return self._last_fit

@@ -99,7 +99,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 
 def test_the_reference_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
-    names = [*fk.__all__, *fk.metrics.__all__, *fk.losses.__all__]
+    names = [*fk.__all__, *fk.metrics.__all__, *fk.losses.__all__, *fk.augment.__all__, *fk.schedules.__all__]
     for kind in (getattr(fk, name) for name in fk.__all__):
         if inspect.isclass(kind):
             names += [name for name in vars(kind) if not name.startswith(("_", "on_"))]

@@ -47,7 +47,7 @@ class _Feed(EventSource):
                 scores = tagged({key: column[place] for key, column in columns.items()})
                 step = run.first_step - 1 + (place + 1) * steps
                 for split, info in run.splits.items():
-                    own = {name: scores[VALID_PREFIX * (split == VALID) + name] for name in info.scores}
+                    own = {name: scores.get(VALID_PREFIX * (split == VALID) + name, "nan") for name in info.scores}
                     self._write("split_end", split=split, step=step, scores=own)
                 self._write("epoch_end", epoch=epoch, scores=scores)
 

@@ -47,6 +47,9 @@ class EarlyStopping(Callback):
         self._waited = 0
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
+        if self.monitor not in scores:
+            run.best_epoch = self._best_epoch
+            return
         merit = self._monitor.merit(scores)
         self._waited = 0 if merit - self._best_merit > self.min_delta else self._waited + 1
         if merit > self._best_merit:

@@ -45,10 +45,12 @@ class EventSource(Callback):
         self._write("end", step=run.step, **outcome, summary=result.summary())
 
     def on_split_begin(self, run: Run, split: str) -> None:
-        self._write("split_begin", split=split, epoch=run.epoch)
+        if not run._is_between_steps:
+            self._write("split_begin", split=split, epoch=run.epoch)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        self._write("split_end", split=split, epoch=run.epoch, scores=tagged(scores))
+        between = {"step": run.step} if run._is_between_steps else {}
+        self._write("split_end", split=split, epoch=run.epoch, **between, scores=tagged(scores))
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         self._write("epoch_end", epoch=run.epoch, step=run.step, scores=tagged(scores))

@@ -30,7 +30,7 @@ class Monitor:
 
     def merit(self, scores: Mapping[str, Any]) -> float:
         """The score, turned so that higher is better. NaN is worse than anything."""
-        value = scores[self.key]
+        value = scores.get(self.key, math.nan)
         if isinstance(value, str):
             raise ValueError(f"The monitor {self.key!r} is text ({value!r}), but it must be a number.")
         return -math.inf if math.isnan(value) else self._sign * value

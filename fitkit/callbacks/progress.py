@@ -59,8 +59,9 @@ class Progress(Callback):
             self._drawn_at = now
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        if not run.epochs:
-            self._print("  ".join([printable(split), *shown(scores, run.splits[split].scores)]))
+        if not run.epochs or run._is_between_steps:
+            name = f"step {run.step}  {split}" if run.epochs else printable(split)
+            self._print("  ".join([name, *shown(scores, run.splits[split].scores)]))
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         line = "  ".join([_heading(run, run.epoch), *shown(scores, run.scores)])

@@ -20,7 +20,11 @@ class Recorder(Callback):
     def on_steps(self, run: Run, steps: Steps) -> None:
         if steps.split == TRAIN:
             for history in (run.history, self._state.history):
-                history.steps._extend(steps.loss, steps.lr)
+                history.steps._extend(steps.loss, steps.lr, steps.grad_norm)
+
+    def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
+        for history in (run.history, self._state.history) if run._is_between_steps else ():
+            history._add_validation(run.step, scores)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         loss = scores.get("val_loss", math.nan)

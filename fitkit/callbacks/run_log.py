@@ -84,9 +84,14 @@ class RunLog(EventSource):
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         if run.epochs and steps.split == TRAIN:
-            numbered = enumerate(zip(_numbers(steps.loss), _numbers(steps.lr), strict=True), steps.first)
+            more = (
+                [""] * len(steps)
+                if steps.grad_norm is None
+                else [f',"grad_norm":{n}' for n in _numbers(steps.grad_norm)]
+            )
+            numbered = enumerate(zip(_numbers(steps.loss), _numbers(steps.lr), more, strict=True), steps.first)
             self._append(
-                "".join(f'{{"event":"step","step":{n},"loss":{loss},"lr":{lr}}}\n' for n, (loss, lr) in numbered)
+                "".join(f'{{"event":"step","step":{n},"loss":{a},"lr":{b}{c}}}\n' for n, (a, b, c) in numbered)
             )
         if (now := time.monotonic()) - self._progress_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
             self._progress_at = now

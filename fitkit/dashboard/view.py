@@ -110,7 +110,8 @@ class RunView:
 
     def _on_split_end(self, event: Event) -> None:
         split, scores = event["split"], _scores(event)
-        self.latest[split], self.done = scores, self.run.splits[split].steps or self.done
+        self.latest[split] = scores
+        self.done = (split == self.split and self.run.splits[split].steps) or self.done
         if split == TRAIN and self.done:  # A stream's first pass tells its length.
             self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=self.done)}
         self._add(self._ends, split, scores, event.get("step"))

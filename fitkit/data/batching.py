@@ -24,6 +24,15 @@ class Batching:
             return cls(size, full - 1, size + 1) if full > 1 else cls(rows, 1, 0)
         return cls(size, full, last)
 
+    def grouped(self, count: int) -> "Batching":
+        """With each `count` batches joined into one."""
+        full = self.full // count
+        return (
+            Batching(self.size * count, full, self.rows - full * count * self.size)
+            if full
+            else Batching(self.rows, 1, 0)
+        )
+
     @property
     def steps(self) -> int:
         return self.full + bool(self.last)

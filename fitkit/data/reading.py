@@ -121,3 +121,12 @@ class Reader:
         if not self.stream._is_one_shot:
             self._release()
             self._peeked = self._example = None
+
+
+def second_reader(stream: Stream) -> Reader:
+    if isinstance(stream._batches, Iterator):
+        raise DataError(
+            "This needs a pass of its own over the training stream, which is a single iterator. Give fk.Stream the "
+            "dataset or the function that makes it."
+        )
+    return Reader(stream)

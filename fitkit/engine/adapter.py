@@ -1,5 +1,6 @@
 """Between the user's mutable module and the flat arrays of a pure step."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import numpy as np
 from flax import nnx
 
 from fitkit.engine import modes
+from fitkit.engine.selecting import Path, frozen_owners, matching
 
 
 class Weights(NamedTuple):
-    """Flat arrays: what the optimizer changes, and the rest, such as BatchNorm's statistics."""
+    """Flat arrays: what the optimizer changes, and the rest, such as statistics and frozen parameters."""
 
     params: list[Any]
     variables: list[Any]
@@ -29,7 +31,8 @@ def _is_trainable(path: Any, value: Any) -> bool:
     return is_param and all(jnp.issubdtype(spec_of(leaf).dtype, jnp.inexact) for leaf in jax.tree.leaves(value))
 
 
-_FILTERS = (_is_trainable, nnx.RngKey, nnx.RngState, ...)
+def is_finite(array: Any) -> bool:
+    return not jnp.issubdtype(spec_of(array).dtype, jnp.inexact) or bool(np.isfinite(np.asarray(array)).all())
 
 
 def _as_array(leaf: Any) -> jax.Array:
@@ -45,6 +48,19 @@ class Blueprint:
     graph: Any
     trees: tuple[Any, ...]
     specs: tuple[list[jax.ShapeDtypeStruct], ...]
+    frozen: frozenset[Path] = frozenset()  # The layers whose statistics stay as they are.
+
+    def _paths(self, group: int) -> list[Path]:
+        flat = nnx.to_flat_state(jax.tree.unflatten(self.trees[group], self.specs[group]))
+        return [path for path, variable in flat for _ in jax.tree.leaves(variable)]
+
+    @functools.cached_property
+    def param_paths(self) -> list[Path]:
+        return self._paths(0)
+
+    @functools.cached_property
+    def variable_paths(self) -> list[Path]:
+        return self._paths(3)
 
     @property
     def weights(self) -> Weights:
@@ -61,16 +77,21 @@ class Blueprint:
         leaves = (weights.params, keys, counts, weights.variables)
         module = nnx.merge(self.graph, *map(jax.tree.unflatten, self.trees, leaves), copy=True)
         modes.set_mode(module, train)
+        modes.pin(module, self.frozen)
         return module
 
-    def variables_of(self, module: Any) -> list[Any]:
+    def variables_of(self, module: Any, before: list[Any]) -> list[Any]:
         """Read the variables of a built copy back, leaving out any that the call added."""
         specs = self.specs[3]
         if not specs:
             return []
         found = dict(jax.tree.leaves_with_path(nnx.state(module)))
         paths = [path for path, _ in jax.tree.leaves_with_path(jax.tree.unflatten(self.trees[3], specs))]
-        return [same_type(jax.tree_util.keystr(p), found[p], spec) for p, spec in zip(paths, specs, strict=True)]
+        after = [same_type(jax.tree_util.keystr(p), found[p], spec) for p, spec in zip(paths, specs, strict=True)]
+        return [
+            old if path[:-1] in self.frozen else new
+            for path, old, new in zip(self.variable_paths, before, after, strict=True)
+        ]
 
 
 def same_type(name: str, value: Any, like: Any) -> Any:
@@ -92,12 +113,18 @@ def _keys_like(spec: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
     return jax.random.split(key, spec.shape) if spec.shape else key
 
 
-def take_apart(module: Any) -> tuple[Blueprint, Weights]:
+def take_apart(module: Any, trainable: Any = None) -> tuple[Blueprint, Weights]:
     """The arrays are the module's own: copy them before donating."""
-    graph, *states = nnx.split(module, *_FILTERS)
+    chosen = None if trainable is None else matching(module, "trainable", trainable)
+
+    def trains(path: Path, value: Any) -> bool:
+        return (chosen is None or path in chosen) and _is_trainable(path, value)
+
+    graph, *states = nnx.split(module, trains, nnx.RngKey, nnx.RngState, ...)
     leaves, trees = zip(*map(jax.tree.flatten, states), strict=True)
     specs = tuple([spec_of(leaf) for leaf in group] for group in leaves)
-    return Blueprint(graph, trees, specs), Weights([*map(_as_array, leaves[0])], [*map(_as_array, leaves[3])])
+    blueprint = Blueprint(graph, trees, specs, frozenset() if chosen is None else frozen_owners(module, chosen))
+    return blueprint, Weights([*map(_as_array, leaves[0])], [*map(_as_array, leaves[3])])
 
 
 def write_back(module: Any, blueprint: Blueprint, weights: Weights) -> None:

@@ -14,27 +14,37 @@ from fitkit.engine.placement import Resident, gather, specs_for
 from fitkit.engine.prefetch import Prefetcher
 from fitkit.engine.recipe import Rows
 from fitkit.errors import DataError
+from fitkit.text import some
 
 
 class Layout(NamedTuple):
-    """The shapes of one step's batch. One that is `is_rare` gets no loop of its own."""
+    """The shapes of one step's batch, or of a tuple of batches. One that is `is_rare` gets no loop of its own."""
 
     tree: Any
     leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    rows: int
     is_rare: bool = False
 
     @classmethod
     def of(cls, batch: Any, is_rare: bool = False) -> "Layout":
         leaves, tree = jax.tree.flatten(batch)
-        return cls(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), is_rare)
+        rows = leaves[0].shape[0] if isinstance(batch, Rows) else sum(cls.of(part).rows for part in batch)
+        return cls(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), rows, is_rare)
 
     def specs(self, *stacked: int) -> Any:
         specs = [jax.ShapeDtypeStruct((*stacked, *shape), device_dtype(np.empty(0, t))) for shape, t in self.leaves]
         return self.tree.unflatten(specs)
 
-    @property
-    def rows(self) -> int:
-        return self.leaves[0][0][0]
+
+class Origin(NamedTuple):
+    """Where a batch is from: its rows' places in the data, if they have any, and the same in words."""
+
+    rows: list[int] | None
+    text: str
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Origin":
+        return cls(rows.tolist(), f"the batch of the rows {some(rows.tolist(), 16)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +55,8 @@ class Block:
     places: np.ndarray
     data: Callable[[], Any]
     batch: Callable[[int], Any]
+    origin: Callable[[int], Origin]
+    place_after: Callable[[int], Any] = lambda step: None
 
     def __len__(self) -> int:
         return len(self.places)
@@ -74,7 +86,13 @@ class IndexFeed:
         indices = self._batching.indices(self._order, self._done, min(most, capacity))
         self._done += len(indices)
         self.is_over = self._done >= self._batching.steps
-        return Block(layout, indices, self._resident.placed, lambda step: gather(self._rows, indices[step]))
+        return Block(
+            layout,
+            indices,
+            self._resident.placed,
+            lambda step: gather(self._rows, indices[step]),
+            lambda step: Origin.of(indices[step]),
+        )
 
     def close(self) -> None:
         """Nothing runs in the background."""
@@ -87,11 +105,11 @@ def layouts_of(rows: Rows, batching: Batching) -> list[Layout]:
 
 
 class Arrival(NamedTuple):
-    """A batch that nothing else holds. `origin` says in words where it is from."""
+    """A batch that nothing else holds."""
 
     batch: Any
     layout: Layout
-    origin: Callable[[], str]
+    origin: Callable[[], Origin]
     place: Any = None
 
 
@@ -130,7 +148,8 @@ class HostFeed:
             stack[: len(arrivals)] = column[: len(arrivals)]
         self._prefetcher.drop(len(arrivals))
         self._on_used(arrivals[-1].place)
-        return Block(layout, np.arange(len(arrivals)), lambda: layout.tree.unflatten(stacks), _batch_of(arrivals))
+        about = (_batch_of(arrivals), lambda step: arrivals[step].origin(), lambda step: arrivals[step].place)
+        return Block(layout, np.arange(len(arrivals)), lambda: layout.tree.unflatten(stacks), *about)
 
     def _checked(self, arrivals: list[Arrival], joined: Any) -> list[Arrival]:
         """Checking all at once is fast. If that fails, those before the bad batch still get their turn."""
@@ -144,7 +163,7 @@ class HostFeed:
                 except DataError as error:
                     if number:
                         return arrivals[:number]
-                    raise type(error)(f"In {arrival.origin()}: {error}") from None
+                    raise type(error)(f"In {arrival.origin().text}: {error}") from None
         return arrivals
 
     def close(self) -> None:

@@ -1,12 +1,15 @@
 """The traced forward pass: module, loss and metrics on one batch."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fitkit.engine import modes
+from fitkit.engine import augmenting, modes
 from fitkit.engine.adapter import Blueprint, Weights
 from fitkit.engine.diagnosis import explain
 from fitkit.engine.heads import Head, prefixed
@@ -16,7 +19,11 @@ from fitkit.errors import DataError, NoTargets, ShapeError
 from fitkit.losses.base import RowLosses
 from fitkit.metrics.base import Batch, Metric
 from fitkit.metrics.whole_set import WholeSetMetric
+from fitkit.precision import with_products_in
 from fitkit.rowwise import accurate_sum, weighted_sum
+
+GRAD_NORM = "grad_norm"
+_AUGMENT_STREAM, _GROUP_STREAM = 2**31 - 1, 2**31 - 2
 
 
 class Scored(NamedTuple):
@@ -46,21 +53,58 @@ class Forward:
     rows: int | None
     train: bool = False
     method: str | None = None
+    measures_statistics: bool = False
+    momenta: dict[Any, float] = field(default_factory=dict)  # Of the BatchNorms, as the last call found them.
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
         return self.recipe.metrics_for(train=self.train)
 
-    def outputs(self, weights: Weights, x: Any, seed: Any, number: Any) -> tuple[Any, list[Any]]:
-        """Return the outputs and the new variables. Random keys depend on (seed, number) alone."""
-        step_key: list[jax.Array] = []
+    @staticmethod
+    def keys(seed: Any, number: Any, part: Any = None) -> Callable[[int], jax.Array]:
+        """Each random stream's key. It depends on the seed, the step's number and the batch's place in its group."""
 
-        def key_of(stream: int) -> jax.Array:
-            if not step_key:
-                step_key.append(jax.random.fold_in(jax.random.key(seed), number))
-            return jax.random.fold_in(step_key[0], stream)
+        @functools.cache
+        def step_key() -> jax.Array:
+            key = jax.random.fold_in(jax.random.key(seed), number)
+            return key if part is None else jax.random.fold_in(jax.random.fold_in(key, _GROUP_STREAM), part)
 
+        return lambda stream: jax.random.fold_in(step_key(), stream)
+
+    def output_shapes(self, weights: Weights, x: Any) -> Any:
+        return jax.eval_shape(lambda weights, x: self.outputs(weights, x, np.uint32(0), np.uint32(0))[0], weights, x)
+
+    def augmented(self, weights: Weights, batch: Rows, *keys: Any) -> Rows:
+        if not (self.train and self.recipe.augment):
+            return batch
+        key = self.keys(*keys)(_AUGMENT_STREAM)
+        return augmenting.augmented(
+            self.recipe, batch, key, functools.cache(lambda: self.output_shapes(weights, batch.x))
+        )
+
+    def outputs(self, weights: Weights, x: Any, *keys: Any) -> tuple[Any, list[Any]]:
+        """Return the outputs and the new variables. `keys` are the arguments of the method of that name."""
+
+        def run(x: Any) -> Any:
+            def changes() -> Any:
+                outputs, variables = self._call(weights, x, self.keys(*keys))
+                return outputs, {
+                    place: new for place, new in enumerate(variables) if new is not weights.variables[place]
+                }
+
+            return with_products_in(self.recipe.precision, changes)
+
+        if self.recipe.tta:
+            return augmenting.averaged(
+                self.recipe, lambda x: run(x)[0], x, self.keys(*keys)(_AUGMENT_STREAM)
+            ), weights.variables
+        outputs, changed = run(x)
+        return outputs, [changed.get(place, old) for place, old in enumerate(weights.variables)]
+
+    def _call(self, weights: Weights, x: Any, key_of: Callable[[int], jax.Array]) -> tuple[Any, list[Any]]:
         module = self.blueprint.build(weights, self.train, key_of)
+        if self.measures_statistics:
+            modes.for_statistics(module)
         what, count = describe(self.split, "inputs"), count_of(x)
         try:
             outputs = modes.call(module, x, self.train, lambda: key_of(0), self.method, self.recipe.forward)
@@ -68,6 +112,7 @@ class Forward:
             if better := explain(error, module, what, x, self.rows or count):
                 raise better from error
             raise
+        self.momenta.update(modes.momenta(module) if self.train else {})
         for leaf in jax.tree.leaves(outputs) or [outputs]:
             if getattr(leaf, "shape", ())[:1] != (count,):
                 raise ShapeError(
@@ -76,7 +121,7 @@ class Forward:
                     "for a reshape, squeeze or mean that takes in the first axis, or for a missing channel axis "
                     "(x[..., None])."
                 )
-        return outputs, self.blueprint.variables_of(module) if self.train else weights.variables
+        return outputs, self.blueprint.variables_of(module, weights.variables) if self.train else weights.variables
 
     def losses(self, head: Head, outputs: Any, y: Any) -> RowLosses:
         assert head.loss is not None
@@ -107,6 +152,8 @@ class Forward:
             if head.key is not None:
                 own = {"total": total, "share": totals[-1], "weight": weights[-1]}
                 sums.setdefault("heads", {})[prefixed(head.key, "loss")] = own
+        if self.train and self.recipe.grad_norm:
+            sums["terms"][GRAD_NORM] = jnp.zeros(())  # The step fills it in.
         if "heads" in sums:
             sums["weight"] = count if batch.weights is None else accurate_sum(batch.weights)
             sums["loss"] = mean_loss(totals, weights) * sums["weight"]

@@ -13,7 +13,7 @@ from jax import lax
 
 from fitkit.engine.feeds import Block, Layout
 from fitkit.engine.placement import bytes_of
-from fitkit.engine.programs import Program, compile_program, trace
+from fitkit.engine.programs import Eager, Program, compile_program, is_eager, trace
 from fitkit.engine.recipe import Rows, describe
 from fitkit.engine.split import COUNTER, Probe, Split
 from fitkit.errors import SyncError, warn
@@ -34,7 +34,11 @@ class Call:
 
     records: list[Any]
     settings: np.ndarray
-    batch_size: int
+    block: Block
+
+    @property
+    def batch_size(self) -> int:
+        return self.block.layout.rows
 
     def __len__(self) -> int:
         return len(self.settings)
@@ -107,7 +111,7 @@ class FusedStep:
     def _program(self, layout: Layout) -> tuple[Program, bool]:
         """And whether it is a loop."""
         if layout not in self._programs:
-            is_loop = self._can_loop and not layout.is_rare
+            is_loop = self._can_loop and not layout.is_rare and not is_eager()
             self._programs[layout] = self._compile(layout, is_loop), is_loop
             if len(self._programs) == _MANY_SHAPES:
                 warn(
@@ -119,6 +123,8 @@ class FusedStep:
     def _compile(self, layout: Layout, is_loop: bool) -> Program:
         (carry, constants, setting), recipe = self._specs, self._split.recipe
         function, arguments = _single(self._step), (carry, constants, layout.specs(), setting)
+        if is_eager():
+            return Eager(function)
         if is_loop:
             resident, steps = self._split.source.resident, self.capacity(layout)
             data, places = (resident.specs, (steps, layout.rows)) if resident else (layout.specs(steps), (steps,))
@@ -157,11 +163,11 @@ class FusedStep:
             capacity = self.capacity(block.layout)
             lines = _filled(block.places, capacity, np.uint32), _filled(settings, capacity, settings.dtype)
             carry, record = program(carry, constants, block.data(), *lines, np.uint32(len(block)))
-            return carry, Call([record], settings, block.layout.rows)
+            return carry, Call([record], settings, block)
         for step, setting in enumerate(settings):
             carry, record = program(carry, constants, block.batch(step), setting)
             records.append(record)
-        return carry, Call(records, settings, block.layout.rows)
+        return carry, Call(records, settings, block)
 
 
 def _filled(lines: np.ndarray, capacity: int, dtype: Any) -> np.ndarray:

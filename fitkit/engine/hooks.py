@@ -11,7 +11,8 @@ from fitkit.results import Scores
 
 
 class Hooks:
-    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+    def __init__(self, callbacks: Sequence[Callback], run: Run, own_period: int | None = None) -> None:
+        self._own_period = own_period
         self.callbacks = list({id(callback): callback for callback in callbacks}.values())
         self._begun: list[Callback] = []
         self._failed: list[Callback] = []
@@ -58,13 +59,17 @@ class Hooks:
         self.fire("on_split_end", split, scores)
 
     def steps_until_interval(self, step: int) -> float:
-        periods = [callback.every_steps for callback in self._begun if callback.every_steps]
+        periods = filter(None, [self._own_period, *(callback.every_steps for callback in self._begun)])
         return min((period - step % period for period in periods), default=math.inf)
 
     def fire_interval(self) -> None:
         for callback in self._begun:
             if callback.every_steps and self._run.step % callback.every_steps == 0:
                 self.call(callback, "on_interval", self._run)
+
+    def recover(self, error: TrainingError) -> bool:
+        """Whether a callback has put a good state back."""
+        return any(self.call(cb, "_recover", self._run, error) for cb in self._begun if hasattr(cb, "_recover"))
 
     def end(self, hook: str, result: Any) -> None:
         """Every callback that began gets to end, whatever the others raise."""

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from fitkit import jsontext
 from fitkit.callbacks.base import Callback
 from fitkit.engine.loop import Fit
+from fitkit.engine.selecting import dotted
 from fitkit.storage.directory import versions
 from fitkit.storage.encoding import stored_names
 from fitkit.storage.weights import describe, named_leaves
@@ -50,6 +52,11 @@ def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> d
     facts = {**settings, "epochs": fit.plan.epochs, **schedule.describe(), "classes": stored_names(recipe.classes, "y")}
     facts["64-bit mode"] = jax.dtypes.canonicalize_dtype(float) == np.float64
     facts |= {f"model {name}": describe(leaf) for name, leaf in named_leaves(recipe.module).items()}
+    if recipe.trainable is not None or recipe.lr_scales:
+        paths = map(dotted, fit.learner.probe.forward.blueprint.param_paths)
+        facts |= {
+            f"rate of {path}": scale for path, scale in zip(paths, fit.learner.rate_scales or repeat(1.0), strict=False)
+        }
     for part in fit.parts:
         facts |= part.split.source.facts()
     facts |= {
@@ -71,7 +78,10 @@ def differences(stored: dict[str, Any], now: dict[str, Any], *, is_last: bool) -
         if not (key == "epochs" and can_extend):
             yield f"{key}: was {before.get(key, 'absent')}, is now {after.get(key, 'absent')}"
     is_explained = any(
-        key.startswith(("model", "train data", "batch", "loss", "metrics", "optim", "64")) for key in changed
+        key.startswith(
+            ("model", "train data", "batch", "loss", "metrics", "optim", "64", "precision", "rate of", "augment")
+        )
+        for key in changed
     )
     if stored["traces"]["build"] == now["traces"]["build"] and not is_explained:
         yield from (meaning for key, meaning in _TRACES.items() if stored["traces"][key] != now["traces"][key])

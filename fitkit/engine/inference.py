@@ -11,7 +11,7 @@ import numpy as np
 from fitkit import tasks
 from fitkit.analysis.answers import Answers
 from fitkit.analysis.predictions import Predictions
-from fitkit.arguments import known_name
+from fitkit.arguments import known_name, whole_number
 from fitkit.data.dataset import Dataset, SourceDataset
 from fitkit.data.reading import Reader
 from fitkit.data.stream import Data, Stream
@@ -21,7 +21,7 @@ from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.forward import Forward, count_of
 from fitkit.engine.heads import Head
 from fitkit.engine.placement import gather, specs_for
-from fitkit.engine.programs import compile_program, trace
+from fitkit.engine.programs import compile_program, is_eager, trace
 from fitkit.engine.recipe import Recipe, Rows
 from fitkit.engine.split import COUNTER, initialize
 from fitkit.engine.trace_checks import input_checks
@@ -91,6 +91,8 @@ def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any
     def run(weights: Weights, batch: Any, number: Any) -> Any:
         return forward.outputs(weights, batch, np.uint32(0), number)[0]
 
+    if is_eager():
+        return lambda *arguments: run(weights, *jax.device_put(arguments)), lambda x: None
     specs = (blueprint.weights, specs_for(Rows(x), size).x, COUNTER)
     traced = trace(run, specs)
     inputs = traced.jaxpr.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
@@ -100,8 +102,8 @@ def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any
     return lambda *arguments: program(weights, *arguments), check_ids
 
 
-def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bool) -> Predictions:
-    recipe, evaluated = recipe.keeping_metric(), None
+def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bool, tta: int) -> Predictions:
+    recipe, evaluated = replace(recipe.keeping_metric(), tta=whole_number("tta", tta, least=0)), None
     with suppress(NoTargets):
         evaluator = Evaluator(recipe, name, data, batch_size, keep=("outputs", "losses", *["x"] * with_x))
         recipe, evaluated = evaluator.split.recipe, evaluator.run()

@@ -10,9 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 from flax import nnx
 
-from fitkit.engine.adapter import copied
+from fitkit.engine.adapter import copied, is_finite
 from fitkit.engine.identity import keyed_callbacks
-from fitkit.engine.learner import is_finite
 from fitkit.engine.loop import Fit
 from fitkit.errors import CheckpointError
 from fitkit.history import History
@@ -32,12 +31,18 @@ class Policy(Protocol):
 
 
 def _history_state(history: History) -> dict[str, Any]:
-    return {"epochs": history.epochs, "scores": history._columns, "steps": dict(history.steps)}
+    return {
+        "epochs": history.epochs,
+        "scores": history._columns,
+        "steps": dict(history.steps),
+        "validations": history.validations,
+    }
 
 
 def history_from(state: dict[str, Any]) -> History:
     history = History()
     history.epochs, history._columns = copy.deepcopy((state["epochs"], state["scores"]))
+    history.validations = copy.deepcopy(state.get("validations", {}))
     history.steps._extend(**state["steps"])
     return history
 
@@ -54,6 +59,7 @@ def put_back(fit: Fit, loaded: Loaded) -> None:
     run.step, run.resumed = state.step, True
     run.history = state.history._part((run.first_epoch, state.epoch), (run.first_step, state.step), [*run.scores, "lr"])
     fit.split, fit.validated = saved["split"], saved["validated"]
+    run._rate_scale, run._is_between_steps = saved.get("rate_scale", (1, 0)), saved.get("is_between_steps", False)
     fit.training.begin(**saved["training"])
     fit.learner.split.source.set_state(saved.get("data"))
     if saved["final_reason"] is not None:
@@ -133,7 +139,14 @@ class FitKeeper:
 
     def _position(self) -> Any:
         fit = self.fit
-        return fit.state.step, fit.state.epoch, fit.split, fit.validated, fit.run._final_reason
+        return (
+            fit.state.step,
+            fit.state.epoch,
+            fit.split,
+            fit.validated,
+            fit.run._final_reason,
+            fit.run._is_between_steps,
+        )
 
     def _save(self) -> None:
         if self._position() != self._saved_position and not self.read_only:
@@ -167,6 +180,8 @@ class FitKeeper:
             "split": fit.split,
             "validated": fit.validated,
             "training": fit.training.get_state(),
+            "rate_scale": run._rate_scale,
+            "is_between_steps": run._is_between_steps,
             "data": fit.learner.split.source.get_state(),
             "callbacks": {key: fit.hooks.call(callback, "get_state") for key, callback in self._callbacks.items()},
         }

@@ -1,77 +1,36 @@
-"""The training step, and the state that it carries on the device."""
+"""The state that training carries on the device, and its way from and back to the module."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.engine.adapter import Blueprint, Weights, copied, same_type, spec_of, take_apart, write_back
+from fitkit.engine.adapter import Blueprint, Weights, copied, is_finite, spec_of, take_apart, write_back
 from fitkit.engine.feeds import Block
 from fitkit.engine.fingerprint import Fingerprint
-from fitkit.engine.forward import Forward, mean_loss
-from fitkit.engine.fusing import Call, FusedStep, Step
+from fitkit.engine.fusing import Call, FusedStep
+from fitkit.engine.postmortem import first_fault
 from fitkit.engine.programs import compile_program, trace
-from fitkit.engine.recipe import Rows
+from fitkit.engine.selecting import scale_of_each
 from fitkit.engine.split import COUNTER, Split
-from fitkit.engine.tally import pack
+from fitkit.engine.step import Average, Carry, State, training_step
 from fitkit.errors import CheckpointError, warn
 from fitkit.jaxprs import constant_results
 from fitkit.optimizers import SETTINGS
-
-
-class Carry(NamedTuple):
-    weights: Weights
-    optimizer_state: list[Any]
-    step: Any
-    healthy: Any
+from fitkit.precision import LossScale
 
 
 @dataclass
 class OptimizerState:
-    """Outlives a fit. It starts anew when `layout`, the paths and shapes of the parameters, changes."""
+    """Outlives a fit. It starts anew when `layout`, the paths and shapes of the trained parameters, changes.
+
+    With `ema` the module has the averaged parameters, and the leaves end with the raw ones.
+    """
 
     layout: Any = None
     leaves: list[Any] | None = field(default=None, repr=False)
-
-
-def _training_step(forward: Forward, state_tree: Any) -> Step:
-    optimizer = forward.recipe.optimizer
-
-    def step(carry: Carry, seed: Any, batch: Rows, settings: Any) -> tuple[Carry, Any]:
-        def objective(params: Any) -> tuple[Any, Any]:
-            weights = Weights(jax.tree.leaves(params), carry.weights.variables)
-            outputs, variables = forward.outputs(weights, batch.x, seed, carry.step)
-            scored = forward.score(outputs, batch)
-            return mean_loss(scored.totals, scored.weights), (variables, scored.sums)
-
-        params = forward.blueprint.named_params(carry.weights.params)
-        (loss, (variables, sums)), grads = jax.value_and_grad(objective, has_aux=True)(params)
-
-        def update(carry: Carry) -> Carry:
-            params = forward.blueprint.named_params(carry.weights.params)
-            state = state_tree.unflatten(carry.optimizer_state)
-            params, state = optimizer.update(params, state, grads, settings, loss, lambda p: objective(p)[0])
-            pairs = zip(jax.tree.leaves(state), carry.optimizer_state, strict=True)
-            leaves = [same_type("A part of the optimizer's state", new, old) for new, old in pairs]
-            return Carry(Weights(jax.tree.leaves(params), variables), leaves, carry.step + 1, carry.healthy)
-
-        # From the first loss that is not finite on, steps already in flight change nothing.
-        carry = carry._replace(healthy=carry.healthy & jnp.isfinite(loss))
-        return jax.lax.cond(carry.healthy, update, lambda carry: carry, carry), pack(sums)
-
-    return step
-
-
-def _initial_state(init: jax.stages.Traced, params: list[Any], settings: np.ndarray) -> list[Any]:
-    """Most optimizers start from constants, which need no compile."""
-    filled = constant_results(init.jaxpr)
-    return jax.tree.leaves(compile_program(init)(params, settings)) if filled is None else copied(filled)
-
-
-def is_finite(array: Any) -> bool:
-    return not jnp.issubdtype(spec_of(array).dtype, jnp.inexact) or bool(np.isfinite(np.asarray(array)).all())
 
 
 class Learner:
@@ -79,51 +38,59 @@ class Learner:
 
     def __init__(self, split: Split, optimizer_state: OptimizerState, seed: int) -> None:
         self.split, self._optimizer_state, self._seed = split, optimizer_state, np.uint32(seed)
-        self._module = split.recipe.module
+        self._recipe, self._module = split.recipe, split.recipe.module
         self._carry: Carry | None = None
-        self._inspect(take_apart(self._module)[0])
+        self._inspect(take_apart(self._module, self._recipe.trainable)[0])
         if not self._blueprint.weights.params:
             warn("The module has no nnx.Param, so training cannot change it. Wrap its weights in nnx.Param.")
 
     def _inspect(self, blueprint: Blueprint) -> None:
         self._blueprint, self.probe = blueprint, self.split.probe(blueprint, train=True)
         self._setting = jax.ShapeDtypeStruct((len(SETTINGS),), jax.dtypes.canonicalize_dtype(float))
-        params, optimizer = blueprint.weights.params, self.split.recipe.optimizer
-        self._init = trace(
-            lambda p, settings: optimizer.init(blueprint.named_params(p), settings), (params, self._setting)
-        )
-        state, self._state_tree = jax.tree.flatten(self._init.out_info)
+        params, recipe = blueprint.weights.params, self._recipe
+        scales = scale_of_each(self._module, recipe.lr_scales)
+        self.rate_scales = tuple(scales.get(path, 1.0) for path in blueprint.param_paths) if scales else None
+
+        def init(params: list[Any], settings: Any) -> State:
+            scale = LossScale.first() if recipe.precision == "float16" else None
+            average = None if recipe.ema is None else Average([*map(jnp.copy, params)], jnp.zeros((), jnp.int32))
+            return State(recipe.optimizer.init(blueprint.named_params(params), settings), scale, average)
+
+        self._init = trace(init, (params, self._setting))
+        state = jax.tree.leaves(self._init.out_info)
+        self._state_tree: Any = jax.tree.structure(self._init.out_info)
         self._state_specs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in state]
+        self._kept_specs = self._state_specs + ([] if recipe.ema is None else params)
         self._layout = (blueprint.trees[0], tuple(params), tuple(self._state_specs))
 
     def compile(self) -> None:
         """Start compiling, or find the programs that were compiled before."""
         carry = Carry(self._blueprint.weights, self._state_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
+        recipe, batch_size = self._recipe, self.split.source.batch_size
         # A user's own optimizer may read a closure that has changed, so it is traced every time.
-        key = "named" if self.split.recipe.optimizer.form == "named" else object()
-        record_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(self.probe.sums))
-        step = _training_step(self.probe.forward, self._state_tree)
+        key = (self.rate_scales, recipe.ema, batch_size) if recipe.optimizer.form == "named" else object()
+        record_bytes = 4 * recipe.accumulate * sum(leaf.size for leaf in jax.tree.leaves(self.probe.sums))
+        step = training_step(self.probe.forward, self._state_tree, batch_size, self.rate_scales)
         self.step = FusedStep(step, key, self.split, self.probe, (carry, COUNTER, self._setting), record_bytes)
 
     def update_digest(self) -> str | None:
         """Tells a user's optimizer from the same one with other arguments."""
-        optimizer = self.split.recipe.optimizer
+        optimizer = self._recipe.optimizer
         if optimizer.form == "named":
             return None
 
         def update(leaves: Any, state: Any, settings: Any) -> Any:
-            params, state = self._blueprint.named_params(leaves), jax.tree.unflatten(self._state_tree, state)
+            params, state = self._blueprint.named_params(leaves), self._state_tree.unflatten(state).optimizer
             return optimizer.update(params, state, params, settings, jnp.zeros(()), lambda _: jnp.zeros(()))
 
-        return Fingerprint(
-            jax.make_jaxpr(update)(self._blueprint.weights.params, self._state_specs, self._setting)
-        ).digest()
+        specs = (self._blueprint.weights.params, self._state_specs, self._setting)
+        return Fingerprint(jax.make_jaxpr(update)(*specs)).digest()
 
     def get_optimizer_state(self) -> list[Any] | None:
         return self._optimizer_state.leaves if self._optimizer_state.layout == self._layout else None
 
     def set_optimizer_state(self, leaves: list[Any] | None) -> None:
-        if leaves is not None and [*map(spec_of, leaves)] != self._state_specs:
+        if leaves is not None and [*map(spec_of, leaves)] != self._kept_specs:
             raise CheckpointError(
                 "The checkpoint's optimizer state has other arrays than this optimizer. Use the optimizer and the "
                 "version of Optax that wrote it, or take only the weights, with model.load(directory)."
@@ -132,15 +99,28 @@ class Learner:
 
     def load(self, step: int, settings: np.ndarray) -> None:
         """Read the module, with any edits."""
-        blueprint, weights = take_apart(self._module)
+        blueprint, weights = take_apart(self._module, self._recipe.trainable)
         if blueprint != self._blueprint:
             self._inspect(blueprint)
             self.compile()
-        state = self._optimizer_state
-        if state.leaves is None or state.layout != self._layout:
-            state.layout, state.leaves = self._layout, _initial_state(self._init, weights.params, settings)
+        if (leaves := self.get_optimizer_state()) is None:
+            filled = constant_results(self._init.jaxpr)  # Most optimizers start from constants, which need no compile.
+            leaves = copied(filled or jax.tree.leaves(compile_program(self._init)(weights.params, settings)))
+        elif self._recipe.ema is not None:
+            leaves, weights = self._with_raw_params(leaves, weights)
         self._was_finite = [is_finite(array) for array in jax.tree.leaves(weights)]
-        self._carry = Carry(copied(weights), state.leaves, np.uint32(step), np.True_)
+        self._carry = Carry(copied(weights), leaves, np.uint32(step), np.True_)
+
+    def _with_raw_params(self, leaves: list[Any], weights: Weights) -> tuple[list[Any], Weights]:
+        """A value that was edited in the module replaces both the raw one and the average."""
+        count = len(self._state_specs)
+        state = self._state_tree.unflatten(leaves[:count])
+        triples = zip(
+            *(map(np.asarray, part) for part in (weights.params, state.average.params, leaves[count:])), strict=True
+        )
+        params = [np.where(now == written, raw, now) for now, written, raw in triples]
+        state = state._replace(average=state.average._replace(params=copied(weights.params)))
+        return jax.tree.leaves(state), Weights(params, weights.variables)
 
     def advance(self, block: Block, settings: np.ndarray) -> Call:
         self._carry, call = self.step.dispatch(self._carry, self._seed, block, settings)
@@ -149,6 +129,12 @@ class Learner:
     @property
     def is_loaded(self) -> bool:
         return self._carry is not None
+
+    def find_fault(self, batch: Any) -> tuple[str | None, str]:
+        """Replay the step that failed. The carry has not moved since."""
+        assert self._carry is not None
+        about = (self.split.source.batch_size, self._seed, self._carry.step)
+        return first_fault(self.probe.forward, self._carry.weights, batch, *about)
 
     def store(self) -> int | None:
         """Write the module and return the number of steps that its weights have had.
@@ -165,6 +151,8 @@ class Learner:
                 return None
         except (RuntimeError, ValueError):  # The device failed, which the pipeline has reported.
             return None
-        write_back(self._module, self._blueprint, carry.weights)
-        self._optimizer_state.leaves = carry.optimizer_state
+        weights, average = carry.weights, self._state_tree.unflatten(carry.state).average
+        write_back(self._module, self._blueprint, weights._replace(params=average.params) if average else weights)
+        self._optimizer_state.layout = self._layout
+        self._optimizer_state.leaves = carry.state + (weights.params if average else [])
         return step

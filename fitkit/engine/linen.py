@@ -23,6 +23,10 @@ class LinenModule(nnx.Module):
         self.training = False
         self.collections: tuple[str, ...] | None = None
         self.rngs = nnx.Rngs(0)
+        # For its BatchNorms, which exist only during a call: see `modes`.
+        self.pinned: frozenset[tuple[str, ...]] = frozenset()
+        self.forgets = False
+        self.momenta: tuple[Any, ...] = ()
         if variables is not None:
             self.set_variables(variables)
 
@@ -80,6 +84,17 @@ class LinenModule(nnx.Module):
             raise AttributeError(f"{type(module).__name__} has no method {name!r}.")
         return functools.partial(self._apply, name)
 
+    def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if self.training and isinstance(layer := context.module, linen.BatchNorm) and context.method_name == "__call__":
+            path = ("batch_stats", *layer.path)
+            self.momenta += ((path, layer.momentum),)
+            if self.forgets:
+                object.__setattr__(layer, "momentum", 0.0)
+            if path in self.pinned:
+                object.__setattr__(layer, "use_running_average", None)
+                args, kwargs = args[:1], {**kwargs, "use_running_average": True}
+        return method(*args, **kwargs)
+
     def _apply(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         flags, fields = mode_flags(self.training), {field.name for field in dataclasses.fields(self.linen)}
         names = list(inspect.signature(getattr(type(self.linen), method)).parameters)[1 + len(args) :]
@@ -92,9 +107,10 @@ class LinenModule(nnx.Module):
             self._hold(core.unfreeze(linen.meta.unbox(variables)))
             return outputs
         changing = [name for name in self.collections if name != "params"]
-        outputs, changed = module.apply(
-            self.get_variables(), *args, method=method, rngs=rngs, mutable=changing, **kwargs
-        )
+        with linen.intercept_methods(self._intercept):
+            outputs, changed = module.apply(
+                self.get_variables(), *args, method=method, rngs=rngs, mutable=changing, **kwargs
+            )
         for name in changing if self.training else ():
             _map_variables(lambda held, value: held.set_value(value), getattr(self, name), core.unfreeze(changed[name]))
         return outputs

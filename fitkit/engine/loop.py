@@ -13,6 +13,7 @@ from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.fusing import Pipeline
 from fitkit.engine.hooks import Hooks
 from fitkit.engine.learner import Learner
+from fitkit.engine.services import Services
 from fitkit.engine.signals import SignalGuard
 from fitkit.engine.training_pass import ADVICE, TrainingPass
 from fitkit.errors import NonFiniteLossError
@@ -24,9 +25,14 @@ from fitkit.scoring import TRAIN, VALID, by_history_key
 
 @dataclass(frozen=True)
 class Plan:
+    """A trial is expected to diverge, and needs neither advice nor a diagnosis."""
+
     epochs: int
     schedule: Schedule
     steps_per_call: int | None
+    validate_every: int = 1
+    validate_every_steps: int | None = None
+    is_a_trial: bool = False
 
 
 class Keeper(Protocol):
@@ -56,18 +62,22 @@ class Fit:
         self.parts: list[Learner | Evaluator] = [learner, validator] if validator else [learner]
         run.splits = {part.split.name: part.split.info(part.probe) for part in self.parts}
         run.first_epoch, run.epochs, run.first_step = state.epoch + 1, state.epoch + plan.epochs, state.step + 1
+        run._engine = self.services = Services(learner)
         self.control = run._control
-        self.hooks = Hooks(callbacks, run)
+        self.hooks = Hooks(callbacks, run, plan.validate_every_steps)
         self.training = TrainingPass(learner, run, self.hooks)
         self.pipeline = Pipeline(TRAIN, self.training.report, plan.steps_per_call)
         self.keeper: Keeper | None = None
         # Where in the epoch we are: the split that has begun, if any, and the validation steps reported.
         self.split: str | None = None
         self.validated = 0
+        self.has_gone_back = False
 
     def execute(self) -> FitResult:
         self.guard = SignalGuard([signal.SIGINT, signal.SIGTERM] if self.keeper else [signal.SIGINT])
         if not self.is_over():
+            if not (self.plan.is_a_trial or self.run.resumed):
+                self.services.check_length(self.plan.epochs, self.hooks.callbacks)
             for part in self.parts:
                 part.compile()
         with self.guard:
@@ -84,6 +94,7 @@ class Fit:
             reason = None if self.state.epoch == self.run.epochs else self.control.interruption
             result = FitResult(self.run.history, reason, self.run.best_epoch, self.control.error, *self.run._about)
             self.hooks.end("on_fit_end", result)
+        self.run._engine = None
         if self.control.error is not None:
             raise self.control.error
         return result
@@ -99,9 +110,9 @@ class Fit:
         scores = {TRAIN: self.training.tally.scores()}
         if self.split == TRAIN:
             self.hooks.end_split(TRAIN, scores[TRAIN])
-            if self.validator:
+            if self.validator and (self.run.epoch % self.plan.validate_every == 0 or self.run.epoch == self.run.epochs):
                 self.begin_split(VALID)
-        if self.validator:
+        if self.validator and self.split == VALID:
             if (evaluated := self.validator.run(self.report_validation, self.should_stop, self.validated)) is None:
                 return
             scores[VALID] = evaluated.scores
@@ -116,11 +127,14 @@ class Fit:
             self.keeper.after_epoch(epoch_scores)
 
     def train(self) -> bool:
-        """Return whether the pass reached its end."""
+        """Return whether the pass reached its end. If not, and no stop was asked for, it is to be taken up again."""
         learner, pipeline, step = self.learner, self.pipeline, self.state.step
+        self.has_gone_back, self.training.place = False, learner.split.source.get_state()
+        if self.run._is_between_steps and not self.validate_between_steps():
+            return False
         with closing(learner.split.open(learner.probe, self.run.epoch, self.training.done)) as feed:
             while (layout := feed.upcoming()) or not feed.is_over:
-                if self.should_stop():
+                if self.should_stop() or self.has_gone_back:
                     return False
                 if not learner.is_loaded:
                     learner.load(step, self.settings(step, 1)[0])
@@ -136,14 +150,37 @@ class Fit:
                     pipeline.add(learner.advance(block, settings))
                 step += len(block)
                 pipeline.drain(leave=1)
-                if len(block) == until_interval or (self.keeper and self.keeper.is_due()):
-                    self.synchronize()
-                    self.hooks.fire_interval()
-                    if self.keeper:
-                        self.keeper.after_steps()
+                is_due = (
+                    len(block) == until_interval or self.training.divergence or (self.keeper and self.keeper.is_due())
+                )
+                if is_due and not self.pause():
+                    return False
         self.synchronize()
-        self.learn_length(TRAIN, self.training.done)
+        if not self.has_gone_back:
+            self.learn_length(TRAIN, self.training.done)
+        return not self.has_gone_back
+
+    def pause(self) -> bool:
+        """Do what is due between two steps, and return whether the pass can go straight on."""
+        self.synchronize()
+        if self.has_gone_back:
+            return False
+        self.hooks.fire_interval()
+        if self.plan.validate_every_steps and self.run.step % self.plan.validate_every_steps == 0:
+            self.run._is_between_steps = True
+            self.hooks.fire("on_split_begin", VALID)
+            if not self.validate_between_steps():
+                return False
+        if self.keeper:
+            self.keeper.after_steps()
         return True
+
+    def validate_between_steps(self) -> bool:
+        assert self.validator is not None
+        if evaluated := self.validator.run(should_stop=self.should_stop):
+            self.hooks.end_split(VALID, evaluated.scores)
+            self.run._is_between_steps = False
+        return evaluated is not None
 
     def learn_length(self, split: str, steps: int) -> None:
         """A stream's first pass tells it."""
@@ -158,7 +195,8 @@ class Fit:
         self.hooks.fire("on_steps", steps)
 
     def settings(self, step: int, count: int) -> np.ndarray:
-        return self.learner.split.recipe.optimizer.settings(self.plan.schedule, step + 1 - self.run.first_step, count)
+        optimizer, first = self.learner.split.recipe.optimizer, step + 1 - self.run.first_step
+        return optimizer.settings(self.plan.schedule, first, count, *self.run._rate_scale)
 
     def is_over(self) -> bool:
         return self.state.epoch == self.run.epochs or self.control.should_stop
@@ -181,14 +219,24 @@ class Fit:
     def store(self) -> None:
         if not self.learner.is_loaded:
             return
+        if (divergence := self.training.divergence) and not self.plan.is_a_trial:
+            self.services.diagnose(divergence)
         with self.guard.shield():
             step, reached = self.learner.store(), self.run.step
+            if divergence is None and step is None and self.control.error is None:
+                error = NonFiniteLossError(f"The weights are not finite after step {reached}.", reached)
+            else:
+                error = divergence.error if divergence else None  # type: ignore[assignment]
+            if error and self.control.error is None and self.hooks.recover(error):
+                step, self.has_gone_back, self.training.divergence = reached, True, None
+                self.learner.split.source.go_back_to(self.training.place)
+                if divergence:  # The scores of the steps that blew up would swamp the epoch's.
+                    self.training.begin(self.training.done, None, self.training.last_rate)
+            elif error:
+                error.args = (f"{error} {ADVICE}",)
+                self.control.fail(error)
             self.run.step = self.state.step = self.state.step if step is None else step
-        if step is None:
-            if self.control.error is None:
-                message = f"The weights are not finite after step {reached}. {ADVICE}"
-                self.control.fail(NonFiniteLossError(message, reached))
-            assert self.control.error is not None
+        if step is None and self.control.error is not None:
             self.control.error.add_note(
                 f"The newest weights were not usable, so the module is back at step {self.state.step}, and the "
                 "optimizer's state starts anew."

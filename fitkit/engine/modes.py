@@ -1,12 +1,14 @@
 """Calling a throwaway copy of a module in training or evaluation mode."""
 
+import functools
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
-from flax import nnx
+from flax import linen, nnx
 
 _TRUE_IN_TRAINING = ("train", "training", "is_training")
 _FALSE_IN_TRAINING = ("deterministic", "use_running_average")
@@ -59,6 +61,62 @@ def set_mode(module: Any, train: bool) -> None:
             node.set_view(**{k: v for k, v in flags if k in names or (takes_any and k in _FALSE_IN_TRAINING)})
     for node in pinned:
         node.use_running_average = True
+
+
+@functools.cache
+def _pinned(kind: type) -> type:
+    def call(self: Any, x: Any, use_running_average: Any = None, **kwargs: Any) -> Any:
+        return kind.__call__(self, x, use_running_average=True, **kwargs)
+
+    return type(kind.__name__, (kind,), {"__call__": call})
+
+
+def pin(module: Any, frozen: Collection[tuple[Any, ...]]) -> None:
+    """Make these BatchNorms use their statistics, also if their caller passes a flag."""
+    if frozen and "linen" in vars(module):
+        module.pinned = frozenset(frozen)
+    for path, node in layers(module) if frozen else ():
+        if path in frozen and "use_running_average" in vars(node):
+            node.use_running_average = True
+            if type(node) is nnx.BatchNorm:
+                object.__setattr__(node, "__class__", _pinned(nnx.BatchNorm))
+
+
+def for_statistics(module: Any) -> None:
+    """Make each BatchNorm's statistics those of the last batch, and turn dropout off."""
+    if "linen" in vars(module):
+        module.forgets = True
+    for _, node in layers(module):
+        if isinstance(node, nnx.BatchNorm):
+            node.momentum = 0.0
+        elif isinstance(node, nnx.Dropout):
+            node.rate = 0.0
+
+
+def momenta(module: Any) -> dict[tuple[Any, ...], float]:
+    """Of each BatchNorm; a Linen module knows its own after a call."""
+    own = {path: node.momentum for path, node in layers(module) if isinstance(node, nnx.BatchNorm)}
+    return own | dict(vars(module).get("momenta", ()))
+
+
+@contextmanager
+def watching(module: Any, see: Callable[[tuple[Any, ...], str, Any], None]) -> Iterator[None]:
+    """Call `see(path, type's name, result)` whenever a layer's `__call__` returns, leaving the classes untouched."""
+    paths = {id(layer): path for path, layer in layers(module)}
+
+    def watch(frame: Any, event: str, result: Any) -> None:
+        if event == "return" and frame.f_code.co_name == "__call__":
+            if isinstance(layer := frame.f_locals.get("self"), linen.Module):
+                see(("params", *layer.path) if layer.path else (), type(layer).__name__, result)
+            elif id(layer) in paths and "linen" not in vars(layer):
+                see(paths[id(layer)], type(layer).__name__, result)
+
+    previous = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
 
 
 class _WithFlags(nnx.Module):

@@ -45,6 +45,17 @@ class Program:
         return compiled(*arguments)
 
 
+class Eager(Program):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def is_ready(self) -> bool:
+        return True
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*jax.device_put(arguments))
+
+
 class ProgramCache:
     """Keeps the `size` programs that were used last."""
 
@@ -68,6 +79,11 @@ class ProgramCache:
 
 _COMPILER = Compiler()
 _SHARED = ProgramCache(64)
+
+
+def is_eager() -> bool:
+    """Under `jax.disable_jit()`, steps run as plain Python."""
+    return bool(jax.config.values["jax_disable_jit"])
 
 
 def trace(function: Callable[..., Any], specs: Any, *, donate_first: bool = False) -> jax.stages.Traced:

@@ -50,6 +50,14 @@ class Recipe:
     optimizer: Optimizer
     rewrite_ops: bool = True
     forward: Callable[..., Any] | None = None
+    precision: str = "float32"
+    accumulate: int = 1
+    trainable: Any = None
+    lr_scales: tuple[tuple[Any, float], ...] = ()
+    ema: float | None = None
+    augment: tuple[Callable[..., Any], ...] = ()
+    tta: int = 0
+    grad_norm: bool = False
     classes: Mapping[str, Classes] = field(default_factory=dict)
     columns: Mapping[str, Columns] = field(default_factory=dict)
     # Found by the forward pass alone, which spares a second fit the tracing of gradients and updates.

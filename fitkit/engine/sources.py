@@ -1,9 +1,11 @@
 """The three kinds of data behind one interface: arrays, rows that are read by index, and streams."""
 
+import copy
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,10 +14,10 @@ import numpy as np
 from fitkit.data.arrays import blocks
 from fitkit.data.batching import Batching, shuffled_order
 from fitkit.data.dataset import Dataset, SourceDataset
-from fitkit.data.reading import Place, Reader
+from fitkit.data.reading import Place, Reader, second_reader
 from fitkit.data.stream import Data, Stream
-from fitkit.engine.feeds import Arrival, Feed, HostFeed, IndexFeed, Layout, layouts_of
-from fitkit.engine.placement import Resident, fits_on_the_device, gather
+from fitkit.engine.feeds import Arrival, Feed, HostFeed, IndexFeed, Layout, Origin, layouts_of
+from fitkit.engine.placement import Resident, fits_on_the_device, gather, specs_for
 from fitkit.engine.recipe import Recipe, Rows, describe
 from fitkit.errors import DataError
 from fitkit.trees import named_leaves
@@ -27,11 +29,12 @@ Check = Callable[[Rows], None]
 
 @dataclass(frozen=True)
 class Cutting:
-    """How rows become batches. Without a seed they keep their order."""
+    """How rows become batches. Without a seed they keep their order. A step takes `group` batches."""
 
     batch_size: int
     drop_last: bool = False
     seed: int | None = None
+    group: int = 1
 
 
 class Source:
@@ -40,6 +43,9 @@ class Source:
     example: Dataset
     rows: Rows
     layouts: list[Layout]
+    one_batch: Rows
+    batch_size: int = 0
+    batches: int | None = None
     resident: Resident | None = None
     row_count: int | None = None
     steps: int | None = None
@@ -63,14 +69,29 @@ class Source:
     def set_state(self, state: Any) -> None:
         """Take that back."""
 
+    def go_back_to(self, place: Any) -> None:
+        """Undo the steps that were sent after the one that ended there."""
+
+    def again(self, recipe: Recipe) -> "Source":
+        """The same data batch by batch, for a pass that leaves this one undisturbed."""
+        raise NotImplementedError
+
     def close(self) -> None:
         """Release what a fit or an evaluation opened."""
 
 
 class _Indexed(Source):
+    def again(self, recipe: Recipe) -> Source:
+        other = copy.copy(self)
+        other.recipe = recipe
+        other._cut(self._count, replace(self._cutting, group=1, seed=0))
+        return other
+
     def _cut(self, count: int, cutting: Cutting) -> None:
-        self._count, self._seed = count, cutting.seed
-        self._batching = Batching.of(count, cutting.batch_size, drop_last=cutting.drop_last)
+        self._count, self._seed, self._cutting = count, cutting.seed, cutting
+        plain = Batching.of(count, cutting.batch_size, drop_last=cutting.drop_last)
+        self.batch_size, self.batches, self.one_batch = plain.size, plain.steps, specs_for(self.rows, plain.size)
+        self._batching = plain.grouped(cutting.group)
         self.row_count, self.steps = self._batching.rows, self._batching.steps
         self.layouts = layouts_of(self.rows, self._batching)
 
@@ -80,15 +101,12 @@ class _Indexed(Source):
     def _read(self, indices: np.ndarray) -> Rows:
         raise NotImplementedError
 
-    def _origin(self, indices: np.ndarray) -> str:
-        return f"the batch of the source's rows {indices.tolist()}"
-
     def _arrivals(self, epoch: int, done: int, _: Any) -> Iterator[Arrival]:
         order = self._order(epoch)
         for number in range(done, self._batching.steps):
             batch = self._read(indices := self._batching.indices(order, number, 1)[0])
             layout = Layout.of(batch, number >= self._batching.full)
-            yield Arrival(batch, layout, functools.partial(self._origin, indices))
+            yield Arrival(batch, layout, functools.partial(Origin.of, indices))
 
 
 class Arrays(_Indexed):
@@ -116,13 +134,9 @@ class ByIndex(_Indexed):
         super().__init__(recipe, name, data, data._read(spread))
         self._data, self.allow_nan = data, data._allow_nan
         self._cut(len(data), cutting)
-        self._sample = spread
 
     def _read(self, indices: np.ndarray) -> Rows:
         return self.recipe.rows(self.name, self._data._read(indices))
-
-    def _origin(self, indices: np.ndarray) -> str:
-        return super()._origin(self._data._rows[indices])
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
         return HostFeed(functools.partial(self._arrivals, epoch, done), check)
@@ -133,22 +147,49 @@ class ByIndex(_Indexed):
 
 
 class Streamed(Source):
-    def __init__(self, recipe: Recipe, name: str, reader: Reader, epoch: int) -> None:
+    def __init__(self, recipe: Recipe, name: str, reader: Reader, epoch: int, group: int = 1) -> None:
         super().__init__(recipe, name, reader.stream, reader.peek(epoch))
-        self._reader, self.allow_nan = reader, reader.stream._allow_nan
-        self.steps, self.layouts = reader.stream.steps_per_epoch, [Layout.of(self.rows)]
+        self._reader, self._group, self.allow_nan = reader, group, reader.stream._allow_nan
+        self.batches, self.one_batch = reader.stream.steps_per_epoch, Layout.of(self.rows).specs()
+        self.steps = self.batches and -(-self.batches // group)
+        self.layouts = [Layout.of(self._joined([self.rows] * min(group, self.batches or group)))]
+
+    def _joined(self, batches: list[Rows]) -> Any:
+        return batches[0] if self._group == 1 else tuple(batches)
+
+    def _origin(self, number: int) -> Origin:
+        return Origin(
+            None, f"{'batch' if self._group == 1 else 'group'} {number} of the {describe(self.name, 'stream')}"
+        )
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
         def produce(is_cancelled: Callable[[], bool]) -> Iterator[Arrival]:
-            for number, (data, place) in enumerate(self._reader.batches(epoch, done, is_cancelled), done + 1):
-                origin = functools.partial("batch {} of the {}".format, number, describe(self.name, "stream"))
-                try:
-                    batch = jax.tree.map(np.array, self.recipe.rows(self.name, data))  # A loader may reuse its arrays.
-                except DataError as error:
-                    raise type(error)(f"In {origin()}: {error}") from None
-                yield Arrival(batch, Layout.of(batch), origin, place)
+            read = self._reader.batches(epoch, done * self._group, is_cancelled)
+            for number in itertools.count(done + 1):
+                batches, place = [], None
+                for data, place in itertools.islice(read, self._group):  # noqa: B007
+                    try:
+                        batches.append(
+                            jax.tree.map(np.array, self.recipe.rows(self.name, data))
+                        )  # A loader may reuse them.
+                    except DataError as error:
+                        raise type(error)(f"In {self._origin(number).text}: {error}") from None
+                if not batches:
+                    return
+                group = self._joined(batches)
+                yield Arrival(group, Layout.of(group), functools.partial(self._origin, number), place)
 
-        return HostFeed(produce, check, functools.partial(setattr, self._reader, "place"))
+        def check_each(group: Any) -> None:
+            for batch in [group] if self._group == 1 else group:
+                check(batch)
+
+        return HostFeed(produce, check_each, self.go_back_to)
+
+    def go_back_to(self, place: Any) -> None:
+        self._reader.place = place and Place(*place)
+
+    def again(self, recipe: Recipe) -> Source:
+        return Streamed(recipe, self.name, second_reader(self._reader.stream), 1)
 
     def facts(self) -> dict[str, str]:
         return {f"{self.name} data": f"{self._reader.stream!r} of {list(self.example._arrays())}"}
@@ -165,7 +206,7 @@ class Streamed(Source):
 
 def source_of(recipe: Recipe, name: str, data: Data | Reader, cutting: Cutting, epoch: int = 1) -> Source:
     if isinstance(data, Stream | Reader):
-        return Streamed(recipe, name, Reader(data) if isinstance(data, Stream) else data, epoch)
+        return Streamed(recipe, name, Reader(data) if isinstance(data, Stream) else data, epoch, cutting.group)
     return (
         ByIndex(recipe, name, data, cutting) if isinstance(data, SourceDataset) else Arrays(recipe, name, data, cutting)
     )

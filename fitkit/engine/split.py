@@ -11,12 +11,13 @@ from fitkit.cpu.rewrite import covers_all_convolutions
 from fitkit.data.arrays import check_values, check_weights
 from fitkit.data.labels import check_labels
 from fitkit.engine import modes
-from fitkit.engine.adapter import Blueprint, Weights
+from fitkit.engine.adapter import Blueprint, Weights, spec_of, take_apart
 from fitkit.engine.diagnosis import explain
 from fitkit.engine.feeds import Feed
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.forward import Forward, count_of
 from fitkit.engine.placement import gather
+from fitkit.engine.programs import is_eager
 from fitkit.engine.recipe import Recipe, Rows, describe
 from fitkit.engine.sources import Source
 from fitkit.engine.trace_checks import input_checks
@@ -41,6 +42,7 @@ class Probe:
     outputs: Any
     sums: Any
     check: Callable[[Rows], None]
+    momenta: dict[Any, float]  # Of the BatchNorms whose statistics move.
 
 
 def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
@@ -66,16 +68,26 @@ class Split:
         source = self.source
         forward = Forward(self.recipe, blueprint, self.name, len(source.example) if source.is_whole else None, train)
 
+        moving: set[int] = set()
+
         def run(weights: Weights, batch: Rows, seed: Any, number: Any) -> Any:
+            batch = forward.augmented(weights, batch, seed, number)
             outputs, variables = forward.outputs(weights, batch.x, seed, number)
+            moving.update(place for place, new in enumerate(variables) if new is not weights.variables[place])
             return outputs, variables, forward.score(outputs, batch)
 
-        batch = source.layouts[0].specs()
-        traced, (outputs, _, scored) = jax.make_jaxpr(run, return_shape=True)(
-            blueprint.weights, batch, COUNTER, COUNTER
-        )
+        batch, example = source.one_batch, source.rows.x
+        if is_eager():  # A debugger is to meet real values only.
+            rows = gather(source.rows, np.arange(count_of(batch)) % count_of(example))
+            weights = take_apart(self.recipe.module, self.recipe.trainable if train else None)[1]
+            results = run(weights, jax.tree.map(jax.device_put, rows), np.uint32(0), np.uint32(0))
+            traced, (outputs, _, scored) = jax.make_jaxpr(lambda: 0)(), jax.tree.map(spec_of, results)
+        else:
+            traced, (outputs, _, scored) = jax.make_jaxpr(run, return_shape=True)(
+                blueprint.weights, batch, COUNTER, COUNTER
+            )
         inputs = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
-        check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), source.rows.x)
+        check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), example)
         check_distinct([*_loss_names(scored.sums), *(metric.name for metric in self.recipe.metrics)])
 
         def check(rows: Rows) -> None:
@@ -86,7 +98,7 @@ class Split:
             check_ids(rows.x)
             for head in self.recipe.heads:
                 output, y = head.output(outputs), head.target(rows.y)
-                if (task := head.task(output, head.target(batch.y))) != "regression":
+                if y is not None and (task := head.task(output, head.target(batch.y))) != "regression":
                     is_soft = head.target(batch.y).shape == output.shape
                     classes = self.recipe.classes.get(head.target_name(rows.y))
                     what = describe(self.name, "targets") + ("" if head.key is None else f" for {head.key!r}")
@@ -94,9 +106,11 @@ class Split:
 
         check(source.rows)
         fingerprint = Fingerprint(traced, will_differentiate=train)
-        key = (fingerprint.key, blueprint.trees[0], train)
+        key = (fingerprint.key, blueprint.trees[0], train, self.recipe.accumulate if train else 1)
+        owners = {blueprint.variable_paths[place][:-1] for place in moving}
+        momenta = {path: momentum for path, momentum in forward.momenta.items() if path in owners}
         convolutions = has_convolution(traced.jaxpr), covers_all_convolutions(traced.jaxpr)
-        return Probe(forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check)
+        return Probe(forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check, momenta)
 
     def open(self, probe: Probe, epoch: int = 1, done: int = 0) -> Feed:
         return self.source.open(epoch, done, probe.check)

@@ -1,9 +1,12 @@
 """What the host learns of an epoch's training steps."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from fitkit.engine.forward import GRAD_NORM
 from fitkit.engine.fusing import Call
 from fitkit.engine.hooks import Hooks
 from fitkit.engine.learner import Learner
@@ -17,10 +20,21 @@ from fitkit.usage import Meter
 ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
 
 
+class Divergence(NamedTuple):
+    """A step that was not finite: line `line` of `call`."""
+
+    error: NonFiniteLossError
+    call: Call
+    line: int
+
+
 class TrainingPass:
+    """`place` is where in the data the last good step left off."""
+
     def __init__(self, learner: Learner, run: Run, hooks: Hooks) -> None:
         self._learner, self._run, self._hooks = learner, run, hooks
-        self.diverged = False
+        self.divergence: Divergence | None = None
+        self.place: Any = None
         self.begin()
 
     def begin(self, done: int = 0, totals: Any = None, last_rate: float = np.nan) -> None:
@@ -32,29 +46,43 @@ class TrainingPass:
         """The arguments with which `begin` goes on from here."""
         return {"done": self.done, "totals": self.tally.totals, "last_rate": self.last_rate}
 
-    def report(self, call: Call, packed: np.ndarray) -> None:
+    def report(self, call: Call, records: dict[str, np.ndarray]) -> None:
         """Tell the callbacks of a finished call, up to any step whose loss was not finite."""
-        if self.diverged:
+        if self.divergence:
             return
-        run, layout = self._run, self._learner.probe.sums
-        sums, rates = unpack(layout, packed), call.settings[:, 0].astype(np.float32)
-        losses, count, first = step_losses(sums), len(call), run.step + 1
+        run, count, first = self._run, len(call), self._run.step + 1
+        sums = unpack(self._learner.probe.sums, records["sums"].reshape(-1, records["sums"].shape[-1]))
+        lines, rates = len(sums["loss"]) // count, call.settings[:, 0].astype(np.float32)
+        losses = records["loss"].astype(np.float32) if "loss" in records else step_losses(sums)
         if not np.isfinite(losses).all():
-            self.diverged, count = True, int(np.isfinite(losses).argmin())
-            message = f"The loss is {losses[count]} at step {first + count}, in epoch {run.epoch}. {ADVICE}"
-            run._control.fail(NonFiniteLossError(message, first + count))
+            count = int(np.isfinite(losses).argmin())
+            self.divergence = Divergence(self._error(call, count, losses[count]), call, count)
             if count == 0:
                 return
-            sums = unpack(layout, packed[:count])
+            sums = jax.tree.map(lambda array: array[: count * lines], sums)
         try:
             self.tally = self.tally.plus(sums)
         except Exception as error:  # The steps were taken all the same, and belong in the history.
             run._control.fail(error)
         run.step += count
         self.done += count
-        self.last_rate = float(str(rates[count - 1]))  # 0.001, not float32's 0.0010000000475
-        rows = count * call.batch_size
-        steps = Steps(
-            TRAIN, first, losses[:count], rates[:count], rows, self.done, self.tally.scores, self.meter.add(rows)
+        self.last_rate, self.place = _as_written(rates[count - 1]), call.block.place_after(count - 1)
+        rows, norms = count * call.batch_size, None
+        if self._learner.split.recipe.grad_norm:
+            by_step = {"loss": sums["terms"][GRAD_NORM], "weight": sums["weight"]}
+            norms = step_losses(jax.tree.map(lambda array: array.reshape(count, lines).sum(1), by_step))
+        lazy: tuple[Callable[[], Any], ...] = (self.tally.scores, self.meter.add(rows))
+        self._hooks.fire(
+            "on_steps", Steps(TRAIN, first, losses[:count], rates[:count], rows, self.done, lazy[0], lazy[1], norms)
         )
-        self._hooks.fire("on_steps", steps)
+
+    def _error(self, call: Call, index: int, loss: float) -> NonFiniteLossError:
+        step, rate = self._run.step + 1 + index, _as_written(np.float32(call.settings[index, 0]))
+        rows, origin = call.block.origin(index)
+        at_rate = "" if np.isnan(rate) else f" at the rate {rate:.3g},"
+        message = f"The loss is {loss} at step {step}, in epoch {self._run.epoch},{at_rate} on {origin}."
+        return NonFiniteLossError(message, step, rate, rows)
+
+
+def _as_written(rate: np.float32) -> float:
+    return float(str(rate))  # 0.001, not float32's 0.0010000000475

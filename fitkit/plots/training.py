@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.plots.canvas import AS_TEXT, label, legend, panels
+from fitkit.plots.canvas import AS_TEXT, label, legend, one_panel, panels
 from fitkit.scoring import TRAIN, VALID, VALID_PREFIX
 from fitkit.thinning import spikes
-from fitkit.ticks import suits_a_log_scale
+from fitkit.ticks import padded, suits_a_log_scale
 
 
 def plot_history(
@@ -32,7 +32,9 @@ def _score(ax: Any, name: str, epochs: list[int], curves: Mapping[str, Any], bes
     handles = {}
     for colour, (split, values) in zip(("C0", "C1"), curves.items(), strict=True):
         if values is not None:
-            handles[split] = ax.plot(epochs, values, color=colour, marker="." if len(epochs) <= 30 else None)[0]
+            has_value = ~np.isnan(values)
+            xs, ys = np.array(epochs)[has_value], np.array(values)[has_value]
+            handles[split] = ax.plot(xs, ys, color=colour, marker="." if len(xs) <= 30 else None)[0]
     if name == "loss" and suits_a_log_scale(np.concatenate([line.get_ydata() for line in handles.values()])):
         ax.set_yscale("log")
     if best is not None:
@@ -40,3 +42,14 @@ def _score(ax: Any, name: str, epochs: list[int], curves: Mapping[str, Any], bes
     ax.set_title(label(name, 36), **AS_TEXT)
     ax.set_xlabel("epoch")
     legend(ax, list(handles.values()), list(handles))
+
+
+def plot_sweep(ax: Any, rates: np.ndarray, losses: np.ndarray, marks: Mapping[str, float]) -> Any:
+    ax = one_panel(ax, (5.2, 3.6))
+    ax.semilogx(rates, losses)
+    for (name, rate), style in zip(marks.items(), ("C1o", "C2v", "C4s"), strict=True):
+        ax.plot(rate, np.interp(np.log(rate), np.log(rates), losses), style, label=f"{name} {rate:.2g}")
+    start, lowest = losses[: max(1, len(losses) // 3)].max(), losses.min()
+    ax.set(xlabel="learning rate", ylabel="smoothed loss", ylim=padded(lowest, start + 0.3 * (start - lowest)))
+    ax.legend(fontsize="small")
+    return ax

@@ -1,0 +1,63 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import hook, quiet, same_bits, weights_of
+
+import fitkit as fk
+
+
+class Root(nnx.Module):
+    def __init__(self):
+        self.scale = nnx.Param(jnp.ones(()))
+
+    def __call__(self, x):
+        return jnp.sqrt(self.scale[...] * x)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    ("value", "finding"), [(-1, "first output .* layers.0 .Root."), (0, "gradient .* layers.0.scale")]
+)
+def test_the_error_names_step_rate_rows_and_layer(value, finding, accumulate):
+    x = np.ones((12, 1))
+    x[7] = value
+    net = nnx.Sequential(Root(), nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    trainer = quiet(
+        fk.compile(net, loss="mse", lr=0.01, accumulate=accumulate), (x, x), batch_size=4 // accumulate, shuffle=False
+    )
+    with pytest.raises(fk.NonFiniteLossError, match=f"step 2.*rate 0.01.*rows 4, 5, 6, 7.*{finding}") as caught:
+        trainer.fit(1)
+    error = caught.value
+    assert (error.step, error.lr, error.rows, error.layer) == (2, 0.01, [4, 5, 6, 7], "layers.0")
+    assert trainer.state.step == 1
+    assert all(np.isfinite(array).all() for array in weights_of(net))
+
+
+def exploding(is_stream=False, **options):
+    """Each step multiplies the error by 1 - 2 * rate."""
+    x = np.ones((40, 1))
+    data = fk.Stream([(x[:1], 3 * x[:1] + n / 100) for n in range(40)]) if is_stream else (x, 3 * x)
+    model = fk.compile(nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0)), loss="mse", optimizer="sgd", lr=8)
+    return quiet(model, data, batch_size=1, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The loss is inf")
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_rollback_recovers_whatever_the_calls_and_across_a_resume(is_stream, tmp_path):
+    first, second = exploding(is_stream, steps_per_call=1), exploding(is_stream, steps_per_call=64)
+    with pytest.warns(fk.FitWarning, match="Going on from the weights of step 0") as caught:
+        history = first.fit(3, callbacks=[fk.Rollback()]).history
+    assert (len(caught), history["lr"][-1], len(history.steps["loss"])) == (2, 0.5, 120)
+    assert history.steps["loss"][-1] < 1e-3
+    assert second.fit(3, callbacks=[fk.Rollback()]).history == history
+    for more in ([hook(25, on_interval=lambda run: run.stop())], []):
+        resumed = exploding(is_stream, directory=tmp_path, if_exists="resume")
+        resumed.fit(3, callbacks=[fk.Rollback(), *more])
+    assert resumed.history == history
+    assert same_bits(weights_of(resumed.model.module), weights_of(first.model.module))
+
+
+def test_rollback_gives_up():
+    with pytest.warns(fk.FitWarning), pytest.raises(fk.NonFiniteLossError, match="gone back 2 times"):
+        exploding().fit(9, callbacks=[fk.Rollback(0.9, 2)])

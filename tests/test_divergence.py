@@ -15,22 +15,25 @@ class Root(nnx.Module):
         return jnp.sqrt(self.scale[...] * x)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("accumulate", "clip"), [(1, 0), (2, 1)])
 @pytest.mark.parametrize(
     ("value", "finding"), [(-1, "first output .* layers.0 .Root."), (0, "gradient .* layers.0.scale")]
 )
-def test_the_error_names_step_rate_rows_and_layer(value, finding, accumulate):
+def test_the_error_names_step_rate_rows_and_layer(value, finding, accumulate, clip):
     x = np.ones((12, 1))
     x[7] = value
     net = nnx.Sequential(Root(), nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
     trainer = quiet(
-        fk.compile(net, loss="mse", lr=0.01, accumulate=accumulate), (x, x), batch_size=4 // accumulate, shuffle=False
+        fk.compile(net, loss="mse", lr=0.01, accumulate=accumulate, grad_clip=clip),
+        (x, x),
+        batch_size=4 // accumulate,
+        shuffle=False,
     )
     with pytest.raises(fk.NonFiniteLossError, match=f"step 2.*rate 0.01.*rows 4, 5, 6, 7.*{finding}") as caught:
         trainer.fit(1)
     error = caught.value
     assert (error.step, error.lr, error.rows, error.layer) == (2, 0.01, [4, 5, 6, 7], "layers.0")
-    assert trainer.state.step == 1
+    assert trainer.state.step == (1 if value or clip else 0)
     assert all(np.isfinite(array).all() for array in weights_of(net))
 
 
@@ -42,7 +45,7 @@ def exploding(is_stream=False, **options):
     return quiet(model, data, batch_size=1, **options)
 
 
-@pytest.mark.filterwarnings("ignore:The loss is inf")
+@pytest.mark.filterwarnings("ignore:.*Going on from")
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_rollback_recovers_whatever_the_calls_and_across_a_resume(is_stream, tmp_path):
     first, second = exploding(is_stream, steps_per_call=1), exploding(is_stream, steps_per_call=64)

@@ -86,6 +86,7 @@ def examples(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in sorted(ROOT.glob("docs/*.md")) if examples(p)], ids=lambda p: p.name)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     """Each page goes on from the manual's first example."""

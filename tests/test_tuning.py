@@ -84,6 +84,7 @@ def test_combinations_equal_a_plain_loop(seed):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "stop_at"), [("bfloat16", 3), ("float16", 6)])
 def test_everything_at_once_resumes_to_the_same_bits(precision, stop_at, tmp_path):
     def fit(directory, *more):

@@ -47,7 +47,7 @@ class Chart(PlotWidget, can_focus=False):
     def draw(self, curves: Sequence[Curve], since: float | None, is_log: bool) -> None:
         """The line is the mean of each stretch of steps, and the faint lines its lowest and highest value."""
         self.clear()
-        lines = [curve.series.points(max(10, self.size.width - 10), since) for curve in curves]
+        lines = [curve.series.points(max(10, 3 * (self.size.width - 10) // 2), since) for curve in curves]
         pairs = zip(curves, map(_logarithms, lines) if is_log else lines, strict=True)
         drawn = [(curve, points) for curve, points in pairs if len(points.x)]
         every = Points(*map(np.concatenate, zip(*(points for _, points in drawn), strict=True))) if drawn else None

@@ -68,7 +68,8 @@ class Learner:
         carry = Carry(self._blueprint.weights, self._state_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
         recipe, batch_size = self._recipe, self.split.source.batch_size
         # A user's own optimizer may read a closure that has changed, so it is traced every time.
-        key = (self.rate_scales, recipe.ema, batch_size) if recipe.optimizer.form == "named" else object()
+        clips = bool(recipe.optimizer.grad_clip)
+        key = (self.rate_scales, recipe.ema, batch_size, clips) if recipe.optimizer.form == "named" else object()
         record_bytes = 4 * recipe.accumulate * sum(leaf.size for leaf in jax.tree.leaves(self.probe.sums))
         step = training_step(self.probe.forward, self._state_tree, batch_size, self.rate_scales)
         self.step = FusedStep(step, key, self.split, self.probe, (carry, COUNTER, self._setting), record_bytes)
@@ -130,29 +131,33 @@ class Learner:
     def is_loaded(self) -> bool:
         return self._carry is not None
 
-    def find_fault(self, batch: Any) -> tuple[str | None, str]:
-        """Replay the step that failed. The carry has not moved since."""
+    def is_ruined(self) -> bool:
+        """Whether an update has made weights that were finite anything else."""
         assert self._carry is not None
-        about = (self.split.source.batch_size, self._seed, self._carry.step)
-        return first_fault(self.probe.forward, self._carry.weights, batch, *about)
+        arrays = zip(jax.tree.leaves(self._carry.weights), self._was_finite, strict=True)
+        return any(not is_finite(array) and was_finite for array, was_finite in arrays)
 
-    def store(self) -> int | None:
-        """Write the module and return the number of steps that its weights have had.
+    def find_fault(self, batch: Any, step: int, is_ruined: bool) -> tuple[str | None, str]:
+        """Replay a step that failed: from the carry, which has not moved since, or else from the module's weights."""
+        assert self._carry is not None
+        weights = take_apart(self._module, self._recipe.trainable)[1] if is_ruined else self._carry.weights
+        about = (self.split.source.batch_size, self._seed, np.uint32(step - 1))
+        return first_fault(self.probe.forward, weights, batch, *about, self._carry.weights.params)
 
-        If an update or a device failure ruined them, leave the module as it was at `load` and return None.
-        """
-        carry, self._carry = self._carry, None
-        assert carry is not None
-        self._optimizer_state.leaves = None
-        arrays = zip(jax.tree.leaves(carry.weights), self._was_finite, strict=True)
+    def step_if_sound(self) -> int | None:
+        """The number of steps that the weights have had; None if an update or a device failure ruined them."""
+        assert self._carry is not None
         try:
-            step = int(carry.step)
-            if any(not is_finite(array) and was_finite for array, was_finite in arrays):
-                return None
+            return None if self.is_ruined() else int(self._carry.step)
         except (RuntimeError, ValueError):  # The device failed, which the pipeline has reported.
             return None
+
+    def store(self, *, is_sound: bool) -> None:
+        """Write the module, or else leave it as it was at `load`."""
+        carry, self._carry, self._optimizer_state.leaves = self._carry, None, None
+        if carry is None or not is_sound:
+            return
         weights, average = carry.weights, self._state_tree.unflatten(carry.state).average
         write_back(self._module, self._blueprint, weights._replace(params=average.params) if average else weights)
         self._optimizer_state.layout = self._layout
         self._optimizer_state.leaves = carry.state + (weights.params if average else [])
-        return step

@@ -16,7 +16,6 @@ from fitkit.engine.learner import Learner
 from fitkit.engine.services import Services
 from fitkit.engine.signals import SignalGuard
 from fitkit.engine.training_pass import ADVICE, TrainingPass
-from fitkit.errors import NonFiniteLossError
 from fitkit.events import Run, Steps
 from fitkit.results import FitResult, Scores, TrainerState
 from fitkit.schedules import Schedule
@@ -219,19 +218,16 @@ class Fit:
     def store(self) -> None:
         if not self.learner.is_loaded:
             return
-        if (divergence := self.training.divergence) and not self.plan.is_a_trial:
-            self.services.diagnose(divergence)
+        step, reached, error = self.learner.step_if_sound(), self.run.step, None
+        if step is None or self.training.divergence:
+            error = self.services.divergence(self.training, self.run.epoch, explains=not self.plan.is_a_trial)
         with self.guard.shield():
-            step, reached = self.learner.store(), self.run.step
-            if divergence is None and step is None and self.control.error is None:
-                error = NonFiniteLossError(f"The weights are not finite after step {reached}.", reached)
-            else:
-                error = divergence.error if divergence else None  # type: ignore[assignment]
+            self.learner.store(is_sound=step is not None)
             if error and self.control.error is None and self.hooks.recover(error):
-                step, self.has_gone_back, self.training.divergence = reached, True, None
                 self.learner.split.source.go_back_to(self.training.place)
-                if divergence:  # The scores of the steps that blew up would swamp the epoch's.
+                if self.training.divergence:  # The scores of the steps that blew up would swamp the epoch's.
                     self.training.begin(self.training.done, None, self.training.last_rate)
+                step, self.has_gone_back, self.training.divergence = reached, True, None
             elif error:
                 error.args = (f"{error} {ADVICE}",)
                 self.control.fail(error)

@@ -12,14 +12,13 @@ from fitkit.engine.forward import Forward, count_of, mean_loss
 from fitkit.engine.recipe import Rows
 from fitkit.engine.selecting import Path, dotted
 from fitkit.engine.step import stacked_batches
+from fitkit.text import some
 
 
 def first_fault(
-    forward: Forward, weights: Weights, group: Any, batch_size: int, seed: Any, step: Any
+    forward: Forward, weights: Weights, group: Any, batch_size: int, seed: Any, step: Any, after: list[Any]
 ) -> tuple[str | None, str]:
-    """The layer's path, if it is one's fault, and the finding in words."""
-    if not all(map(is_finite, weights.params)):
-        return None, "The update before it had left weights that are not finite."
+    """The layer's path, if it is one's fault, and the finding in words. `after` are the parameters after the step."""
     batches: list[tuple[Rows, Any]] = [(group, None)]
     if forward.recipe.accumulate > 1:
         stacks = stacked_batches(group, batch_size)
@@ -29,6 +28,8 @@ def first_fault(
         batch = forward.augmented(weights, jax.tree.map(jnp.asarray, batch), seed, step, part)
         if found := _in_batch(forward, weights, batch, (seed, step, part)):
             return found
+    if ruined := [path for path, leaf in zip(forward.blueprint.param_paths, after, strict=True) if not is_finite(leaf)]:
+        return dotted(ruined[0][:-1]), f"Its update ruined {some([*map(dotted, ruined)])}."
     return None, "A replay of it is finite, so the cause is near the limit of the floats' range."
 
 

@@ -11,8 +11,8 @@ from fitkit.engine.adapter import copied
 from fitkit.engine.learner import Learner
 from fitkit.engine.split import Split
 from fitkit.engine.statistics import Recalibrator, warn_if_too_short
-from fitkit.engine.training_pass import Divergence
-from fitkit.errors import warn
+from fitkit.engine.training_pass import TrainingPass
+from fitkit.errors import NonFiniteLossError, warn
 
 
 class Services:
@@ -44,13 +44,24 @@ class Services:
         if batches and not any(getattr(callback, "_recalibrates", False) for callback in callbacks):
             warn_if_too_short(self._recipe.module, self._learner.probe.momenta, epochs * batches)
 
-    def diagnose(self, divergence: Divergence) -> None:
-        error, call, index = divergence
+    def divergence(self, training: TrainingPass, epoch: int, *, explains: bool) -> NonFiniteLossError | None:
+        """The error for a loss or for weights that are not finite, if there are any."""
         try:
-            error.layer, finding = self._learner.find_fault(call.block.batch(index))
+            is_ruined = self._learner.is_ruined()
+        except (RuntimeError, ValueError):  # The device failed, which the pipeline has reported.
+            return None
+        if is_ruined and training.last:
+            sent, what = training.last, "The weights are not finite after"
+        elif training.divergence:
+            sent, what = training.divergence[0], f"The loss is {training.divergence[1]} at"
+        else:
+            return None
+        layer, finding = None, ""
+        try:
+            if explains:
+                layer, finding = self._learner.find_fault(sent.call.block.batch(sent.line), sent.step, is_ruined)
         except Exception as failure:  # The divergence is what the user must hear of.
             finding = f"A replay of the step failed ({type(failure).__name__})."
-        message = (
-            str(error).replace("The loss is nan", "The gradient is not finite") if "gradient" in finding else error
-        )
-        error.args = (f"{message} {finding}",)
+        error = sent.error(epoch, "The gradient is not finite at" if "gradient" in finding else what)
+        error.layer, error.args = layer, (f"{error} {finding}",)
+        return error

@@ -116,13 +116,10 @@ def training_step(forward: Forward, state_tree: Any, batch_size: int, rate_scale
             objective, grads, loss, changed, sums = _of_group(forward, weights, stacks, seed, carry.step, factor)
         if scale:
             grads = jax.tree.map(lambda grad: (grad / factor).astype(grad.dtype), grads)
-        # An optimizer of the user's own may be built to cope with gradients that are not finite.
-        is_watched = scale or recipe.optimizer.form == "named"
-        has_grads = (
-            jnp.isfinite(sum(grad.sum(dtype=jnp.result_type(grad, float)) for grad in jax.tree.leaves(grads)))
-            if is_watched
-            else True
-        )
+        # Looking at every gradient would slow a small model by an eighth, so only a norm that is needed anyway is
+        # watched. An optimizer of the user's own may be built to cope with what is not finite.
+        is_watched = recipe.optimizer.form == "named" and (recipe.optimizer.grad_clip or recipe.grad_norm)
+        has_grads = jnp.isfinite(global_norm(grads)) if scale or is_watched else jnp.bool_(True)
         is_skipped = scale is not None and ~has_grads & scale.can_shrink
         is_fine = jnp.isfinite(loss) & (has_grads | is_skipped)
         if recipe.grad_norm:

@@ -20,20 +20,31 @@ from fitkit.usage import Meter
 ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
 
 
-class Divergence(NamedTuple):
-    """A step that was not finite: line `line` of `call`."""
+class Sent(NamedTuple):
+    """Step number `step`, which is line `line` of `call`."""
 
-    error: NonFiniteLossError
     call: Call
     line: int
+    step: int
+
+    def error(self, epoch: int, what: str) -> NonFiniteLossError:
+        rate = _as_written(np.float32(self.call.settings[self.line, 0]))
+        (rows, origin), at_rate = (
+            self.call.block.origin(self.line),
+            "" if np.isnan(rate) else f" at the rate {rate:.3g},",
+        )
+        return NonFiniteLossError(
+            f"{what} step {self.step}, in epoch {epoch},{at_rate} on {origin}.", self.step, rate, rows
+        )
 
 
 class TrainingPass:
-    """`place` is where in the data the last good step left off."""
+    """`last` is the last step with a finite loss, `place` where it left off in the data, and `divergence` the next."""
 
     def __init__(self, learner: Learner, run: Run, hooks: Hooks) -> None:
         self._learner, self._run, self._hooks = learner, run, hooks
-        self.divergence: Divergence | None = None
+        self.last: Sent | None = None
+        self.divergence: tuple[Sent, float] | None = None
         self.place: Any = None
         self.begin()
 
@@ -56,7 +67,7 @@ class TrainingPass:
         losses = records["loss"].astype(np.float32) if "loss" in records else step_losses(sums)
         if not np.isfinite(losses).all():
             count = int(np.isfinite(losses).argmin())
-            self.divergence = Divergence(self._error(call, count, losses[count]), call, count)
+            self.divergence = Sent(call, count, first + count), losses[count]
             if count == 0:
                 return
             sums = jax.tree.map(lambda array: array[: count * lines], sums)
@@ -65,7 +76,7 @@ class TrainingPass:
         except Exception as error:  # The steps were taken all the same, and belong in the history.
             run._control.fail(error)
         run.step += count
-        self.done += count
+        self.done, self.last = self.done + count, Sent(call, count - 1, run.step)
         self.last_rate, self.place = _as_written(rates[count - 1]), call.block.place_after(count - 1)
         rows, norms = count * call.batch_size, None
         if self._learner.split.recipe.grad_norm:
@@ -75,13 +86,6 @@ class TrainingPass:
         self._hooks.fire(
             "on_steps", Steps(TRAIN, first, losses[:count], rates[:count], rows, self.done, lazy[0], lazy[1], norms)
         )
-
-    def _error(self, call: Call, index: int, loss: float) -> NonFiniteLossError:
-        step, rate = self._run.step + 1 + index, _as_written(np.float32(call.settings[index, 0]))
-        rows, origin = call.block.origin(index)
-        at_rate = "" if np.isnan(rate) else f" at the rate {rate:.3g},"
-        message = f"The loss is {loss} at step {step}, in epoch {self._run.epoch},{at_rate} on {origin}."
-        return NonFiniteLossError(message, step, rate, rows)
 
 
 def _as_written(rate: np.float32) -> float:

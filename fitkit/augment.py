@@ -25,6 +25,7 @@ class Augmentation:
     function: Callable[[jax.Array, jax.Array, Any], tuple[Any, Any]]
     least_axes: int = 1
     mixes: bool = False
+    moves_targets: bool = False
 
     def __call__(self, key: jax.Array, x: Any, y: Any = None) -> tuple[Any, Any]:
         if getattr(x, "ndim", 0) < self.least_axes:
@@ -54,7 +55,7 @@ def flip(axis: int = 2, *, p: float = 0.5, targets: bool = False) -> Augmentatio
         chosen = jax.random.bernoulli(key, p, x.shape[:1])
         return _also(lambda array: jnp.where(_by_row(chosen, array), jnp.flip(array, axis), array), x, y, targets)
 
-    return Augmentation(f"flip(axis={axis}, p={p:g})", apply, axis + 1)
+    return Augmentation(f"flip(axis={axis}, p={p:g})", apply, axis + 1, moves_targets=targets)
 
 
 def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
@@ -72,7 +73,7 @@ def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
 
         return _also(lambda array: jax.vmap(shift)(array, starts), x, y, targets)
 
-    return Augmentation(f"crop(padding={padding})", apply, 3)
+    return Augmentation(f"crop(padding={padding})", apply, 3, moves_targets=targets)
 
 
 def noise(std: float = 0.1) -> Augmentation:

@@ -84,6 +84,7 @@ class Run:
     _final_reason: str | None = field(default=None, repr=False)
     _engine: Any = field(default=None, repr=False)
     _rate_scale: tuple[float, float] = field(default=(1, 0), repr=False)
+    _continues: bool = field(default=False, repr=False)  # The second fit of one call, as in fine_tune.
     _is_between_steps: bool = field(default=False, repr=False)  # A validation is under way in mid-epoch.
 
     @property
@@ -101,7 +102,8 @@ class Run:
             raise ValueError("Only a fit that is under way has a rate to scale.")
         self._engine.require_rate("Scaling the rate")
         scale, lowest = self._rate_scale
-        self._rate_scale = scale * positive_number("factor", factor), max(lowest, number_within("floor", floor, 0))
+        factor = positive_number("factor", factor)
+        self._rate_scale = scale * factor, max(lowest * factor, number_within("floor", floor, 0))
 
     def stop(self, reason: str = "stop requested", *, final: bool = False) -> None:
         """End gracefully, with this reason, together with any run that shares the interrupter.

@@ -99,7 +99,7 @@ class CompiledModel:
 
     def predict(self, x: Any, *, batch_size: int | None = None, method: Any = None) -> Any:
         """Return the raw outputs of the module, or of its `method`, for inputs, a `Dataset` or a `Stream`, as NumPy."""
-        return inference.predict(self._recipe, _inputs(x), _batch_size(batch_size), method)
+        return inference.predict(self._recipe, _inputs(self._recipe.narrowed(x)), _batch_size(batch_size), method)
 
     def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0) -> Predictions:
         """Return outputs, probabilities, labels and losses for each row. Targets are optional.
@@ -107,7 +107,12 @@ class CompiledModel:
         With `tta`, they are the mean over each row and so many augmented copies of it.
         """
         return inference.get_preds(
-            self._recipe, "", as_inputs("data", data), _batch_size(batch_size), flag("with_x", with_x), tta
+            self._recipe,
+            "",
+            as_inputs("data", data, self._recipe.narrowed),
+            _batch_size(batch_size),
+            flag("with_x", with_x),
+            tta,
         )
 
     def evaluate(

@@ -1,5 +1,6 @@
 """Flax models as scikit-learn estimators. Needs the `sklearn` extra."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any, Self
@@ -64,7 +65,15 @@ class _Estimator(BaseEstimator):
         given = (features, outputs, nnx.Rngs(seed))[:count]
         module = self.build(*given, **more, **({"rngs": nnx.Rngs(seed)} if takes_rngs else {}))
         settings = {"optimizer": self.optimizer, "lr": self.lr, "weight_decay": self.weight_decay}
-        return compile(module, loss=self.loss or self._default_loss, **settings)
+        loss = copy.copy(self.loss or self._default_loss)
+        if isinstance(by_label := getattr(loss, "class_weight", None), dict):
+            labels = self.classes_.tolist()
+            if unknown := by_label.keys() - set(labels):
+                raise ValueError(
+                    f"class_weight names {sorted(unknown)}, but the classes are {labels}. Correct its keys."
+                )
+            loss.class_weight = [by_label.get(label, 1.0) for label in labels]  # type: ignore[union-attr]
+        return compile(module, loss=loss, **settings)
 
     def _train(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, outputs: int) -> Self:
         if sample_weight is not None:

@@ -38,7 +38,7 @@ PLAIN = {
     "eventlog",
     "extras",
 }
-FACADES = {"trainer", "model", "session", "api", "sklearn", "__init__"}
+FACADES = {"trainer", "model", "session", "runner", "api", "sklearn", "__init__"}
 
 
 def imports(path):

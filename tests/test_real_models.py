@@ -89,6 +89,7 @@ def test_each_output_has_its_loss_weight_and_metrics(tmp_path):
         assert [*history[key], *history[f"val_{key}"]] == pytest.approx([value] * 2, 1e-5)
     model.get_preds(data, with_x=True).top_losses(40).save(tmp_path / "p")
     predictions = fk.Predictions.load(tmp_path / "p")
+    assert predictions.score("loss") == pytest.approx(expected["loss"], 1e-5)
     assert predictions.output("kind").score("loss") == pytest.approx(kind, 1e-5)
     assert predictions.output("kind").score("auroc") == pytest.approx(history["val_kind_auroc"][0])
     assert predictions.to_pandas().sort_index()["price_target"].tolist() == price.tolist()

@@ -7,8 +7,9 @@ from sklearn.datasets import load_diabetes, load_iris
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import check_estimator
 
+from fitkit.losses import CrossEntropy
 from fitkit.sklearn import Classifier, Regressor
 
 REASON = "A row that is repeated falls into other batches than one with a larger weight, so the fits differ."
@@ -19,13 +20,12 @@ def build(features, outputs, rngs, width=16):
 
 
 @pytest.mark.slow
-@parametrize_with_checks(
-    [Classifier(build, epochs=20, lr=0.03), Regressor(build, epochs=20, lr=0.03)],
-    expected_failed_checks=lambda _: {"check_sample_weight_equivalence_on_dense_data": REASON},
-)
-def test_scikit_learns_own_checks(estimator, check, monkeypatch):
-    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
-    check(estimator)
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_scikit_learns_own_checks(kind):
+    exceptions = {"check_sample_weight_equivalence_on_dense_data": REASON}
+    results = check_estimator(kind(build, epochs=20, lr=0.03), expected_failed_checks=exceptions, on_fail=None)
+    assert {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"} == {}
+    assert sum(result["status"] == "passed" for result in results) > 50
 
 
 def test_a_grid_search_over_a_pipeline():
@@ -36,6 +36,11 @@ def test_a_grid_search_over_a_pipeline():
     )
     assert (search.best_params_["classifier__lr"], search.best_score_ > 0.9) == (3e-2, True)
     assert search.predict(x[:1]).tolist() == ["kind 0"]
+
+
+def test_class_weights_go_by_the_users_labels():
+    x, y = np.zeros((30, 2)), np.arange(30) % 3 + 1
+    assert set(Classifier(build, loss=CrossEntropy(class_weight={1: 100})).fit(x, y).predict(x)) == {1}
 
 
 def test_a_linen_regressor_cross_validates_and_copies():

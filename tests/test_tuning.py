@@ -250,6 +250,28 @@ def test_a_short_fit_warns_and_recalibrating_gives_the_datas_statistics(make):
     np.testing.assert_allclose(jax.tree.leaves(nnx.state(model.module, nnx.BatchStat)), [X.mean(0) + 5, X.var(0)], 1e-4)
 
 
+def test_the_restored_best_epoch_is_recalibrated_too():
+    model, x = fk.compile(Net(), loss="cross_entropy"), X + 5
+    callbacks = [fk.RecalibrateBatchNorm(), fk.EarlyStopping(9, monitor="loss", mode="max")]
+    assert quiet(model, (x, Y), batch_size=10).fit(3, callbacks=callbacks).best_epoch < 3
+    np.testing.assert_allclose(model.module.norm.mean[...], model.module.first(x).mean(0), 1e-4)
+
+
+def test_fine_tuning_respects_what_was_frozen_or_slowed():
+    net = Tagger()
+    before = weights_of(net)
+    model = fk.compile(net, loss="cross_entropy", trainable=["body", "head.bias"], lr_scales={"body.bias": 0})
+    quiet(model, (X[:, :2], Y)).fine_tune(1, "head")
+    assert [bool((old != new).any()) for old, new in zip(before, weights_of(net), strict=True)] == [0, 1, 1, 0]
+
+
+def test_an_average_of_bfloat16_weights_keeps_moving():
+    net = nnx.Linear(1, 1, use_bias=False, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    data = np.ones((6000, 1)), np.repeat([1, 1.5], [2000, 4000])
+    quiet(fk.compile(net, loss="mse", optimizer="sgd", lr=0.1, ema=0.999), data, batch_size=1, shuffle=False).fit(1)
+    assert float(net.kernel[0, 0]) == pytest.approx(1.5, 0.04)
+
+
 def test_a_time_limit_and_a_debugger():
     assert "time limit" in level_trainer().fit(10**6, callbacks=[fk.TimeLimit(0.05)]).stop_reason
     seen = []
@@ -260,7 +282,7 @@ def test_a_time_limit_and_a_debugger():
             return super().__call__(x)
 
     with jax.disable_jit():
-        model = fk.compile(Nosy(), loss="mse")
+        model = fk.compile(Nosy(), loss="mse", ema=0.9, accumulate=2, precision="bfloat16")
         quiet(model, (np.arange(4.0), np.zeros(4)), batch_size=2, shuffle=False).fit(1)
         model.predict([7.0])
     assert seen[-3:] == [0, 2, 7]

@@ -9,6 +9,7 @@ import numpy as np
 from fitkit import tasks
 from fitkit.arguments import known_name
 from fitkit.data.arrays import as_array, find_first, is_text
+from fitkit.data.frames import check_same_rows
 from fitkit.data.labels import check_labels
 from fitkit.errors import DataError, ShapeError
 from fitkit.tasks import Task, same_but_for_trailing_ones
@@ -41,6 +42,8 @@ class Answers:
     is_guess: bool = False
     masses: np.ndarray | None = None
     ignore_index: int | None = None
+    loss_weight: float = 1.0
+    has_own_decoded: bool = False
     parts: dict[Any, "Answers"] | None = None
 
     def rows(self, chosen: Any) -> "Answers":
@@ -97,11 +100,13 @@ class Answers:
             )
             raise DataError(f"{method} is for one output, but the model has several. {fix}.")
         if self.task not in of:
+            is_wide = self.outputs.ndim > 1 and self.outputs.shape[-1] > 1
+            likeliest = next((task for task in of if task == ("multiclass" if is_wide else "binary")), of[0])
             fix = "plot_predicted, plot_residuals and score('r2')" if self.task == "regression" else "report and score"
             raise DataError(
                 f"{method} is for {' or '.join(of)} tasks, but these are {self.task} predictions, for which there are "
                 f"{fix}. If the task was misread, as under a loss of your own, name it: "
-                f"fk.Predictions(p.outputs, targets=p.targets, task={of[0]!r})."
+                f"fk.Predictions(p.outputs, targets=p.targets, task={likeliest!r})."
             )
         for name in needs:
             if getattr(self, name) is None:
@@ -144,7 +149,15 @@ def from_arrays(given: dict[str, Any], task: str | None, classes: Any, ignore_in
     arrays: dict[str, Any] = {
         k: for_each_row(k, value, len(outputs)) for k, value in given.items() if value is not None
     }
+    check_same_rows(given)
     read: Any = known_name("task", task, get_args(Task)) if task else guess_task(outputs, arrays.get("targets"))
+    is_classifier, are_chances = classes is not None or main == "preds", _are_probabilities("binary", outputs)
+    if (
+        not task
+        and is_classifier
+        and (read == "regression" or (main == "preds" and are_chances and not _is_distribution(outputs)))
+    ):
+        read = "binary"
     read = tasks.yes_or_no_task(outputs.shape) if read in ("binary", "multilabel") else read
     if read == "multiclass" and (outputs.ndim < 2 or outputs.shape[-1] < 2):
         raise ShapeError(f'{main} has shape {outputs.shape}, but "multiclass" needs a column per class. Use "binary".')
@@ -161,6 +174,7 @@ def from_arrays(given: dict[str, Any], task: str | None, classes: Any, ignore_in
         task=read,
         from_logits=from_logits,
         is_guess=task is None,
+        has_own_decoded="decoded" in arrays,
         ignore_index=ignore_index,
     )
     if "decoded" not in arrays:
@@ -183,7 +197,8 @@ def named(answers: Answers, classes: Any, *, are_numbers: bool = True) -> Answer
         numbers = answers.encoded(what)
         if answers.ignore_index is not None and what == "targets":
             continue
-        is_named = is_text(numbers) or (what == "targets" and not are_numbers and not is_text(names))
+        is_given = what == "targets" or answers.has_own_decoded
+        is_named = is_text(numbers) or (is_given and not are_numbers and not is_text(names))
         if not is_named and np.isin(numbers, np.arange(len(names))).all():
             renamed[what] = names[numbers.astype(int)]
     return replace(answers, classes=tuple(names.tolist()), **renamed)

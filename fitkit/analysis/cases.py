@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fitkit import tasks
 from fitkit.analysis.answers import Answers
 from fitkit.arguments import known_name
 from fitkit.errors import DataError
@@ -36,8 +37,8 @@ class Cases:
     weights: np.ndarray
 
     @classmethod
-    def of(cls, answers: Answers, method: str, tasks: tuple[Task, ...] = SINGLE_LABEL) -> "Cases":
-        answers.require(method, of=tasks)
+    def of(cls, answers: Answers, method: str, of: tuple[Task, ...] = SINGLE_LABEL) -> "Cases":
+        answers.require(method, of=of)
         (answers := answers.without_ignored()).require(method)
         if (bad := np.isnan(answers.preds).reshape(len(answers.preds), -1).any(1)).any():
             raise DataError(
@@ -124,7 +125,9 @@ def positive_chances(answers: Answers, method: str) -> np.ndarray:
     answers.require(method, of=("binary", "multiclass"), needs=())
     if len(answers.names) != 2:
         raise DataError(f"{method} is for two classes, but there are {len(answers.names)}. See plot_roc and report.")
-    return answers.preds if answers.task == "binary" else answers.preds[..., 1]
+    # In float32 every confident answer would be 1.
+    preds = tasks.probabilities(answers.task, answers.outputs.astype(float)) if answers.from_logits else answers.preds
+    return preds if answers.task == "binary" else preds[..., 1]
 
 
 _BY_COUNTS: dict[str, Callable[..., np.ndarray]] = {

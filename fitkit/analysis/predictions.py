@@ -109,10 +109,17 @@ class Predictions:
         self._answers.require("with_targets", of=get_args(Task), needs=())
         old, targets = self._answers, for_each_row("targets", targets, len(self))
         new = replace(old, targets=targets, losses=old.losses if old.targets is None else None)
-        if old.is_guess and guess_task(old.outputs, targets) != old.task:
-            given = {name: None if name in ("preds", "decoded") else getattr(new, name) for name in ARRAYS}
-            return self._of(from_arrays(given, None, None))
-        return self._of(checked(new if old.classes is None else named(new, old.classes, are_numbers=False)))
+        if old.is_guess and old.classes is None and guess_task(old.outputs, targets) != old.task:
+            given = {name: getattr(new, name) for name in ARRAYS} | {"preds": None}
+            given["decoded"] = old.decoded if old.has_own_decoded else None
+            return self._of(from_arrays(given, None, None, old.ignore_index))
+        return self._of(
+            checked(
+                new
+                if old.classes is None
+                else named(replace(new, has_own_decoded=True), old.classes, are_numbers=False)
+            )
+        )
 
     def with_classes(self, names: Sequence[Any]) -> Self:
         """Give the classes names, in their order, for `decoded`, `targets`, tables and plots."""

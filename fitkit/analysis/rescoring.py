@@ -20,6 +20,8 @@ _VALUES_PER_BLOCK = 1 << 20
 def score(answers: Answers, chosen: Any) -> Any:
     if isinstance(chosen, str) and chosen == "loss":
         answers.require("score('loss')", needs=("losses",))
+        if answers.parts:
+            return sum(part.loss_weight * score(part, chosen) for part in answers.parts.values())
         factors = [np.ones(len(answers.indices)), *(w for w in (answers.weights, answers.masses) if w is not None)]
         return float(np.average(np.asarray(answers.losses, float), weights=np.prod(factors, 0)))
     metric = resolve_metric(chosen)

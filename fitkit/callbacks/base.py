@@ -16,6 +16,7 @@ class Callback:
     """
 
     every_steps: int | None = None
+    _resume_settings: tuple[str, ...] = ()  # The attributes that must be the same to resume.
 
     def on_fit_begin(self, run: Run) -> None:
         """After the checks, before step 1."""

@@ -13,8 +13,6 @@ from fitkit.events import Run
 from fitkit.results import FitResult, Scores
 from fitkit.text import counted
 
-_SETTINGS = ("patience", "monitor", "min_delta", "restore_best", "mode")
-
 
 class EarlyStopping(Callback):
     """Stop after `patience` epochs in a row that beat the best score by no more than `min_delta`.
@@ -23,6 +21,8 @@ class EarlyStopping(Callback):
     and statistics are put back when the fit returns, whether or not the stop fired. `mode` is "min" or
     "max", and is needed only for a score that declares no direction.
     """
+
+    _resume_settings = ("patience", "monitor", "min_delta", "restore_best", "mode")
 
     def __init__(
         self,
@@ -62,10 +62,6 @@ class EarlyStopping(Callback):
                 f"early stopping: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True
             )
 
-    @property
-    def _settings_for_resume(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name in _SETTINGS}
-
     def get_state(self) -> dict[str, Any]:
         return {
             "merit": self._best_merit,
@@ -82,6 +78,7 @@ class EarlyStopping(Callback):
         weights, self._best_weights = self._best_weights, None
         if weights is not None and result.error is None:
             nnx.update(run.module, jax.tree.unflatten(jax.tree.structure(_learned_state(run)), weights))
+            run._engine.after_restoring()
 
 
 def _learned_state(run: Run) -> Any:

@@ -16,6 +16,8 @@ class ReduceLROnPlateau(Callback):
     Then `cooldown` epochs do not count. It works on top of a schedule, and lowers no rate below `min_lr`.
     """
 
+    _resume_settings = ("factor", "patience", "monitor", "min_delta", "cooldown", "min_lr", "mode")
+
     def __init__(
         self,
         factor: float = 0.1,

@@ -1,5 +1,7 @@
 """Computing BatchNorm's statistics anew."""
 
+import functools
+
 from fitkit.arguments import whole_number
 from fitkit.callbacks.base import Callback
 from fitkit.events import Run
@@ -19,12 +21,12 @@ class RecalibrateBatchNorm(Callback):
         self.batches = whole_number("batches", batches)
 
     def on_fit_begin(self, run: Run) -> None:
-        self._recalibrate = run._engine.recalibrator()
+        self._recalibrate = run._engine.after_restoring = functools.partial(run._engine.recalibrator(), self.batches)
         self._done_at: int | None = None
 
     def _refresh(self, run: Run) -> None:
         if self._done_at != run.step:
-            self._recalibrate(self.batches)
+            self._recalibrate()
             self._done_at = run.step
 
     def on_split_begin(self, run: Run, split: str) -> None:
@@ -38,4 +40,4 @@ class RecalibrateBatchNorm(Callback):
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         if result.error is None:
             self._refresh(run)
-        self._recalibrate = None
+        del self._recalibrate

@@ -14,7 +14,8 @@ class TimeLimit(Callback):
         self.seconds = positive_number("seconds", seconds)
 
     def on_fit_begin(self, run: Run) -> None:
-        self._ends_at = time.monotonic() + self.seconds
+        if not run._continues:
+            self._ends_at = time.monotonic() + self.seconds
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         if run.epochs and time.monotonic() >= self._ends_at:

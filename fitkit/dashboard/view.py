@@ -38,6 +38,7 @@ class RunView:
         self.reason: str | None = None
         self.split: str | None = None
         self.done = 0
+        self._end_of_fit: tuple[str, str | None] = "finished", None
         self.definitions: dict[str, ScoreInfo] = {}
         self.latest: dict[str, dict[str, Any]] = defaultdict(dict)
         self.tests: dict[str, tuple[int, dict[str, Any]]] = {}
@@ -132,6 +133,9 @@ class RunView:
             self.outcome = "failed" if error else "finished" if self.reason is None else "stopped"
         if self.run.epochs:
             self.run.step, self.run.best_epoch = event["step"], event["best_epoch"]
+            self._end_of_fit = self.outcome, self.reason
+        elif self.outcome == "finished":  # An evaluation does not finish a fit that was stopped.
+            self.outcome, self.reason = self._end_of_fit
 
     def _add(self, into: dict[Any, Series], split: str, values: dict[str, Any], step: int | None = None) -> None:
         for name, value in values.items():

@@ -92,7 +92,10 @@ def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
         raise DataError(f"{name} is a {type(value).__name__}, but it must have one entry per row. {fix}")
     if array.size == 0:
         missing = "no rows" if len(array) == 0 else "no values in a row"
-        raise DataError(f"{name} has {missing}: its shape is {array.shape}. Check the filter or split before.")
+        cause = " If it is from a file, that may have another separator: try sep=." * bool(len(array))
+        raise DataError(f"{name} has {missing}: its shape is {array.shape}. Check the filter or split before.{cause}")
+    if array.dtype.kind == "U" and isinstance(value, list | tuple):  # NumPy would turn a NaN among them into text.
+        array = np.array(value, object)
     if array.dtype.kind in "OT":
         array = _from_objects(name, array, allow_text)
     elif array.dtype.kind == "S":
@@ -168,9 +171,10 @@ def check_values(name: str, array: np.ndarray, *, allow_nan: bool, columns: Colu
             )
         return
     if not allow_nan and (found := find_first(array, lambda v: ~np.isfinite(v), columns)):
+        cause = _why_missing(np.asarray(array)) if columns or array.ndim == 1 else ""
         value = "NaN" if found[0] != found[0] else f"an infinite value ({found[0]})"
         raise DataError(
-            f"{name} has {value} at {found[1]}. {_why_missing(array) if columns else ''}Fill the missing value "
+            f"{name} has {value} at {found[1]}. {cause}Fill the missing value "
             "in, or drop the row. "
             "If the model or loss handles such values, pass allow_nan=True."
         )
@@ -179,9 +183,10 @@ def check_values(name: str, array: np.ndarray, *, allow_nan: bool, columns: Colu
 
 
 def _why_missing(table: np.ndarray) -> str:
-    if np.isnan(table).all(0).any():
-        return "A whole column is empty, as after a separator at the end of each line: drop it. "
-    return "A whole row is empty, as from a blank line or a note in the file. " * bool(np.isnan(table).all(1).any())
+    if len(table) > 1 and np.isnan(table).all(0).any():
+        return "A whole column is empty, as after a separator at the end of each line: read it with index_col=False. "
+    has_empty_row = table.ndim > 1 and np.isnan(table).all(1).any()
+    return "A whole row is empty, as from a blank line or a note in the file. " if has_empty_row else ""
 
 
 def check_weights(weights: np.ndarray | None) -> None:

@@ -43,7 +43,7 @@ class Dataset:
     def from_source(source: Any, *, classes: Sequence[str] | None = None, allow_nan: bool = False) -> "Dataset":
         """Rows that are read when needed, in a background thread, as `source[i] -> (x, y[, weight])`.
 
-        Each is checked as it arrives. For text labels, `classes` spares a first pass over all rows.
+        Each is checked as it arrives. `classes` names the outputs in order; for text labels it spares a first pass.
         """
         return SourceDataset(source, given_classes(classes), flag("allow_nan", allow_nan))
 
@@ -195,7 +195,12 @@ class SourceDataset(Dataset):
                 f"Row {numbers[0]} of the source has the shapes {shapes[0]}, but row {numbers[other]} has "
                 f"{shapes[other]}. Pad or crop the rows to one shape."
             ) from error
-        return Dataset._of_batch(*stacked) if part is None else stacked
+        if part is not None:
+            return stacked
+        batch = Dataset._of_batch(*stacked)
+        if hasattr(labels := getattr(item[0], "index", None), "equals"):  # A row of a frame.
+            batch._columns["x"] = tuple(map(str, labels))  # type: ignore[arg-type]
+        return batch
 
     x = property(lambda self: self._read(slice(None), 0))
     y = property(lambda self: self._read(slice(None), 1))
@@ -205,9 +210,9 @@ class SourceDataset(Dataset):
         self._rows = self._rows[rows]
 
     def _classes(self, name: str) -> Classes | None:
-        if not self._example._classes(name):
-            return None
-        return self._given_classes or tuple(np.unique(named_leaves("y", self.y)[name]).tolist())
+        if self._given_classes or not self._example._classes(name):
+            return self._given_classes
+        return tuple(np.unique(named_leaves("y", self.y)[name]).tolist())
 
     def __repr__(self) -> str:
         return f"Dataset({counted(len(self), 'row')} of a {type(self._source).__name__})"

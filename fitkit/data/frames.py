@@ -4,10 +4,11 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from fitkit.data.causes import why_not_numbers
-from fitkit.errors import DataError
+from fitkit.errors import DataError, warn
 from fitkit.text import some
 
 Columns = tuple[str, ...]
@@ -23,7 +24,7 @@ def is_categorical(value: Any) -> bool:
 
 def column_names(frame: Any) -> Columns | None:
     names = tuple(map(str, frame.columns)) if is_frame(frame) else ()
-    return names if names and len(set(names)) == len(names) else None
+    return names or None
 
 
 def is_missing(value: Any) -> bool:
@@ -58,7 +59,30 @@ def values_of(name: str, frame: Any, *, allow_text: bool) -> np.ndarray:
         return whole
     series = (frame.iloc[:, place] if hasattr(frame, "iloc") else frame[:, place] for place in range(len(names)))
     pairs = zip(series, names, strict=True)
-    return np.stack([as_numbers(name, _flat(one), f", column {label!r}", names) for one, label in pairs], 1)
+    columns = [as_numbers(name, _flat(one), f", column {label!r}", names) for one, label in pairs]
+    table = np.stack(columns, 1)
+    for column, label in zip(columns, names, strict=True) if table.dtype.kind == "f" else ():
+        _check_whole_numbers(name, column, label)
+    return table
+
+
+def _check_whole_numbers(name: str, column: np.ndarray, label: str) -> None:
+    """Beside a column of floats they become float32 too."""
+    if column.dtype.kind in "iu" and not jax.config.values["jax_enable_x64"]:
+        row = int(abs(column.astype(float)).argmax())
+        found = f"{name} has {column[row]} at row {row}, column {label!r}"
+        fix = "Subtract an offset, or drop the column if it is an id."
+        if abs(int(column[row])) >= 2**31:
+            raise DataError(f"{found}, which does not fit 32 bits. {fix}")
+        if abs(int(column[row])) > 2**24:
+            warn(f"{found}, which float32 will round. {fix}")
+
+
+def only_columns(value: Any, expected: Columns | None) -> Any:
+    """A frame without the columns that the model does not take, which may hold anything."""
+    if not (expected and is_frame(value)) or not set(expected) < set(map(str, value.columns)):
+        return value
+    return value[[name for name in value.columns if str(name) in expected]]
 
 
 def _flat(series: Any) -> np.ndarray:
@@ -70,6 +94,8 @@ def in_order(what: str, array: np.ndarray, found: Columns | None, expected: Colu
     """Arrange named columns as the model was trained on them. Unnamed ones are taken as they come."""
     if found is None or expected is None or found == expected:
         return array
+    if twice := [name for name in expected if found.count(name) > 1 or expected.count(name) > 1]:
+        raise DataError(f"The {what} cannot be matched by name, since the column {twice[0]!r} occurs twice. Rename it.")
     if missing := [name for name in expected if name not in found]:
         raise DataError(
             f"The {what} lack the columns [{some(missing, 20)}], which the model was trained on. Add or rename them."

@@ -15,7 +15,7 @@ Classes = tuple[Any, ...]
 def given_classes(classes: Any) -> Classes | None:
     if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
         raise DataError(f"classes is {classes!r}, but it must be a list of the text labels.")
-    return None if classes is None else tuple(sorted(set(map(str, classes))))
+    return None if classes is None else tuple(dict.fromkeys(map(str, classes)))
 
 
 def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
@@ -34,7 +34,8 @@ def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
             f"The {what} have the label {found[0]!r} at {found[1]}, but the model's classes are "
             f"{some(known.tolist())}. Correct the label, or compile a new model for other classes."
         )
-    return np.searchsorted(known, y).astype(np.int32)
+    order = np.argsort(known)
+    return order[np.searchsorted(known, y, sorter=order)].astype(np.int32)
 
 
 def check_labels(
@@ -47,6 +48,8 @@ def check_labels(
     count = width if task == "multiclass" else 2
     if classes is not None and len(classes) != count:
         fix = f"Give the model {len(classes)} outputs" + ("" if task == "multiclass" else ' and "cross_entropy"')
+        if len({str(name).strip().casefold() for name in classes}) < len(classes):
+            fix = "Some differ only in spaces or case: make them the same"
         raise DataError(
             f"The labels name {len(classes)} classes ({some(classes)}), but the model tells {count} apart. {fix}."
         )

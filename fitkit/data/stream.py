@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fitkit.arguments import flag, whole_number
@@ -17,13 +17,19 @@ def can_seek(iterator: Any) -> bool:
     return hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
 
 
+def _wants_the_epoch(function: Any) -> bool:
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    is_positional = first is not None and first.kind <= first.POSITIONAL_OR_KEYWORD
+    return first is not None and is_positional and (first.default is first.empty or first.name == "epoch")
+
+
 class Stream:
     """Ready batches `(x, y[, weights])`, read in a background thread and checked as they arrive.
 
     `batches` is something that can be iterated again and again, such as a list, a Grain dataset or a DataLoader; or a
     function that returns an iterable, given the epoch's number or nothing. An epoch is one pass. With
     `steps_per_epoch` it is that many batches, and the next epoch goes on from there, unless the function takes the
-    epoch. Text labels need `classes`, since the first batch may not show them all.
+    epoch. Text labels need `classes`, in the outputs' order, since the first batch may not show them all.
 
     >>> Stream([([[1.0], [2.0]], [0, 1])] * 3)
     Stream(list, 3 batches an epoch)
@@ -41,7 +47,7 @@ class Stream:
         self._allow_nan = flag("allow_nan", allow_nan)
         self._limit = None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch)
         self._is_function = callable(batches) and not isinstance(batches, Iterable)
-        self._takes_epoch = self._is_function and bool(inspect.signature(batches).parameters)
+        self._takes_epoch = self._is_function and _wants_the_epoch(batches)
         self._is_one_shot = isinstance(batches, Iterator)
         self._start = copy.deepcopy(batches.get_state()) if self._is_one_shot and can_seek(batches) else None
         if isinstance(batches, Dataset | str) or (hasattr(batches, "shape") and not hasattr(batches, "features")):
@@ -97,6 +103,8 @@ def as_data(name: str, data: Any) -> Data:
     )
 
 
-def as_inputs(name: str, data: Any) -> Data:
-    """Accept what `as_data` does, or inputs alone."""
-    return as_data(name, data) if isinstance(data, Dataset | Stream | tuple) else Dataset(data)
+def as_inputs(name: str, data: Any, narrowed: Callable[[Any], Any]) -> Data:
+    """Accept what `as_data` does, or inputs alone. Plain inputs pass through `narrowed` first."""
+    if isinstance(data, tuple) and len(data) == 2:
+        return Dataset(narrowed(data[0]), data[1])
+    return as_data(name, data) if isinstance(data, Dataset | Stream | tuple) else Dataset(narrowed(data))

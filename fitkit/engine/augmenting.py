@@ -78,7 +78,7 @@ def averaged(recipe: Recipe, run: Callable[[Any], Any], x: Any, key: jax.Array) 
     kinds = {id(head.output(every)): head.loss._kind for head in recipe.heads if head.loss}
 
     def mean(outputs: jax.Array) -> jax.Array:
-        if outputs.ndim > 3:
+        if outputs.ndim > 3 or any(getattr(step, "moves_targets", False) for step in steps):
             raise ShapeError(
                 f"The model returns {outputs.shape[1:]}, a value for each position, which a flip or a crop would move. "
                 "tta is for one answer a row."

@@ -48,7 +48,9 @@ def joined(batches: Sequence[Any]) -> Any:
 
 def labels_of(recipe: Recipe, name: str, encoded: Any) -> Any:
     classes = recipe.classes.get(name)
-    return encoded if classes is None else np.array(classes)[encoded]
+    are_classes = classes and encoded.dtype.kind in "iu" and encoded.min() >= 0 and encoded.max() < len(classes)
+    ignores = any(head.ignore_index is not None for head in recipe.heads)
+    return np.array(classes)[encoded] if are_classes and not ignores else encoded
 
 
 class Evaluator:

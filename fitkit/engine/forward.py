@@ -13,6 +13,7 @@ from fitkit.engine import augmenting, modes
 from fitkit.engine.adapter import Blueprint, Weights
 from fitkit.engine.diagnosis import explain
 from fitkit.engine.heads import Head, prefixed
+from fitkit.engine.programs import is_eager
 from fitkit.engine.recipe import Recipe, Rows, describe
 from fitkit.engine.tally import for_each_metric
 from fitkit.errors import DataError, NoTargets, ShapeError
@@ -72,7 +73,10 @@ class Forward:
         return lambda stream: jax.random.fold_in(step_key(), stream)
 
     def output_shapes(self, weights: Weights, x: Any) -> Any:
-        return jax.eval_shape(lambda weights, x: self.outputs(weights, x, np.uint32(0), np.uint32(0))[0], weights, x)
+        def run(weights: Weights, x: Any) -> Any:
+            return self.outputs(weights, x, np.uint32(0), np.uint32(0))[0]
+
+        return run(weights, x) if is_eager() else jax.eval_shape(run, weights, x)
 
     def augmented(self, weights: Weights, batch: Rows, *keys: Any) -> Rows:
         if not (self.train and self.recipe.augment):
@@ -92,7 +96,7 @@ class Forward:
                     place: new for place, new in enumerate(variables) if new is not weights.variables[place]
                 }
 
-            return with_products_in(self.recipe.precision, changes)
+            return changes() if is_eager() else with_products_in(self.recipe.precision, changes)
 
         if self.recipe.tta:
             return augmenting.averaged(

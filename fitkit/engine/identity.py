@@ -52,7 +52,7 @@ def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> d
     facts = {**settings, "epochs": fit.plan.epochs, **schedule.describe(), "classes": stored_names(recipe.classes, "y")}
     facts["64-bit mode"] = jax.dtypes.canonicalize_dtype(float) == np.float64
     facts |= {f"model {name}": describe(leaf) for name, leaf in named_leaves(recipe.module).items()}
-    if recipe.trainable is not None or recipe.lr_scales:
+    if recipe.trainable is not None or fit.learner.rate_scales:
         paths = map(dotted, fit.learner.probe.forward.blueprint.param_paths)
         facts |= {
             f"rate of {path}": scale for path, scale in zip(paths, fit.learner.rate_scales or repeat(1.0), strict=False)
@@ -60,7 +60,7 @@ def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> d
     for part in fit.parts:
         facts |= part.split.source.facts()
     facts |= {
-        f"callback {key}": getattr(cb, "_settings_for_resume", "present")
+        f"callback {key}": {name: getattr(cb, name) for name in cb._resume_settings} or "present"
         for key, cb in keyed_callbacks(callbacks).items()
     }
     shapes = str(fit.learner.split.source.layouts[0].leaves)  # A stream's first batch may differ.

@@ -124,6 +124,7 @@ def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bo
     if None in parts:
         return Predictions._of(parts[None])
     joint: dict[str, Any] = {k: {key: getattr(part, k) for key, part in parts.items()} for k in ("preds", "decoded")}
+    parts = {head.key: replace(parts[head.key], loss_weight=head.weight) for head in recipe.heads}
     joint["losses"] = evaluated.losses and sum(head.weight * losses for head, (losses, _) in pairs)
     return Predictions._of(replace(whole, parts=parts, **joint))
 
@@ -139,4 +140,10 @@ def _of_head(recipe: Recipe, head: Head, whole: Answers, losses: Any, masses: An
         tasks.probabilities(task, outputs),
         tasks.decode(task, outputs, classes, getattr(targets, "shape", None)),
     )
+    if classes and isinstance(classes[0], str) and targets is not None and targets.shape == decoded.shape:
+        own = replace(own, targets=labels_of(recipe, head.target_name(whole.targets), targets))
+    if task != "regression" and getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape:
+        decoded = decoded.astype(bool)
+    if task == "multilabel":
+        classes = recipe.columns.get(name_within("y", head.key))
     return replace(own, preds=preds, decoded=decoded, task=task, classes=classes, ignore_index=head.ignore_index)

@@ -12,14 +12,15 @@ from fitkit.engine.feeds import Block
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.fusing import Call, FusedStep
 from fitkit.engine.postmortem import first_fault
-from fitkit.engine.programs import compile_program, trace
-from fitkit.engine.selecting import scale_of_each
+from fitkit.engine.programs import compile_program, is_eager, trace
+from fitkit.engine.selecting import matching, scale_of_each
 from fitkit.engine.split import COUNTER, Split
 from fitkit.engine.step import Average, Carry, State, training_step
 from fitkit.errors import CheckpointError, warn
 from fitkit.jaxprs import constant_results
 from fitkit.optimizers import SETTINGS
 from fitkit.precision import LossScale
+from fitkit.rowwise import as_float
 
 
 @dataclass
@@ -31,6 +32,10 @@ class OptimizerState:
 
     layout: Any = None
     leaves: list[Any] | None = field(default=None, repr=False)
+
+
+def _like(array: Any, other: Any) -> Any:
+    return array if array.dtype == other.dtype else jax.device_put(np.asarray(array).astype(other.dtype))
 
 
 class Learner:
@@ -49,14 +54,17 @@ class Learner:
         self._setting = jax.ShapeDtypeStruct((len(SETTINGS),), jax.dtypes.canonicalize_dtype(float))
         params, recipe = blueprint.weights.params, self._recipe
         scales = scale_of_each(self._module, recipe.lr_scales)
+        if recipe.body:
+            head, factor = matching(self._module, "head", recipe.body[0]), recipe.body[1]
+            scales = {path: scales.get(path, 1.0) * (1 if path in head else factor) for path in blueprint.param_paths}
         self.rate_scales = tuple(scales.get(path, 1.0) for path in blueprint.param_paths) if scales else None
 
         def init(params: list[Any], settings: Any) -> State:
             scale = LossScale.first() if recipe.precision == "float16" else None
-            average = None if recipe.ema is None else Average([*map(jnp.copy, params)], jnp.zeros((), jnp.int32))
+            average = None if recipe.ema is None else Average([*map(as_float, params)], jnp.zeros((), jnp.int32))
             return State(recipe.optimizer.init(blueprint.named_params(params), settings), scale, average)
 
-        self._init = trace(init, (params, self._setting))
+        self._init, self._eager_init = trace(init, (params, self._setting)), init
         state = jax.tree.leaves(self._init.out_info)
         self._state_tree: Any = jax.tree.structure(self._init.out_info)
         self._state_specs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in state]
@@ -106,7 +114,8 @@ class Learner:
             self.compile()
         if (leaves := self.get_optimizer_state()) is None:
             filled = constant_results(self._init.jaxpr)  # Most optimizers start from constants, which need no compile.
-            leaves = copied(filled or jax.tree.leaves(compile_program(self._init)(weights.params, settings)))
+            init = self._eager_init if is_eager() else None if filled else compile_program(self._init)
+            leaves = copied(jax.tree.leaves(init(weights.params, settings)) if init else filled)
         elif self._recipe.ema is not None:
             leaves, weights = self._with_raw_params(leaves, weights)
         self._was_finite = [is_finite(array) for array in jax.tree.leaves(weights)]
@@ -116,11 +125,10 @@ class Learner:
         """A value that was edited in the module replaces both the raw one and the average."""
         count = len(self._state_specs)
         state = self._state_tree.unflatten(leaves[:count])
-        triples = zip(
-            *(map(np.asarray, part) for part in (weights.params, state.average.params, leaves[count:])), strict=True
-        )
-        params = [np.where(now == written, raw, now) for now, written, raw in triples]
-        state = state._replace(average=state.average._replace(params=copied(weights.params)))
+        now, averages = jax.device_get((weights.params, state.average.params))
+        kept = [value == average.astype(value.dtype) for value, average in zip(now, averages, strict=True)]
+        params, averages = ([*map(np.where, kept, old, now)] for old in (leaves[count:], averages))
+        state = state._replace(average=state.average._replace(params=copied(averages)))
         return jax.tree.leaves(state), Weights(params, weights.variables)
 
     def advance(self, block: Block, settings: np.ndarray) -> Call:
@@ -158,6 +166,7 @@ class Learner:
         if carry is None or not is_sound:
             return
         weights, average = carry.weights, self._state_tree.unflatten(carry.state).average
-        write_back(self._module, self._blueprint, weights._replace(params=average.params) if average else weights)
+        shown = weights.params if average is None else [*map(_like, average.params, weights.params)]
+        write_back(self._module, self._blueprint, weights._replace(params=shown))
         self._optimizer_state.layout = self._layout
         self._optimizer_state.leaves = carry.state + (weights.params if average else [])

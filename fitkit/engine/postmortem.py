@@ -14,6 +14,15 @@ from fitkit.engine.selecting import Path, dotted
 from fitkit.engine.step import stacked_batches
 from fitkit.text import some
 
+# A layer's path and type, and whether its output was finite.
+Called = tuple[Path, str, bool]
+
+
+def _last_called(params: list[Path], calls: list[Called]) -> Path:
+    """A gradient spoils those of all layers before it."""
+    order = {path: number for number, (path, _, _) in enumerate(calls) if path}
+    return max(params, key=lambda path: order.get(path[:-1], -1))
+
 
 def first_fault(
     forward: Forward, weights: Weights, group: Any, batch_size: int, seed: Any, step: Any, after: list[Any]
@@ -24,16 +33,21 @@ def first_fault(
         stacks = stacked_batches(group, batch_size)
         each = (jax.tree.map(lambda array, n=n: array[n], stack) for stack in stacks for n in range(count_of(stack)))
         batches = [(batch, part) for part, batch in enumerate(each)]
+    calls: list[Called] = []
     for batch, part in batches:
         batch = forward.augmented(weights, jax.tree.map(jnp.asarray, batch), seed, step, part)
-        if found := _in_batch(forward, weights, batch, (seed, step, part)):
+        if found := _in_batch(forward, weights, batch, (seed, step, part), calls):
             return found
     if ruined := [path for path, leaf in zip(forward.blueprint.param_paths, after, strict=True) if not is_finite(leaf)]:
-        return dotted(ruined[0][:-1]), f"Its update ruined {some([*map(dotted, ruined)])}."
+        return dotted(
+            _last_called(ruined, calls)[:-1]
+        ), f"Its update, or an earlier one, ruined {some([*map(dotted, ruined)])}."
     return None, "A replay of it is finite, so the cause is near the limit of the floats' range."
 
 
-def _in_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any) -> tuple[str | None, str] | None:
+def _in_batch(
+    forward: Forward, weights: Weights, batch: Rows, keys: Any, calls: list[Called]
+) -> tuple[str | None, str] | None:
     largest = float(jnp.finfo(forward.recipe.precision).max)
 
     def is_sound(tree: Any) -> bool:
@@ -44,7 +58,7 @@ def _in_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any) -> tup
         )
         return all(bool((abs(np.asarray(a)) <= largest).all()) for a in arrays if jnp.issubdtype(a.dtype, jnp.floating))
 
-    calls: list[tuple[Path, str, bool]] = []
+    calls.clear()
     module = forward.blueprint.build(weights, True, forward.keys(*keys))
     with modes.watching(module, lambda path, kind, result: calls.append((path, kind, is_sound(result)))):
         modes.call(module, batch.x, True, lambda: forward.keys(*keys)(0), None, forward.recipe.forward)
@@ -68,8 +82,6 @@ def _in_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any) -> tup
     ]
     if not bad:
         return None
-    order = {path: number for number, (path, _, _) in enumerate(calls) if path}
-    last = max(bad, key=lambda path: order.get(path[:-1], -1))
-    return dotted(
-        last[:-1]
-    ), f"The loss is {loss:.4g}; going backwards, the first gradient that is not finite is that of {dotted(last)}."
+    last = _last_called(bad, calls)
+    finding = f"The loss is {loss:.4g}; going backwards, the first gradient that is not finite is that of"
+    return dotted(last[:-1]), f"{finding} {dotted(last)}."

@@ -11,7 +11,7 @@ from flax import nnx
 from fitkit.data.arrays import is_text
 from fitkit.data.causes import why_not_numbers
 from fitkit.data.dataset import Dataset
-from fitkit.data.frames import Columns, in_order
+from fitkit.data.frames import Columns, in_order, only_columns
 from fitkit.data.labels import Classes, encode
 from fitkit.data.mapped import is_on_disk
 from fitkit.data.stream import Data
@@ -54,6 +54,7 @@ class Recipe:
     accumulate: int = 1
     trainable: Any = None
     lr_scales: tuple[tuple[Any, float], ...] = ()
+    body: tuple[Any, float] | None = None  # A head's filter, and a further factor for the rate of all else.
     ema: float | None = None
     augment: tuple[Callable[..., Any], ...] = ()
     tta: int = 0
@@ -96,6 +97,10 @@ class Recipe:
     @property
     def module_name(self) -> str:
         return type(vars(self.module).get("linen", self.module)).__name__
+
+    def narrowed(self, x: Any) -> Any:
+        """Inputs as a user gave them, less the columns that the model does not take."""
+        return map_named(lambda name, value: only_columns(value, self.columns.get(name)), "x", x)
 
     def inputs(self, what: str, data: Dataset) -> Any:
         return self._in_order(what, "x", data.x, data)

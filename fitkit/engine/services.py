@@ -18,6 +18,7 @@ from fitkit.errors import NonFiniteLossError, warn
 class Services:
     def __init__(self, learner: Learner) -> None:
         self._learner, self._recipe = learner, learner.split.recipe
+        self.after_restoring: Callable[[], None] = lambda: None  # Early stopping calls it.
 
     def require_rate(self, purpose: str) -> None:
         self._recipe.optimizer.require_rate(purpose)

@@ -19,7 +19,8 @@ from fitkit.data.stream import Data, Stream
 from fitkit.engine.feeds import Arrival, Feed, HostFeed, IndexFeed, Layout, Origin, layouts_of
 from fitkit.engine.placement import Resident, fits_on_the_device, gather, specs_for
 from fitkit.engine.recipe import Recipe, Rows, describe
-from fitkit.errors import DataError
+from fitkit.errors import DataError, warn
+from fitkit.text import some
 from fitkit.trees import named_leaves
 
 _ROWS_IN_A_SAMPLE = 16
@@ -55,6 +56,14 @@ class Source:
     def __init__(self, recipe: Recipe, name: str, data: Data, example: Dataset) -> None:
         self.recipe, self.name, self.example = recipe.with_names_of(data, example), name, example
         self.rows = self.recipe.rows(name, example)
+        for target, labels in named_leaves("y", example.y).items():
+            classes = self.recipe.classes.get(target, (0,))
+            are_numbers = labels.dtype.kind in "iu" and labels.shape[-1:] != (len(classes),)
+            if isinstance(classes[0], str) and are_numbers and data._classes(target) != classes:
+                warn(
+                    f"The {describe(name, 'targets')} are numbers, but the model's classes have names. They are read "
+                    f"as places in [{some(classes)}]. If your numbering is another, pass the names."
+                )
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
         raise NotImplementedError

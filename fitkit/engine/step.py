@@ -64,7 +64,7 @@ def _of_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any, shares
         return loss if factor is None else loss * factor, (loss, changed, scored.sums)
 
     (_, results), grads = jax.value_and_grad(objective, has_aux=True)(forward.blueprint.named_params(weights.params))
-    return lambda params: objective(params)[0], grads, *results
+    return lambda params: objective(params)[1][0], grads, *results
 
 
 def _of_group(forward: Forward, weights: Weights, stacks: list[Rows], seed: Any, step: Any, factor: Any) -> Any:

@@ -1,7 +1,5 @@
 """A short fit of a copy, at a rate that grows at each step."""
 
-from contextlib import suppress
-
 import numpy as np
 
 from fitkit.analysis.sweep import RateSweep, smoothed
@@ -13,6 +11,8 @@ from fitkit.errors import NonFiniteLossError
 from fitkit.events import Run, Steps
 from fitkit.results import TrainerState
 from fitkit.schedules import Sweep
+
+_STEPS_AT_HARMLESS_RATES = 8
 
 
 class _Watch(Callback):
@@ -31,7 +31,10 @@ class _Watch(Callback):
 def sweep(split: Split, schedule: Sweep, seed: int, run: Run) -> RateSweep:
     watch, learner = _Watch(schedule.steps), Learner(split, OptimizerState(), seed)
     fit = Fit(Plan(schedule.steps, schedule, None, is_a_trial=True), learner, None, TrainerState(), run, [watch])
-    with suppress(NonFiniteLossError):
+    try:
         fit.execute()
+    except NonFiniteLossError:
+        if len(watch.losses) < _STEPS_AT_HARMLESS_RATES:
+            raise
     run._control.reset()
     return RateSweep.of(schedule.values(np.arange(len(watch.losses)))[0], watch.losses)

@@ -42,6 +42,10 @@ def test_selecting_keeps_each_rows_place():
         ({"outputs": [np.log(3), -np.log(3)], "targets": [0, 1]}, "binary", [0.75, 0.25], [1, 0]),
         ({"preds": [0.75, 0.25], "targets": ["no", "yes"]}, "binary", [0.75, 0.25], ["yes", "no"]),
         ({"outputs": [[np.log(3), 0]], "targets": [[1, 1]]}, "multilabel", [[0.75, 0.5]], [[1, 0]]),
+        ({"preds": [[0.9, 0.8]]}, "multilabel", [[0.9, 0.8]], [[1, 1]]),
+        ({"outputs": [np.log(3)], "classes": ["no", "yes"]}, "binary", [0.75], ["yes"]),
+        ({"outputs": [0.9, 0.6], "decoded": [1, 0], "targets": [1, 0]}, "binary", [0.9, 0.6], [1, 0]),
+        ({"preds": [[1.0, 0]], "classes": [1, 2], "decoded": [1], "targets": [1]}, "multiclass", [[1, 0]], [1]),
         ({"outputs": [[2.5], [1]], "targets": [2.0, 3.0]}, "regression", [[2.5], [1]], [2.5, 1]),
     ],
 )
@@ -119,6 +123,11 @@ def test_no_threshold_beats_the_best(seed, classes, name, metric):
     chances = p.preds if classes == 1 else p.preds[:, 1]
     best = max(metric(y, chances >= limit, sample_weight=w) for limit in chances)
     assert p.with_threshold(p.best_threshold(name)).score(name) == pytest.approx(best, 1e-5)
+
+
+def test_a_threshold_parts_confident_answers():
+    p = fk.Predictions(np.float32([18, 19, 20, 21]), targets=[0, 0, 1, 1])
+    assert p.with_threshold(p.best_threshold()).score("f1") == 1
 
 
 def test_saved_predictions_come_back_whole(tmp_path):

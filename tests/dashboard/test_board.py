@@ -101,6 +101,14 @@ def test_summary_prints_the_merged_table_or_json(run, capsys):
     assert printed["scores"][0]["lowest"] == min(result.history["loss"])
 
 
+def test_an_evaluation_does_not_finish_a_stopped_fit(tmp_path, capsys):
+    trainer = net_trainer(directory=tmp_path)
+    trainer.fit(3, callbacks=[hook(6, on_interval=lambda run: run.stop("lunch"))])
+    trainer.evaluate()
+    main(["summary", str(tmp_path)])
+    assert capsys.readouterr().out.endswith("stopped at step 6: lunch\n")
+
+
 @pytest.mark.parametrize("command", ["watch", "summary"])
 @pytest.mark.parametrize("log", [None, "", '{"a": 1}\n', '{"format": "fitkit.events", "version": 1}\n[1]\n'])
 def test_a_missing_or_foreign_directory_is_an_error(command, log, tmp_path, capsys):

@@ -102,3 +102,27 @@ def test_categorical_labels_are_decoded_as_they_came(labels):
     trainer = quiet(model, (x, labels), (x[:1], labels[:1]))
     assert trainer.fit(1).history["val_accuracy"] == [1]
     assert model.get_preds(x).decoded.tolist() == list(labels)
+
+
+def test_what_a_frame_could_hide():
+    with pytest.raises(fk.DataError, match=r"4294967301 at row 0, column 'id'.*32 bits"):
+        fk.Dataset(pd.DataFrame({"id": [4294967301, 5], "v": [0.1, 0.2]}))
+    with pytest.raises(fk.DataError, match="nan at row 1"):
+        fk.Dataset([1, 2], ["a", np.nan])
+    frame, model = pd.DataFrame({"a": [1.0, -2], "b": [-3.0, 4]}), fk.compile(Identity(), loss="binary_cross_entropy")
+    rows = [(frame.iloc[row], (frame > 0).to_numpy()[row]) for row in range(2)]
+    quiet(model, fk.Dataset.from_source(rows)).fit(1)
+    assert model.predict(frame[["b", "a"]].assign(name="bob")).tolist() == frame.to_numpy().tolist()
+    with pytest.raises(fk.DataError, match="'a' occurs twice"):
+        model.predict(frame[["a", "a", "b"]])
+    predictions = model.get_preds((frame, frame > 0))
+    assert (predictions.classes, predictions.decoded.dtype) == (("a", "b"), bool)
+
+
+def test_numbers_for_named_classes_warn_unless_the_stream_named_them():
+    x, model = np.eye(3)[[0, 1, 2, 2]], fk.compile(Identity(), loss="cross_entropy")
+    quiet(model, fk.Stream([(x, [0, 1, 2, 2])], classes=["low", "mid", "high"])).fit(1)
+    assert model.evaluate((x, ["low", "mid", "high", "high"]))["accuracy"] == 1
+    with pytest.warns(fk.FitWarning, match="places in .'low', 'mid', 'high'"):
+        predictions = model.get_preds((x, [0, 1, 2, 2]))
+    assert predictions.targets.tolist() == predictions.decoded.tolist() == ["low", "mid", "high", "high"]

@@ -39,10 +39,11 @@ def no_thread_is_left():
     [
         BATCHES,
         reusing_its_arrays,
+        lambda count=6: BATCHES[:count],
         lambda epoch: ({"x": x, "y": y} for x, y in BATCHES),
         grain.MapDataset.source(list(zip(X, Y, strict=True))).batch(8).to_iter_dataset(),
     ],
-    ids=["list", "generator", "dicts", "grain"],
+    ids=["list", "generator", "defaults", "dicts", "grain"],
 )
 def test_a_stream_trains_and_scores_as_the_arrays_do(batches):
     stream, arrays = fk.Stream(batches), trainer_of((X, Y), (X, Y), shuffle=False)
@@ -162,6 +163,7 @@ def test_what_cannot_work_is_refused():
         (lambda: trainer_of(fk.Stream(shuffled)).fit_one_cycle(1), "steps_per_epoch"),
         (lambda: trainer_of(fk.Stream(BATCHES, steps_per_epoch=9)).fit(1), "ended after 6"),
         (lambda: trainer_of(fk.Stream(lambda: once)).fit(2), "ended after 0 batches of epoch 2"),
+        (lambda: trainer_of((X, Y), fk.Stream(once, steps_per_epoch=2)), "other batches"),
         (lambda: trainer_of(fk.Stream([])).fit(1), "no batch"),
         (lambda: trainer_of(fk.Stream([(X, Y.astype(str))])).fit(1), "classes="),
     ]:

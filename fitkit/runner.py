@@ -1,0 +1,229 @@
+"""What lies behind a trainer's methods: its settings and state, and starting runs from them."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from fitkit.arguments import flag, seed_number, whole_number
+from fitkit.callbacks.base import Callback, checked_callbacks
+from fitkit.callbacks.checkpoint import Checkpoint
+from fitkit.callbacks.displays import displays, with_displays
+from fitkit.callbacks.recorder import Recorder
+from fitkit.data.batching import Batching
+from fitkit.data.reading import Reader
+from fitkit.data.stream import Data, Stream, as_data
+from fitkit.engine.assessment import assess
+from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.learner import Learner, OptimizerState
+from fitkit.engine.loop import Fit, Plan
+from fitkit.engine.recipe import Recipe
+from fitkit.engine.sources import Cutting, source_of
+from fitkit.engine.split import Split
+from fitkit.errors import DataError
+from fitkit.events import Run
+from fitkit.history import History
+from fitkit.interrupt import Interrupter
+from fitkit.model import CompiledModel
+from fitkit.results import Evaluation, FitResult, TrainerState
+from fitkit.schedules import Schedule
+from fitkit.scoring import TRAIN, VALID
+from fitkit.session import Session
+
+# Settings that a run records only when they differ from these defaults.
+_IF_SET = {"accumulate": 1, "validate_every": 1, "grad_norm": False} | dict.fromkeys(
+    ("ema", "trainable", "lr_scales", "augment", "validate_every_steps")
+)
+
+
+class Runner:
+    def __init__(
+        self,
+        model: CompiledModel,
+        train: Any,
+        valid: Any = None,
+        *,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        callbacks: Iterable[Callback] = (),
+        progress: bool | str | Callback = True,
+        directory: str | os.PathLike[str] | None = None,
+        if_exists: str = "error",
+        steps_per_call: int | None = None,
+        validate_every: int = 1,
+        validate_every_steps: int | None = None,
+        track_grad_norm: bool = False,
+        label: str | None = None,
+        interrupter: Interrupter | None = None,
+    ) -> None:
+        if not isinstance(model, CompiledModel):
+            raise TypeError(
+                f"Trainer needs a compiled model, but got a {type(model).__name__}. "
+                "Use fk.Trainer(fk.compile(module, loss=...), train)."
+            )
+        self._model = model
+        self._train = as_data("train", train)
+        self._valid = None if valid is None else as_data("valid", valid)
+        if isinstance(self._valid, Stream) and self._valid._is_one_shot:
+            raise DataError(
+                "valid is a stream over one iterator, so each validation would see other batches. Give fk.Stream a "
+                "list of them, or the function that makes them."
+            )
+        self._shuffle, self._drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
+        self.batch_size = batch_size
+        self._seed = seed_number(seed)
+        self._callbacks = checked_callbacks(callbacks)
+        self._displays = displays(progress)
+        self._steps_per_call = None if steps_per_call is None else whole_number("steps_per_call", steps_per_call)
+        self._validation: dict[str, Any] = {
+            "validate_every": whole_number("validate_every", validate_every),
+            "validate_every_steps": validate_every_steps
+            if validate_every_steps is None
+            else whole_number("validate_every_steps", validate_every_steps),
+        }
+        if self._valid is None and (validate_every != 1 or validate_every_steps):
+            raise ValueError("validate_every and validate_every_steps need a validation set, and none was given.")
+        self._grad_norm = flag("track_grad_norm", track_grad_norm)
+        self._metrics: list[Any] = []
+        self._reader = Reader(self._train, goes_on=True) if isinstance(self._train, Stream) else None
+        self._state = TrainerState()
+        self._optimizer_state = OptimizerState()
+        self._busy = threading.Lock()
+        self._last_fit: FitResult | None = None
+        self._label = None if label is None else str(label)
+        self.interrupter = Interrupter() if interrupter is None else interrupter
+        if directory is None and if_exists != "error":
+            raise ValueError(f"if_exists={if_exists!r} needs a directory, and none was given. Pass directory=.")
+        self._session = None if directory is None else Session(directory, if_exists, self._state.history)
+
+    @property
+    def model(self) -> CompiledModel:
+        return self._model
+
+    @property
+    def train_data(self) -> Data:
+        return self._train
+
+    @property
+    def valid_data(self) -> Data | None:
+        return self._valid
+
+    @property
+    def directory(self) -> Path | None:
+        return self._session.directory.path if self._session else None
+
+    @property
+    def interrupter(self) -> Interrupter:
+        """The object behind `stop`. Give one to several trainers to stop them together."""
+        return self._interrupter
+
+    @interrupter.setter
+    def interrupter(self, value: Interrupter) -> None:
+        if not isinstance(value, Interrupter):
+            raise TypeError(f"interrupter is {value!r}, but it must be an fk.Interrupter.")
+        self._interrupter = value
+
+    @property
+    def state(self) -> TrainerState:
+        return self._state
+
+    @property
+    def history(self) -> History:
+        """The history of all this trainer's fits."""
+        return self._state.history
+
+    @property
+    def batch_size(self) -> int:
+        """A new value holds from the next fit on."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        size = whole_number("batch_size", value)
+        if self._drop_last and not isinstance(self._train, Stream) and size > len(self._train):
+            raise DataError(
+                f"With drop_last=True, batch_size={size} leaves no step, since there are only {len(self._train)} "
+                "training rows. Lower batch_size, or leave drop_last off."
+            )
+        self._batch_size = size
+
+    def _recipe(self) -> Recipe:
+        return functools.reduce(Recipe.with_metrics, self._metrics, self._model._recipe)
+
+    def _split_of(self, recipe: Recipe, data: Any, epoch: int) -> Split:
+        cutting = Cutting(self._batch_size, self._drop_last, self._seed if self._shuffle else None, recipe.accumulate)
+        return Split(source_of(recipe, TRAIN, data, cutting, epoch), self._seed)
+
+    def _training_split(self, **changes: Any) -> Split:
+        recipe = replace(self._recipe(), grad_norm=self._grad_norm, **changes)
+        return self._split_of(recipe, self._reader or self._train, self._state.epoch + 1)
+
+    def _informed_recipe(self) -> Recipe:
+        """Before the first fit, the training set has yet to give its names, and a Linen module its variables."""
+        return self._recipe() if self._state.step or self._busy.locked() else self._training_split().recipe
+
+    def _steps_in(self, epochs: int) -> int | None:
+        epochs = whole_number("epochs", epochs)
+        if isinstance(self._train, Stream):
+            batches = self._train.steps_per_epoch
+        else:
+            batches = Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last).steps
+        return batches and epochs * -(-batches // self._model._recipe.accumulate)
+
+    def _evaluator(self, recipe: Recipe, name: str, data: Data) -> Evaluator:
+        return Evaluator(recipe, name, data, self._batch_size, self._steps_per_call)
+
+    def _settings(self, recipe: Recipe) -> dict[str, Any]:
+        config = replace(self._model.config, metrics=tuple(metric.name for metric in recipe.metrics))
+        batches = {"batch_size": self._batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
+        settings = {**asdict(config), **batches, "seed": self._seed, **self._validation, "grad_norm": self._grad_norm}
+        return {name: value for name, value in settings.items() if name not in _IF_SET or value != _IF_SET[name]}
+
+    @contextmanager
+    def _running(self) -> Iterator[Run]:
+        """Call it with the `_busy` lock held, which it releases."""
+        try:
+            with self._interrupter._running() as control:
+                about = (
+                    self._model._recipe.description,
+                    self._label,
+                    self.directory,
+                    self._state.epoch,
+                    self._state.step,
+                )
+                yield Run(self._model.module, *about, _control=control, _shared=self._interrupter)
+        finally:
+            self._busy.release()
+
+    def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
+        recipe = self._informed_recipe()
+        evaluators = [self._evaluator(recipe, name, data) for name, data in sets.items()]
+        if not self._busy.acquire(blocking=False):  # From a callback: it fires no hook, and no stop is meant for it.
+            return assess(evaluators, Run(recipe.module, recipe.description), [])
+        logging: Any = self._session.evaluating(self._settings(recipe)) if self._session else nullcontext([])
+        with self._running() as run, logging as logs:
+            return assess(evaluators, run, with_displays(self._displays, [*self._callbacks, *logs]), last_fit)
+
+    def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback], **changes: Any) -> FitResult:
+        own = [*self._callbacks, *checked_callbacks(callbacks)]
+        listeners = [Recorder(self._state), *with_displays(self._displays, own)]
+        if self._session is None and any(isinstance(listener, Checkpoint) for listener in listeners):
+            raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
+        if not self._busy.acquire(blocking=False):
+            raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
+        with self._running() as run:
+            self._last_fit, learner = None, Learner(self._training_split(**changes), self._optimizer_state, self._seed)
+            recipe = learner.split.recipe
+            run.model, run._continues = recipe.description, "body" in changes
+            validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
+            self._model._recipe = replace(self._model._recipe, classes=recipe.classes, columns=recipe.columns)
+            plan = Plan(int(epochs), schedule, self._steps_per_call, **self._validation)
+            fit = Fit(plan, learner, validator, self._state, run, listeners)
+            self._last_fit = self._session.fit(fit, self._settings(recipe)) if self._session else fit.execute()
+            return self._last_fit

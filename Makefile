@@ -15,7 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 
 test-slow: $(VENV)/.test-slow
-	$(BIN)/python -m pip install -q "$$(grep ^torch benchmarks/requirements-torch.txt)"
+	$(BIN)/python -m pip install -q --no-compile "$$(grep ^torch benchmarks/requirements-torch.txt)"
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
 kill-trials: $(VENV)/.test
@@ -62,5 +62,5 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 
 # A stamp for each extra, so that a target installs only what it needs, once.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$(or $(EXTRAS_$*),$*)]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[$(or $(EXTRAS_$*),$*)]"
 	touch $@

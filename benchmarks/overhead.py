@@ -93,7 +93,7 @@ def seconds_to_stop(trainer, delay):
 
 
 def seconds_to_import():
-    script = "import time, jax, flax.nnx, optax; t = time.perf_counter(); import fitkit; print(time.perf_counter() - t)"
+    script = "import time, jax, flax.nnx, optax; t = time.time(); from fitkit import *; print(time.time() - t)"
     return float(subprocess.check_output([sys.executable, "-c", script]))
 
 
@@ -128,7 +128,7 @@ def main(directory):
     with terminal():
         slowest = max(seconds_to_stop(large, delay) for delay in np.linspace(0.2, 0.6, 7))
     print(f"slowest of 7 stops: {slowest:.2f} s")
-    print(f"import fitkit, median of 3: {statistics.median(seconds_to_import() for _ in range(3)):.2f} s")
+    print(f"importing all of fitkit, median of 3: {statistics.median(seconds_to_import() for _ in range(3)):.2f} s")
 
 
 if __name__ == "__main__":

@@ -95,6 +95,7 @@ def hook(every_steps=None, **hooks):
 def python(script, *arguments, prefix=(), **options):
     """Start a script in a real process that can import these helpers."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    environment["PYTHONWARNINGS"] = "ignore:The BatchNorm"  # As in setup.cfg.
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment, **options}
     return subprocess.Popen([*prefix, sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)], **options)
 

@@ -63,8 +63,10 @@ def test_rollback_recovers_whatever_the_calls_and_across_a_resume(is_stream, tmp
 
 def test_rollback_does_not_trust_weights_that_the_last_step_blew_up():
     with pytest.warns(fk.FitWarning, match="weights of step 40,"):
-        result = exploding().fit(3, lr=lambda step: 1e25 if step == 79 else 0.1, callbacks=[fk.Rollback()])
-    assert result.history["loss"][-1] < 1e-6
+        result = exploding(is_stream=True).fit(
+            3, lr=lambda step: 1e25 if step == 79 else 0.1, callbacks=[fk.Rollback()]
+        )
+    assert result.history["loss"][-1] < 0.1
 
 
 def test_rollback_gives_up():

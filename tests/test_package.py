@@ -130,8 +130,8 @@ for needs_an_extra in (result.history.plot, result.history.to_pandas):
         print(error)
 """
     for origin in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
-        run(python, "-m", "pip", "install", "-q", origin)
-        output = run(python, "-c", examples(ROOT / "README.md")[0] + check)
+        run(python, "-I", "-m", "pip", "install", "-q", "--no-compile", origin)
+        output = run(python, "-I", "-c", examples(ROOT / "README.md")[0] + check)
         assert 'pip install ".[plot]"' in output
         assert 'pip install ".[pandas]"' in output
-        run(python, "-m", "pip", "uninstall", "-qy", "fitkit")
+        run(python, "-I", "-m", "pip", "uninstall", "-qy", "fitkit")

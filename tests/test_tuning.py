@@ -64,16 +64,16 @@ def test_combinations_equal_a_plain_loop(seed):
     state, averaging, steps = optimizer.init(params), optax.ema(ema or 0), []
     mean = averaging.init(params)
 
-    def objective(params, rows):
-        net, mass = Tagger(), (y[rows] >= 0) * w[rows, None]
+    @jax.jit
+    @jax.value_and_grad
+    def objective(params, mask):
+        net, mass = Tagger(), (y >= 0) * (w * mask)[:, None]
         nnx.update(net, params)
-        return (
-            optax.softmax_cross_entropy_with_integer_labels(net(x[rows]), y[rows].clip(0)) * mass
-        ).sum() / mass.sum()
+        return (optax.softmax_cross_entropy_with_integer_labels(net(x), y.clip(0)) * mass).sum() / mass.sum()
 
-    for rows in [slice(a, b) for a, b in itertools.pairwise([*edges[:-1:group], 23])] * 2:
-        loss, grads = jax.value_and_grad(objective)(params, rows)
-        updates, state = optimizer.update(grads, state, params)
+    for start, stop in [*itertools.pairwise([*edges[:-1:group], 23])] * 2:
+        loss, grads = objective(params, (start <= np.arange(23)) & (np.arange(23) < stop))
+        updates, state = jax.jit(optimizer.update)(grads, state, params)
         params = jax.tree.map(lambda p, u: p + u * (1 if p.ndim > 1 else 0.5), params, updates)
         final, mean = averaging.update(params, mean)
         steps.append((loss, optax.tree.norm(grads)))
@@ -251,7 +251,7 @@ def test_a_short_fit_warns_and_recalibrating_gives_the_datas_statistics(make):
 
 
 def test_the_restored_best_epoch_is_recalibrated_too():
-    model, x = fk.compile(Net(), loss="cross_entropy"), X + 5
+    model, x = fk.compile(Net(), loss="cross_entropy", lr=0.03), X + 5
     callbacks = [fk.RecalibrateBatchNorm(), fk.EarlyStopping(9, monitor="loss", mode="max")]
     assert quiet(model, (x, Y), batch_size=10).fit(3, callbacks=callbacks).best_epoch < 3
     np.testing.assert_allclose(model.module.norm.mean[...], model.module.first(x).mean(0), 1e-4)

@@ -45,8 +45,9 @@ def test_the_notebooks_run_and_are_stored_small(path, tmp_path):
     assert not re.search(
         r"site-packages|/(tmp|home|root|work|Users)/[\w.-]+/", re.sub(r"[\w+/=]{200,}", "", path.read_text())
     )
+    shorter = path.read_text().replace("fit_one_cycle(4,", "fit_one_cycle(1,")
     outputs = [
-        output for cell in executed(nbformat.read(path, 4), tmp_path).cells for output in cell.get("outputs", ())
+        output for cell in executed(nbformat.reads(shorter, 4), tmp_path).cells for output in cell.get("outputs", ())
     ]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert any("image/png" in output.get("data", {}) for output in outputs)

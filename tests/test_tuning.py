@@ -39,7 +39,9 @@ class Tagger(nnx.Module):
         return self.head(jnp.tanh(self.body(x)))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [seed if seed in (1, 2, 7) else pytest.param(seed, marks=pytest.mark.slow) for seed in range(8)]
+)
 def test_combinations_equal_a_plain_loop(seed):
     generator = np.random.default_rng(seed)
     x, y, w = generator.normal(size=(23, 4, 2)), generator.integers(-1, 3, (23, 4)), generator.random(23)

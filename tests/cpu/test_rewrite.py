@@ -179,6 +179,7 @@ def test_training_gives_the_same_model_with_and_without_rewrites(monkeypatch):
 @pytest.mark.parametrize(
     ("table", "key", "width"), [(cpu._RULES, "reduce_window_max", 5), (cpu.COMPILER_OPTIONS, "xla_cpu_gone", 6)]
 )
+@pytest.mark.slow
 def test_a_broken_rewrite_falls_back_with_one_warning(monkeypatch, table, key, width):
     monkeypatch.setitem(table, key, "broken")
     programs._warned_of_fallback.clear()

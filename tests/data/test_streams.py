@@ -99,7 +99,10 @@ def shuffled(epoch):
         lambda: fk.Stream(shuffled),
         lambda: fk.Stream(Counting(), steps_per_epoch=3),
         lambda: fk.Stream(BATCHES[:5], steps_per_epoch=3),
-        lambda: fk.Stream(grain.MapDataset.source(BATCHES[:5]).shuffle(0).repeat(), steps_per_epoch=3),
+        pytest.param(
+            lambda: fk.Stream(grain.MapDataset.source(BATCHES[:5]).shuffle(0).repeat(), steps_per_epoch=3),
+            marks=pytest.mark.slow,
+        ),
         lambda: fk.Dataset.from_source(list(zip(X, Y, strict=True))),
     ],
     ids=["by epoch", "stateful", "going on", "grain", "source"],

@@ -24,7 +24,7 @@ def step_time(framework, name="tab", seconds_per_read=0.0):
         from benchmarks.contenders.with_keras import build, compiled
 
         endless = (batch for _ in range(8) for batch in read())
-        compiled(build(workload)).fit(endless, steps_per_epoch=len(batches), epochs=7, verbose=0)
+        compiled(build(workload)).fit(endless, steps_per_epoch=len(batches), epochs=7, shuffle=False, verbose=0)
     elif framework == "fitkit":
         import fitkit as fk
         from benchmarks.contenders.flax_models import build

@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
 BIN := $(VENV)/bin
+# Packages are installed without bytecode, which is quicker. What is used must then be cached on first import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow kill-trials lint bench bench-overhead bench-dashboard bench-rules bench-streams
 

@@ -23,6 +23,7 @@ from fitkit.errors import (
     ShapeError,
     SyncError,
     TrainingError,
+    WorkerError,
 )
 from fitkit.history import History
 from fitkit.interrupt import Interrupter
@@ -61,6 +62,7 @@ __all__ = [
     "Trainer",
     "TrainerState",
     "TrainingError",
+    "WorkerError",
     "__version__",
     "augment",
     "compile",

@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from sys import _getframe
 
@@ -50,6 +51,14 @@ class SyncError(TrainingError):
     def __init__(self, message: str, split: str = "") -> None:
         super().__init__(message)
         self.split = split
+
+
+class WorkerError(TrainingError):
+    """Another process died or raised. `failures` says what is known of each, by index, or under None if not which."""
+
+    def __init__(self, message: str, failures: Mapping[int | None, str] | None = None) -> None:
+        super().__init__(message)
+        self.failures = dict(failures or {})
 
 
 class CheckpointError(TrainingError):

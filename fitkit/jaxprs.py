@@ -36,4 +36,4 @@ def constant_results(traced: core.ClosedJaxpr) -> list[np.ndarray] | None:
     results: list[Any] = traced.jaxpr.outvars
     if any(fill_of(var) is None for var in results):
         return None
-    return [np.full(shape_of(var), fill_of(var), var.aval.dtype) for var in results]
+    return [np.broadcast_to(np.array(fill_of(var), var.aval.dtype), shape_of(var)) for var in results]

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from fitkit.engine.augmenting import resolve_augment
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.exporting import export
 from fitkit.engine.heads import resolve_heads, with_metrics
-from fitkit.engine.linen import LinenModule
+from fitkit.engine.linen import LinenModule, lacks_variables
 from fitkit.engine.overview import overview
 from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
@@ -32,9 +33,11 @@ from fitkit.engine.split import initialize
 from fitkit.events import Run
 from fitkit.markup import card, facts
 from fitkit.optimizers import DEFAULT_LR, resolve_optimizer
+from fitkit.parallel.choosing import devices_of
 from fitkit.precision import PRECISIONS
 from fitkit.results import Evaluation, Scores
 from fitkit.scoring import TEST
+from fitkit.shards import to_host
 from fitkit.storage import weights
 from fitkit.storage.files import as_path
 from fitkit.storage.models import StoredModel, load_model, save_model
@@ -68,6 +71,12 @@ class CompiledModel:
             raise AttributeError("Only a Linen module has variables apart from it. Use nnx.state(model.module).")
         return self.module
 
+    @contextmanager
+    def _where_it_is(self) -> Iterator[Recipe]:
+        recipe = self._recipe.on(devices_of(self.module))
+        with recipe.devices.team.together():
+            yield recipe
+
     def _example(self, x: Any) -> Any:
         inputs = self._recipe.inputs("inputs", inference.first_piece(_inputs(x)))
         initialize(self._recipe, inputs)
@@ -99,21 +108,17 @@ class CompiledModel:
 
     def predict(self, x: Any, *, batch_size: int | None = None, method: Any = None) -> Any:
         """Return the raw outputs of the module, or of its `method`, for inputs, a `Dataset` or a `Stream`, as NumPy."""
-        return inference.predict(self._recipe, _inputs(self._recipe.narrowed(x)), _batch_size(batch_size), method)
+        with self._where_it_is() as recipe:
+            return inference.predict(recipe, _inputs(recipe.narrowed(x)), _batch_size(batch_size), method)
 
     def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0) -> Predictions:
         """Return outputs, probabilities, labels and losses for each row. Targets are optional.
 
         With `tta`, they are the mean over each row and so many augmented copies of it.
         """
-        return inference.get_preds(
-            self._recipe,
-            "",
-            as_inputs("data", data, self._recipe.narrowed),
-            _batch_size(batch_size),
-            flag("with_x", with_x),
-            tta,
-        )
+        data = as_inputs("data", data, self._recipe.narrowed)
+        with self._where_it_is() as recipe:
+            return inference.get_preds(recipe, "", data, _batch_size(batch_size), flag("with_x", with_x), tta)
 
     def evaluate(
         self, data: Any, *, batch_size: int | None = None, callbacks: Iterable[Callback] = (), progress: Any = False
@@ -131,12 +136,14 @@ class CompiledModel:
         progress: Any = False,
     ) -> Evaluation:
         """Score each named set, in order. All are checked before the first is scored."""
-        sets, listeners = named_sets(named), with_displays(displays(progress), checked_callbacks(callbacks))
-        recipe, evaluators = self._recipe, []
-        for name, data in sets.items():
-            evaluators.append(Evaluator(recipe, name, data, _batch_size(batch_size)))
-            recipe = evaluators[-1].split.recipe  # The first set names the classes, if no fit has.
-        return assess(evaluators, Run(self.module, recipe.description), listeners)
+        sets, shown, callbacks, evaluators = named_sets(named), displays(progress), checked_callbacks(callbacks), []
+        with self._where_it_is() as recipe:
+            for name, data in sets.items():
+                evaluators.append(Evaluator(recipe, name, data, _batch_size(batch_size)))
+                recipe = evaluators[-1].split.recipe  # The first set names the classes, if no fit has.
+            run, team = Run(self.module, recipe.description), recipe.devices.team
+            with team.together(run._control):
+                return assess(evaluators, run, with_displays(shown, callbacks, team.is_leader))
 
     def permutation_importance(
         self,
@@ -150,7 +157,8 @@ class CompiledModel:
     ) -> Importance:
         """How much `metric` worsens when each feature or channel, along `axis`, is shuffled among the rows."""
         data = as_data("data", data)
-        return permutation_importance(self._recipe, data, _batch_size(batch_size), metric, repeats, seed, axis)
+        with self._where_it_is() as recipe:
+            return permutation_importance(recipe, data, _batch_size(batch_size), metric, repeats, seed, axis)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, statistics, random keys, and class and column names to one safetensors file.
@@ -160,6 +168,8 @@ class CompiledModel:
         if isinstance(self.module, LinenModule):
             self.module.get_variables()  # Refuses one that has none yet.
         stored = StoredModel(weights.named_leaves(self.module), self._recipe.classes, self._recipe.columns)
+        with self._where_it_is() as recipe, recipe.devices.team.collectively("saving the model"):
+            stored = replace(stored, weights={name: to_host(leaf) for name, leaf in stored.weights.items()})
         save_model(as_path("path", path), stored, self.config.to_json())
 
     def load(
@@ -172,7 +182,7 @@ class CompiledModel:
         """
         path, which = as_path("path", path), which and known_name("value of which", which, ("last", "best"))
         stored = load_model(path, which)
-        if isinstance(self.module, LinenModule) and self.module.collections is None:
+        if lacks_variables(self.module):
             self.module.adopt(stored.weights)
         report = weights.restore(self.module, stored.weights, path, strict=flag("strict", strict))
         if not report.skipped:  # A new head has classes of its own.
@@ -182,11 +192,12 @@ class CompiledModel:
 
     def export(self, path: str | os.PathLike[str], x: Any) -> None:
         """Write `predict` as a `jax.export` function for any number of rows like `x`'s. Needs the `export` extra."""
-        export(self._recipe, as_path("path", path), self._example(x))
+        with self._where_it_is() as recipe, recipe.devices.tracing():
+            export(recipe, as_path("path", path), self._example(x))
 
     def summary(self, x: Any) -> str:
         """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""
-        return overview(self._recipe, self._example(x))
+        return overview(self._recipe.on(devices_of(self.module)), self._example(x))
 
     def __repr__(self) -> str:
         config = self.config
@@ -282,7 +293,7 @@ def compile(
         "ema": None if ema is None else number_within("ema", ema, 1e-6, 0.999999),
         "augment": resolve_augment(augment),
     }
-    if not (isinstance(module, LinenModule) and module.collections is None):  # Else the first fit checks them.
+    if not lacks_variables(module):  # Else the first fit checks them.
         take_apart(module, trainable)
         scale_of_each(module, options["lr_scales"])
     return CompiledModel(Recipe(module, heads, updates, flag("rewrite_ops", rewrite_ops), forward, **options))

@@ -17,8 +17,10 @@ from fitkit.callbacks.recorder import Recorder
 from fitkit.data.batching import Batching
 from fitkit.data.reading import Reader
 from fitkit.data.stream import Data, Stream, as_data
+from fitkit.engine.agreeing import SAME_SCRIPT
 from fitkit.engine.assessment import assess
 from fitkit.engine.evaluation import Evaluator
+from fitkit.engine.identity import callback_facts
 from fitkit.engine.learner import Learner, OptimizerState
 from fitkit.engine.loop import Fit, Plan
 from fitkit.engine.recipe import Recipe
@@ -29,10 +31,12 @@ from fitkit.events import Run
 from fitkit.history import History
 from fitkit.interrupt import Interrupter
 from fitkit.model import CompiledModel
+from fitkit.parallel.choosing import choose_devices
 from fitkit.results import Evaluation, FitResult, TrainerState
 from fitkit.schedules import Schedule
 from fitkit.scoring import TRAIN, VALID
 from fitkit.session import Session
+from fitkit.storage.directory import versions
 
 # Settings that a run records only when they differ from these defaults.
 _IF_SET = {"accumulate": 1, "validate_every": 1, "grad_norm": False} | dict.fromkeys(
@@ -55,6 +59,8 @@ class Runner:
         progress: bool | str | Callback = True,
         directory: str | os.PathLike[str] | None = None,
         if_exists: str = "error",
+        devices: Any = None,
+        shard: str = "data",
         steps_per_call: int | None = None,
         validate_every: int = 1,
         validate_every_steps: int | None = None,
@@ -67,7 +73,8 @@ class Runner:
                 f"Trainer needs a compiled model, but got a {type(model).__name__}. "
                 "Use fk.Trainer(fk.compile(module, loss=...), train)."
             )
-        self._model = model
+        self._model, self._devices = model, choose_devices(devices, shard, model.module)
+        self._team = self._devices.team
         self._train = as_data("train", train)
         self._valid = None if valid is None else as_data("valid", valid)
         if isinstance(self._valid, Stream) and self._valid._is_one_shot:
@@ -100,7 +107,7 @@ class Runner:
         self.interrupter = Interrupter() if interrupter is None else interrupter
         if directory is None and if_exists != "error":
             raise ValueError(f"if_exists={if_exists!r} needs a directory, and none was given. Pass directory=.")
-        self._session = None if directory is None else Session(directory, if_exists, self._state.history)
+        self._session = None if directory is None else Session(directory, if_exists, self._state.history, self._team)
 
     @property
     def model(self) -> CompiledModel:
@@ -113,6 +120,11 @@ class Runner:
     @property
     def valid_data(self) -> Data | None:
         return self._valid
+
+    @property
+    def devices(self) -> list[Any]:
+        """Those of all processes."""
+        return self._devices.all
 
     @property
     def directory(self) -> Path | None:
@@ -154,7 +166,7 @@ class Runner:
         self._batch_size = size
 
     def _recipe(self) -> Recipe:
-        return functools.reduce(Recipe.with_metrics, self._metrics, self._model._recipe)
+        return functools.reduce(Recipe.with_metrics, self._metrics, self._model._recipe.on(self._devices))
 
     def _split_of(self, recipe: Recipe, data: Any, epoch: int) -> Split:
         cutting = Cutting(self._batch_size, self._drop_last, self._seed if self._shuffle else None, recipe.accumulate)
@@ -190,34 +202,46 @@ class Runner:
         """Call it with the `_busy` lock held, which it releases."""
         try:
             with self._interrupter._running() as control:
-                about = (
-                    self._model._recipe.description,
-                    self._label,
-                    self.directory,
-                    self._state.epoch,
-                    self._state.step,
-                )
-                yield Run(self._model.module, *about, _control=control, _shared=self._interrupter)
+                about = (self._model._recipe.description, self._label, self.directory)
+                place = (self._state.epoch, self._state.step)
+                with self._team.together(control):
+                    yield Run(self._model.module, *about, *place, _control=control, _shared=self._interrupter)
         finally:
             self._busy.release()
 
     def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
-        recipe = self._informed_recipe()
-        evaluators = [self._evaluator(recipe, name, data) for name, data in sets.items()]
-        if not self._busy.acquire(blocking=False):  # From a callback: it fires no hook, and no stop is meant for it.
-            return assess(evaluators, Run(recipe.module, recipe.description), [])
+        with self._team.together():
+            recipe = self._informed_recipe()
+            evaluators = [self._evaluator(recipe, name, data) for name, data in sets.items()]
+            if not self._busy.acquire(blocking=False):  # From a callback: it fires no hook, and no stop is for it.
+                return assess(evaluators, Run(recipe.module, recipe.description), [])
+            return self._assess(recipe, evaluators, last_fit)
+
+    def _assess(self, recipe: Recipe, evaluators: list[Evaluator], last_fit: FitResult | None) -> Evaluation:
         logging: Any = self._session.evaluating(self._settings(recipe)) if self._session else nullcontext([])
         with self._running() as run, logging as logs:
-            return assess(evaluators, run, with_displays(self._displays, [*self._callbacks, *logs]), last_fit)
+            listeners = with_displays(self._displays, [*self._callbacks, *logs], self._team.is_leader)
+            return assess(evaluators, run, listeners, last_fit)
+
+    def _require_same_settings(self, epochs: int, schedule: Schedule, callbacks: list[Callback]) -> None:
+        facts = self._settings(self._recipe()) | {"epochs": epochs, **schedule.describe(), **versions()}
+        facts |= {"step": self._state.step, "steps_per_call": self._steps_per_call, "shard": self._devices.shard}
+        facts |= {"devices": self._devices.mesh and (self._devices.mesh.shape_tuple, self._devices.mesh.device_ids)}
+        facts |= {"if_exists": self._session.directory.if_exists if self._session else "no directory"}
+        facts |= callback_facts([callback for callback in callbacks if not callback._reports])
+        facts |= {"checkpoints": [vars(callback) for callback in callbacks if isinstance(callback, Checkpoint)]}
+        self._team.require_same("their settings", facts, SAME_SCRIPT, ValueError)
 
     def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback], **changes: Any) -> FitResult:
         own = [*self._callbacks, *checked_callbacks(callbacks)]
-        listeners = [Recorder(self._state), *with_displays(self._displays, own)]
+        listeners = [Recorder(self._state), *with_displays(self._displays, own, self._team.is_leader)]
         if self._session is None and any(isinstance(listener, Checkpoint) for listener in listeners):
             raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
         with self._running() as run:
+            if not self._team.is_alone:
+                self._require_same_settings(int(epochs), schedule, own)
             self._last_fit, learner = None, Learner(self._training_split(**changes), self._optimizer_state, self._seed)
             recipe = learner.split.recipe
             run.model, run._continues = recipe.description, "body" in changes

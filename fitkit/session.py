@@ -1,8 +1,9 @@
 """A trainer's life in its directory: matching fit calls with the recorded ones, and giving each its log and keeper."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fitkit.engine.keeping import FitKeeper, history_from, put_back
 from fitkit.engine.loop import Fit
 from fitkit.errors import CheckpointError, warn
 from fitkit.history import History
+from fitkit.parallel.team import Team
 from fitkit.results import FitResult
 from fitkit.scoring import VALID
 from fitkit.storage.checkpoints import Loaded
@@ -34,8 +36,12 @@ class _Claim(Callback):
 
 
 class Session:
-    def __init__(self, directory: Any, if_exists: str, history: History) -> None:
-        self.directory = RunDirectory(directory, if_exists)
+    """Of several processes only the first touches the directory. It sends the others what it reads there."""
+
+    def __init__(self, directory: Any, if_exists: str, history: History, team: Team) -> None:
+        self.directory, self._team = RunDirectory(directory, if_exists), team
+        if team.is_leader:
+            self.directory.check()
         self._store, self._history = self.directory.checkpoints, history
         self._fits: list[dict[str, Any]] = []
         self._newest: Loaded | None = None
@@ -43,7 +49,7 @@ class Session:
 
     def _is_behind(self) -> bool:
         """Whether the directory holds work that this trainer has yet to reach."""
-        if self.directory.is_claimed or self.directory.if_exists != "resume":
+        if not self._team.is_leader or self.directory.is_claimed or self.directory.if_exists != "resume":
             return False
         if not self._store.paths() and self.directory.has_finished_a_fit():
             raise CheckpointError(
@@ -53,11 +59,22 @@ class Session:
             )
         return bool(self._store.paths())
 
+    def _locked(self) -> AbstractContextManager[None]:
+        return self.directory.locked() if self._team.is_leader else nullcontext()
+
+    def _for_all(self, loaded: Loaded | None) -> Loaded | None:
+        """The first process's checkpoint, and the fits that it has matched."""
+        if self._team.is_alone:
+            return loaded
+        own = loaded and (loaded.path.name, json.dumps(loaded.encoded), loaded.arrays)
+        sent, self._fits = self._team.from_leader("a checkpoint to resume from", (own, self._fits))
+        return loaded or (sent and Loaded(self._store.path / sent[0], json.loads(sent[1]), sent[2]))
+
     @contextmanager
     def evaluating(self, settings: dict[str, Any]) -> Iterator[list[Callback]]:
         """Yield the log; or nothing, if a restarted script is repeating what the log already has."""
-        with self.directory.locked():
-            if self._is_behind():
+        with self._locked():
+            if self._is_behind() or not self._team.is_leader:
                 yield []
             else:
                 self.directory.claim(settings, afresh=True)
@@ -65,10 +82,10 @@ class Session:
 
     def fit(self, fit: Fit, settings: dict[str, Any]) -> FitResult:
         policy, monitor = _policy(fit)
-        with self.directory.locked():
+        with self._locked():
             self._store.wait()
             own = identity(fit, settings, fit.hooks.callbacks)
-            loaded = self._matching(own) if self._is_behind() else None
+            loaded = self._for_all(self._matching(own) if self._is_behind() else None)
             keeper = functools.partial(
                 FitKeeper, fit, self._store, policy, monitor.key, monitor.merit, [*self._fits, own]
             )
@@ -78,7 +95,7 @@ class Session:
                 put_back(fit, loaded)
             self._store.last_saved = loaded.path if loaded else None
             claim = _Claim(lambda: self._claim(settings, loaded))
-            fit.hooks.callbacks += [claim, RunLog(self.directory.path, self._history)]
+            fit.hooks.callbacks += [claim, *[RunLog(self.directory.path, self._history)] * self._team.is_leader]
             fit.keeper = keeper(loaded, read_only=False)
             try:
                 return fit.execute()
@@ -87,6 +104,9 @@ class Session:
                     self._fits = [*self._fits, {**own, "outcome": _outcome(fit, self._store.last_saved)}]
 
     def _claim(self, settings: dict[str, Any], loaded: Loaded | None) -> None:
+        self._team.gather("the directory")  # The other processes' callbacks have accepted the fit too.
+        if not self._team.is_leader:
+            return
         if loaded:
             self._store.go_back_to(loaded.path)
         self.directory.claim(settings, afresh=loaded is None)
@@ -125,8 +145,9 @@ class Session:
         self._fits = newest.state["fits"][: len(self._fits) + 1]
         outcome, name, own = self._fits[-1]["outcome"], f"Fit number {len(self._fits)}", None
         with suppress(CheckpointError):
-            own = outcome["checkpoint"] and self._store.load_first([self._store.path / outcome["checkpoint"]])
-        if own:
+            if outcome["checkpoint"] and self._team.is_leader:
+                own = self._store.load_first([self._store.path / outcome["checkpoint"]])
+        if own := self._for_all(own):
             put_back(fit, own)
         elif not outcome["error"]:
             warn(

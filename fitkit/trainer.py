@@ -37,6 +37,9 @@ class Trainer(Runner):
     how many steps the device runs between reports; it changes no bit of the result. `progress` is True,
     False, "dashboard" or a callback that takes over the display. `label` names the run in displays and logs.
 
+    `devices` is a count, a list or a `Mesh`, by default all of them; `batch_size` counts the rows of all together.
+    `shard` is "data", for a whole copy of the model on each, or "fsdp", to split weights and optimizer state.
+
     Validation runs every `validate_every` epochs and after the last, and also every `validate_every_steps` steps.
     `track_grad_norm` adds the gradients' norm, before clipping, to the history.
 
@@ -146,7 +149,7 @@ class Trainer(Runner):
             start, number_within("end_lr", end_lr, 2 * start, 1e30), whole_number("steps", steps, least=10)
         )
         data = second_reader(self._train) if isinstance(self._train, Stream) else self._train
-        with self._interrupter._running() as control:
+        with self._interrupter._running() as control, self._team.together(control):
             return sweep(self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.module, _control=control))
 
     def get_preds(self, data: Any = None, *, with_x: bool = False, tta: int = 0) -> Predictions:
@@ -156,7 +159,9 @@ class Trainer(Runner):
             if data is None
             else ("", as_inputs("data", data, self._model._recipe.narrowed))
         )
-        return inference.get_preds(self._informed_recipe(), name, data, self._batch_size, flag("with_x", with_x), tta)
+        with self._team.together():
+            recipe = self._informed_recipe()
+            return inference.get_preds(recipe, name, data, self._batch_size, flag("with_x", with_x), tta)
 
     def evaluate(self, data: Any = None) -> Scores:
         """Return the loss and the metrics of `data`, by default the validation set."""
@@ -172,7 +177,8 @@ class Trainer(Runner):
     ) -> Importance:
         """As the compiled model's; by default on the validation set."""
         data = self._default_data() if data is None else as_data("data", data)
-        return permutation_importance(self._informed_recipe(), data, self._batch_size, metric, repeats, seed, axis)
+        with self._team.together():
+            return permutation_importance(self._informed_recipe(), data, self._batch_size, metric, repeats, seed, axis)
 
     def stop(self, reason: str = "stop requested") -> None:
         """End the fit or evaluation that is under way, which returns with this reason. Thread-safe."""

@@ -16,6 +16,7 @@ class Callback:
     """
 
     every_steps: int | None = None
+    _reports = False  # Of several processes, it then runs in the first one only.
     _resume_settings: tuple[str, ...] = ()  # The attributes that must be the same to resume.
 
     def on_fit_begin(self, run: Run) -> None:

@@ -76,6 +76,8 @@ class Dashboard(Callback):
     Without a terminal it gives the plain display.
     """
 
+    _reports = True
+
     def __init__(self, *, persistent: bool = False) -> None:
         for module in ("textual", "textual_plot"):
             require(module, "dashboard")

@@ -20,6 +20,8 @@ def displays(progress: Any) -> list[Callback]:
     return [plain_display()] if progress else []
 
 
-def with_displays(chosen: Sequence[Callback], callbacks: Sequence[Callback]) -> list[Callback]:
-    """A dashboard among the callbacks takes the place of the display."""
+def with_displays(chosen: Sequence[Callback], callbacks: Sequence[Callback], is_leader: bool) -> list[Callback]:
+    """A dashboard among the callbacks takes the place of the display. Only the first process shows or logs."""
+    if not is_leader:
+        return [callback for callback in callbacks if not callback._reports]
     return [*callbacks] if any(isinstance(callback, Dashboard) for callback in callbacks) else [*chosen, *callbacks]

@@ -3,9 +3,6 @@
 import math
 from typing import Any
 
-import jax
-from flax import nnx
-
 from fitkit.arguments import flag, known_name, number_within, whole_number
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.monitor import Monitor
@@ -55,7 +52,7 @@ class EarlyStopping(Callback):
         if merit > self._best_merit:
             self._best_merit, self._best_epoch = merit, run.epoch
             if self.restore_best:
-                self._best_weights = jax.tree.leaves(_learned_state(run))
+                self._best_weights = run._engine.weights()
         run.best_epoch = self._best_epoch
         if self._waited >= self.patience:
             run.stop(
@@ -77,9 +74,5 @@ class EarlyStopping(Callback):
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         weights, self._best_weights = self._best_weights, None
         if weights is not None and result.error is None:
-            nnx.update(run.module, jax.tree.unflatten(jax.tree.structure(_learned_state(run)), weights))
+            run._engine.set_weights(weights)
             run._engine.after_restoring()
-
-
-def _learned_state(run: Run) -> Any:
-    return nnx.state(run.module, nnx.Not(nnx.RngState))

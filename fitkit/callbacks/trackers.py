@@ -30,6 +30,8 @@ class _Tracker(Callback):
     Every point is placed at the number of steps done.
     """
 
+    _reports = True
+
     def __init__(self, log_every: int) -> None:
         self.log_every = whole_number("log_every", log_every)
 

@@ -19,7 +19,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 # For rewritten programs only. The first leaves convolutions to Eigen, where kernel gradients are up to four
 # times faster than in YNNPACK. The second shrinks the scratch memory, which each call has to fault in anew.
-COMPILER_OPTIONS = {
+COMPILER_OPTIONS: dict[str, str | bool] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }

@@ -31,6 +31,8 @@ class Stream:
     `steps_per_epoch` it is that many batches, and the next epoch goes on from there, unless the function takes the
     epoch. Text labels need `classes`, in the outputs' order, since the first batch may not show them all.
 
+    With several processes, each must get the same batches; or, with `per_process`, its own share of the data.
+
     >>> Stream([([[1.0], [2.0]], [0, 1])] * 3)
     Stream(list, 3 batches an epoch)
     """
@@ -42,9 +44,10 @@ class Stream:
         steps_per_epoch: int | None = None,
         classes: Sequence[str] | None = None,
         allow_nan: bool = False,
+        per_process: bool = False,
     ) -> None:
         self._batches, self._given_classes = batches, given_classes(classes)
-        self._allow_nan = flag("allow_nan", allow_nan)
+        self._allow_nan, self._per_process = flag("allow_nan", allow_nan), flag("per_process", per_process)
         self._limit = None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch)
         self._is_function = callable(batches) and not isinstance(batches, Iterable)
         self._takes_epoch = self._is_function and _wants_the_epoch(batches)

@@ -12,6 +12,7 @@ from flax import nnx
 
 from fitkit.engine import modes
 from fitkit.engine.selecting import Path, frozen_owners, matching
+from fitkit.shards import put, sharding_of
 
 
 class Weights(NamedTuple):
@@ -31,10 +32,6 @@ def _is_trainable(path: Any, value: Any) -> bool:
     return is_param and all(jnp.issubdtype(spec_of(leaf).dtype, jnp.inexact) for leaf in jax.tree.leaves(value))
 
 
-def is_finite(array: Any) -> bool:
-    return not jnp.issubdtype(spec_of(array).dtype, jnp.inexact) or bool(np.isfinite(np.asarray(array)).all())
-
-
 def _as_array(leaf: Any) -> jax.Array:
     if isinstance(leaf, jax.Array) and not leaf.weak_type:
         return leaf
@@ -50,17 +47,22 @@ class Blueprint:
     specs: tuple[list[jax.ShapeDtypeStruct], ...]
     frozen: frozenset[Path] = frozenset()  # The layers whose statistics stay as they are.
 
-    def _paths(self, group: int) -> list[Path]:
+    def _owners(self, group: int) -> list[tuple[Path, Any]]:
         flat = nnx.to_flat_state(jax.tree.unflatten(self.trees[group], self.specs[group]))
-        return [path for path, variable in flat for _ in jax.tree.leaves(variable)]
+        return [(path, variable) for path, variable in flat for _ in jax.tree.leaves(variable)]
+
+    @functools.cached_property
+    def owners(self) -> list[tuple[Path, Any]]:
+        """The path and the Variable of each of the weights."""
+        return self._owners(0) + self._owners(3)
 
     @functools.cached_property
     def param_paths(self) -> list[Path]:
-        return self._paths(0)
+        return [path for path, _ in self._owners(0)]
 
     @functools.cached_property
     def variable_paths(self) -> list[Path]:
-        return self._paths(3)
+        return [path for path, _ in self._owners(3)]
 
     @property
     def weights(self) -> Weights:
@@ -132,6 +134,13 @@ def write_back(module: Any, blueprint: Blueprint, weights: Weights) -> None:
     nnx.update(module, params, jax.tree.unflatten(blueprint.trees[3], weights.variables))
 
 
-def copied(arrays: Any) -> Any:
-    """Copy on the device. Unlike `jnp.copy`, this compiles nothing."""
-    return jax.device_put(arrays, may_alias=False)
+def learned_arrays(module: Any) -> list[Any]:
+    """All but the random streams."""
+    return jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))
+
+
+def set_learned_arrays(module: Any, arrays: list[Any]) -> None:
+    """Each goes where the one that it replaces is."""
+    now, layout = jax.tree.flatten(nnx.state(module, nnx.Not(nnx.RngState)))
+    pairs = zip(arrays, map(sharding_of, now), strict=True)
+    nnx.update(module, jax.tree.unflatten(layout, [array if own is None else put(array, own) for array, own in pairs]))

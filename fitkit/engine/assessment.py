@@ -5,6 +5,7 @@ from typing import Any
 
 from fitkit.callbacks.base import Callback
 from fitkit.data.stream import Data, as_data
+from fitkit.engine.agreeing import agreed_stop
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.hooks import Hooks
 from fitkit.errors import DataError
@@ -29,13 +30,18 @@ def assess(
     """A stop leaves out the set that it cuts short, and those after it. The scores join `last_fit`'s summary."""
     run.splits = {part.split.name: part.split.info(part.probe) for part in evaluators}
     hooks, control, scores = Hooks(callbacks, run), run._control, {}
+    team = evaluators[0].split.recipe.devices.team
+
+    def should_stop() -> bool:
+        return agreed_stop(team, run)[0]
+
     try:
         hooks.begin("on_evaluate_begin")
         for evaluator in evaluators:
-            if control.should_stop:
+            if should_stop():
                 break
             hooks.fire("on_split_begin", evaluator.split.name)
-            evaluated = evaluator.run(lambda steps: hooks.fire("on_steps", steps), lambda: control.should_stop)
+            evaluated = evaluator.run(lambda steps: hooks.fire("on_steps", steps), should_stop)
             if evaluated is None:
                 break
             scores[evaluator.split.name] = evaluated.scores

@@ -9,7 +9,8 @@ import flax
 import jax
 from flax import nnx
 
-from fitkit.engine.modes import layers
+from fitkit.engine.modes import kind_of, layers
+from fitkit.engine.selecting import dotted
 from fitkit.errors import DataError, ShapeError
 from fitkit.tasks import Shape
 
@@ -33,11 +34,7 @@ def explain(error: Exception, module: Any, what: str, x: Any, rows: int) -> Shap
     expected, fix = _expectation(layer, received, data_shape or received or ())
     if not expected and not _ABOUT_SHAPES.search(str(error)):
         return None
-    name = (
-        f"layer {'.'.join(map(str, path))} ({type(layer).__name__})"
-        if path
-        else type(vars(layer).get("linen", layer)).__name__
-    )
+    name = f"layer {dotted(path)} ({type(layer).__name__})" if path else kind_of(layer).__name__
     got = f"got a batch of shape {received}" if received else "failed"
     detail = f" but expects {expected}." if expected else f": {str(error).rstrip('.')}."
     return ShapeError(

@@ -1,7 +1,6 @@
 """A pass over a split in evaluation mode."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +9,19 @@ import numpy as np
 
 from fitkit.data.stream import Data
 from fitkit.engine.adapter import Weights, take_apart
-from fitkit.engine.fusing import Call, FusedStep, Pipeline
+from fitkit.engine.agreeing import require_same_weights
+from fitkit.engine.fusing import Call
 from fitkit.engine.heads import Head
-from fitkit.engine.placement import device_memory_in_use
+from fitkit.engine.reading_pass import ReadingPass
 from fitkit.engine.recipe import Recipe, Rows
 from fitkit.engine.sources import Cutting, source_of
-from fitkit.engine.split import COUNTER, Split
+from fitkit.engine.split import Split
 from fitkit.engine.tally import Tally, pack, step_losses, unpack
 from fitkit.errors import ShapeError
 from fitkit.events import Steps
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.results import Scores
 from fitkit.usage import Meter
-
-_NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,16 +65,22 @@ class Evaluator:
         keep: Sequence[str] = (),
     ) -> None:
         self.split = Split(source_of(recipe, name, data, Cutting(batch_size)))
-        self.probe = self.split.probe(take_apart(recipe.module)[0], train=False)
+        self.probe = self.split.probe(train=False)
         needs_rows = any(isinstance(metric, WholeSetMetric) for metric in recipe.metrics)
         self._steps_per_call, self._keep = steps_per_call, (*keep, *["outputs"] * needs_rows)
-        self._step: FusedStep | None = None
+        self._pass: ReadingPass | None = None
 
-    def compile(self) -> FusedStep:
+    def compile(self) -> ReadingPass:
         """Start compiling, or find the programs that were compiled before."""
-        if self._step is not None:
-            return self._step
-        forward, keep = self.probe.forward, self._keep
+        if self._pass is not None:
+            return self._pass
+        forward, keep, source = self.probe.forward, self._keep, self.split.source
+
+        def rows_to_keep(batch: Rows) -> Rows | None:
+            """They come back from the devices, since no one process may have read them all."""
+            return (
+                Rows(batch.x if "x" in keep else None, batch.y, batch.weights) if keep and not source.is_whole else None
+            )
 
         def row_losses(head: Head, outputs: Any, y: Any) -> Any:
             losses, masses, _ = forward.losses(head, outputs, y)
@@ -85,18 +89,17 @@ class Evaluator:
                 losses = jax.vmap(lambda *row: forward.losses(head, *row).losses)(*alone)
             return losses, masses
 
-        def step(number: Any, weights: Weights, batch: Rows, _: Any) -> Any:
+        def compute(weights: Weights, batch: Rows, number: Any) -> Any:
             outputs, _ = forward.outputs(weights, batch.x, np.uint32(0), number)
-            heads = [head for head in forward.recipe.heads if head.loss and "losses" in keep]
-            kept = outputs if "outputs" in keep else None, [row_losses(head, outputs, batch.y) for head in heads]
-            return number + 1, (pack(forward.score(outputs, batch).sums), kept)
+            losses = [
+                row_losses(head, outputs, batch.y) for head in forward.recipe.heads if head.loss and "losses" in keep
+            ]
+            kept = outputs if "outputs" in keep else None, losses, rows_to_keep(batch)
+            return pack(forward.score(outputs, batch).sums), kept
 
-        recorded = (self.probe.sums, self.probe.outputs if "outputs" in keep else None)
-        record_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(recorded))
-        specs = (COUNTER, forward.blueprint.weights, _NO_SETTINGS)
-        key = ("evaluate", "outputs" in keep, "losses" in keep)
-        self._step = FusedStep(step, key, self.split, self.probe, specs, record_bytes)
-        return self._step
+        recorded = (self.probe.sums, self.probe.outputs if "outputs" in keep else None, rows_to_keep(source.one_batch))
+        self._pass = ReadingPass(self.split, self.probe, compute, ("evaluate", keep, source.is_whole), recorded)
+        return self._pass
 
     def run(
         self,
@@ -111,9 +114,10 @@ class Evaluator:
         split, source = self.split, self.split.source
         blueprint, weights = take_apart(split.recipe.module)
         if blueprint != self.probe.forward.blueprint:
-            self.probe, self._step = split.probe(blueprint, train=False), None
-        step, meter = self.compile(), Meter(device_memory_in_use)
-        tally, done, kept, batches = Tally(split.recipe.metrics, split.name), 0, [], []
+            self.probe, self._pass = split.probe(train=False), None
+        require_same_weights(split.recipe.devices.team, split.recipe.module)
+        meter = Meter(split.recipe.devices.memory_in_use)
+        tally, done, kept = Tally(split.recipe.metrics, split.name), 0, []
 
         def deliver(call: Call, records: Any) -> None:
             nonlocal tally, done
@@ -125,29 +129,14 @@ class Evaluator:
             if done > reported:
                 on_steps(steps)
 
-        pipeline = Pipeline(split.name, deliver, self._steps_per_call)
-        number, sent = np.uint32(0), 0
-        with closing(source), closing(split.open(self.probe)) as feed:
-            while (layout := feed.upcoming()) or not feed.is_over:
-                if should_stop():
-                    return None
-                if layout is None or not step.is_ready(layout):
-                    continue
-                most = min(pipeline.steps_per_call, reported - sent) if sent < reported else pipeline.steps_per_call
-                block = feed.take(most, step.capacity(layout))
-                if self._keep and not source.is_whole:
-                    read = map(block.batch, range(len(block)))
-                    batches += [rows if "x" in self._keep else rows._replace(x=None) for rows in read]
-                meter.start()
-                pipeline.start_clock()
-                number, call = step.dispatch(number, weights, block, np.zeros((len(block), 1), np.float32))
-                pipeline.add(call)
-                sent += len(call)
-                pipeline.drain(leave=1)
-        pipeline.drain()
+        if not self.compile().run(
+            weights, deliver, should_stop, self._steps_per_call, cut_at=reported, on_call=meter.start
+        ):
+            return None
         if not self._keep:
             return Evaluated(tally.scores({}))
-        (outputs, losses), rows = joined(kept), source.rows if source.is_whole else joined(batches)
+        outputs, losses, read = joined(kept)
+        rows = source.rows if source.is_whole else read
         return Evaluated(tally.scores(self._whole_sets(outputs, rows)), outputs, losses, rows)
 
     def _whole_sets(self, outputs: Any, rows: Rows) -> dict[str, WholeSet]:

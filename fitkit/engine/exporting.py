@@ -11,6 +11,7 @@ from fitkit.engine.forward import Forward, count_of
 from fitkit.engine.placement import specs_for
 from fitkit.engine.recipe import Recipe, Rows
 from fitkit.extras import optional
+from fitkit.shards import put
 from fitkit.storage.files import write_ours
 
 _MARK = "fitkit_export_v"
@@ -20,6 +21,7 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 def export(recipe: Recipe, path: Path, x: Any) -> None:
     optional("flatbuffers", "export")
     blueprint, weights = take_apart(recipe.module)
+    weights = jax.tree.map(lambda array: put(array, None), weights)
     forward, example = Forward(recipe, blueprint, "", count_of(x)), specs_for(Rows(x), 2).x
 
     def whole_batch(batch: Any) -> Any:

@@ -31,6 +31,13 @@ class Layout(NamedTuple):
         rows = leaves[0].shape[0] if isinstance(batch, Rows) else sum(cls.of(part).rows for part in batch)
         return cls(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), rows, is_rare)
 
+    def with_rows(self, rows: int) -> "Layout":
+        return self._replace(leaves=tuple(((rows, *shape[1:]), dtype) for shape, dtype in self.leaves), rows=rows)
+
+    def times(self, count: int) -> "Layout":
+        leaves = tuple(((shape[0] * count, *shape[1:]), dtype) for shape, dtype in self.leaves)
+        return self._replace(leaves=leaves, rows=self.rows * count)
+
     def specs(self, *stacked: int) -> Any:
         specs = [jax.ShapeDtypeStruct((*stacked, *shape), device_dtype(np.empty(0, t))) for shape, t in self.leaves]
         return self.tree.unflatten(specs)
@@ -49,7 +56,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Consecutive steps. Step i's batch is `data()[places[i]]`, or on the host `batch(i)`."""
+    """Consecutive steps. Step i's batch is `data()[places[i]]`, or `batch(i)`. From the host, they are shares."""
 
     layout: Layout
     places: np.ndarray
@@ -90,7 +97,7 @@ class IndexFeed:
             layout,
             indices,
             self._resident.placed,
-            lambda step: gather(self._rows, indices[step]),
+            lambda step: gather(self._rows, self._resident.devices.share_of(indices[step])),
             lambda step: Origin.of(indices[step]),
         )
 
@@ -105,12 +112,13 @@ def layouts_of(rows: Rows, batching: Batching) -> list[Layout]:
 
 
 class Arrival(NamedTuple):
-    """A batch that nothing else holds."""
+    """This process's share of a batch, which nothing else holds. `layout` and `checksum` are the whole batch's."""
 
     batch: Any
     layout: Layout
     origin: Callable[[], Origin]
     place: Any = None
+    checksum: int | None = None
 
 
 class HostFeed:
@@ -135,21 +143,31 @@ class HostFeed:
         return ready[0].layout if ready else None
 
     def take(self, most: int, capacity: int) -> Block:
-        ready = self._prefetcher.ready(min(most, capacity)) or []
-        layout = ready[0].layout
-        arrivals = list(itertools.takewhile(lambda arrival: arrival.layout == layout, ready))
+        ready = self._ready(min(most, capacity))
+        arrivals = list(itertools.takewhile(lambda arrival: arrival.layout == ready[0].layout, ready))
+        shares, tree = jax.tree.flatten(arrivals[0].batch)
         columns: list[Any] = list(zip(*(jax.tree.leaves(arrival.batch) for arrival in arrivals), strict=True))
-        stacks = [aligned_empty(spec.shape, spec.dtype) for spec in jax.tree.leaves(layout.specs(capacity))]
         if self._check:
             joined = [np.concatenate(column) for column in columns]
-            arrivals = self._checked(arrivals, layout.tree.unflatten(joined))
-            columns = [array.reshape(-1, *shape) for array, (shape, _) in zip(joined, layout.leaves, strict=True)]
+            arrivals = self._checked(arrivals, jax.tree.unflatten(tree, joined))
+            columns = [array.reshape(-1, *share.shape) for array, share in zip(joined, shares, strict=True)]
+        stacks = [aligned_empty((capacity, *share.shape), device_dtype(share)) for share in shares]
         for stack, column in zip(stacks, columns, strict=True):
             stack[: len(arrivals)] = column[: len(arrivals)]
-        self._prefetcher.drop(len(arrivals))
+        arrivals = self._agreed(arrivals)
+        self._drop(len(arrivals))
         self._on_used(arrivals[-1].place)
         about = (_batch_of(arrivals), lambda step: arrivals[step].origin(), lambda step: arrivals[step].place)
-        return Block(layout, np.arange(len(arrivals)), lambda: layout.tree.unflatten(stacks), *about)
+        return Block(arrivals[0].layout, np.arange(len(arrivals)), lambda: jax.tree.unflatten(tree, stacks), *about)
+
+    def _ready(self, most: int) -> list[Arrival]:
+        return self._prefetcher.ready(most) or []
+
+    def _agreed(self, arrivals: list[Arrival]) -> list[Arrival]:
+        return arrivals
+
+    def _drop(self, count: int) -> None:
+        self._prefetcher.drop(count)
 
     def _checked(self, arrivals: list[Arrival], joined: Any) -> list[Arrival]:
         """Checking all at once is fast. If that fails, those before the bad batch still get their turn."""

@@ -13,10 +13,11 @@ from jax import lax
 
 from fitkit.engine.feeds import Block, Layout
 from fitkit.engine.placement import bytes_of
-from fitkit.engine.programs import Eager, Program, compile_program, is_eager, trace
+from fitkit.engine.programs import WHOLE, Eager, Program, compile_program, is_eager, trace
 from fitkit.engine.recipe import Rows, describe
 from fitkit.engine.split import COUNTER, Probe, Split
-from fitkit.errors import SyncError, warn
+from fitkit.errors import SyncError, TrainingError, warn
+from fitkit.parallel.devices import without_spare_rows
 
 # (carry, constants, batch, this step's settings) -> (carry, this step's record)
 Step = Callable[[Any, Any, Rows, Any], tuple[Any, Any]]
@@ -26,6 +27,7 @@ _MOST_BYTES_PER_CALL = 1 << 21
 _BYTES_PER_CHUNK = 1 << 24
 _MANY_SHAPES = 8
 _SECONDS_PER_CALL = 0.15
+_MOST_QUEUED = 4  # On jax 0.10, dozens of queued programs with collectives deadlock.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +50,9 @@ class Call:
         return jax.tree.map(lambda *parts: np.concatenate([np.asarray(p) for p in parts])[: len(self)], *self.records)
 
 
-def _sync_error(split: str, error: Exception) -> SyncError:
-    return SyncError(f"The device failed on {split!r}: {type(error).__name__}: {error}", split)
+def _device_error(split: Split, error: Exception) -> TrainingError:
+    blamed = split.recipe.devices.team.blame(error)
+    return blamed or SyncError(f"The device failed on {split.name!r}: {type(error).__name__}: {error}", split.name)
 
 
 def _looped(step: Step) -> Callable[..., Any]:
@@ -93,12 +96,13 @@ class FusedStep:
         self, step: Step, key: Hashable, split: Split, probe: Probe, specs: tuple[Any, Any, Any], record_bytes: int
     ) -> None:
         self._step, self._key, self._split, self._specs = step, (key, probe.key), split, specs
-        self._record_bytes = record_bytes
+        self._record_bytes, self._devices = record_bytes, split.recipe.devices
         # Inside a loop, XLA's CPU back end runs a convolution 5 to 100 times slower unless it is rewritten. The
         # loop is worth having even so: each call must fault in its scratch memory, which costs up to a third.
-        self._needs_rewrites = probe.has_convolution and jax.default_backend() == "cpu"
+        self._needs_rewrites = probe.has_convolution and self._devices.is_cpu
         self._can_loop = not self._needs_rewrites or (split.recipe.rewrite_ops and probe.is_rewritable)
         self._programs: dict[Layout, tuple[Program, bool]] = {}
+        self._ready: set[Layout] = set()
         for layout in split.source.layouts:
             self._program(layout)
 
@@ -121,52 +125,65 @@ class FusedStep:
         return self._programs[layout]
 
     def _compile(self, layout: Layout, is_loop: bool) -> Program:
-        (carry, constants, setting), recipe = self._specs, self._split.recipe
-        function, arguments = _single(self._step), (carry, constants, layout.specs(), setting)
+        (carry, constants, setting), recipe, devices = self._specs, self._split.recipe, self._devices
+
+        def step(carry: Any, constants: Any, batch: Any, setting: Any) -> Any:
+            return self._step(carry, constants, without_spare_rows(batch, layout.specs()), setting)
+
         if is_eager():
-            return Eager(function)
-        if is_loop:
-            resident, steps = self._split.source.resident, self.capacity(layout)
-            data, places = (resident.specs, (steps, layout.rows)) if resident else (layout.specs(steps), (steps,))
-            lines = (
-                jax.ShapeDtypeStruct(places, np.uint32),
-                jax.ShapeDtypeStruct((steps, *setting.shape), setting.dtype),
-            )
-            function, arguments = _looped(self._step), (carry, constants, data, *lines, COUNTER)  # type: ignore[assignment]
+            return Eager(_single(step))
+        inputs = self._loop_inputs(layout) if is_loop else (jax.tree.map(devices.sent, layout.specs()), setting)
+        function, arguments = (_looped if is_loop else _single)(step), (carry, constants, *inputs)
         leaves, tree = jax.tree.flatten(arguments)
-        only_rewritten = is_loop and self._needs_rewrites
         return recipe.programs.get(
-            (self._key, tree, tuple(leaves)),
+            (self._key, devices, layout, tree, tuple(leaves)),
             lambda: compile_program(
-                trace(function, arguments, donate_first=True), recipe.rewrite_ops, only_rewritten=only_rewritten
+                trace(function, arguments, devices, (carry, WHOLE), donate_first=True),
+                recipe.rewrite_ops,
+                only_rewritten=is_loop and self._needs_rewrites,
             ),
         )
 
+    def _loop_inputs(self, layout: Layout) -> tuple[Any, ...]:
+        resident, steps, setting = self._split.source.resident, self.capacity(layout), self._specs[2]
+        data = resident.specs if resident else jax.tree.map(lambda s: self._devices.sent(s, 1), layout.specs(steps))
+        places = jax.ShapeDtypeStruct((steps, layout.rows) if resident else (steps,), np.uint32)
+        return data, places, jax.ShapeDtypeStruct((steps, *setting.shape), setting.dtype), COUNTER
+
     def is_ready(self, layout: Layout) -> bool:
+        """In every process."""
+        if layout not in self._ready and not self._devices.team.any("compiling", not self._is_compiled(layout)):
+            self._ready.add(layout)
+        return layout in self._ready
+
+    def _is_compiled(self, layout: Layout) -> bool:
         program, is_loop = self._program(layout)
-        is_ready = program.is_ready()
-        if is_ready and is_loop and self._needs_rewrites and program.failed:
+        is_compiled = program.is_ready()
+        if is_compiled and is_loop and self._needs_rewrites and program.failed:
             self._programs[layout] = self._compile(layout, is_loop=False), False
             return False
-        return is_ready
+        return is_compiled
 
     def dispatch(self, carry: Any, constants: Any, block: Block, settings: np.ndarray) -> tuple[Any, Call]:
         """Start the block's steps, each with its line of `settings`, and return without waiting."""
         try:
             return self._dispatch(carry, constants, block, settings)
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
-            raise _sync_error(self._split.name, error) from error
+            raise _device_error(self._split, error) from error
 
     def _dispatch(self, carry: Any, constants: Any, block: Block, settings: np.ndarray) -> tuple[Any, Call]:
         (program, is_loop), records = self._program(block.layout), []
         if is_loop:
             capacity = self.capacity(block.layout)
             lines = _filled(block.places, capacity, np.uint32), _filled(settings, capacity, settings.dtype)
-            carry, record = program(carry, constants, block.data(), *lines, np.uint32(len(block)))
+            data = block.data() if self._split.source.resident else self._devices.send(block.data(), axis=1)
+            carry, record = program(carry, constants, data, *lines, np.uint32(len(block)))
             return carry, Call([record], settings, block)
         for step, setting in enumerate(settings):
-            carry, record = program(carry, constants, block.batch(step), setting)
+            carry, record = program(carry, constants, self._devices.send(block.batch(step)), setting)
             records.append(record)
+            if self._devices.mesh and step >= _MOST_QUEUED:
+                jax.block_until_ready(records[step - _MOST_QUEUED])
         return carry, Call(records, settings, block)
 
 
@@ -179,7 +196,7 @@ def _filled(lines: np.ndarray, capacity: int, dtype: Any) -> np.ndarray:
 class Pipeline:
     """Reads call n after call n + 1 has been dispatched, and sizes calls to last about 150 ms."""
 
-    def __init__(self, split: str, deliver: Callable[[Call, Any], None], steps_per_call: int | None) -> None:
+    def __init__(self, split: Split, deliver: Callable[[Call, Any], None], steps_per_call: int | None) -> None:
         self._split, self._deliver = split, deliver
         self._is_paced = steps_per_call is None
         self.steps_per_call = steps_per_call or 1
@@ -199,7 +216,7 @@ class Pipeline:
                 records = self._calls[0].read()
             except Exception as error:
                 self._calls.clear()  # The later ones depend on this one, and would only repeat its error.
-                raise _sync_error(self._split, error) from error
+                raise _device_error(self._split, error) from error
             call = self._calls.popleft()
             if self._is_paced:
                 self._pace(len(call), time.perf_counter() - self._clock)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +40,16 @@ def keyed_callbacks(callbacks: list[Callback]) -> dict[str, Callback]:
     for callback in callbacks:
         if type(callback).get_state is not Callback.get_state:
             name = type(callback).__name__
-            keyed[
-                next(key for n in range(len(keyed) + 1) if (key := f"{name} {n + 1}" if n else name) not in keyed)
-            ] = callback
+            keys = (f"{name} {number}" if number > 1 else name for number in count(1))
+            keyed[next(key for key in keys if key not in keyed)] = callback
     return keyed
+
+
+def callback_facts(callbacks: list[Callback]) -> dict[str, Any]:
+    return {
+        f"callback {key}": {name: getattr(callback, name) for name in callback._resume_settings} or "present"
+        for key, callback in keyed_callbacks(callbacks).items()
+    }
 
 
 def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> dict[str, Any]:
@@ -58,12 +64,10 @@ def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> d
             f"rate of {path}": scale for path, scale in zip(paths, fit.learner.rate_scales or repeat(1.0), strict=False)
         }
     for part in fit.parts:
-        facts |= part.split.source.facts()
-    facts |= {
-        f"callback {key}": {name: getattr(cb, name) for name in cb._resume_settings} or "present"
-        for key, cb in keyed_callbacks(callbacks).items()
-    }
-    shapes = str(fit.learner.split.source.layouts[0].leaves)  # A stream's first batch may differ.
+        facts |= part.split.source.facts
+    facts |= callback_facts(callbacks)
+    # A stream's first batch may differ, and so may the mesh that a module's own constraints name.
+    shapes = f"{fit.learner.split.source.layouts[0].leaves}{recipe.devices.home or ''}"
     traces = {"build": _build() + shapes, "forward": fit.learner.probe.digest(), "update": fit.learner.update_digest()}
     return json.loads(json.dumps(jsontext.spell_non_finite({"facts": facts, "traces": traces})))
 

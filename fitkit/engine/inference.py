@@ -1,6 +1,6 @@
 """Outputs and predictions for each row."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -16,13 +16,17 @@ from fitkit.data.dataset import Dataset, SourceDataset
 from fitkit.data.reading import Reader
 from fitkit.data.stream import Data, Stream
 from fitkit.engine.adapter import Weights, take_apart
+from fitkit.engine.agreeing import require_same_weights
 from fitkit.engine.evaluation import Evaluated, Evaluator, joined, labels_of
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.forward import Forward, count_of
 from fitkit.engine.heads import Head
+from fitkit.engine.modes import kind_of
 from fitkit.engine.placement import gather, specs_for
 from fitkit.engine.programs import compile_program, is_eager, trace
 from fitkit.engine.recipe import Recipe, Rows
+from fitkit.engine.sharding import placed, weight_specs
+from fitkit.engine.sharing import in_every_process
 from fitkit.engine.split import COUNTER, initialize
 from fitkit.engine.trace_checks import input_checks
 from fitkit.errors import NoTargets
@@ -45,13 +49,19 @@ def pieces(data: Data, size: int) -> Generator[Dataset, None, None]:
             yield batch
 
 
+def inputs_of(recipe: Recipe, data: Data, size: int, *, as_given: bool = False) -> Iterator[Any]:
+    """Each piece's, the same in every process."""
+    own = (piece.x if as_given else recipe.inputs("inputs", piece) for piece in pieces(data, size))
+    return in_every_process(recipe.devices, own, is_joined=isinstance(data, Stream) and data._per_process)
+
+
 def first_piece(data: Data) -> Dataset:
     with closing(pieces(data, 32)) as all_pieces:
         return next(all_pieces)
 
 
 def method_name(module: Any, method: Any) -> str:
-    owner = type(vars(module).get("linen", module))
+    owner = kind_of(module)
     own = [kind for kind in owner.__mro__ if not kind.__module__.startswith(("flax.", "builtins"))]
     names = [name for kind in own for name, value in vars(kind).items() if callable(value) and name[:2] != "__"]
     name = getattr(method, "__name__", method)
@@ -68,24 +78,28 @@ def predict(recipe: Recipe, data: Data, batch_size: int, method: Any = None) -> 
     method = None if method is None else method_name(recipe.module, method)
     programs: dict[str, Any] = {}
     parts: list[Any] = []
-    for piece in pieces(data, batch_size):
-        x = recipe.inputs("inputs", piece)
+    team = recipe.devices.team
+    require_same_weights(team, recipe.module)
+    for x in inputs_of(recipe, data, batch_size):
         initialize(recipe, x)
-        size = min(batch_size, max(2, 1 << (len(piece) - 1).bit_length()))
+        count = count_of(x)
+        size = recipe.devices.padded(min(batch_size, max(2, 1 << (count - 1).bit_length())))
         if (key := str(specs_for(Rows(x), size))) not in programs:
             programs[key] = _program(recipe, x, size, method)
         run, check_ids = programs[key]
         check_ids(x)
-        for start in range(0, len(piece), size):
-            indices = np.arange(start, min(start + size, len(piece)))
-            parts.append((run(gather(Rows(x), np.resize(indices, size)).x, np.uint32(len(parts))), len(indices)))
-            if len(parts) > 1:
-                parts[-2] = jax.device_get(parts[-2])
+        for start in range(0, count, size):
+            indices = np.arange(start, min(start + size, count))
+            share = gather(Rows(x), recipe.devices.share_of(np.resize(indices, size))).x
+            with team.collectively("a batch to predict"):
+                parts.append((run(share, np.uint32(len(parts))), len(indices)))
+                if len(parts) > 1:
+                    parts[-2] = jax.device_get(parts[-2])
     return joined([jax.tree.map(lambda a, count=count: np.asarray(a)[:count], outputs) for outputs, count in parts])
 
 
 def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any, Any]:
-    blueprint, weights = take_apart(recipe.module)
+    (blueprint, weights), devices = take_apart(recipe.module), recipe.devices
     forward = Forward(recipe, blueprint, "", count_of(x), method=method)
 
     def run(weights: Weights, batch: Any, number: Any) -> Any:
@@ -93,13 +107,13 @@ def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any
 
     if is_eager():
         return lambda *arguments: run(weights, *jax.device_put(arguments)), lambda x: None
-    specs = (blueprint.weights, specs_for(Rows(x), size).x, COUNTER)
-    traced = trace(run, specs)
-    inputs = traced.jaxpr.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
-    check_ids = input_checks(traced.jaxpr.jaxpr, inputs, "inputs", x)
-    key = (Fingerprint(traced.jaxpr).key, jax.tree.structure((specs, traced.out_info)))
-    program = recipe.programs.get(key, lambda: compile_program(traced, recipe.rewrite_ops))
-    return lambda *arguments: program(weights, *arguments), check_ids
+    specs = (weight_specs(devices, blueprint, weights), jax.tree.map(devices.sent, specs_for(Rows(x), size).x), COUNTER)
+    own, weights = trace(run, specs, devices), placed(weights, specs[0])
+    jaxpr = own.traced.jaxpr
+    check_ids = input_checks(jaxpr.jaxpr, jaxpr.jaxpr.invars[len(jax.tree.leaves(weights)) :], "inputs", x)
+    key = (Fingerprint(jaxpr).key, jax.tree.structure((specs, own.traced.out_info)), tuple(jax.tree.leaves(specs)))
+    program = recipe.programs.get(key, lambda: compile_program(own, recipe.rewrite_ops))
+    return lambda share, number: program(weights, devices.send(share), number), check_ids
 
 
 def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bool, tta: int) -> Predictions:
@@ -108,7 +122,11 @@ def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bo
         evaluator = Evaluator(recipe, name, data, batch_size, keep=("outputs", "losses", *["x"] * with_x))
         recipe, evaluated = evaluator.split.recipe, evaluator.run()
     if evaluated is None:
-        x = joined([map_leaves(np.array, piece.x) for piece in pieces(data, batch_size)]) if with_x else None
+        x = (
+            joined([map_leaves(np.array, x) for x in inputs_of(recipe, data, batch_size, as_given=True)])
+            if with_x
+            else None
+        )
         evaluated = Evaluated(Scores({}), predict(recipe, data, batch_size), None, Rows(x))
     outputs, (x, y, weights, _), columns = evaluated.outputs, evaluated.rows, recipe.columns.get("x")
     if isinstance(data, Stream | SourceDataset):

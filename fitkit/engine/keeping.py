@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 from flax import nnx
 
-from fitkit.engine.adapter import copied, is_finite
 from fitkit.engine.identity import keyed_callbacks
 from fitkit.engine.loop import Fit
 from fitkit.errors import CheckpointError
 from fitkit.history import History
 from fitkit.results import Scores
+from fitkit.shards import is_finite
 from fitkit.storage import weights
 from fitkit.storage.checkpoints import CheckpointStore, Loaded, Snapshot, best_first
 from fitkit.storage.encoding import encode, stored_names
@@ -51,7 +51,7 @@ def put_back(fit: Fit, loaded: Loaded) -> None:
     """Restore all but the callbacks, whose state is set after they have begun."""
     saved, run, state = loaded.state, fit.run, fit.state
     weights.restore(run.module, saved["weights"], loaded.path)
-    fit.learner.set_optimizer_state(saved["optimizer"] and copied(saved["optimizer"]))
+    fit.learner.set_optimizer_state(saved["optimizer"])
     state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
     vars(state.history).update(vars(history_from(saved["history"])))  # In place: others hold this object.
     run.first_epoch, run.first_step, run.best_epoch = saved["first_epoch"], saved["first_step"], saved["best_epoch"]
@@ -68,7 +68,10 @@ def put_back(fit: Fit, loaded: Loaded) -> None:
 
 @dataclass(eq=False)
 class FitKeeper:
-    """`fits` has the identity of each fit so far, this one last. With `read_only` nothing is saved."""
+    """`fits` has the identity of each fit so far, this one last. With `read_only` nothing is saved.
+
+    Every process takes part in a snapshot. The first one alone has the store and the clock, and decides.
+    """
 
     fit: Fit
     store: CheckpointStore
@@ -80,6 +83,7 @@ class FitKeeper:
     read_only: bool
 
     def __post_init__(self) -> None:
+        self._team = self.fit.team
         self._callbacks = keyed_callbacks(self.fit.hooks.callbacks)
         self._saved_at, self._snapshot_seconds = time.perf_counter(), 0.0
         self._saved_position = self._position() if self.loaded else None
@@ -88,7 +92,7 @@ class FitKeeper:
         self._merits: list[float] = []
 
     def restore(self) -> None:
-        abouts = {} if self.read_only else self.store.abouts()
+        abouts = {} if self.read_only or not self._team.is_leader else self.store.abouts()
         self._merits = [abouts[path]["merit"] for path in best_first(abouts) if abouts[path]["monitor"] == self.monitor]
         if self.loaded:  # What on_fit_begin does to the module was done before the checkpoint too.
             weights.restore(self.fit.run.module, self.loaded.state["weights"], self.loaded.path)
@@ -100,11 +104,12 @@ class FitKeeper:
         self.loaded = None
 
     def is_due(self) -> bool:
-        return self.policy._is_time(time.perf_counter() - self._saved_at) and not self.store.is_busy
+        is_time = self.policy._is_time(time.perf_counter() - self._saved_at)
+        return self._team.is_leader and is_time and not self.store.is_busy
 
     def after_steps(self) -> None:
         period = self.policy.every_steps
-        if (period and self.fit.state.step % period == 0) or self.is_due():
+        if (period and self.fit.state.step % period == 0) or self._team.any("a save by the clock", self.is_due()):
             self._save()
 
     def after_epoch(self, scores: Scores) -> None:
@@ -116,7 +121,9 @@ class FitKeeper:
         if self.fit.is_over() and self.fit.control.error is None:
             return
         cost = math.inf if self.store.is_busy else self.store.seconds_per_save + self._snapshot_seconds
-        if self.policy._wants_epoch(self.fit.state.epoch, time.perf_counter() - self._saved_at, cost):
+        is_wanted = self.policy._wants_epoch(self.fit.state.epoch, time.perf_counter() - self._saved_at, cost)
+        is_wanted, is_best = self._team.gather("a save after an epoch", is_wanted, is_best)[0]
+        if is_wanted:
             self._save()
         elif is_best:  # It goes out with the next save; a kill before that repeats this epoch anyway.
             still_best = [old for old in self._unsaved_best if old.about["merit"] >= self._merits[-1]]
@@ -127,6 +134,7 @@ class FitKeeper:
         self.store.wait()
         if self.fit.control.error is not None:
             raise self.fit.control.error
+        self._team.gather("a save that is on the disk")  # A signal may end the processes next.
 
     def finish(self) -> None:
         """After an error the state is in doubt, so only what was taken before it is written."""
@@ -149,7 +157,7 @@ class FitKeeper:
         )
 
     def _save(self) -> None:
-        if self._position() != self._saved_position and not self.read_only:
+        if not self.read_only and self._team.any("a save", self._position() != self._saved_position):
             self._write(self._snapshots())
             self._saved_position = self._position()
 
@@ -157,14 +165,14 @@ class FitKeeper:
         positions = [snapshot.about for snapshot in snapshots]
         snapshots = [best for best in self._unsaved_best if best.about not in positions] + snapshots
         self._unsaved_best = []
-        if snapshots:
+        if snapshots and self._team.is_leader:
             self.store.save(snapshots, self.policy.keep_last, self.policy.keep_best, self.fit.control.fail)
             self._saved_at = time.perf_counter()
 
     def _snapshots(self) -> list[Snapshot]:
         """One, or none if a callback has left parameters that are not finite."""
         fit, run, state, began = self.fit, self.fit.run, self.fit.state, time.perf_counter()
-        if not all(map(is_finite, weights.named_leaves(run.module, nnx.Param).values())):
+        if self._team.any("a snapshot", not all(map(is_finite, weights.named_leaves(run.module, nnx.Param).values()))):
             return []
         recipe = fit.learner.split.recipe
         saved = {
@@ -194,6 +202,7 @@ class FitKeeper:
             "merit": merit,
         }
         arrays: list[np.ndarray] = []
-        snapshot = Snapshot(about, encode(saved, arrays), arrays)
+        with self._team.collectively("a snapshot's arrays"):
+            snapshot = Snapshot(about, encode(saved, arrays), arrays)
         self._snapshot_seconds = time.perf_counter() - began
-        return [snapshot]
+        return [snapshot] if self._team.is_leader else []

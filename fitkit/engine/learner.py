@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.engine.adapter import Blueprint, Weights, copied, is_finite, spec_of, take_apart, write_back
+from fitkit.engine.adapter import Weights, spec_of, take_apart, write_back
+from fitkit.engine.agreeing import require_same_weights
 from fitkit.engine.feeds import Block
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.fusing import Call, FusedStep
 from fitkit.engine.postmortem import first_fault
 from fitkit.engine.programs import compile_program, is_eager, trace
 from fitkit.engine.selecting import matching, scale_of_each
+from fitkit.engine.sharding import placed, state_specs, warn_if_left_whole
 from fitkit.engine.split import COUNTER, Split
 from fitkit.engine.step import Average, Carry, State, training_step
 from fitkit.errors import CheckpointError, warn
@@ -21,6 +23,7 @@ from fitkit.jaxprs import constant_results
 from fitkit.optimizers import SETTINGS
 from fitkit.precision import LossScale
 from fitkit.rowwise import as_float
+from fitkit.shards import is_finite, map_parts, put
 
 
 @dataclass
@@ -35,7 +38,7 @@ class OptimizerState:
 
 
 def _like(array: Any, other: Any) -> Any:
-    return array if array.dtype == other.dtype else jax.device_put(np.asarray(array).astype(other.dtype))
+    return array if array.dtype == other.dtype else map_parts(lambda part: part.astype(other.dtype), array)
 
 
 class Learner:
@@ -45,12 +48,15 @@ class Learner:
         self.split, self._optimizer_state, self._seed = split, optimizer_state, np.uint32(seed)
         self._recipe, self._module = split.recipe, split.recipe.module
         self._carry: Carry | None = None
-        self._inspect(take_apart(self._module, self._recipe.trainable)[0])
+        self._devices, self.is_ruined = split.recipe.devices, False
+        self._inspect()
+        warn_if_left_whole(self._devices, self._blueprint, self.probe.weights)
         if not self._blueprint.weights.params:
             warn("The module has no nnx.Param, so training cannot change it. Wrap its weights in nnx.Param.")
 
-    def _inspect(self, blueprint: Blueprint) -> None:
-        self._blueprint, self.probe = blueprint, self.split.probe(blueprint, train=True)
+    def _inspect(self) -> None:
+        self.probe = self.split.probe(train=True)
+        self._blueprint = blueprint = self.probe.forward.blueprint
         self._setting = jax.ShapeDtypeStruct((len(SETTINGS),), jax.dtypes.canonicalize_dtype(float))
         params, recipe = blueprint.weights.params, self._recipe
         scales = scale_of_each(self._module, recipe.lr_scales)
@@ -64,16 +70,19 @@ class Learner:
             average = None if recipe.ema is None else Average([*map(as_float, params)], jnp.zeros((), jnp.int32))
             return State(recipe.optimizer.init(blueprint.named_params(params), settings), scale, average)
 
-        self._init, self._eager_init = trace(init, (params, self._setting)), init
-        state = jax.tree.leaves(self._init.out_info)
-        self._state_tree: Any = jax.tree.structure(self._init.out_info)
-        self._state_specs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in state]
-        self._kept_specs = self._state_specs + ([] if recipe.ema is None else params)
-        self._layout = (blueprint.trees[0], tuple(params), tuple(self._state_specs))
+        traced, state = jax.make_jaxpr(init, return_shape=True)(params, self._setting)
+        self._init, self._init_trace = init, traced
+        self._state_tree: Any = jax.tree.structure(state)
+        self._state_shapes = [*map(spec_of, jax.tree.leaves(state))]
+        self._kept_shapes = self._state_shapes + ([] if recipe.ema is None else params)
+        self._layout = (blueprint.trees[0], tuple(params), tuple(self._state_shapes))
+        if state.average:  # By their paths, the averages are known to lie as the parameters do.
+            state = state._replace(average=state.average._replace(params=blueprint.named_params(state.average.params)))
+        self._state_specs = state_specs(self._devices, state, blueprint.named_params(self.probe.weights.params))
 
     def compile(self) -> None:
         """Start compiling, or find the programs that were compiled before."""
-        carry = Carry(self._blueprint.weights, self._state_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
+        carry = Carry(self.probe.weights, self._state_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
         recipe, batch_size = self._recipe, self.split.source.batch_size
         # A user's own optimizer may read a closure that has changed, so it is traced every time.
         clips = bool(recipe.optimizer.grad_clip)
@@ -92,14 +101,14 @@ class Learner:
             params, state = self._blueprint.named_params(leaves), self._state_tree.unflatten(state).optimizer
             return optimizer.update(params, state, params, settings, jnp.zeros(()), lambda _: jnp.zeros(()))
 
-        specs = (self._blueprint.weights.params, self._state_specs, self._setting)
+        specs = (self._blueprint.weights.params, self._state_shapes, self._setting)
         return Fingerprint(jax.make_jaxpr(update)(*specs)).digest()
 
     def get_optimizer_state(self) -> list[Any] | None:
         return self._optimizer_state.leaves if self._optimizer_state.layout == self._layout else None
 
     def set_optimizer_state(self, leaves: list[Any] | None) -> None:
-        if leaves is not None and [*map(spec_of, leaves)] != self._kept_specs:
+        if leaves is not None and [*map(spec_of, leaves)] != self._kept_shapes:
             raise CheckpointError(
                 "The checkpoint's optimizer state has other arrays than this optimizer. Use the optimizer and the "
                 "version of Optax that wrote it, or take only the weights, with model.load(directory)."
@@ -110,25 +119,45 @@ class Learner:
         """Read the module, with any edits."""
         blueprint, weights = take_apart(self._module, self._recipe.trainable)
         if blueprint != self._blueprint:
-            self._inspect(blueprint)
+            self._inspect()
             self.compile()
+        require_same_weights(self._devices.team, self._module)
+        weights, count = placed(weights, self.probe.weights, copy=True), len(self._state_specs)
         if (leaves := self.get_optimizer_state()) is None:
-            filled = constant_results(self._init.jaxpr)  # Most optimizers start from constants, which need no compile.
-            init = self._eager_init if is_eager() else None if filled else compile_program(self._init)
-            leaves = copied(jax.tree.leaves(init(weights.params, settings)) if init else filled)
-        elif self._recipe.ema is not None:
-            leaves, weights = self._with_raw_params(leaves, weights)
+            state = placed(self._first_state(weights.params, settings), self._state_specs, copy=True)
+        else:
+            state = placed(leaves[:count], self._state_specs)
+            if self._recipe.ema is not None:
+                state, weights = self._with_raw_params(
+                    state, placed(leaves[count:], self.probe.weights.params), weights
+                )
         self._was_finite = [is_finite(array) for array in jax.tree.leaves(weights)]
-        self._carry = Carry(copied(weights), leaves, np.uint32(step), np.True_)
+        self._carry = Carry(weights, state, np.uint32(step), np.True_)
 
-    def _with_raw_params(self, leaves: list[Any], weights: Weights) -> tuple[list[Any], Weights]:
+    def _first_state(self, params: list[Any], settings: np.ndarray) -> list[Any]:
+        if is_eager():
+            return jax.tree.leaves(self._init(params, settings))
+        if filled := constant_results(self._init_trace):  # Most optimizers start from constants, which need no compile.
+            return filled
+        specs, results = (self.probe.weights.params, self._setting), self._state_tree.unflatten(self._state_specs)
+        program = compile_program(trace(self._init, specs, self._devices, results))
+        with self._devices.team.collectively("the optimizer's first state"):
+            return jax.tree.leaves(program(params, settings))
+
+    def _with_raw_params(self, leaves: list[Any], raw: list[Any], weights: Weights) -> tuple[list[Any], Weights]:
         """A value that was edited in the module replaces both the raw one and the average."""
-        count = len(self._state_specs)
-        state = self._state_tree.unflatten(leaves[:count])
-        now, averages = jax.device_get((weights.params, state.average.params))
-        kept = [value == average.astype(value.dtype) for value, average in zip(now, averages, strict=True)]
-        params, averages = ([*map(np.where, kept, old, now)] for old in (leaves[count:], averages))
-        state = state._replace(average=state.average._replace(params=copied(averages)))
+        state = self._state_tree.unflatten(leaves)
+
+        def unless_edited(old: list[Any]) -> list[Any]:
+            def choose(now: np.ndarray, average: np.ndarray, old: np.ndarray) -> np.ndarray:
+                return np.where(now == average.astype(now.dtype), old, now)
+
+            return [
+                map_parts(choose, *arrays) for arrays in zip(weights.params, state.average.params, old, strict=True)
+            ]
+
+        params, averages = unless_edited(raw), unless_edited(state.average.params)
+        state = state._replace(average=state.average._replace(params=averages))
         return jax.tree.leaves(state), Weights(params, weights.variables)
 
     def advance(self, block: Block, settings: np.ndarray) -> Call:
@@ -139,26 +168,27 @@ class Learner:
     def is_loaded(self) -> bool:
         return self._carry is not None
 
-    def is_ruined(self) -> bool:
-        """Whether an update has made weights that were finite anything else."""
-        assert self._carry is not None
-        arrays = zip(jax.tree.leaves(self._carry.weights), self._was_finite, strict=True)
-        return any(not is_finite(array) and was_finite for array, was_finite in arrays)
-
-    def find_fault(self, batch: Any, step: int, is_ruined: bool) -> tuple[str | None, str]:
+    def find_fault(self, batch: Any, step: int) -> tuple[str | None, str]:
         """Replay a step that failed: from the carry, which has not moved since, or else from the module's weights."""
         assert self._carry is not None
-        weights = take_apart(self._module, self._recipe.trainable)[1] if is_ruined else self._carry.weights
+        weights = take_apart(self._module, self._recipe.trainable)[1] if self.is_ruined else self._carry.weights
+        weights = jax.tree.map(lambda array: put(array, None), weights)
         about = (self.split.source.batch_size, self._seed, np.uint32(step - 1))
         return first_fault(self.probe.forward, weights, batch, *about, self._carry.weights.params)
 
     def step_if_sound(self) -> int | None:
         """The number of steps that the weights have had; None if an update or a device failure ruined them."""
         assert self._carry is not None
+        arrays, self.is_ruined = zip(jax.tree.leaves(self._carry.weights), self._was_finite, strict=True), False
         try:
-            return None if self.is_ruined() else int(self._carry.step)
+            step, is_ruined = (
+                int(self._carry.step),
+                any(not is_finite(now) and was_finite for now, was_finite in arrays),
+            )
         except (RuntimeError, ValueError):  # The device failed, which the pipeline has reported.
             return None
+        self.is_ruined = self._devices.team.any_still_there("the weights after some steps", is_ruined)
+        return None if self.is_ruined else step
 
     def store(self, *, is_sound: bool) -> None:
         """Write the module, or else leave it as it was at `load`."""
@@ -167,6 +197,6 @@ class Learner:
             return
         weights, average = carry.weights, self._state_tree.unflatten(carry.state).average
         shown = weights.params if average is None else [*map(_like, average.params, weights.params)]
-        write_back(self._module, self._blueprint, weights._replace(params=shown))
+        write_back(self._module, self._blueprint, jax.tree.map(self._devices.at_home, weights._replace(params=shown)))
         self._optimizer_state.layout = self._layout
         self._optimizer_state.leaves = carry.state + (weights.params if average else [])

@@ -116,5 +116,9 @@ class LinenModule(nnx.Module):
         return outputs
 
 
+def lacks_variables(module: Any) -> bool:
+    return isinstance(module, LinenModule) and module.collections is None
+
+
 def _map_variables(function: Any, *trees: Any) -> Any:
     return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fitkit.callbacks.base import Callback
+from fitkit.engine.agreeing import agreed_stop
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.fusing import Pipeline
 from fitkit.engine.hooks import Hooks
@@ -62,10 +63,10 @@ class Fit:
         run.splits = {part.split.name: part.split.info(part.probe) for part in self.parts}
         run.first_epoch, run.epochs, run.first_step = state.epoch + 1, state.epoch + plan.epochs, state.step + 1
         run._engine = self.services = Services(learner)
-        self.control = run._control
+        self.control, self.team = run._control, learner.split.recipe.devices.team
         self.hooks = Hooks(callbacks, run, plan.validate_every_steps)
         self.training = TrainingPass(learner, run, self.hooks)
-        self.pipeline = Pipeline(TRAIN, self.training.report, plan.steps_per_call)
+        self.pipeline = Pipeline(learner.split, self.training.report, plan.steps_per_call)
         self.keeper: Keeper | None = None
         # Where in the epoch we are: the split that has begun, if any, and the validation steps reported.
         self.split: str | None = None
@@ -128,7 +129,7 @@ class Fit:
     def train(self) -> bool:
         """Return whether the pass reached its end. If not, and no stop was asked for, it is to be taken up again."""
         learner, pipeline, step = self.learner, self.pipeline, self.state.step
-        self.has_gone_back, self.training.place = False, learner.split.source.get_state()
+        self.has_gone_back, self.training.place = False, learner.split.source.place()
         if self.run._is_between_steps and not self.validate_between_steps():
             return False
         with closing(learner.split.open(learner.probe, self.run.epoch, self.training.done)) as feed:
@@ -149,15 +150,16 @@ class Fit:
                     pipeline.add(learner.advance(block, settings))
                 step += len(block)
                 pipeline.drain(leave=1)
-                is_due = (
-                    len(block) == until_interval or self.training.divergence or (self.keeper and self.keeper.is_due())
-                )
-                if is_due and not self.pause():
+                if self.is_pause_due(step, len(block) == until_interval) and not self.pause():
                     return False
         self.synchronize()
         if not self.has_gone_back:
             self.learn_length(TRAIN, self.training.done)
         return not self.has_gone_back
+
+    def is_pause_due(self, step: int, is_at_an_interval: bool) -> bool:
+        is_due = is_at_an_interval or self.training.divergence or (self.keeper and self.keeper.is_due())
+        return self.team.any(f"step {step}, with the rate scaled by {self.run._rate_scale[0]:g}", is_due)
 
     def pause(self) -> bool:
         """Do what is due between two steps, and return whether the pass can go straight on."""
@@ -198,15 +200,21 @@ class Fit:
         return optimizer.settings(self.plan.schedule, first, count, *self.run._rate_scale)
 
     def is_over(self) -> bool:
-        return self.state.epoch == self.run.epochs or self.control.should_stop
+        return self.state.epoch == self.run.epochs or agreed_stop(self.team, self.run)[0]
 
     def should_stop(self) -> bool:
-        if self.guard.is_holding:
-            if self.keeper:
-                self.synchronize()
-                self.keeper.save_now()
-            self.guard.deliver()
-        return self.control.should_stop
+        should_stop, held = agreed_stop(self.team, self.run, self.guard.held)
+        if not held:
+            return should_stop
+        if self.keeper:
+            self.synchronize()
+            self.keeper.save_now()
+        try:
+            self.guard.deliver(held)
+        except BaseException as error:
+            self.team.leave(error, is_orderly=True)
+            raise
+        return agreed_stop(self.team, self.run)[0]  # A handler of the user's own may have asked for a stop.
 
     def synchronize(self) -> None:
         """Bring the module and the counters up to date."""

@@ -18,6 +18,15 @@ def mode_flags(train: bool) -> dict[str, bool]:
     return dict.fromkeys(_TRUE_IN_TRAINING, train) | dict.fromkeys(_FALSE_IN_TRAINING, not train)
 
 
+def wraps_linen(module: Any) -> bool:
+    return "linen" in vars(module)
+
+
+def kind_of(module: Any) -> type:
+    """The class that the user wrote."""
+    return type(module.linen if wraps_linen(module) else module)
+
+
 def _named_parameters(layer: Any) -> set[str]:
     try:
         parameters = inspect.signature(layer.__call__ if isinstance(layer, nnx.Module) else layer).parameters
@@ -73,7 +82,7 @@ def _pinned(kind: type) -> type:
 
 def pin(module: Any, frozen: Collection[tuple[Any, ...]]) -> None:
     """Make these BatchNorms use their statistics, also if their caller passes a flag."""
-    if frozen and "linen" in vars(module):
+    if frozen and wraps_linen(module):
         module.pinned = frozenset(frozen)
     for path, node in layers(module) if frozen else ():
         if path in frozen and "use_running_average" in vars(node):
@@ -84,7 +93,7 @@ def pin(module: Any, frozen: Collection[tuple[Any, ...]]) -> None:
 
 def for_statistics(module: Any) -> None:
     """Make each BatchNorm's statistics those of the last batch, and turn dropout off."""
-    if "linen" in vars(module):
+    if wraps_linen(module):
         module.forgets = True
     for _, node in layers(module):
         if isinstance(node, nnx.BatchNorm):
@@ -108,7 +117,7 @@ def watching(module: Any, see: Callable[[tuple[Any, ...], str, Any], None]) -> I
         if event == "return" and frame.f_code.co_name == "__call__":
             if isinstance(layer := frame.f_locals.get("self"), linen.Module):
                 see(("params", *layer.path) if layer.path else (), type(layer).__name__, result)
-            elif id(layer) in paths and "linen" not in vars(layer):
+            elif id(layer) in paths and not wraps_linen(layer):
                 see(paths[id(layer)], type(layer).__name__, result)
 
     previous = sys.getprofile()

@@ -12,6 +12,7 @@ from fitkit.engine.adapter import Weights, take_apart
 from fitkit.engine.forward import Forward, count_of
 from fitkit.engine.placement import specs_for
 from fitkit.engine.recipe import Recipe, Rows
+from fitkit.engine.selecting import dotted
 from fitkit.text import Text, table
 
 
@@ -38,17 +39,15 @@ def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, st
 
 
 def overview(recipe: Recipe, x: Any) -> Text:
-    shapes, called = _output_shapes(recipe, x)
+    with recipe.devices.tracing():
+        shapes, called = _output_shapes(recipe, x)
     kinds = {path: type(layer).__name__ for path, layer in modes.layers(recipe.module)} | called
     counts: Counter[tuple[Any, ...]] = Counter()
     for path, variable in nnx.to_flat_state(nnx.state(recipe.module, nnx.Param)):
         owner = next(path[:end] for end in range(len(path), -1, -1) if path[:end] in kinds)
         counts[owner] += sum(np.size(leaf) for leaf in jax.tree.leaves(variable))
     paths = [*(path for path in counts if path not in shapes), *shapes]
-    rows = [
-        (".".join(map(str, path)) or "(model)", kinds[path], shapes.get(path, ""), f"{counts[path]:,}")
-        for path in paths
-    ]
+    rows = [(dotted(path) or "(model)", kinds[path], shapes.get(path, ""), f"{counts[path]:,}") for path in paths]
     _, weights = take_apart(recipe.module)
     others = sum(array.size for array in weights.variables)
     size = sum(array.nbytes for array in jax.tree.leaves(weights))

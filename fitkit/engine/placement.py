@@ -10,6 +10,7 @@ import numpy as np
 from fitkit.data.arrays import aligned_empty, device_dtype, is_aligned, take_rows
 from fitkit.data.mapped import is_on_disk
 from fitkit.engine.recipe import Rows
+from fitkit.parallel.devices import Devices
 
 _RESIDENT_SHARE = 0.25
 _LEAST_BYTES_TO_SHARE = 1 << 24
@@ -27,19 +28,15 @@ def bytes_of(specs: Any) -> int:
     return sum(spec.size * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
 
 
-def device_memory() -> int:
-    """In bytes. The CPU's is the machine's, or the container's if that is less."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+def device_memory(devices: Devices) -> int:
+    """Of each, in bytes. CPU devices share the machine's, or the container's if that is less."""
+    if limit := (devices.local[0].memory_stats() or {}).get("bytes_limit"):
         return int(limit)
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 33]
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (text := container.read_text().strip()).isdigit():
         limits.append(int(text))
-    return min(limits)
-
-
-def device_memory_in_use() -> int | None:
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use")
+    return min(limits) // len(devices.local)
 
 
 def gather(rows: Rows, indices: np.ndarray) -> Rows:
@@ -48,16 +45,16 @@ def gather(rows: Rows, indices: np.ndarray) -> Rows:
 
 
 class Resident:
-    """A whole split on the device, from which a call gathers by index.
+    """A whole split on every device, from which a call gathers by index.
 
     An array that is copied has its length rounded up, so that sets of nearly one size, such as folds, share a
     program. The spare rows are never read.
     """
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, devices: Devices) -> None:
         count = len(jax.tree.leaves(rows)[0])
         grain = max(64, 1 << max(0, count.bit_length() - 4))
-        self._rows, self._placed = rows, None
+        self._rows, self.devices, self._placed = rows, devices, None
         self.specs = jax.tree.map(lambda a: _spec(a, count if _can_share(a) else -(-count // grain) * grain), rows)
 
     def placed(self) -> Rows:
@@ -70,20 +67,20 @@ class Resident:
         """The rows were changed on the host."""
         self._placed = None
 
-    @staticmethod
-    def _place(array: np.ndarray, spec: Any) -> jax.Array:
-        if _can_share(array):
-            return jax.device_put(array)
-        padded = aligned_empty(spec.shape, spec.dtype)
-        padded[: len(array)] = array
-        return jax.device_put(padded)
+    def _place(self, array: np.ndarray, spec: Any) -> jax.Array:
+        if not _can_share(array):
+            padded = aligned_empty(spec.shape, spec.dtype)
+            padded[: len(array)] = array
+            array = padded
+        return jax.device_put(array, self.devices.sharding())
 
 
 def _can_share(array: np.ndarray) -> bool:
     return array.nbytes >= _LEAST_BYTES_TO_SHARE and is_aligned(array) and array.dtype == device_dtype(array)
 
 
-def fits_on_the_device(rows: Rows) -> bool:
+def can_stay_on(devices: Devices, rows: Rows) -> bool:
+    """Not with several processes, each of which is to read its share only."""
     arrays = jax.tree.leaves(rows)
-    is_small = bytes_of(specs_for(rows, len(arrays[0]))) <= _RESIDENT_SHARE * device_memory()
-    return is_small and not any(map(is_on_disk, arrays))
+    is_small = bytes_of(specs_for(rows, len(arrays[0]))) <= _RESIDENT_SHARE * device_memory(devices)
+    return is_small and devices.team.is_alone and not any(map(is_on_disk, arrays))

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.engine import modes
-from fitkit.engine.adapter import Weights, is_finite
+from fitkit.engine.adapter import Weights
 from fitkit.engine.forward import Forward, count_of, mean_loss
 from fitkit.engine.recipe import Rows
 from fitkit.engine.selecting import Path, dotted
 from fitkit.engine.step import stacked_batches
+from fitkit.shards import is_finite
 from fitkit.text import some
 
 # A layer's path and type, and whether its output was finite.

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import wait
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from fitkit.cpu import rewrite as cpu
 from fitkit.engine.compiler import Compiler
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.errors import warn
+from fitkit.parallel.devices import Devices
 
 
 class Program:
@@ -77,6 +79,7 @@ class ProgramCache:
         return program
 
 
+WHOLE = "whole on every device"
 _COMPILER = Compiler()
 _SHARED = ProgramCache(64)
 
@@ -86,43 +89,68 @@ def is_eager() -> bool:
     return bool(jax.config.values["jax_disable_jit"])
 
 
-def trace(function: Callable[..., Any], specs: Any, *, donate_first: bool = False) -> jax.stages.Traced:
-    # A new function each time, so that JAX's own cache cannot return a trace with stale closures.
-    return jax.jit(lambda *arguments: function(*arguments), donate_argnums=(0,) * donate_first).trace(*specs)
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A spec with no sharding is whole on every device. `results` has specs for the results, or a prefix of them."""
+
+    traced: jax.stages.Traced
+    specs: Any
+    devices: Devices
+    results: Any
+    donate_first: bool
+
+    def lower(self) -> jax.stages.Lowered:
+        with self.devices.tracing():
+            return self.traced.lower()
 
 
-def compile_program(traced: jax.stages.Traced, rewrite_ops: bool = False, *, only_rewritten: bool = False) -> Program:
+def _shardings(specs: Any, devices: Devices) -> Any:
+    whole = devices.sharding()
+    return jax.tree.map(lambda spec: getattr(spec, "sharding", None) or whole, specs)
+
+
+def trace(
+    function: Callable[..., Any], specs: Any, devices: Devices, results: Any = WHOLE, *, donate_first: bool = False
+) -> Trace:
+    options: dict[str, Any] = {"donate_argnums": (0,) * donate_first}
+    if devices.mesh:
+        options |= {"in_shardings": _shardings(specs, devices), "out_shardings": _shardings(results, devices)}
+    with devices.tracing():
+        # A new function each time, so that JAX's own cache cannot return a trace with stale closures.
+        traced = jax.jit(lambda *arguments: function(*arguments), **options).trace(*specs)
+    return Trace(traced, specs, devices, results, donate_first)
+
+
+def compile_program(own: Trace, rewrite_ops: bool = False, *, only_rewritten: bool = False) -> Program:
     """Compile a trace, unless an equal one has been compiled before.
 
     If the rewrites break, the trace is compiled as it is; with `only_rewritten` the program fails instead.
     """
-    arguments, result_tree = traced.args_info[0], jax.tree.structure(traced.out_info)
-    donated = tuple(argument.donated for argument in jax.tree.leaves(arguments))
-    rewrites = rewrite_ops and jax.default_backend() == "cpu" and cpu.has_work(traced.jaxpr.jaxpr)
+    jaxpr, result_tree, devices = own.traced.jaxpr, jax.tree.structure(own.traced.out_info), own.devices
+    rewrites = rewrite_ops and devices.is_cpu and cpu.has_work(jaxpr.jaxpr)
 
     def rewritten(*arguments: Any) -> Any:
-        return jax.tree.unflatten(result_tree, cpu.evaluate(traced.jaxpr, jax.tree.leaves(arguments)))
+        return jax.tree.unflatten(result_tree, cpu.evaluate(jaxpr, jax.tree.leaves(arguments)))
 
     def make() -> Program:
         if not rewrites:
-            return Program(traced.lower().compile)
+            return Program(own.lower().compile)
         try:
-            specs = jax.tree.map(lambda argument: jax.ShapeDtypeStruct(argument.shape, argument.dtype), arguments)
-            lowered = trace(rewritten, specs, donate_first=any(donated)).lower()
+            lowered = trace(rewritten, own.specs, devices, own.results, donate_first=own.donate_first).lower()
             attempts = [lambda: lowered.compile(cpu.COMPILER_OPTIONS), lowered.compile]
         except Exception as error:
             attempts = [functools.partial(_raise, error)]
-        return Program(*attempts) if only_rewritten else Program(*attempts, lambda: traced.lower().compile())
+        return Program(*attempts) if only_rewritten else Program(*attempts, lambda: own.lower().compile())
 
-    fingerprint = Fingerprint(traced.jaxpr)
+    fingerprint = Fingerprint(jaxpr)
     if not fingerprint.shareable:
         return make()
-    return _SHARED.get(
-        (fingerprint.key, jax.tree.structure(arguments), result_tree, donated, rewrites, only_rewritten), make
-    )
+    shardings, tree = jax.tree.flatten(_shardings((own.specs, own.results), devices))
+    key = (fingerprint.key, tree, result_tree, tuple(shardings), own.donate_first, rewrites, only_rewritten)
+    return _SHARED.get(key, make)
 
 
-def _raise(error: Exception) -> None:
+def _raise(error: Exception) -> Any:
     raise error
 
 

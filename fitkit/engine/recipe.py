@@ -16,12 +16,14 @@ from fitkit.data.labels import Classes, encode
 from fitkit.data.mapped import is_on_disk
 from fitkit.data.stream import Data
 from fitkit.engine.heads import Head, with_metrics
-from fitkit.engine.programs import ProgramCache
+from fitkit.engine.modes import kind_of
+from fitkit.engine.programs import ProgramCache, is_eager
 from fitkit.errors import DataError
 from fitkit.metrics.base import Metric, float32_remainder
 from fitkit.metrics.names import check_distinct
 from fitkit.metrics.whole_set import WholeSetMetric
 from fitkit.optimizers import Optimizer
+from fitkit.parallel.devices import Devices
 from fitkit.scoring import TRAIN, VALID
 from fitkit.text import counted
 from fitkit.trees import map_named, named_leaves
@@ -59,6 +61,7 @@ class Recipe:
     augment: tuple[Callable[..., Any], ...] = ()
     tta: int = 0
     grad_norm: bool = False
+    devices: Devices = field(default_factory=Devices)
     classes: Mapping[str, Classes] = field(default_factory=dict)
     columns: Mapping[str, Columns] = field(default_factory=dict)
     # Found by the forward pass alone, which spares a second fit the tracing of gradients and updates.
@@ -73,6 +76,10 @@ class Recipe:
 
     def metrics_for(self, *, train: bool) -> tuple[Metric, ...]:
         return tuple(metric for metric in self.metrics if not (train and isinstance(metric, WholeSetMetric)))
+
+    def on(self, devices: Devices) -> "Recipe":
+        """Plain Python steps, for a debugger, run on one device."""
+        return replace(self, devices=Devices() if is_eager() and devices.team.is_alone else devices)
 
     def with_metrics(self, metrics: Any) -> "Recipe":
         return replace(self, heads=with_metrics(self.heads, metrics))
@@ -96,7 +103,7 @@ class Recipe:
 
     @property
     def module_name(self) -> str:
-        return type(vars(self.module).get("linen", self.module)).__name__
+        return kind_of(self.module).__name__
 
     def narrowed(self, x: Any) -> Any:
         """Inputs as a user gave them, less the columns that the model does not take."""

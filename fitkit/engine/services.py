@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-from flax import nnx
-
-from fitkit.engine.adapter import copied
+from fitkit.engine.adapter import learned_arrays, set_learned_arrays
 from fitkit.engine.learner import Learner
 from fitkit.engine.split import Split
 from fitkit.engine.statistics import Recalibrator, warn_if_too_short
 from fitkit.engine.training_pass import TrainingPass
 from fitkit.errors import NonFiniteLossError, warn
+from fitkit.parallel.devices import without_spare_rows
+from fitkit.shards import copied
 
 
 class Services:
@@ -23,13 +22,17 @@ class Services:
     def require_rate(self, purpose: str) -> None:
         self._recipe.optimizer.require_rate(purpose)
 
+    def weights(self) -> list[Any]:
+        return learned_arrays(self._recipe.module)
+
+    def set_weights(self, weights: list[Any]) -> None:
+        set_learned_arrays(self._recipe.module, weights)
+
     def learned_state(self) -> Any:
-        weights = jax.tree.leaves(nnx.state(self._recipe.module, nnx.Not(nnx.RngState)))
-        return weights, copied(self._learner.get_optimizer_state())
+        return self.weights(), copied(self._learner.get_optimizer_state())
 
     def set_learned_state(self, state: Any) -> None:
-        layout = jax.tree.structure(nnx.state(self._recipe.module, nnx.Not(nnx.RngState)))
-        nnx.update(self._recipe.module, jax.tree.unflatten(layout, state[0]))
+        self.set_weights(state[0])
         self._learner.set_optimizer_state(copied(state[1]))
 
     def recalibrator(self) -> Callable[[int], None]:
@@ -47,11 +50,7 @@ class Services:
 
     def divergence(self, training: TrainingPass, epoch: int, *, explains: bool) -> NonFiniteLossError | None:
         """The error for a loss or for weights that are not finite, if there are any."""
-        try:
-            is_ruined = self._learner.is_ruined()
-        except (RuntimeError, ValueError):  # The device failed, which the pipeline has reported.
-            return None
-        if is_ruined and training.last:
+        if self._learner.is_ruined and training.last:
             sent, what = training.last, "The weights are not finite after"
         elif training.divergence:
             sent, what = training.divergence[0], f"The loss is {training.divergence[1]} at"
@@ -59,8 +58,9 @@ class Services:
             return None
         layer, finding = None, ""
         try:
-            if explains:
-                layer, finding = self._learner.find_fault(sent.call.block.batch(sent.line), sent.step, is_ruined)
+            if explains and self._recipe.devices.team.is_alone:  # Else this process has only a share of the batch.
+                batch = without_spare_rows(sent.call.block.batch(sent.line), sent.call.block.layout.specs())
+                layer, finding = self._learner.find_fault(batch, sent.step)
         except Exception as failure:  # The divergence is what the user must hear of.
             finding = f"A replay of the step failed ({type(failure).__name__})."
         error = sent.error(epoch, "The gradient is not finite at" if "gradient" in finding else what)

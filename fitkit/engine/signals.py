@@ -48,10 +48,13 @@ class SignalGuard:
             self._deliver()
 
     @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
+    def held(self) -> int:
+        """A signal's number, or 0."""
+        return max(self._held, default=0)
 
-    def deliver(self) -> None:
+    def deliver(self, number: int) -> None:
+        """`number` may be one that only another process got."""
+        self._held = self._held or [number] * (number in self._previous)
         try:
             self._deliver()
         except KeyboardInterrupt as interrupt:

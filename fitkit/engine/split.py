@@ -11,14 +11,17 @@ from fitkit.cpu.rewrite import covers_all_convolutions
 from fitkit.data.arrays import check_values, check_weights
 from fitkit.data.labels import check_labels
 from fitkit.engine import modes
-from fitkit.engine.adapter import Blueprint, Weights, spec_of, take_apart
+from fitkit.engine.adapter import Weights, spec_of, take_apart
+from fitkit.engine.agreeing import SAME_SCRIPT, require_same_weights
 from fitkit.engine.diagnosis import explain
 from fitkit.engine.feeds import Feed
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.forward import Forward, count_of
+from fitkit.engine.linen import lacks_variables
 from fitkit.engine.placement import gather
 from fitkit.engine.programs import is_eager
 from fitkit.engine.recipe import Recipe, Rows, describe
+from fitkit.engine.sharding import weight_specs
 from fitkit.engine.sources import Source
 from fitkit.engine.trace_checks import input_checks
 from fitkit.events import SplitInfo
@@ -42,16 +45,18 @@ class Probe:
     outputs: Any
     sums: Any
     check: Callable[[Rows], None]
+    weights: Weights  # As shapes, with their shardings.
     momenta: dict[Any, float]  # Of the BatchNorms whose statistics move.
 
 
 def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
     """A Linen module gets its variables from the first data that it meets."""
-    if vars(recipe.module).get("collections", ()) is not None or "linen" not in vars(recipe.module):
+    if not lacks_variables(recipe.module):
         return
     rows = gather(Rows(x), np.arange(min(2, count_of(x)))).x
     try:
-        recipe.module.initialize(lambda module, x: modes.call(module, x, True, None, None, recipe.forward), rows, seed)
+        with recipe.devices.tracing():
+            recipe.module.initialize(lambda own, x: modes.call(own, x, True, None, None, recipe.forward), rows, seed)
     except Exception as error:
         if better := explain(error, recipe.module, describe(split, "inputs"), rows, count_of(x)):
             raise better from error
@@ -61,11 +66,14 @@ def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
 class Split:
     def __init__(self, source: Source, seed: int = 0) -> None:
         self.source, self.recipe, self.name = source, source.recipe, source.name
+        if not self.recipe.devices.team.is_alone:
+            source.require_same_everywhere()
         initialize(self.recipe, source.rows.x, seed, self.name)
 
-    def probe(self, blueprint: Blueprint, *, train: bool) -> Probe:
+    def probe(self, *, train: bool) -> Probe:
         """Trace the module, loss and metrics on one batch, and check the rows at hand against the outputs."""
-        source = self.source
+        source, devices = self.source, self.recipe.devices
+        blueprint, weights = take_apart(self.recipe.module, self.recipe.trainable if train else None)
         forward = Forward(self.recipe, blueprint, self.name, len(source.example) if source.is_whole else None, train)
 
         moving: set[int] = set()
@@ -79,13 +87,12 @@ class Split:
         batch, example = source.one_batch, source.rows.x
         if is_eager():  # A debugger is to meet real values only.
             rows = gather(source.rows, np.arange(count_of(batch)) % count_of(example))
-            weights = take_apart(self.recipe.module, self.recipe.trainable if train else None)[1]
             results = run(weights, jax.tree.map(jax.device_put, rows), np.uint32(0), np.uint32(0))
             traced, (outputs, _, scored) = jax.make_jaxpr(lambda: 0)(), jax.tree.map(spec_of, results)
         else:
-            traced, (outputs, _, scored) = jax.make_jaxpr(run, return_shape=True)(
-                blueprint.weights, batch, COUNTER, COUNTER
-            )
+            with devices.tracing():
+                shaped = jax.make_jaxpr(run, return_shape=True)
+                traced, (outputs, _, scored) = shaped(blueprint.weights, batch, COUNTER, COUNTER)
         inputs = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
         check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), example)
         check_distinct([*_loss_names(scored.sums), *(metric.name for metric in self.recipe.metrics)])
@@ -110,7 +117,12 @@ class Split:
         owners = {blueprint.variable_paths[place][:-1] for place in moving}
         momenta = {path: momentum for path, momentum in forward.momenta.items() if path in owners}
         convolutions = has_convolution(traced.jaxpr), covers_all_convolutions(traced.jaxpr)
-        return Probe(forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check, momenta)
+        specs = weight_specs(devices, blueprint, weights)
+        if not devices.team.is_alone:
+            require_same_weights(devices.team, self.recipe.module)
+            facts = {"the trace": fingerprint.digest(), "shardings": [s.sharding.spec for s in jax.tree.leaves(specs)]}
+            devices.team.require_same("what the model, loss and metrics compute", facts, SAME_SCRIPT, ValueError)
+        return Probe(forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check, specs, momenta)
 
     def open(self, probe: Probe, epoch: int = 1, done: int = 0) -> Feed:
         return self.source.open(epoch, done, probe.check)

@@ -1,6 +1,5 @@
 """BatchNorm's running statistics: whether a fit is long enough for them, and computing them anew."""
 
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +8,13 @@ import numpy as np
 from flax import nnx
 
 from fitkit.engine.adapter import Weights, take_apart, write_back
-from fitkit.engine.fusing import FusedStep
+from fitkit.engine.fusing import Call
+from fitkit.engine.reading_pass import ReadingPass
 from fitkit.engine.recipe import Rows
 from fitkit.engine.selecting import Path, dotted
-from fitkit.engine.split import COUNTER, Probe, Split
+from fitkit.engine.split import Split
 from fitkit.errors import warn
+from fitkit.shards import local_parts, put, sharding_of
 
 _MOST_INITIAL_SHARE = 0.05
 
@@ -21,7 +22,7 @@ _MOST_INITIAL_SHARE = 0.05
 def warn_if_too_short(module: Any, momenta: dict[Path, float], batches: int) -> None:
     """Statistics that have moved before, as a pretrained model's, are no concern."""
     statistics = dict(nnx.to_flat_state(nnx.state(module, nnx.BatchStat)))
-    fresh = {path: m for path, m in momenta.items() if not np.asarray(statistics[*path, "mean"][...]).any()}
+    fresh = {path: m for path, m in momenta.items() if not np.any(local_parts(statistics[*path, "mean"].get_value()))}
     for path, momentum in sorted(fresh.items(), key=lambda item: -item[1])[:1]:
         if momentum**batches > _MOST_INITIAL_SHARE:
             warn(
@@ -38,40 +39,38 @@ class Recalibrator:
         self._split = split
         self._blueprint: Any = None
 
-    def _compile(self, probe: Probe) -> None:
-        forward = replace(probe.forward, measures_statistics=True)
+    def _compile(self) -> None:
+        probe = self._split.probe(train=True)
+        forward, self._blueprint = replace(probe.forward, measures_statistics=True), probe.forward.blueprint
         paths = self._blueprint.variable_paths
         self._places = [(paths.index((*path, "mean")), paths.index((*path, "var"))) for path in probe.momenta]
 
-        def step(number: Any, weights: Weights, batch: Rows, _: Any) -> Any:
-            variables = forward.outputs(weights, batch.x, np.uint32(0), number)[1]
-            return number + 1, [(variables[mean], variables[variance]) for mean, variance in self._places]
+        def statistics(variables: list[Any]) -> Any:
+            return [(variables[mean], variables[variance]) for mean, variance in self._places]
 
-        size = 8 * sum(self._blueprint.weights.variables[mean].size for mean, _ in self._places)
-        specs = (COUNTER, self._blueprint.weights, jax.ShapeDtypeStruct((1,), np.float32))
-        self._probe, self._step = probe, FusedStep(step, "recalibrate", self._split, probe, specs, size)
+        def compute(weights: Weights, batch: Rows, number: Any) -> Any:
+            return statistics(forward.outputs(weights, batch.x, np.uint32(0), number)[1])
+
+        self._pass = ReadingPass(self._split, probe, compute, "recalibrate", statistics(probe.weights.variables))
 
     def __call__(self, most_batches: int) -> None:
         recipe = self._split.recipe
         blueprint, weights = take_apart(recipe.module, recipe.trainable)
         if blueprint != self._blueprint:
-            self._blueprint = blueprint
-            self._compile(self._split.probe(blueprint, train=True))
-        number, records = np.uint32(0), []
+            self._compile()
         counts: list[int] = []
-        with closing(self._split.source), closing(self._split.open(self._probe)) as feed:
-            while len(counts) < most_batches and ((layout := feed.upcoming()) or not feed.is_over):
-                if layout and self._step.is_ready(layout):
-                    block = feed.take(most_batches - len(counts), self._step.capacity(layout))
-                    number, call = self._step.dispatch(number, weights, block, np.zeros((len(block), 1), np.float32))
-                    counts += [layout.rows] * len(block)
-                    records.append(call.read())
+        records = []
+
+        def deliver(call: Call, record: Any) -> None:
+            counts.extend([call.batch_size] * len(call))
+            records.append(record)
+
+        self._pass.run(weights, deliver, most=most_batches)
         variables = list(weights.variables)
         joined = jax.tree.map(lambda *parts: np.concatenate(parts).astype(float), *records)
         for places, (means, variances) in zip(self._places, joined, strict=True):
             mean = np.average(means, 0, counts)
-            for place, value in zip(
-                places, (mean, np.average(variances + (means - mean) ** 2, 0, counts)), strict=True
-            ):
-                variables[place] = jax.device_put(value.astype(variables[place].dtype))
+            variance = np.average(variances + (means - mean) ** 2, 0, counts)
+            for place, value in zip(places, (mean, variance), strict=True):
+                variables[place] = put(value.astype(variables[place].dtype), sharding_of(variables[place]))
         write_back(recipe.module, blueprint, Weights(weights.params, variables))

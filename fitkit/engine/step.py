@@ -55,6 +55,7 @@ def stacked_batches(group: Any, batch_size: int) -> list[Rows]:
 
 def _of_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any, shares: Any, factor: Any) -> Any:
     """Return the objective, and what `jax.value_and_grad` makes of it. `shares` are a group's total weights."""
+    batch = forward.recipe.devices.split_rows(batch)
 
     def objective(params: Any) -> tuple[Any, Any]:
         outputs, variables = forward.outputs(Weights(jax.tree.leaves(params), weights.variables), batch.x, *keys)
@@ -69,11 +70,12 @@ def _of_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any, shares
 
 def _of_group(forward: Forward, weights: Weights, stacks: list[Rows], seed: Any, step: Any, factor: Any) -> Any:
     """One batch at a time. Each head's total weight is found first, so that the gradients simply add up."""
+    split_rows = forward.recipe.devices.split_rows
     firsts = list(itertools.accumulate(map(count_of, stacks), initial=0))
     numbered = [(first + jnp.arange(count_of(stack)), stack) for first, stack in zip(firsts, stacks, strict=False)]
 
     def prepare(part: Any, batch: Rows) -> Any:
-        batch = forward.augmented(weights, batch, seed, step, part)
+        batch = forward.augmented(weights, split_rows(batch), seed, step, part)
         outputs = jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), forward.output_shapes(weights, batch.x))
         return (part, batch), [jnp.asarray(weight, float) for weight in forward.score(outputs, batch).weights]
 
@@ -109,10 +111,10 @@ def training_step(forward: Forward, state_tree: Any, batch_size: int, rate_scale
         weights, scale = carry.weights, state_tree.unflatten(carry.state).scale
         factor = scale and scale.factor
         if recipe.accumulate == 1:
-            batch = forward.augmented(weights, batch, seed, carry.step)
+            batch = forward.augmented(weights, recipe.devices.split_rows(batch), seed, carry.step)
             objective, grads, loss, changed, sums = _of_batch(forward, weights, batch, (seed, carry.step), None, factor)
         else:
-            stacks = stacked_batches(batch, batch_size)
+            stacks = recipe.devices.split_rows(stacked_batches(batch, batch_size), axis=1)
             objective, grads, loss, changed, sums = _of_group(forward, weights, stacks, seed, carry.step, factor)
         if scale:
             grads = jax.tree.map(lambda grad: (grad / factor).astype(grad.dtype), grads)

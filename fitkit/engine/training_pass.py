@@ -10,7 +10,6 @@ from fitkit.engine.forward import GRAD_NORM
 from fitkit.engine.fusing import Call
 from fitkit.engine.hooks import Hooks
 from fitkit.engine.learner import Learner
-from fitkit.engine.placement import device_memory_in_use
 from fitkit.engine.tally import Tally, step_losses, unpack
 from fitkit.errors import NonFiniteLossError
 from fitkit.events import Run, Steps
@@ -51,7 +50,7 @@ class TrainingPass:
     def begin(self, done: int = 0, totals: Any = None, last_rate: float = np.nan) -> None:
         self.done, self.last_rate = done, last_rate
         self.tally = Tally(self._learner.split.recipe.metrics_for(train=True), TRAIN, totals)
-        self.meter = Meter(device_memory_in_use)
+        self.meter = Meter(self._learner.split.recipe.devices.memory_in_use)
 
     def get_state(self) -> dict[str, Any]:
         """The arguments with which `begin` goes on from here."""

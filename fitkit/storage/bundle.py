@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fitkit import jsontext
+from fitkit.storage.encoding import dtype_name
 from fitkit.storage.files import draft_beside, flush_to_disk
 
 VERSION = 1
@@ -39,8 +41,13 @@ def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def dtype_name(dtype: np.dtype) -> str:
-    return dtype.name if dtype.kind == "V" else dtype.str
+def _checkpointer() -> Any:
+    """Of this process alone. By default Orbax would wait for all the others."""
+    rank, own = jax.process_index(), {}
+    if jax.process_count() > 1:
+        options = {"primary_host": rank, "active_processes": {rank}, "barrier_sync_key_prefix": f"fitkit{rank}"}
+        own = {"multiprocessing_options": orbax().options.MultiprocessingOptions(**options)}
+    return orbax().Checkpointer(orbax().PyTreeCheckpointHandler(**own), **own)
 
 
 def write(path: Path, about: dict[str, Any], state: Any, arrays: list[np.ndarray]) -> None:
@@ -55,12 +62,11 @@ def write(path: Path, about: dict[str, Any], state: Any, arrays: list[np.ndarray
             if is_apart[i]
         }
         small = b"".join(array.tobytes() for array, apart in zip(arrays, is_apart, strict=True) if not apart)
-        with orbax().Checkpointer(orbax().PyTreeCheckpointHandler()) as checkpointer:
+        with _checkpointer() as checkpointer:
             checkpointer.save(draft / _ARRAYS, {**tree, "small": np.frombuffer(small + b"\0", np.uint8)})
         if (receipt := draft / _ARRAYS / _ORBAX_RECEIPT).exists():
-            receipt.write_text(
-                "Written whole.\n"
-            )  # Orbax notes the absolute path here, which a shared run should not show.
+            # Orbax notes the absolute path here, which a shared run should not show.
+            receipt.write_text("Written whole.\n")
         layout = [[dtype_name(array.dtype), array.shape] for array in arrays]
         (draft / _STATE).write_text(json.dumps({"arrays": layout, "state": state}))
         files = {
@@ -101,7 +107,7 @@ def read(path: Path) -> tuple[Any, list[np.ndarray]]:
     stored = json.loads((path / _STATE).read_text())
 
     def restore() -> Any:
-        with orbax().Checkpointer(orbax().PyTreeCheckpointHandler()) as checkpointer:
+        with _checkpointer() as checkpointer:
             return checkpointer.restore(path / _ARRAYS)
 
     with ThreadPoolExecutor(1) as thread:  # Orbax would clear this thread's event loop.

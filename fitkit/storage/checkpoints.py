@@ -1,5 +1,6 @@
 """A run's checkpoints: written in the background, pruned, and read newest first."""
 
+import functools
 import re
 import shutil
 import threading
@@ -31,8 +32,15 @@ class Snapshot:
 @dataclass(frozen=True, eq=False)
 class Loaded:
     path: Path
-    about: dict[str, Any]
-    state: dict[str, Any]
+    encoded: Any
+    arrays: list[np.ndarray]
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        """The weights and the optimizer's state stay on the host: one device may be too small for them."""
+        large = ("weights", "optimizer")
+        entries = self.encoded["dict"]
+        return {k: decode(v, self.arrays, np.asarray) if k in large else decode(v, self.arrays) for k, v in entries}
 
 
 def best_first(abouts: dict[Path, dict[str, Any]]) -> list[Path]:
@@ -82,7 +90,7 @@ class CheckpointStore:
                 raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
             if damage:
                 warn(f"A checkpoint is damaged ({'; '.join(damage)}). Using {path.name} instead.")
-            return Loaded(path, bundle.read_manifest(path)["about"], decode(state, arrays))
+            return Loaded(path, state, arrays)
         raise CheckpointError(
             "Every checkpoint that could serve is damaged. Restore one from a backup, or start again with "
             'if_exists="overwrite".\n' + "\n".join(damage),

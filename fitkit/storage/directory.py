@@ -36,7 +36,6 @@ class RunDirectory:
         self.checkpoints = CheckpointStore(self.path / CHECKPOINTS)
         self.is_claimed = False
         self._id, self._as_left = uuid.uuid4().hex, None
-        self._check()
 
     def _stored_id(self) -> str | None:
         settings = self.path / SETTINGS
@@ -56,7 +55,7 @@ class RunDirectory:
                     return True
         return False
 
-    def _check(self) -> None:
+    def check(self) -> None:
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             kind = PermissionError if existing.is_dir() else NotADirectoryError
@@ -101,7 +100,7 @@ class RunDirectory:
             except OSError as error:
                 warn(f"{self.path} cannot be locked ({error}), so nothing keeps another fit from writing to it.")
             if not self.is_claimed:
-                self._check()
+                self.check()
             elif self._stamp() != self._as_left:
                 raise FileExistsError(
                     f"{self.path} has been changed since this trainer last wrote to it. Make a new Trainer, with "

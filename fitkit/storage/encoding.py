@@ -1,22 +1,18 @@
 """Nested Python values as JSON plus a list of arrays. No pickle."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from fitkit.history import score_to_json
+from fitkit.shards import is_key, to_host
 
 
-def is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def to_host(value: Any) -> np.ndarray:
-    """A copy, since the original may be donated or changed while it is being written."""
-    return np.array(jax.random.key_data(value) if is_key(value) else value, order="C")
+def dtype_name(dtype: np.dtype) -> str:
+    return dtype.name if dtype.kind == "V" else dtype.str
 
 
 def encode(value: Any, arrays: list[np.ndarray], where: str = "the state") -> Any:
@@ -44,14 +40,15 @@ def encode(value: Any, arrays: list[np.ndarray], where: str = "the state") -> An
     )
 
 
-def decode(value: Any, arrays: list[np.ndarray]) -> Any:
+def decode(value: Any, arrays: list[np.ndarray], put: Callable[[np.ndarray], Any] = jax.device_put) -> Any:
+    """`put` makes what was a JAX array."""
     match value:
         case list():
-            return [decode(item, arrays) for item in value]
+            return [decode(item, arrays, put) for item in value]
         case {"dict": pairs}:
-            return dict(decode(pairs, arrays))
+            return dict(decode(pairs, arrays, put))
         case {"tuple": items}:
-            return tuple(decode(items, arrays))
+            return tuple(decode(items, arrays, put))
         case {"float": number}:
             return float(number)
         case {"bytes": text}:
@@ -61,7 +58,7 @@ def decode(value: Any, arrays: list[np.ndarray]) -> Any:
         case {"scalar": index}:
             return arrays[index][()]
         case {"jax": index}:
-            return jax.device_put(arrays[index])
+            return put(arrays[index])
         case {"key": [index, kind]}:
             return jax.random.wrap_key_data(arrays[index], impl=kind)
     return value

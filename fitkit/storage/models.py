@@ -13,7 +13,7 @@ from fitkit import jsontext
 from fitkit.errors import CheckpointError, warn
 from fitkit.storage.checkpoints import CheckpointStore, best_first
 from fitkit.storage.directory import CHECKPOINTS, SETTINGS, versions
-from fitkit.storage.encoding import names_from, stored_names, to_host
+from fitkit.storage.encoding import names_from, stored_names
 from fitkit.storage.files import write_ours
 
 _VERSION = 1
@@ -46,9 +46,10 @@ def _is_saved_model(path: Path) -> bool:
 
 
 def save_model(path: Path, model: StoredModel, config: str) -> None:
+    """Its weights are NumPy arrays."""
     from safetensors.numpy import save
 
-    arrays = {name: to_host(leaf) for name, leaf in model.weights.items()}
+    arrays = model.weights
     names = {"classes": stored_names(model.classes, "y"), "columns": stored_names(model.columns, "x")}
     fields = {**names, "config": json.loads(config), "versions": versions()}
     text = jsontext.dump("model", _VERSION, fields)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from fitkit.errors import ShapeError
-from fitkit.storage.encoding import is_key
+from fitkit.shards import is_key, put, sharding_of
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def restore(module: Any, stored: Mapping[str, Any], source: Any, *, strict: bool
             return jax.random.wrap_key_data(stored[name], impl=jax.random.key_impl(own[name]))
         if isinstance(own[name], np.ndarray):
             return np.array(stored[name], own[name].dtype)
-        return jax.device_put(np.asarray(stored[name], jax.typeof(own[name]).dtype))
+        return put(np.asarray(stored[name], jax.typeof(own[name]).dtype), sharding_of(own[name]))
 
     nnx.update(module, jax.tree.unflatten(jax.tree.structure(nnx.state(module)), [*map(value, own)]))
     return LoadReport(loaded, skipped)

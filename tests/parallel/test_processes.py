@@ -1,0 +1,133 @@
+import json
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import logs_of, python
+from parallel import worker
+
+import fitkit as fk
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("processes")]
+
+
+class Job:
+    """Two processes on 127.0.0.1, run to their end."""
+
+    def __init__(self, folder, *scenarios):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.folder, script = folder, Path(worker.__file__).read_text()
+        logs = [folder / f"output-{rank}" for rank in range(2)]
+        with logs[0].open("w") as first, logs[1].open("w") as second:
+            both = [
+                python(script, rank, port, folder, *scenarios, stdout=log) for rank, log in enumerate((first, second))
+            ]
+        try:
+            both[1].wait(600)
+            began = time.monotonic()
+            both[0].wait(300)
+            self.lag = time.monotonic() - began
+        finally:
+            for process in both:
+                process.kill()
+        self.codes, self.outputs = [process.wait() for process in both], [log.read_text() for log in logs]
+
+    def __getitem__(self, scenario):
+        paths = [self.folder / f"{scenario}-{rank}.json" for rank in range(2)]
+        assert all(path.exists() for path in paths), "\n".join(self.outputs)
+        return [json.loads(path.read_text()) for path in paths]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("job"), "training", "streams", "stops", "refusals", "unbroken", "killed")
+
+
+@pytest.fixture(scope="module")
+def restart(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("restart")
+    shutil.copytree(job.folder / "resumable", folder / "resumable")
+    return Job(folder, "resumable", "absent")
+
+
+def assert_close(found, expected):
+    assert found.keys() == expected.keys()
+    for key in expected:
+        for a, b in zip(found[key], expected[key], strict=True):
+            np.testing.assert_allclose(a, b, atol=2e-5, err_msg=key)
+
+
+def test_two_processes_train_and_evaluate_as_one_device_does(job, tmp_path):
+    (first, _, _), (second, _, predicted_alone) = job["training"]
+    expected, _, predicted = worker.training(tmp_path)
+    assert first == second
+    assert_close(first, expected)
+    np.testing.assert_allclose(predicted_alone, predicted, atol=2e-5)
+
+
+def test_each_process_reads_only_its_share(job):
+    first, second = (read for _, read, _ in job["training"])
+    assert sorted(first + second) == list(range(54))
+    assert (len(first), len(second)) == (28, 26)
+
+
+def test_one_process_displays_and_logs(job):
+    assert ["epoch 1/1" in output for output in job.outputs] == [True, False]
+    assert len(fk.History.load(job.folder / "training").steps["loss"]) == 7
+    assert len(list((job.folder / "training" / "tensorboard").iterdir())) == 1
+
+
+def test_streams_of_uneven_lengths_lose_no_row(job, tmp_path):
+    first, second = job["streams"]
+    assert first == second
+    assert_close(first, worker.streams(tmp_path))
+
+
+def test_a_stop_a_signal_or_an_error_in_one_process_ends_both_at_one_step(job):
+    stop, interrupt, fail, edit = zip(*job["stops"], strict=True)
+    assert stop == ([4, None, "enough"],) * 2
+    assert interrupt == ([4, ["KeyboardInterrupt: ", []], None],) * 2
+    assert list((job.folder / "interrupt" / "checkpoints").glob("*-step-4"))
+    (step, (message, which), _), own = fail
+    assert message.startswith("WorkerError: Process 1 raised KeyError: 'no such thing'\n  Raised in Hook.on_interval")
+    assert (step, which, own) == (4, [1], [4, ["KeyError: 'no such thing'", []], None])
+    assert all("differ in their weights:\n  head.bias" in error[0] for _, error, _ in edit)
+
+
+def test_what_differs_among_processes_is_refused_by_both(job):
+    first, second = job["refusals"]
+    assert first == second
+    for name, start in {
+        "data": "DataError: The processes differ in their data:\n  train data x",
+        "source": "DataError: The processes differ in a sample of their data:\n  train data x",
+        "stream": "DataError: The processes differ in their data:\n  the checksum from batch",
+        "twice": "DataError: The training stream has per_process=True, but two processes have the same",
+        "batch_size": "ValueError: The processes differ in their settings:\n  batch_size: 8 in process 0, but 9 in",
+        "weights": "ValueError: The processes differ in their weights",
+        "model": "ValueError: The processes differ in what the model, loss and metrics compute",
+        "paths": "WorkerError: Process 0 has come to their data\nProcess 1 has come to their settings",
+    }.items():
+        assert first[name].startswith(start), first[name]
+
+
+def test_a_kill_ends_the_other_process_and_a_restart_resumes_to_the_same_bits(job, restart):
+    assert job.codes == [1, -signal.SIGKILL]
+    assert "WorkerError: Process 1 died" in job.outputs[0]
+    assert job.lag < 60  # Left to JAX, it would hang for 95 seconds and abort.
+    assert restart["resumable"] == job["unbroken"]
+    assert logs_of(restart.folder / "resumable") == logs_of(job.folder / "unbroken")
+
+
+def test_a_checkpoint_of_two_processes_resumes_in_one(job, tmp_path):
+    shutil.copytree(job.folder / "resumable", tmp_path / "resumable")
+    assert_close(worker.resumable(tmp_path), job["unbroken"][0])
+
+
+def test_an_error_outside_fitkit_is_passed_on_at_exit(restart):
+    assert restart.codes == [1, 1]
+    assert "WorkerError: Process 1 raised OSError: no room left" in restart.outputs[0]

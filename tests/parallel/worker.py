@@ -1,0 +1,154 @@
+"""One of two real processes: `python worker.py RANK PORT FOLDER SCENARIO...`. Each scenario leaves a JSON file.
+
+The tests also call the scenarios themselves, on one device, for the right answers.
+"""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from helpers import Net, blobs, hook, weights_of
+
+import fitkit as fk
+
+
+def rank():
+    return jax.process_index()
+
+
+def trainer_of(train=None, valid=None, net=None, metrics=("accuracy", "auroc"), **options):
+    model = fk.compile(net or Net(0.3), loss="cross_entropy", lr=0.01, metrics=metrics)
+    return fk.Trainer(model, train or blobs(48), valid, **{"batch_size": 8, "progress": False, **options})
+
+
+def outcome(trainer, folder):
+    """By way of a file, since under fsdp no process holds all the weights."""
+    trainer.model.save(path := folder / f"model-{rank()}")
+    (whole := fk.compile(Net(0.3), loss="cross_entropy")).load(path)
+    history = {key: list(values) for key, values in trainer.history.items()}
+    return {"weights": [array.ravel().tolist() for array in weights_of(whole.module)], **history}
+
+
+class Counted:
+    def __init__(self, rows):
+        self.rows, self.read = list(zip(*blobs(rows), strict=True)), []
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, number):
+        self.read.append(number)
+        return self.rows[number]
+
+
+def training(folder):
+    source, valid = Counted(54), blobs(13, 1)
+    forget = hook(on_fit_begin=lambda run: source.read.clear())
+    trainer = trainer_of(fk.Dataset.from_source(source), valid, progress=True, directory=folder / "training")
+    trainer.fit(1, callbacks=[forget, fk.TensorBoard()])
+    predicted = trainer.get_preds().outputs, trainer.get_preds(valid[0][:1]).outputs
+    alone = trainer.model.predict(valid[0]).tolist() if rank() == jax.process_count() - 1 else None
+    return {**outcome(trainer, folder), "outputs": np.concatenate(predicted).tolist()}, source.read, alone
+
+
+def streams(folder):
+    """The second process has a shorter last batch, and then none."""
+    (x, y), bounds = blobs(27), [(0, 4, 8), (8, 12, 16), (16, 20, 21), (21, 27, 27)]
+    first, last = (0, 2) if jax.process_count() == 1 else (rank(), rank() + 1)
+    own = [(x[b[first] : b[last]], y[b[first] : b[last]]) for b in bounds if b[first] < b[last]]
+    same = fk.Stream([(x[b[0] : b[2]], y[b[0] : b[2]]) for b in bounds])
+    trainer = trainer_of(stream := fk.Stream(own, per_process=True), same)
+    trainer.fit(2)
+    found, inputs = trainer.get_preds(stream, with_x=True), fk.Stream([batch[:1] for batch in own], per_process=True)
+    assert np.array_equal(found.x, x) and np.array_equal(found.targets, y)
+    outputs = np.concatenate([found.outputs, trainer.get_preds(inputs).outputs])
+    return {**outcome(trainer, folder), "outputs": outputs.tolist()}
+
+
+def failure(action):
+    try:
+        action()
+    except BaseException as error:
+        return f"{type(error).__name__}: {error}", list(getattr(error, "failures", ()))
+
+
+def stops(folder):
+    """Each is asked of the second process only."""
+
+    def fit(act):
+        trainer = trainer_of(directory=folder / act.__name__)
+        error = failure(lambda: results.append(trainer.fit(99, callbacks=[hook(4, on_interval=act)] * rank())))
+        results.append([trainer.state.step, error, results.pop().stop_reason if error is None else None])
+
+    def stop(run):
+        run.stop("enough")
+
+    def interrupt(run):
+        signal.raise_signal(signal.SIGINT)
+
+    def fail(run):
+        raise KeyError("no such thing")
+
+    def edit(run):
+        run.module.head.bias[...] += 1
+
+    results = []
+    for act in (stop, interrupt, fail, edit):
+        fit(act)
+    return results
+
+
+def refusals(folder):
+    x, y = blobs(48)
+    other = x + np.float32(rank())
+    trainers = {
+        "data": lambda: trainer_of((other, y)),
+        "source": lambda: trainer_of(fk.Dataset.from_source(list(zip(other, y, strict=True)))),
+        "stream": lambda: trainer_of(fk.Stream([(x[:8], y[:8]), (other[:8], y[:8])])),
+        "twice": lambda: trainer_of(fk.Stream([(x[:8], y[:8])], per_process=True)),
+        "batch_size": lambda: trainer_of(batch_size=8 + rank()),
+        "weights": lambda: trainer_of(net=Net(0.3, seed=rank())),
+        "model": lambda: trainer_of(net=Net(0.3 + rank() / 10)),
+    }
+    found = {name: failure(lambda make=make: make().fit(1))[0] for name, make in trainers.items()}
+    trainer = trainer_of()
+    return {**found, "paths": failure(lambda: trainer.fit(1) if rank() else trainer.evaluate((x, y)))[0]}
+
+
+def resumable(folder, *callbacks, name="resumable"):
+    """The second process is given a directory that it could not write, to show that it needs none."""
+    directory = Path(os.devnull) / "run" if rank() else folder / name
+    trainer = trainer_of(None, blobs(16, 1), shard="fsdp", directory=directory, if_exists="resume")
+    trainer.fit(1)
+    saves = fk.Checkpoint(every_steps=5, every_seconds=0.05)
+    trainer.fit_with_early_stopping(4, callbacks=[saves, *callbacks])
+    return outcome(trainer, folder)
+
+
+def unbroken(folder):
+    return resumable(folder, name="unbroken")
+
+
+def killed(folder):
+    resumable(folder, hook(17, on_interval=lambda run: rank() and os.kill(os.getpid(), signal.SIGKILL)))
+
+
+def absent(folder):
+    """The second process raises outside fitkit, and does not catch it."""
+    trainer = trainer_of()
+    if rank():
+        raise OSError("no room left")
+    trainer.fit(1)
+
+
+if __name__ == "__main__":
+    own, address, folder = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}", Path(sys.argv[3])
+    jax.config.update("jax_num_cpu_devices", 2)
+    options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+    jax.distributed.initialize(address, 2, own, **options)
+    for name in sys.argv[4:]:
+        (folder / f"{name}-{own}.json").write_text(json.dumps(globals()[name](folder)))

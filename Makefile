@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
+TEST_OPTIONS ?= --quick-compile
 BIN := $(VENV)/bin
+INSTALL = $(if $(UV),$(UV) pip install -q --python $(BIN)/python,$(BIN)/python -m pip install -q --no-compile)
 # Packages are installed without bytecode, which is quicker. What is used must then be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -14,11 +16,11 @@ notebooks: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+	$(BIN)/python -m pytest -q -n 2 -m "not slow" $(TEST_OPTIONS)
 
 test-slow: $(VENV)/.test-slow
 	$(BIN)/python -m pip install -q --no-compile "$$(grep ^torch benchmarks/requirements-torch.txt)"
-	$(BIN)/python -m pytest -q -n 2 -m slow
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m slow $(TEST_OPTIONS)
 
 kill-trials: $(VENV)/.test
 	$(BIN)/python tests/kill_trials.py 50
@@ -64,5 +66,5 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 
 # A stamp for each extra, so that a target installs only what it needs, once.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile -e ".[$(or $(EXTRAS_$*),$*)]"
+	$(INSTALL) -e ".[$(or $(EXTRAS_$*),$*)]"
 	touch $@

@@ -67,7 +67,7 @@ def speed_up(function, *shapes):
     generator = np.random.default_rng(0)
     arguments = [generator.standard_normal(shape, np.float32) for shape in shapes]
     arguments = jax.device_put([np.ones(jax.eval_shape(function, *arguments).shape, np.float32), *arguments])
-    rewritten = core.jaxpr_as_fun(cpu.rewrite(jax.make_jaxpr(with_gradients)(*arguments)))
+    rewritten = core.jaxpr_as_fun(cpu.rewriter().rewrite(jax.make_jaxpr(with_gradients)(*arguments)))
     programs = jax.jit(with_gradients), jax.jit(rewritten, compiler_options=cpu.COMPILER_OPTIONS)
 
     def seconds(program):

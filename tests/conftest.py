@@ -1,3 +1,6 @@
+import os
+import zlib
+
 import jax
 import matplotlib.pyplot as plt
 import pytest
@@ -7,6 +10,24 @@ _compiles = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: _compiles.append(event) if "backend_compile" in event else None
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick-compile", action="store_true", help="let XLA optimise less, which halves the tests' time")
+    parser.addoption("--half", type=int, choices=(0, 1), help="run only this half of the tests")
+
+
+def pytest_configure(config):
+    if config.getoption("--quick-compile") and "PYTEST_XDIST_WORKER" not in os.environ:
+        flags = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true"]
+        flags += ["cpu_parallel_codegen_split_count=1"]
+        flags += ["cpu_use_fusion_emitters=false"] * jax.__version__.startswith("0.10.")
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *(f"--xla_{flag}" for flag in flags)])
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("--half")) is not None:
+        items[:] = [item for item in items if zlib.crc32(item.name.encode()) % 2 == half]
 
 
 @pytest.fixture(autouse=True)

@@ -46,6 +46,7 @@ def convolution(
     rhs: jax.Array,
     *,
     result_type: Any,
+    is_sharded: bool,
     window_strides: Sizes,
     padding: Padding,
     lhs_dilation: Sizes,
@@ -63,6 +64,7 @@ def convolution(
         dimension_numbers
     )
     geometry = _Geometry(window_strides, padding, lhs_dilation, rhs_dilation)
+    channels_last = functools.partial(_channels_last, geometry=geometry, precision=precision, is_sharded=is_sharded)
     wide = jnp.result_type(result_type.dtype, lhs.dtype, np.float32)  # XLA sums 16-bit values in float32 too.
     lhs, rhs = lhs.astype(wide), rhs.astype(wide)
     kernel, results = [rhs.shape[axis] for axis in kernel_space], [result_type.shape[axis] for axis in out_space]
@@ -77,7 +79,7 @@ def convolution(
         y = _depthwise(geometry.under_each_weight(x, kernel), w)
     elif batch_group_count > 1:
         pairs = zip(jnp.split(x, batch_group_count), jnp.split(w, batch_group_count, -1), strict=True)
-        y = jnp.concatenate([_channels_last(*pair, geometry, 1, precision) for pair in pairs], -1)
+        y = jnp.concatenate([channels_last(*pair, 1) for pair in pairs], -1)
     elif is_kernel_gradient and _is_narrow(results, len(x)):
         patches = _patches(geometry.for_each_result(rows, kernel, results))
         y = lax.dot_general(patches, gradient.reshape(len(patches), -1), (((0,), (0,)), ((), ())), precision)
@@ -86,7 +88,7 @@ def convolution(
         y = jnp.dot(_patches(geometry.under_each_weight(x, kernel)), w.reshape(-1, w.shape[-1]), precision=precision)
         y = y.reshape(len(x), *results, -1)
     else:
-        y = _channels_last(x, w, geometry, feature_group_count, precision)
+        y = channels_last(x, w, feature_group_count)
     return y.transpose(np.argsort([out_batch, *out_space, out_feature])).astype(result_type.dtype)
 
 
@@ -116,17 +118,18 @@ def _depthwise_kernel_gradient(views: list[jax.Array], gradient: jax.Array, resu
     return jnp.stack([part.reshape(-1, math.prod(part.shape[-2:])).sum(0) for part in sums]).reshape(1, *results, -1)
 
 
-def _channels_last(x: jax.Array, w: jax.Array, geometry: _Geometry, groups: int, precision: Any) -> jax.Array:
+def _channels_last(
+    x: jax.Array, w: jax.Array, groups: int, *, geometry: _Geometry, precision: Any, is_sharded: bool
+) -> jax.Array:
     """The one layout that has a fast kernel. XLA converts to it by itself, but not inside a loop or branch."""
     from jax.experimental import layout  # Here, so that its removal means a fallback and not a failed import.
 
     rank = x.ndim
     image = (0, rank - 1, *range(1, rank - 1))
     numbers = lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
-    # The barriers keep XLA from folding the transposes back in; the layouts, from doing each in two passes.
-    x, w = lax.optimization_barrier(
-        [layout.with_layout_constraint(a, layout.Layout(tuple(range(rank)))) for a in (x, w)]
-    )
+    if not is_sharded:  # This saves a pass over each transpose, but would gather an array that is split.
+        x, w = (layout.with_layout_constraint(a, layout.Layout(tuple(range(rank)))) for a in (x, w))
+    x, w = lax.optimization_barrier([x, w])  # The barriers keep XLA from folding the transposes back in.
     y = lax.conv_general_dilated(
         x,
         w,

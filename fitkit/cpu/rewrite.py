@@ -1,5 +1,6 @@
 """Applying the rules to a trace, at any depth. The trace is already differentiated, so values are all that count."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -35,11 +36,11 @@ def covers_all_convolutions(jaxpr: core.Jaxpr) -> bool:
     return True
 
 
-def _apply(equation: core.JaxprEqn, operands: list[Any]) -> Any:
+def _apply(equation: core.JaxprEqn, operands: list[Any], is_sharded: bool) -> Any:
     if any(0 in shape_of(var) for var in (*equation.invars, *equation.outvars)):
         return None
     name, expected = equation.primitive.name, cast(Any, equation.outvars[0].aval)
-    extra = {"result_type": expected} if name == "conv_general_dilated" else {}
+    extra = {"result_type": expected, "is_sharded": is_sharded} if name == "conv_general_dilated" else {}
     # A parameter that a later JAX adds is a TypeError here, and so is never ignored.
     result = _RULES[name](*map(jax.numpy.asarray, operands), **equation.params, **extra)
     if result is not None and (result.shape, result.dtype) != (expected.shape, expected.dtype):
@@ -47,5 +48,5 @@ def _apply(equation: core.JaxprEqn, operands: list[Any]) -> Any:
     return result
 
 
-_REWRITER = Rewriter(_RULES, _apply)
-has_work, rewrite, evaluate = _REWRITER.has_work, _REWRITER.rewrite, _REWRITER.evaluate
+def rewriter(*, is_sharded: bool = False) -> Rewriter:
+    return Rewriter(_RULES, functools.partial(_apply, is_sharded=is_sharded))

@@ -46,7 +46,7 @@ def count_of(tree: Any) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Forward:
-    """`split` and `rows` only serve messages."""
+    """`split` and `rows` only serve messages. `stored` has the weights' shapes with their shardings."""
 
     recipe: Recipe
     blueprint: Blueprint
@@ -55,6 +55,7 @@ class Forward:
     train: bool = False
     method: str | None = None
     measures_statistics: bool = False
+    stored: Weights | None = None
     momenta: dict[Any, float] = field(default_factory=dict)  # Of the BatchNorms, as the last call found them.
 
     @property
@@ -91,17 +92,15 @@ class Forward:
 
         def run(x: Any) -> Any:
             def changes() -> Any:
-                outputs, variables = self._call(weights, x, self.keys(*keys))
-                return outputs, {
-                    place: new for place, new in enumerate(variables) if new is not weights.variables[place]
-                }
+                used = jax.tree.map(self.recipe.devices.gathered, weights, self.stored) if self.stored else weights
+                outputs, variables = self._call(used, x, self.keys(*keys))
+                return outputs, {place: new for place, new in enumerate(variables) if new is not used.variables[place]}
 
             return changes() if is_eager() else with_products_in(self.recipe.precision, changes)
 
         if self.recipe.tta:
-            return augmenting.averaged(
-                self.recipe, lambda x: run(x)[0], x, self.keys(*keys)(_AUGMENT_STREAM)
-            ), weights.variables
+            key = self.keys(*keys)(_AUGMENT_STREAM)
+            return augmenting.averaged(self.recipe, lambda x: run(x)[0], x, key), weights.variables
         outputs, changed = run(x)
         return outputs, [changed.get(place, old) for place, old in enumerate(weights.variables)]
 

@@ -100,15 +100,16 @@ def predict(recipe: Recipe, data: Data, batch_size: int, method: Any = None) -> 
 
 def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any, Any]:
     (blueprint, weights), devices = take_apart(recipe.module), recipe.devices
-    forward = Forward(recipe, blueprint, "", count_of(x), method=method)
+    stored = weight_specs(devices, blueprint, weights)
+    forward = Forward(recipe, blueprint, "", count_of(x), method=method, stored=stored)
 
     def run(weights: Weights, batch: Any, number: Any) -> Any:
         return forward.outputs(weights, batch, np.uint32(0), number)[0]
 
     if is_eager():
         return lambda *arguments: run(weights, *jax.device_put(arguments)), lambda x: None
-    specs = (weight_specs(devices, blueprint, weights), jax.tree.map(devices.sent, specs_for(Rows(x), size).x), COUNTER)
-    own, weights = trace(run, specs, devices), placed(weights, specs[0])
+    specs = (stored, jax.tree.map(devices.sent, specs_for(Rows(x), size).x), COUNTER)
+    own, weights = trace(run, specs, devices), placed(weights, stored)
     jaxpr = own.traced.jaxpr
     check_ids = input_checks(jaxpr.jaxpr, jaxpr.jaxpr.invars[len(jax.tree.leaves(weights)) :], "inputs", x)
     key = (Fingerprint(jaxpr).key, jax.tree.structure((specs, own.traced.out_info)), tuple(jax.tree.leaves(specs)))

@@ -127,10 +127,11 @@ def compile_program(own: Trace, rewrite_ops: bool = False, *, only_rewritten: bo
     If the rewrites break, the trace is compiled as it is; with `only_rewritten` the program fails instead.
     """
     jaxpr, result_tree, devices = own.traced.jaxpr, jax.tree.structure(own.traced.out_info), own.devices
-    rewrites = rewrite_ops and devices.is_cpu and cpu.has_work(jaxpr.jaxpr)
+    rewriter = cpu.rewriter(is_sharded=devices.mesh is not None)
+    rewrites = rewrite_ops and devices.is_cpu and rewriter.has_work(jaxpr.jaxpr)
 
     def rewritten(*arguments: Any) -> Any:
-        return jax.tree.unflatten(result_tree, cpu.evaluate(jaxpr, jax.tree.leaves(arguments)))
+        return jax.tree.unflatten(result_tree, rewriter.evaluate(jaxpr, jax.tree.leaves(arguments)))
 
     def make() -> Program:
         if not rewrites:

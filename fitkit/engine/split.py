@@ -1,7 +1,7 @@
 """A split checked against a model. Whatever is refused before step 1 is refused here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -118,6 +118,7 @@ class Split:
         momenta = {path: momentum for path, momentum in forward.momenta.items() if path in owners}
         convolutions = has_convolution(traced.jaxpr), covers_all_convolutions(traced.jaxpr)
         specs = weight_specs(devices, blueprint, weights)
+        forward = replace(forward, stored=specs)  # Only now, so that the digest is the same on any devices.
         if not devices.team.is_alone:
             require_same_weights(devices.team, self.recipe.module)
             facts = {"the trace": fingerprint.digest(), "shardings": [s.sharding.spec for s in jax.tree.leaves(specs)]}

@@ -82,6 +82,15 @@ class Devices:
         even = [axis for axis, size in enumerate(shape) if size and size % self.ways == 0]
         return self.along(max(even, key=shape.__getitem__)) if self.shard == "fsdp" and even else self.sharding()
 
+    def gathered(self, array: Any, spec: Any) -> Any:
+        """Inside a trace, undo fsdp for a weight that is to be used. Left to itself, XLA may gather the batch."""
+        if self.shard != "fsdp" or self.ways == 1 or spec.sharding.is_fully_replicated:
+            return array
+        axes = (
+            tuple(a for a in jax.tree.leaves(own) if a not in self.batch_axes) or None for own in spec.sharding.spec
+        )
+        return jax.lax.with_sharding_constraint(array, self.sharding(*axes))
+
     def at_home(self, array: jax.Array) -> jax.Array:
         """As the module holds it. A whole copy in each process makes the module usable by one alone."""
         if self.home is not None:

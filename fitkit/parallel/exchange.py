@@ -27,6 +27,12 @@ def _gatherer(size: int) -> tuple[Any, NamedSharding, list[int]]:
     return compiled, lines, [owners.index(process) for process in range(jax.process_count())]
 
 
+def wait_for_all() -> None:
+    """At the coordinator. The first collective would give a process that is still loading data only 30 seconds."""
+    with multihost_utils.live_devices(jax.devices()):
+        pass
+
+
 def all_gather(data: bytes, size: int) -> list[bytes]:
     """Each process's data, filled up with zeros to a `size` that is the same for all."""
     compiled, lines, firsts = _gatherer(size)

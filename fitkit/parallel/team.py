@@ -164,6 +164,8 @@ class Team:
         statement = words.encode(errors="backslashreplace")[:_BYTES_PER_STATEMENT]
         own = np.array([status, zlib.crc32(statement), *numbers], np.int64).tobytes()
         with self._communicating():
+            if not self._has_met:
+                exchange.wait_for_all()
             table = np.frombuffer(b"".join(exchange.all_gather(own, _BYTES_PER_MEETING)), np.int64)
             table, self._has_met = table.reshape(self.size, -1), True
             if (table[:, :2] == (_PRESENT, table[0, 1])).all():

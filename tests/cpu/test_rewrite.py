@@ -31,7 +31,7 @@ def comparer(function, *examples, reference=None):
     result = jax.eval_shape(function, *examples)
     cotangent = np.random.default_rng(0).integers(1, 4, result.shape).astype(result.dtype)
     traced = jax.make_jaxpr(with_gradients)(cotangent, *examples)
-    rewritten = cpu.rewrite(traced)
+    rewritten = cpu.rewriter().rewrite(traced)
     ours, theirs = (
         jax.jit(core.jaxpr_as_fun(rewritten), compiler_options=cpu.COMPILER_OPTIONS),
         jax.jit(functools.partial(with_gradients, of=reference or function)),
@@ -150,7 +150,7 @@ def test_what_no_rule_covers_is_left_alone():
             x.astype(int), -(2**31), lax.max, (1, 2, 2, 1), (1,) * 4, "VALID"
         )
 
-    assert len(operations(cpu.rewrite(jax.make_jaxpr(function)(np.zeros((1, 8, 8, 2), np.float32))))) == 2
+    assert len(operations(cpu.rewriter().rewrite(jax.make_jaxpr(function)(np.zeros((1, 8, 8, 2), np.float32))))) == 2
 
 
 def trained(width=12, **options):

@@ -140,13 +140,14 @@ class Convolutional(nnx.Module):
 def test_each_device_computes_a_quarter_of_the_batch_and_gradients_are_reduced(compiled_texts, kind, shard, accumulate):
     x, y = blobs(4 * 92)
     x = x if kind == "dense" else np.tile(x[:, None, :, None], (1, 4, 1, 1))
-    build = Convolutional if kind == "conv" else lambda: Net(0.3, width=24)
+    build = Convolutional if kind == "conv" else lambda: Net(0.3, width=400)
     options = {"compiled": {"accumulate": accumulate, "optimizer": "sgd"}, "batch_size": 92}
     many = fitted((x, y), None, net=build(), shard=shard, **options)
     (text,) = [text for text in compiled_texts if " while(" in text]
     floats = [shape.split(",") for shape in re.findall(r"f32\[([\d,]+)\]", text)]
-    assert any("23" in shape for shape in floats) and not any("92" in shape for shape in floats)
-    assert re.search(r"f32\[(24,3|3,24|20,3|3,20)\].* all-reduce", text)
+    assert any("23" in shape for shape in floats)
+    assert [shape for shape in floats if "92" in shape] in ([], [["2", "92", "4"]])  # A group's inputs, then split.
+    assert re.search(r"f32\[(400,3|3,400|20,3|3,20)\].* all-reduce", text)
     assert shard == "fsdp" or "all-gather" not in text
     assert_alike(many, fitted((x, y), None, net=build(), devices=1, **options))
 

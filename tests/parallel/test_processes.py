@@ -52,7 +52,7 @@ def job(tmp_path_factory):
 def restart(job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("restart")
     shutil.copytree(job.folder / "resumable", folder / "resumable")
-    return Job(folder, "resumable", "absent")
+    return Job(folder, "resumable", "example", "absent")
 
 
 def assert_close(found, expected):
@@ -126,6 +126,11 @@ def test_a_kill_ends_the_other_process_and_a_restart_resumes_to_the_same_bits(jo
 def test_a_checkpoint_of_two_processes_resumes_in_one(job, tmp_path):
     shutil.copytree(job.folder / "resumable", tmp_path / "resumable")
     assert_close(worker.resumable(tmp_path), job["unbroken"][0])
+
+
+def test_the_manuals_script_learns_digits(restart):
+    first, second = restart["example"]
+    assert first == second > 0.95
 
 
 def test_an_error_outside_fitkit_is_passed_on_at_exit(restart):

@@ -14,6 +14,7 @@ import numpy as np
 from helpers import Net, blobs, hook, weights_of
 
 import fitkit as fk
+from examples import many_hosts
 
 
 def rank():
@@ -135,6 +136,10 @@ def unbroken(folder):
 
 def killed(folder):
     resumable(folder, hook(17, on_interval=lambda run: rank() and os.kill(os.getpid(), signal.SIGKILL)))
+
+
+def example(folder):
+    return many_hosts.train(folder / "example")
 
 
 def absent(folder):

@@ -20,6 +20,10 @@ def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = No
     return number
 
 
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
 def seed_number(value: Any) -> int:
     return whole_number("seed", value, least=0, most=2**32 - 1)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from fitkit.arguments import flag, number_within, positive_number, whole_number
 from fitkit.errors import ShapeError
-from fitkit.rowwise import as_float
+from fitkit.sums import as_float
 
 __all__ = ["crop", "cutmix", "flip", "mixup", "noise"]
 

@@ -28,9 +28,11 @@ class Config:
     augment: str | None = None
 
     def to_json(self) -> str:
+        """A document with a format version."""
         return jsontext.dump("config", 1, asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "Config":
+        """Read what `to_json` wrote, in this release or an earlier one."""
         fields = jsontext.load("config", 1, text)
         return cls(**{**fields, "metrics": tuple(fields["metrics"])})

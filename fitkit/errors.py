@@ -9,7 +9,7 @@ from sys import _getframe
 
 
 class DataError(ValueError):
-    """The data cannot be used as it is. Raised before step 1."""
+    """The data cannot be used as it is. Raised before step 1, or for a stream or a source before its batch."""
 
 
 class ShapeError(DataError):

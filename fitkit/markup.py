@@ -3,16 +3,14 @@
 import html
 from collections.abc import Mapping, Sequence
 
-from fitkit.text import GAP, printable
+from fitkit.text import shortened
 
 _LONGEST_TEXT = 200
 
 
 def escape(text: object) -> str:
     """A dollar sign gets an element of its own, since notebooks typeset what lies between two of them."""
-    text = printable(text)
-    text = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + GAP
-    return html.escape(text).replace("$", "<span>$</span>")
+    return html.escape(shortened(text, _LONGEST_TEXT)).replace("$", "<span>$</span>")
 
 
 def html_table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str = "", bold: object = None) -> str:

@@ -24,8 +24,8 @@ from fitkit.engine.augmenting import resolve_augment
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.exporting import export
 from fitkit.engine.heads import resolve_heads, with_metrics
+from fitkit.engine.layer_table import layer_table
 from fitkit.engine.linen import LinenModule, lacks_variables
-from fitkit.engine.overview import overview
 from fitkit.engine.permuting import permutation_importance
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.selecting import resolve_scales, scale_of_each
@@ -84,6 +84,7 @@ class CompiledModel:
 
     @property
     def config(self) -> Config:
+        """The settings, frozen."""
         recipe = self._recipe
         optimizer, heads = recipe.optimizer, [head for head in recipe.heads if head.loss]
         losses = (
@@ -91,19 +92,19 @@ class CompiledModel:
         )
         metrics = tuple(metric.name for metric in self._recipe.metrics)
         return Config(
-            ", ".join(losses),
-            optimizer.name,
-            metrics,
-            optimizer.lr,
-            optimizer.weight_decay,
-            optimizer.grad_clip,
-            recipe.precision,
-            recipe.rewrite_ops,
-            recipe.accumulate,
-            recipe.ema,
-            None if recipe.trainable is None else _named(recipe.trainable),
-            ", ".join(f"{_named(chosen)}: {factor:g}" for chosen, factor in recipe.lr_scales) or None,
-            ", ".join(map(_named, recipe.augment)) or None,
+            loss=", ".join(losses),
+            optimizer=optimizer.name,
+            metrics=metrics,
+            lr=optimizer.lr,
+            weight_decay=optimizer.weight_decay,
+            grad_clip=optimizer.grad_clip,
+            precision=recipe.precision,
+            rewrite_ops=recipe.rewrite_ops,
+            accumulate=recipe.accumulate,
+            ema=recipe.ema,
+            trainable=None if recipe.trainable is None else _named(recipe.trainable),
+            lr_scales=", ".join(f"{_named(chosen)}: {factor:g}" for chosen, factor in recipe.lr_scales) or None,
+            augment=", ".join(map(_named, recipe.augment)) or None,
         )
 
     def predict(self, x: Any, *, batch_size: int | None = None, method: Any = None) -> Any:
@@ -197,7 +198,7 @@ class CompiledModel:
 
     def summary(self, x: Any) -> str:
         """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""
-        return overview(self._recipe.on(devices_of(self.module)), self._example(x))
+        return layer_table(self._recipe.on(devices_of(self.module)), self._example(x))
 
     def __repr__(self) -> str:
         config = self.config

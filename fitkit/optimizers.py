@@ -10,8 +10,9 @@ import numpy as np
 import optax
 
 from fitkit.arguments import known_name, number_within, positive_number
-from fitkit.rowwise import as_float, name_of
+from fitkit.rowwise import name_of
 from fitkit.schedules import Schedule
+from fitkit.sums import as_float
 
 DEFAULT_LR = 1e-3
 _DEFAULT_MOMENTUM = 0.9

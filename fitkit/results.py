@@ -142,10 +142,12 @@ class TrainerState:
     history: History = field(default_factory=History)
 
     def to_json(self) -> str:
+        """A document with a format version."""
         return jsontext.dump("state", 1, {**vars(self), "history": self.history._to_fields()})
 
     @classmethod
     def from_json(cls, text: str) -> "TrainerState":
+        """Read what `to_json` wrote, in this release or an earlier one."""
         fields = jsontext.load("state", 1, text)
         history = History._from_fields(fields["history"])
         return cls(fields["epoch"], fields["step"], float(fields["best_valid_loss"]), history)

@@ -16,7 +16,6 @@ RowFunction = Callable[[Any, Any], Any]
 
 # A row count that no other axis is likely to have, so the rows can be followed through a trace.
 _TELLTALE_ROWS = 7919
-_ROWS_PER_SUM = 1024
 
 
 def name_of(function: Any) -> str:
@@ -101,41 +100,3 @@ def _subtracts_its_arguments(jaxpr: Any) -> bool:
         if equation.primitive.name == "sub" and set(sources) == {0, 1}:
             return True
     return False
-
-
-def as_float(values: Any) -> jax.Array:
-    values = jnp.asarray(values)
-    return values.astype(jnp.result_type(values.dtype, jnp.float32))
-
-
-def per_row(what: str, values: Any, rows: int) -> jax.Array:
-    """Average all axes but the first. A scalar stays one: it is the batch's mean."""
-    if not (hasattr(values, "shape") or isinstance(values, int | float)):
-        raise TypeError(f"{what} returned a {type(values).__name__}, but it must return one number per row.")
-    values = as_float(values)
-    if values.ndim and len(values) != rows:
-        raise ShapeError(
-            f"{what} returned shape {values.shape} for a batch of {rows} rows. "
-            f"It must return one value per row, ({rows},), or their mean."
-        )
-    return values.mean(tuple(range(1, values.ndim))) if values.ndim > 1 else values
-
-
-def accurate_sum(values: jax.Array) -> jax.Array:
-    """Sum over the first axis in blocks, so that float32 rounding does not grow with the batch."""
-    while len(values) > _ROWS_PER_SUM:
-        values = jnp.pad(values, [(0, -len(values) % _ROWS_PER_SUM)] + [(0, 0)] * (values.ndim - 1))
-        values = jax.lax.optimization_barrier(values.reshape(-1, _ROWS_PER_SUM, *values.shape[1:]).sum(1))
-    return values.sum(0)
-
-
-def weighted_sum(what: str, values: jax.Array, weights: jax.Array | None, rows: int) -> jax.Array:
-    """Sum the result of `per_row` over the batch. Rows of weight 0 count for nothing."""
-    if weights is None:
-        return accurate_sum(values) if values.ndim else values * rows
-    if values.ndim == 0:
-        raise ShapeError(
-            f"{what} returns one number for the whole batch, so the row weights cannot be applied. "
-            "Return one value per row: leave out the final mean."
-        )
-    return accurate_sum(jnp.where(weights > 0, values * weights, 0))

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from fitkit.arguments import flag, seed_number, whole_number
+from fitkit.arguments import flag, optional_count, seed_number, whole_number
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.displays import displays, with_displays
@@ -25,6 +25,7 @@ from fitkit.engine.learner import Learner, OptimizerState
 from fitkit.engine.loop import Fit, Plan
 from fitkit.engine.recipe import Recipe
 from fitkit.engine.sources import Cutting, source_of
+from fitkit.engine.sources.streamed import longest
 from fitkit.engine.split import Split
 from fitkit.errors import DataError
 from fitkit.events import Run
@@ -45,6 +46,8 @@ _IF_SET = {"accumulate": 1, "validate_every": 1, "grad_norm": False} | dict.from
 
 
 class Runner:
+    """The base of `Trainer`, whose docstring explains the arguments."""
+
     def __init__(
         self,
         model: CompiledModel,
@@ -87,12 +90,10 @@ class Runner:
         self._seed = seed_number(seed)
         self._callbacks = checked_callbacks(callbacks)
         self._displays = displays(progress)
-        self._steps_per_call = None if steps_per_call is None else whole_number("steps_per_call", steps_per_call)
+        self._steps_per_call = optional_count("steps_per_call", steps_per_call)
         self._validation: dict[str, Any] = {
             "validate_every": whole_number("validate_every", validate_every),
-            "validate_every_steps": validate_every_steps
-            if validate_every_steps is None
-            else whole_number("validate_every_steps", validate_every_steps),
+            "validate_every_steps": optional_count("validate_every_steps", validate_every_steps),
         }
         if self._valid is None and (validate_every != 1 or validate_every_steps):
             raise ValueError("validate_every and validate_every_steps need a validation set, and none was given.")
@@ -183,7 +184,8 @@ class Runner:
     def _steps_in(self, epochs: int) -> int | None:
         epochs = whole_number("epochs", epochs)
         if isinstance(self._train, Stream):
-            batches = self._train.steps_per_epoch
+            with self._team.together():
+                batches = longest(self._train, self._team)
         else:
             batches = Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last).steps
         return batches and epochs * -(-batches // self._model._recipe.accumulate)

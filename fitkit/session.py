@@ -95,7 +95,8 @@ class Session:
                 put_back(fit, loaded)
             self._store.last_saved = loaded.path if loaded else None
             claim = _Claim(lambda: self._claim(settings, loaded))
-            fit.hooks.callbacks += [claim, *[RunLog(self.directory.path, self._history)] * self._team.is_leader]
+            logs = [RunLog(self.directory.path, self._history)] if self._team.is_leader else []
+            fit.hooks.callbacks += [claim, *logs]
             fit.keeper = keeper(loaded, read_only=False)
             try:
                 return fit.execute()

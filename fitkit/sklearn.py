@@ -12,8 +12,9 @@ from fitkit.data.dataset import Dataset
 from fitkit.engine.linen import LinenModule
 from fitkit.extras import optional
 from fitkit.model import CompiledModel, compile
+from fitkit.shards import to_host
 from fitkit.storage import weights
-from fitkit.storage.encoding import to_host
+from fitkit.tasks import probabilities
 from fitkit.trainer import Trainer
 
 optional("sklearn", "sklearn")
@@ -46,13 +47,8 @@ class _Estimator(BaseEstimator):
         validation_fraction: float = 0.1,
         random_state: Any = 0,
     ) -> None:
-        self.build, self.build_params, self.epochs, self.lr, self.batch_size = (
-            build,
-            build_params,
-            epochs,
-            lr,
-            batch_size,
-        )
+        self.build, self.build_params = build, build_params
+        self.epochs, self.lr, self.batch_size = epochs, lr, batch_size
         self.optimizer, self.weight_decay, self.loss = optimizer, weight_decay, loss
         self.patience, self.validation_fraction, self.random_state = patience, validation_fraction, random_state
 
@@ -136,8 +132,7 @@ class Classifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         logits = self._outputs(X)
         logits = logits if logits.size > len(logits) else np.stack([0 * logits.ravel(), logits.ravel()], 1)
-        odds = np.exp(logits - logits.max(1, keepdims=True))
-        return odds / odds.sum(1, keepdims=True)
+        return probabilities("multiclass", logits)
 
     def predict(self, X: Any) -> np.ndarray:
         numbers = self.predict_proba(X).argmax(1)

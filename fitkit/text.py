@@ -16,6 +16,11 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
+def shortened(text: object, longest: int, *, keep_end: bool = False) -> str:
+    text = printable(text)
+    return text if len(text) <= longest else GAP + text[1 - longest :] if keep_end else text[: longest - 1] + GAP
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> str:
     """Lay out columns; `align` has a "<" or ">" for each."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]

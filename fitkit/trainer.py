@@ -12,7 +12,7 @@ from fitkit.analysis.predictions import Predictions
 from fitkit.analysis.sweep import RateSweep
 from fitkit.arguments import flag, number_within, positive_number, whole_number
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
-from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.early_stopping import STOPPED_EARLY, EarlyStopping
 from fitkit.data.reading import second_reader
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.engine import inference
@@ -29,13 +29,18 @@ from fitkit.schedules import Constant, OneCycle, Sweep, known_length, resolve_sc
 from fitkit.scoring import TEST, VALID
 from fitkit.text import counted
 
+_PCT_START, _DIV, _DIV_FINAL, _MOMS = 0.25, 25, 1e5, (0.95, 0.85, 0.95)
+
 
 class Trainer(Runner):
     """Trains `model.module` in place. Weights, optimizer state and counters carry on from fit to fit.
 
-    Each epoch sees every row once, in an order that depends on `(seed, epoch)` alone. `steps_per_call` fixes
-    how many steps the device runs between reports; it changes no bit of the result. `progress` is True,
-    False, "dashboard" or a callback that takes over the display. `label` names the run in displays and logs.
+    Each epoch sees every row once: with `shuffle` in an order that depends on `(seed, epoch)` alone, and with
+    `drop_last` without a short last batch. `steps_per_call` fixes how many steps the device runs between reports; it
+    changes no bit of the result.
+
+    `callbacks` serve every fit and evaluation. `progress` is True, False, "dashboard" or a callback that takes over
+    the display, and `label` names the run there and in logs. Trainers with one `interrupter` stop together.
 
     `devices` is a count, a list or a `Mesh`, by default all of them; `batch_size` counts the rows of all together.
     `shard` is "data", for a whole copy of the model on each, or "fsdp", to split weights and optimizer state.
@@ -56,6 +61,7 @@ class Trainer(Runner):
     """
 
     def add_callback(self, callback: Callback) -> Self:
+        """For every later fit and evaluation of this trainer."""
         self._callbacks.append(checked_callback(callback))
         return self
 
@@ -79,10 +85,10 @@ class Trainer(Runner):
         epochs: int,
         max_lr: float | None = None,
         *,
-        pct_start: float = 0.25,
-        div: float = 25,
-        div_final: float = 1e5,
-        moms: tuple[float, float, float] | None = (0.95, 0.85, 0.95),
+        pct_start: float = _PCT_START,
+        div: float = _DIV,
+        div_final: float = _DIV_FINAL,
+        moms: tuple[float, float, float] | None = _MOMS,
         callbacks: Iterable[Callback] = (),
     ) -> FitResult:
         """Train with a rate that rises from `max_lr / div` to `max_lr`, then falls to `max_lr / div_final`.
@@ -129,12 +135,12 @@ class Trainer(Runner):
         default = recipe.optimizer.require_rate("fine_tune")
         peak = default if max_lr is None else max_lr
         lengths = [known_length("fine_tune", self._steps_in(count)) for count in (head_epochs, epochs)]
-        cycles = [OneCycle.checked(steps, peak, 0.25, 25, 1e5, (0.95, 0.85, 0.95)) for steps in lengths]
+        cycles = [OneCycle.checked(steps, peak, _PCT_START, _DIV, _DIV_FINAL, _MOMS) for steps in lengths]
         body = head, number_within("body_scale", body_scale, 0)
         alone = head if recipe.trainable is None else nnx.All(predicate(head), predicate(recipe.trainable))
         epoch, step = self._state.epoch + 1, self._state.step + 1
         result = self._fit(head_epochs, cycles[0], callbacks, trainable=alone)
-        if result.stop_reason is None or result.stop_reason.startswith("early stopping"):
+        if result.stop_reason is None or result.stop_reason.startswith(STOPPED_EARLY):
             result = self._fit(epochs, cycles[1], callbacks, body=body)
         both = self.history._part((epoch, self._state.epoch), (step, self._state.step), list(result.history))
         self._last_fit = replace(result, history=both)

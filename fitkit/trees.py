@@ -33,5 +33,5 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return map_named(lambda _, leaf: function(leaf), "", tree)
 
 
-def first_leaf(tree: Any) -> Any:
-    return next(iter(named_leaves("", tree).values()))
+def named_arrays(x: Any, y: Any, weights: Any = None) -> dict[str, Any]:
+    return named_leaves("x", x) | named_leaves("y", y) | named_leaves("weights", weights)

@@ -95,13 +95,12 @@ class Predictions:
         return self._of(parts[key])
 
     def with_x(self, x: Any) -> Self:
-        return self._of(
-            replace(
-                self._answers, x=map_named(lambda name, leaf: for_each_row(name, leaf, len(self)), "x", x), columns=None
-            )
-        )
+        """With these inputs, one for each row, for `plot_top_losses` to draw."""
+        x = map_named(lambda name, leaf: for_each_row(name, leaf, len(self)), "x", x)
+        return self._of(replace(self._answers, x=x, columns=None))
 
     def with_losses(self, losses: Any) -> Self:
+        """With these losses, one for each row."""
         return self._of(replace(self._answers, losses=for_each_row("losses", losses, len(self)), masses=None))
 
     def with_targets(self, targets: Any) -> Self:
@@ -113,13 +112,9 @@ class Predictions:
             given = {name: getattr(new, name) for name in ARRAYS} | {"preds": None}
             given["decoded"] = old.decoded if old.has_own_decoded else None
             return self._of(from_arrays(given, None, None, old.ignore_index))
-        return self._of(
-            checked(
-                new
-                if old.classes is None
-                else named(replace(new, has_own_decoded=True), old.classes, are_numbers=False)
-            )
-        )
+        if old.classes is not None:
+            new = named(replace(new, has_own_decoded=True), old.classes, are_numbers=False)
+        return self._of(checked(new))
 
     def with_classes(self, names: Sequence[Any]) -> Self:
         """Give the classes names, in their order, for `decoded`, `targets`, tables and plots."""
@@ -135,6 +130,7 @@ class Predictions:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote."""
         return cls._of(archive.load(as_path("path", path)))
 
     def top_losses(self, k: int = 9) -> Self:
@@ -184,6 +180,7 @@ class Predictions:
         return self._of(replace(self._answers, decoded=decoded))
 
     def plot_confusion_matrix(self, normalize: str | None = None, *, ax: Any = None) -> Any:
+        """Draw `confusion_matrix`. Like every plot, it returns the axes."""
         return class_plots.plot_confusion(ax, self.confusion_matrix(normalize), self._answers.names)
 
     def plot_top_losses(self, k: int = 9, *, kind: str | None = None, ax: Any = None) -> Any:
@@ -196,14 +193,17 @@ class Predictions:
         return plot_examples(ax, np.asarray(worst.x), titles, kind, worst.columns)
 
     def plot_roc(self, *, ax: Any = None) -> Any:
+        """Draw each class's ROC curve against the rest."""
         curves = Cases.of(self._answers, "plot_roc", ANY_CLASSES).curves(is_roc=True)
         return class_plots.plot_curves(ax, list(curves), is_roc=True)
 
     def plot_precision_recall(self, *, ax: Any = None) -> Any:
+        """Draw each class's precision against its recall."""
         curves = Cases.of(self._answers, "plot_precision_recall", ANY_CLASSES).curves(is_roc=False)
         return class_plots.plot_curves(ax, list(curves), is_roc=False)
 
     def plot_reliability(self, bins: int = 15, *, ax: Any = None) -> Any:
+        """Draw observed frequency against predicted probability."""
         found = calibration.reliability(Cases.of(self._answers, "plot_reliability", ANY_CLASSES), bins)
         return class_plots.plot_reliability(ax, *found, found.error)
 
@@ -212,6 +212,7 @@ class Predictions:
         return value_plots.plot_predicted(ax, *self._values("plot_predicted", output))
 
     def plot_residuals(self, output: int | None = None, *, ax: Any = None) -> Any:
+        """Draw the errors: of all outputs, or of one place on the last axis."""
         return value_plots.plot_residuals(ax, *self._values("plot_residuals", output))
 
     def _values(self, method: str, output: int | None) -> tuple[np.ndarray, np.ndarray]:

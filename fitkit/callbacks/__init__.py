@@ -1,1 +1,1 @@
-"""The callback protocol and the built-in callbacks, which use only what a user's could."""
+"""The callback protocol and the built-in callbacks. Those that need more than a user's ask `run._engine`."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fitkit.arguments import nearest_first, whole_number
+from fitkit.errors import NonFiniteLossError
 from fitkit.events import Run, Steps
 from fitkit.results import Evaluation, FitResult, Scores
 
@@ -17,6 +18,7 @@ class Callback:
 
     every_steps: int | None = None
     _reports = False  # Of several processes, it then runs in the first one only.
+    _recalibrates = False  # A short fit then needs no warning about BatchNorm's statistics.
     _resume_settings: tuple[str, ...] = ()  # The attributes that must be the same to resume.
 
     def on_fit_begin(self, run: Run) -> None:
@@ -54,6 +56,10 @@ class Callback:
 
     def set_state(self, state: Any) -> None:
         """Take that back. It is called after `on_fit_begin` when a fit is resumed."""
+
+    def _recover(self, run: Run, error: NonFiniteLossError) -> bool:
+        """Put a good state back and return True, to carry on after a divergence."""
+        return False
 
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]

@@ -1,6 +1,6 @@
 """When checkpoints are written, and which are kept."""
 
-from fitkit.arguments import known_name, positive_number, whole_number
+from fitkit.arguments import known_name, optional_count, positive_number, whole_number
 from fitkit.callbacks.base import Callback
 
 _SECONDS_WITHIN_AN_EPOCH = 180.0
@@ -26,8 +26,8 @@ class Checkpoint(Callback):
         monitor: str | None = None,
         mode: str | None = None,
     ) -> None:
-        self.every_steps = None if every_steps is None else whole_number("every_steps", every_steps)
-        self.every_epochs = None if every_epochs is None else whole_number("every_epochs", every_epochs)
+        self.every_steps = optional_count("every_steps", every_steps)
+        self.every_epochs = optional_count("every_epochs", every_epochs)
         self.every_seconds = None if every_seconds is None else positive_number("every_seconds", every_seconds)
         self.keep_last = whole_number("keep_last", keep_last)
         self.keep_best = whole_number("keep_best", keep_best, least=0)

@@ -10,6 +10,8 @@ from fitkit.events import Run
 from fitkit.results import FitResult, Scores
 from fitkit.text import counted
 
+STOPPED_EARLY = "early stopping"  # How its reason begins, in stored runs too.
+
 
 class EarlyStopping(Callback):
     """Stop after `patience` epochs in a row that beat the best score by no more than `min_delta`.
@@ -56,7 +58,7 @@ class EarlyStopping(Callback):
         run.best_epoch = self._best_epoch
         if self._waited >= self.patience:
             run.stop(
-                f"early stopping: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True
+                f"{STOPPED_EARLY}: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True
             )
 
     def get_state(self) -> dict[str, Any]:

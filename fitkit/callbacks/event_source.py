@@ -53,7 +53,7 @@ class EventSource(Callback):
         self._write("split_end", split=split, epoch=run.epoch, **between, scores=tagged(scores))
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
-        self._write("epoch_end", epoch=run.epoch, step=run.step, scores=tagged(scores))
+        self._write("epoch_end", epoch=run.epoch, step=run.step, best_epoch=run.best_epoch, scores=tagged(scores))
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)

@@ -12,11 +12,12 @@ class TimeLimit(Callback):
 
     def __init__(self, seconds: float) -> None:
         self.seconds = positive_number("seconds", seconds)
+        self._ends_at: float | None = None
 
     def on_fit_begin(self, run: Run) -> None:
-        if not run._continues:
+        if self._ends_at is None or not run._continues:
             self._ends_at = time.monotonic() + self.seconds
 
     def on_steps(self, run: Run, steps: Steps) -> None:
-        if run.epochs and time.monotonic() >= self._ends_at:
+        if run.epochs and self._ends_at is not None and time.monotonic() >= self._ends_at:
             run._control.stop(f"the time limit of {self.seconds:g} s was reached")

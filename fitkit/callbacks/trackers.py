@@ -47,6 +47,8 @@ class _Tracker(Callback):
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
         if not run.epochs:
             self._send_scores(f"{_safe(split)}/", scores, run.step)
+        elif run._is_between_steps:
+            self._send_scores("step/val_", scores, run.step)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         self._send_scores("", {"epoch": float(run.epoch), **scores}, run.step)

@@ -38,7 +38,8 @@ class _Geometry:
 
 
 def applies(lhs: Any, out_sharding: Any) -> bool:
-    return jnp.issubdtype(lhs.dtype, jnp.floating) and 3 <= lhs.ndim <= 5 and out_sharding is None
+    is_placed_by_xla = out_sharding is None or not any(out_sharding.spec)
+    return jnp.issubdtype(lhs.dtype, jnp.floating) and 3 <= lhs.ndim <= 5 and is_placed_by_xla
 
 
 def convolution(

@@ -9,7 +9,7 @@ from fitkit.dashboard.series import Series
 from fitkit.dashboard.view import RunView
 from fitkit.pace import clock_time
 from fitkit.scoring import TRAIN, VALID
-from fitkit.text import GAP, printable, table
+from fitkit.text import printable, shortened, table
 
 # A bright and a faint shade of each.
 _PALETTE = [
@@ -47,13 +47,11 @@ def curves_of(views: Sequence[RunView], metric: str, **which: bool) -> Iterator[
     places = _numbered(views)
     for number, view in enumerate(views):
         for split, series in view.curves(metric, **which).items():
-            name, place = f"{_cut(view.name, 16, True)} {split}" if len(views) > 1 else split, places[number, split]
+            name, place = (
+                f"{shortened(view.name, 16, keep_end=True)} {split}" if len(views) > 1 else split,
+                places[number, split],
+            )
             yield Curve(printable(name), series, *_PALETTE[place], _MARKS[place], view)
-
-
-def _cut(text: str, longest: int, keep_end: bool = False) -> str:
-    text = printable(text)
-    return text if len(text) <= longest else GAP + text[1 - longest :] if keep_end else text[: longest - 1] + GAP
 
 
 def _lines(lines: Sequence[Text]) -> Text:
@@ -65,12 +63,12 @@ def _state(view: RunView) -> Text:
     parts = [f"epoch {run.epoch}/{run.epochs}"] if run.epochs else []
     parts += [f"step {run.step:,}"] if run.step else []
     colour = _OUTCOMES.get(view.outcome or "running", "#ff7b72")
-    return Text.assemble((f" {_cut(view.activity, 30)} ", f"bold reverse {colour}"), "  ", " · ".join(parts))
+    return Text.assemble((f" {shortened(view.activity, 30)} ", f"bold reverse {colour}"), "  ", " · ".join(parts))
 
 
 def heading(views: Sequence[RunView], width: int) -> Text:
     if len(views) > 1:
-        return _lines([Text.assemble((f"{_cut(v.name, 24, True)}  ", "bold"), _state(v)) for v in views])
+        return _lines([Text.assemble((f"{shortened(v.name, 24, keep_end=True)}  ", "bold"), _state(v)) for v in views])
     view, facts = views[0], []
     if (best := view.run.best_epoch) in view.history.epochs:
         losses = view.history.get("val_loss")
@@ -79,7 +77,7 @@ def heading(views: Sequence[RunView], width: int) -> Text:
     if view.directory:
         facts.append("no checkpoint yet" if view.checkpoint is None else f"checkpoint: step {view.checkpoint:,}")
     first = _state(view)
-    title = _cut(view.run.label or view.run.model, max(2, width - len(first) - 2))
+    title = shortened(view.run.label or view.run.model, max(2, width - len(first) - 2))
     first.append(title.rjust(width - len(first)), "bold")
     reason = [Text(printable(view.reason), _OUTCOMES.get(str(view.outcome), "#ff7b72"))] if view.reason else []
     return _lines([first, *reason, Text(" · ".join(facts), "dim")])
@@ -88,14 +86,14 @@ def heading(views: Sequence[RunView], width: int) -> Text:
 def scores(views: Sequence[RunView], width: int) -> Text:
     lines, places = [], _numbered(views)
     for number, view in enumerate(views):
-        lines += [Text(_cut(view.name, width, True), "bold underline")] if len(views) > 1 else []
+        lines += [Text(shortened(view.name, width, keep_end=True), "bold underline")] if len(views) > 1 else []
         for split in (*(view.splits() if view.run.epochs else reversed(view.splits())), ""):
             if values := view.latest.get(split):
                 style = f"bold {_PALETTE[places[number, split]][0]}" if split else "bold"
                 lines.append(Text(printable(split or "now"), style))
                 for name, value in values.items():
                     shown = view.show(name, value)
-                    name = _cut(name, max(8, width - len(shown) - 2))
+                    name = shortened(name, max(8, width - len(shown) - 2))
                     lines.append(Text.assemble((f" {name} ", "dim"), shown.rjust(width - len(name) - 2)))
     return _lines(lines)
 
@@ -104,7 +102,7 @@ def _bar(name: str, share: float, remark: str, width: int, colour: str) -> Text:
     room = max(4, width - 34)
     filled = round(min(max(share, 0), 1) * room)
     parts = [("━" * filled, colour), ("─" * (room - filled), "#484848"), f" {min(share, 1):4.0%} {remark}"]
-    return Text.assemble(f"{_cut(name, 11):<12}", *parts)  # type: ignore[arg-type]
+    return Text.assemble(f"{shortened(name, 11):<12}", *parts)  # type: ignore[arg-type]
 
 
 def bars(views: Sequence[RunView], width: int) -> Text:
@@ -124,7 +122,7 @@ def bars(views: Sequence[RunView], width: int) -> Text:
 def legend(curves: Sequence[Curve], mode: str, width: int) -> Text:
     lines = [Text.assemble((mode, "dim"))]
     for curve in curves:
-        entry = Text(f"{curve.mark} {_cut(curve.name, 30)}", curve.colour)
+        entry = Text(f"{curve.mark} {shortened(curve.name, 30)}", curve.colour)
         if len(lines[-1]) + 2 + len(entry) > width:
             lines.append(Text.assemble(entry))
         else:
@@ -137,7 +135,7 @@ def by_split(curves: Sequence[Curve], metric: str, width: int) -> Text:
     points = [curve.series.points(4096) for curve in curves]
     lasts = [curve.series.points(4096, since=0).mean[-1] for curve in curves]
     rows = [
-        [_cut(c.name, 22), *(c.view.show(metric, value) for value in (last, p.low.min(), p.high.max()))]
+        [shortened(c.name, 22), *(c.view.show(metric, value) for value in (last, p.low.min(), p.high.max()))]
         for c, p, last in zip(curves, points, lasts, strict=True)
     ]
     head, *texts = table(("split", "last", "lowest", "highest"), rows, "<>>>").split("\n")

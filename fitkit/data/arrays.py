@@ -1,6 +1,7 @@
 """Turning users' values into NumPy arrays that a compiled step reads without loss."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,13 +36,13 @@ def is_aligned(array: np.ndarray) -> bool:
     return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
 
 
-def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype, room: int | None = None) -> np.ndarray:
-    """Gather rows, whose indices must be valid, into the start of aligned memory for `room` rows."""
-    taken = aligned_empty((room or len(indices), *array.shape[1:]), dtype)
+def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Gather rows, whose indices must be valid, into aligned memory."""
+    taken = aligned_empty((len(indices), *array.shape[1:]), dtype)
     if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == dtype:
-        np.take(array, indices, axis=0, out=taken[: len(indices)], mode="clip")  # Other modes go through a copy.
+        np.take(array, indices, axis=0, out=taken, mode="clip")  # Other modes go through a copy.
     else:
-        taken[: len(indices)] = array[indices]
+        taken[:] = array[indices]
     return taken
 
 
@@ -92,7 +93,7 @@ def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
         raise DataError(f"{name} is a {type(value).__name__}, but it must have one entry per row. {fix}")
     if array.size == 0:
         missing = "no rows" if len(array) == 0 else "no values in a row"
-        cause = " If it is from a file, that may have another separator: try sep=." * bool(len(array))
+        cause = " If it is from a file, that may have another separator: try sep=." if len(array) else ""
         raise DataError(f"{name} has {missing}: its shape is {array.shape}. Check the filter or split before.{cause}")
     if array.dtype.kind == "U" and isinstance(value, list | tuple):  # NumPy would turn a NaN among them into text.
         array = np.array(value, object)
@@ -132,6 +133,14 @@ def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     rows = max(1, _ELEMENTS_PER_BLOCK * len(array) // array.size)
     for start in range(0, len(array), rows):
         yield start, array[start : start + rows]
+
+
+def checksum_of(tree: Any) -> int:
+    checksum = 0
+    for array in jax.tree.leaves(tree):
+        for _, block in blocks(array) if array.ndim and array.size else [(0, array)]:
+            checksum = zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data, checksum)
+    return checksum
 
 
 def find_first(
@@ -174,8 +183,7 @@ def check_values(name: str, array: np.ndarray, *, allow_nan: bool, columns: Colu
         cause = _why_missing(np.asarray(array)) if columns or array.ndim == 1 else ""
         value = "NaN" if found[0] != found[0] else f"an infinite value ({found[0]})"
         raise DataError(
-            f"{name} has {value} at {found[1]}. {cause}Fill the missing value "
-            "in, or drop the row. "
+            f"{name} has {value} at {found[1]}. {cause}Fill the missing value in, or drop the row. "
             "If the model or loss handles such values, pass allow_nan=True."
         )
     if narrowed and array.dtype.kind == "f" and isinstance(array, np.ndarray):

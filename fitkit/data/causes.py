@@ -31,9 +31,8 @@ def why_not_numbers(values: Sequence[Any], columns: Sequence[str] = ()) -> tuple
         return 0, "These are numbers stored as text: convert them with .astype(float)."
     row, text = bad[0], str(values[bad[0]]).strip()
     is_rare = len(bad) <= 3 and len(values) > 2 * len(bad)
-    if (is_rare and row == 0 and not re.search(r"\d", text)) or sum(
-        name.startswith("Unnamed:") for name in columns
-    ) > 1:
+    unnamed = sum(name.startswith("Unnamed:") for name in columns)
+    if unnamed > 1 or (is_rare and row == 0 and not re.search(r"\d", text)):
         return row, "A title row or a row of units may be in the way of the header: read the file with skiprows=."
     if cause := next((cause for pattern, cause in _PATTERNS.items() if re.fullmatch(pattern, text[:100])), None):
         return row, cause

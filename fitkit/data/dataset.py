@@ -16,7 +16,7 @@ from fitkit.data.splitting import class_numbers, stratified_tail
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.markup import card, facts
 from fitkit.text import counted, some
-from fitkit.trees import map_leaves, map_named, named_leaves
+from fitkit.trees import map_leaves, map_named, named_arrays, named_leaves
 
 _VALUES_IN_A_GLANCE = 1 << 22
 
@@ -80,7 +80,7 @@ class Dataset:
         check_same_rows(given)
 
     def _check_values(self, allow_nan: bool) -> None:
-        for name, array in (named_leaves("x", self._x) | named_leaves("y", self._y)).items():
+        for name, array in named_arrays(self._x, self._y).items():
             check_values(name, array, allow_nan=allow_nan, columns=self._columns.get(name))
         check_weights(self._weights)
 
@@ -128,7 +128,7 @@ class Dataset:
         return None if classes == tuple(range(len(classes))) else classes
 
     def _arrays(self) -> dict[str, Any]:
-        return named_leaves("x", self._x) | named_leaves("y", self._y) | named_leaves("weights", self._weights)
+        return named_arrays(self._x, self._y, self._weights)
 
     def __repr__(self) -> str:
         return f"Dataset({', '.join(f'{name}={a.dtype}{list(a.shape)}' for name, a in self._arrays().items())})"

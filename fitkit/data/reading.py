@@ -2,12 +2,12 @@
 
 import copy
 import itertools
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fitkit.data.arrays import checksum_of
 from fitkit.data.dataset import Dataset, parts_of
 from fitkit.data.stream import Stream, can_seek
 from fitkit.errors import DataError, warn
@@ -48,7 +48,9 @@ class Reader:
             held._x, held._y, held._weights = (map_leaves(np.array, part) for part in (held.x, held.y, held.weights))
         return self._example
 
-    def batches(self, epoch: int, done: int, is_cancelled: Callable[[], bool]) -> Iterator[tuple[Dataset, Place]]:
+    def batches(
+        self, epoch: int, done: int, is_cancelled: Callable[[], bool] = lambda: False
+    ) -> Iterator[tuple[Dataset, Place]]:
         """The rest of an epoch, of which `done` batches were used."""
         limit = self.stream._limit
         self._seek(epoch, self.place if done or self._goes_on else None, is_cancelled)
@@ -107,7 +109,7 @@ class Reader:
             raise
         self._read += 1
         if self._read == 1:
-            self._first = zlib.crc32(b"".join(array.tobytes() for array in batch._arrays().values()))
+            self._first = checksum_of(list(batch._arrays().values()))
         state = copy.deepcopy(self._iterator.get_state()) if can_seek(self._iterator) else None
         return batch, Place(self._read, state, self._first)
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from fitkit.arguments import flag, whole_number
+from fitkit.arguments import flag, optional_count
 from fitkit.data.dataset import Dataset
 from fitkit.data.labels import Classes, given_classes
 from fitkit.errors import DataError
@@ -48,7 +48,7 @@ class Stream:
     ) -> None:
         self._batches, self._given_classes = batches, given_classes(classes)
         self._allow_nan, self._per_process = flag("allow_nan", allow_nan), flag("per_process", per_process)
-        self._limit = None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch)
+        self._limit = optional_count("steps_per_epoch", steps_per_epoch)
         self._is_function = callable(batches) and not isinstance(batches, Iterable)
         self._takes_epoch = self._is_function and _wants_the_epoch(batches)
         self._is_one_shot = isinstance(batches, Iterator)

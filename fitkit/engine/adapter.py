@@ -22,6 +22,24 @@ class Weights(NamedTuple):
     variables: list[Any]
 
 
+class Groups(NamedTuple):
+    """Something for each kind of a module's arrays."""
+
+    params: Any
+    keys: Any
+    counts: Any
+    variables: Any
+
+
+def changed_among(variables: list[Any], before: list[Any]) -> dict[int, Any]:
+    """Inside a trace: those that a call has assigned to, by their place."""
+    return {place: new for place, new in enumerate(variables) if new is not before[place]}
+
+
+def with_changes(variables: list[Any], changed: dict[int, Any]) -> list[Any]:
+    return [changed.get(place, old) for place, old in enumerate(variables)]
+
+
 def spec_of(value: Any) -> jax.ShapeDtypeStruct:
     kind = jax.typeof(value)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
@@ -43,39 +61,42 @@ class Blueprint:
     """A module without its arrays. Random streams are not carried: each call derives them from its key."""
 
     graph: Any
-    trees: tuple[Any, ...]
-    specs: tuple[list[jax.ShapeDtypeStruct], ...]
+    trees: Groups
+    specs: Groups
     frozen: frozenset[Path] = frozenset()  # The layers whose statistics stay as they are.
 
-    def _owners(self, group: int) -> list[tuple[Path, Any]]:
-        flat = nnx.to_flat_state(jax.tree.unflatten(self.trees[group], self.specs[group]))
+    @staticmethod
+    def _owners(tree: Any, specs: list[Any]) -> list[tuple[Path, Any]]:
+        flat = nnx.to_flat_state(jax.tree.unflatten(tree, specs))
         return [(path, variable) for path, variable in flat for _ in jax.tree.leaves(variable)]
 
     @functools.cached_property
     def owners(self) -> list[tuple[Path, Any]]:
         """The path and the Variable of each of the weights."""
-        return self._owners(0) + self._owners(3)
+        return self._owners(self.trees.params, self.specs.params) + self._owners(
+            self.trees.variables, self.specs.variables
+        )
 
     @functools.cached_property
     def param_paths(self) -> list[Path]:
-        return [path for path, _ in self._owners(0)]
+        return [path for path, _ in self._owners(self.trees.params, self.specs.params)]
 
     @functools.cached_property
     def variable_paths(self) -> list[Path]:
-        return [path for path, _ in self._owners(3)]
+        return [path for path, _ in self._owners(self.trees.variables, self.specs.variables)]
 
     @property
     def weights(self) -> Weights:
-        return Weights(self.specs[0], self.specs[3])
+        return Weights(self.specs.params, self.specs.variables)
 
     def named_params(self, params: list[Any]) -> Any:
         """The parameters by path, as `nnx.Optimizer` gives them to Optax, so that masks work."""
-        return nnx.as_pure(jax.tree.unflatten(self.trees[0], params))
+        return nnx.as_pure(jax.tree.unflatten(self.trees.params, params))
 
     def build(self, weights: Weights, train: bool, key_of: Callable[[int], jax.Array]) -> Any:
         """Make a copy of the module inside a trace. Stream i gets `key_of(i)`, counting from 1."""
-        keys = [_keys_like(spec, key_of(number)) for number, spec in enumerate(self.specs[1], 1)]
-        counts = [jnp.zeros(spec.shape, spec.dtype) for spec in self.specs[2]]
+        keys = [_keys_like(spec, key_of(number)) for number, spec in enumerate(self.specs.keys, 1)]
+        counts = [jnp.zeros(spec.shape, spec.dtype) for spec in self.specs.counts]
         leaves = (weights.params, keys, counts, weights.variables)
         module = nnx.merge(self.graph, *map(jax.tree.unflatten, self.trees, leaves), copy=True)
         modes.set_mode(module, train)
@@ -84,11 +105,11 @@ class Blueprint:
 
     def variables_of(self, module: Any, before: list[Any]) -> list[Any]:
         """Read the variables of a built copy back, leaving out any that the call added."""
-        specs = self.specs[3]
+        specs = self.specs.variables
         if not specs:
             return []
         found = dict(jax.tree.leaves_with_path(nnx.state(module)))
-        paths = [path for path, _ in jax.tree.leaves_with_path(jax.tree.unflatten(self.trees[3], specs))]
+        paths = [path for path, _ in jax.tree.leaves_with_path(jax.tree.unflatten(self.trees.variables, specs))]
         after = [same_type(jax.tree_util.keystr(p), found[p], spec) for p, spec in zip(paths, specs, strict=True)]
         return [
             old if path[:-1] in self.frozen else new
@@ -124,14 +145,16 @@ def take_apart(module: Any, trainable: Any = None) -> tuple[Blueprint, Weights]:
 
     graph, *states = nnx.split(module, trains, nnx.RngKey, nnx.RngState, ...)
     leaves, trees = zip(*map(jax.tree.flatten, states), strict=True)
-    specs = tuple([spec_of(leaf) for leaf in group] for group in leaves)
-    blueprint = Blueprint(graph, trees, specs, frozenset() if chosen is None else frozen_owners(module, chosen))
-    return blueprint, Weights([*map(_as_array, leaves[0])], [*map(_as_array, leaves[3])])
+    arrays, specs = Groups(*leaves), Groups(*([*map(spec_of, group)] for group in leaves))
+    blueprint = Blueprint(
+        graph, Groups(*trees), specs, frozenset() if chosen is None else frozen_owners(module, chosen)
+    )
+    return blueprint, Weights([*map(_as_array, arrays.params)], [*map(_as_array, arrays.variables)])
 
 
 def write_back(module: Any, blueprint: Blueprint, weights: Weights) -> None:
-    params = jax.tree.unflatten(blueprint.trees[0], weights.params)
-    nnx.update(module, params, jax.tree.unflatten(blueprint.trees[3], weights.variables))
+    params = jax.tree.unflatten(blueprint.trees.params, weights.params)
+    nnx.update(module, params, jax.tree.unflatten(blueprint.trees.variables, weights.variables))
 
 
 def learned_arrays(module: Any) -> list[Any]:

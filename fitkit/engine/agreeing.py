@@ -1,25 +1,16 @@
 """What the processes of a run must have in common: weights, data, the model, and the decision to stop."""
 
-import zlib
 from typing import Any
 
-import jax
-import numpy as np
 from flax import nnx
 
 from fitkit import shards
+from fitkit.data.arrays import checksum_of
 from fitkit.events import Run
 from fitkit.parallel.team import Team
 from fitkit.storage.weights import named_leaves
 
 SAME_SCRIPT = "Run the same script, with the same arguments and packages, in every process."
-
-
-def checksum_of(tree: Any) -> int:
-    checksum = 0
-    for array in jax.tree.leaves(tree):
-        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
-    return checksum
 
 
 def require_same_weights(team: Team, module: Any) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from fitkit.engine.heads import Head
 from fitkit.engine.recipe import Recipe, Rows
 from fitkit.errors import DataError, ShapeError
+from fitkit.sums import count_of
 
 
 def resolve_augment(augment: Any) -> tuple[Callable[..., Any], ...]:
@@ -27,7 +28,7 @@ def mixes(step: Any) -> bool:
 
 
 def _chain(steps: Sequence[Callable[..., Any]], key: jax.Array, x: Any, y: Any) -> tuple[Any, Any]:
-    count = len(jax.tree.leaves(x)[0])
+    count = count_of(x)
     for number, step in enumerate(steps):
         result = step(jax.random.fold_in(key, number), x, y)
         if (

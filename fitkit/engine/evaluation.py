@@ -67,7 +67,7 @@ class Evaluator:
         self.split = Split(source_of(recipe, name, data, Cutting(batch_size)))
         self.probe = self.split.probe(train=False)
         needs_rows = any(isinstance(metric, WholeSetMetric) for metric in recipe.metrics)
-        self._steps_per_call, self._keep = steps_per_call, (*keep, *["outputs"] * needs_rows)
+        self._steps_per_call, self._keep = steps_per_call, (*keep, "outputs") if needs_rows else tuple(keep)
         self._pass: ReadingPass | None = None
 
     def compile(self) -> ReadingPass:
@@ -104,7 +104,7 @@ class Evaluator:
     def run(
         self,
         on_steps: Callable[[Steps], None] = lambda _: None,
-        should_stop: Callable[[], bool] = bool,
+        should_stop: Callable[[], bool] = lambda: False,
         reported: int = 0,
     ) -> Evaluated | None:
         """Return None if asked to stop before the end: part of a set has no score.

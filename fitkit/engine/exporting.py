@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from fitkit.engine.adapter import take_apart
-from fitkit.engine.forward import Forward, count_of
-from fitkit.engine.placement import specs_for
+from fitkit.engine.forward import Forward
 from fitkit.engine.recipe import Recipe, Rows
+from fitkit.engine.resident import specs_for
 from fitkit.extras import optional
 from fitkit.shards import put
 from fitkit.storage.files import write_ours
+from fitkit.sums import count_of
 
 _MARK = "fitkit_export_v"
 _PLATFORMS = ("cpu", "cuda", "tpu")

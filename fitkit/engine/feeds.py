@@ -10,9 +10,9 @@ import numpy as np
 
 from fitkit.data.arrays import aligned_empty, device_dtype
 from fitkit.data.batching import Batching
-from fitkit.engine.placement import Resident, gather, specs_for
 from fitkit.engine.prefetch import Prefetcher
 from fitkit.engine.recipe import Rows
+from fitkit.engine.resident import Resident, gather, specs_for
 from fitkit.errors import DataError
 from fitkit.text import some
 

@@ -68,6 +68,8 @@ class Fingerprint:
             self._write(type(value).__name__, len(value))
             for item in value:
                 self._add(item)
+        elif isinstance(value, frozenset):
+            self._add(sorted(value, key=repr))
         elif isinstance(value, int | float | complex | str | bytes | np.dtype | enum.Enum | type | None):
             self._write(value)
         elif hasattr(value, "dtype") and hasattr(value, "__array__"):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.engine import augmenting, modes
-from fitkit.engine.adapter import Blueprint, Weights
+from fitkit.engine.adapter import Blueprint, Weights, changed_among, with_changes
 from fitkit.engine.diagnosis import explain
 from fitkit.engine.heads import Head, prefixed
 from fitkit.engine.programs import is_eager
@@ -21,7 +21,7 @@ from fitkit.losses.base import RowLosses
 from fitkit.metrics.base import Batch, Metric
 from fitkit.metrics.whole_set import WholeSetMetric
 from fitkit.precision import with_products_in
-from fitkit.rowwise import accurate_sum, weighted_sum
+from fitkit.sums import accurate_sum, count_of, weighted_sum
 
 GRAD_NORM = "grad_norm"
 _AUGMENT_STREAM, _GROUP_STREAM = 2**31 - 1, 2**31 - 2
@@ -38,10 +38,6 @@ class Scored(NamedTuple):
 def mean_loss(totals: list[Any], weights: list[Any]) -> Any:
     means = [t / (w if isinstance(w, int) else jnp.where(w > 0, w, 1)) for t, w in zip(totals, weights, strict=True)]
     return sum(means[1:], means[0])
-
-
-def count_of(tree: Any) -> int:
-    return jax.tree.leaves(tree)[0].shape[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +90,7 @@ class Forward:
             def changes() -> Any:
                 used = jax.tree.map(self.recipe.devices.gathered, weights, self.stored) if self.stored else weights
                 outputs, variables = self._call(used, x, self.keys(*keys))
-                return outputs, {place: new for place, new in enumerate(variables) if new is not used.variables[place]}
+                return outputs, changed_among(variables, used.variables)
 
             return changes() if is_eager() else with_products_in(self.recipe.precision, changes)
 
@@ -102,7 +98,7 @@ class Forward:
             key = self.keys(*keys)(_AUGMENT_STREAM)
             return augmenting.averaged(self.recipe, lambda x: run(x)[0], x, key), weights.variables
         outputs, changed = run(x)
-        return outputs, [changed.get(place, old) for place, old in enumerate(weights.variables)]
+        return outputs, with_changes(weights.variables, changed)
 
     def _call(self, weights: Weights, x: Any, key_of: Callable[[int], jax.Array]) -> tuple[Any, list[Any]]:
         module = self.blueprint.build(weights, self.train, key_of)

@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 
 from fitkit.engine.feeds import Block, Layout
-from fitkit.engine.placement import bytes_of
 from fitkit.engine.programs import WHOLE, Eager, Program, compile_program, is_eager, trace
 from fitkit.engine.recipe import Rows, describe
+from fitkit.engine.resident import bytes_of
 from fitkit.engine.split import COUNTER, Probe, Split
 from fitkit.errors import SyncError, TrainingError, warn
 from fitkit.parallel.devices import without_spare_rows

@@ -69,7 +69,7 @@ class Hooks:
 
     def recover(self, error: TrainingError) -> bool:
         """Whether a callback has put a good state back."""
-        return any(self.call(cb, "_recover", self._run, error) for cb in self._begun if hasattr(cb, "_recover"))
+        return any(self.call(cb, "_recover", self._run, error) for cb in self._begun)
 
     def end(self, hook: str, result: Any) -> None:
         """Every callback that began gets to end, whatever the others raise."""

@@ -19,18 +19,19 @@ from fitkit.engine.adapter import Weights, take_apart
 from fitkit.engine.agreeing import require_same_weights
 from fitkit.engine.evaluation import Evaluated, Evaluator, joined, labels_of
 from fitkit.engine.fingerprint import Fingerprint
-from fitkit.engine.forward import Forward, count_of
+from fitkit.engine.forward import Forward
 from fitkit.engine.heads import Head
 from fitkit.engine.modes import kind_of
-from fitkit.engine.placement import gather, specs_for
 from fitkit.engine.programs import compile_program, is_eager, trace
 from fitkit.engine.recipe import Recipe, Rows
+from fitkit.engine.resident import gather, specs_for
 from fitkit.engine.sharding import placed, weight_specs
-from fitkit.engine.sharing import in_every_process
+from fitkit.engine.shared_feeds import in_every_process
 from fitkit.engine.split import COUNTER, initialize
 from fitkit.engine.trace_checks import input_checks
 from fitkit.errors import NoTargets
 from fitkit.results import Scores
+from fitkit.sums import count_of
 from fitkit.trees import map_leaves, map_named, name_within
 
 
@@ -41,7 +42,7 @@ def pieces(data: Data, size: int) -> Generator[Dataset, None, None]:
         return
     with ExitStack() as cleanup:
         if isinstance(data, Stream):
-            batches = (batch for batch, _ in cleanup.enter_context(closing(Reader(data))).batches(1, 0, bool))
+            batches = (batch for batch, _ in cleanup.enter_context(closing(Reader(data))).batches(1, 0))
         else:
             batches = (data._read(slice(start, start + size)) for start in range(0, len(data), size))
         for batch in batches:
@@ -119,8 +120,9 @@ def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any
 
 def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bool, tta: int) -> Predictions:
     recipe, evaluated = replace(recipe.keeping_metric(), tta=whole_number("tta", tta, least=0)), None
+    keep = ("outputs", "losses", "x") if with_x else ("outputs", "losses")
     with suppress(NoTargets):
-        evaluator = Evaluator(recipe, name, data, batch_size, keep=("outputs", "losses", *["x"] * with_x))
+        evaluator = Evaluator(recipe, name, data, batch_size, keep=keep)
         recipe, evaluated = evaluator.split.recipe, evaluator.run()
     if evaluated is None:
         x = (
@@ -135,9 +137,8 @@ def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bo
     else:
         x, y, weights, columns = data.x, recipe.targets("targets", data), data.weights, data._columns.get("x")
     x, y, weights = (map_leaves(np.array, part) for part in (x if with_x else None, y, weights))
-    whole = Answers(
-        outputs, outputs, outputs, np.arange(count_of(outputs)), "several", y, None, x, weights, None, columns
-    )
+    fields = {"outputs": outputs, "preds": outputs, "decoded": outputs, "targets": y, "x": x, "weights": weights}
+    whole = Answers(**fields, indices=np.arange(count_of(outputs)), task="several", columns=columns)
     pairs = list(zip(recipe.heads, evaluated.losses or [(None, None)] * len(recipe.heads), strict=True))
     parts = {head.key: _of_head(recipe, head, whole, *losses) for head, losses in pairs}
     if None in parts:

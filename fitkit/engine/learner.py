@@ -22,8 +22,8 @@ from fitkit.errors import CheckpointError, warn
 from fitkit.jaxprs import constant_results
 from fitkit.optimizers import SETTINGS
 from fitkit.precision import LossScale
-from fitkit.rowwise import as_float
 from fitkit.shards import is_finite, map_parts, put
+from fitkit.sums import as_float
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Learner:
         self._state_tree: Any = jax.tree.structure(state)
         self._state_shapes = [*map(spec_of, jax.tree.leaves(state))]
         self._kept_shapes = self._state_shapes + ([] if recipe.ema is None else params)
-        self._layout = (blueprint.trees[0], tuple(params), tuple(self._state_shapes))
+        self._layout = (blueprint.trees.params, tuple(params), tuple(self._state_shapes))
         if state.average:  # By their paths, the averages are known to lie as the parameters do.
             state = state._replace(average=state.average._replace(params=blueprint.named_params(state.average.params)))
         self._state_specs = state_specs(self._devices, state, blueprint.named_params(self.probe.weights.params))
@@ -181,10 +181,8 @@ class Learner:
         assert self._carry is not None
         arrays, self.is_ruined = zip(jax.tree.leaves(self._carry.weights), self._was_finite, strict=True), False
         try:
-            step, is_ruined = (
-                int(self._carry.step),
-                any(not is_finite(now) and was_finite for now, was_finite in arrays),
-            )
+            step = int(self._carry.step)
+            is_ruined = any(not is_finite(now) and was_finite for now, was_finite in arrays)
         except (RuntimeError, ValueError):  # The device failed, which the pipeline has reported.
             return None
         self.is_ruined = self._devices.team.any_still_there("the weights after some steps", is_ruined)

@@ -10,13 +10,14 @@ import numpy as np
 
 from fitkit.callbacks.base import Callback
 from fitkit.engine.agreeing import agreed_stop
+from fitkit.engine.divergence import ADVICE, divergence_error
 from fitkit.engine.evaluation import Evaluator
 from fitkit.engine.fusing import Pipeline
 from fitkit.engine.hooks import Hooks
 from fitkit.engine.learner import Learner
 from fitkit.engine.services import Services
 from fitkit.engine.signals import SignalGuard
-from fitkit.engine.training_pass import ADVICE, TrainingPass
+from fitkit.engine.training_pass import TrainingPass
 from fitkit.events import Run, Steps
 from fitkit.results import FitResult, Scores, TrainerState
 from fitkit.schedules import Schedule
@@ -219,16 +220,17 @@ class Fit:
     def synchronize(self) -> None:
         """Bring the module and the counters up to date."""
         self.pipeline.drain()
-        self.store()
+        self.write_back()
         if self.control.error is not None:
             raise self.control.error
 
-    def store(self) -> None:
+    def write_back(self) -> None:
+        """Give the module the weights, if they are sound. After a divergence, go back or fail."""
         if not self.learner.is_loaded:
             return
         step, reached, error = self.learner.step_if_sound(), self.run.step, None
         if step is None or self.training.divergence:
-            error = self.services.divergence(self.training, self.run.epoch, explains=not self.plan.is_a_trial)
+            error = divergence_error(self.learner, self.training, self.run.epoch, explains=not self.plan.is_a_trial)
         with self.guard.shield():
             self.learner.store(is_sound=step is not None)
             if error and self.control.error is None and self.hooks.recover(error):
@@ -253,7 +255,7 @@ class Fit:
             with self.guard.shield():
                 action()
 
-        for action in (self.pipeline.drain, self.pipeline.drain, self.store):
+        for action in (self.pipeline.drain, self.pipeline.drain, self.write_back):
             self.hooks.attempt(shielded, action)
         if self.keeper:
             self.hooks.attempt(self.keeper.finish)

@@ -8,11 +8,12 @@ import numpy as np
 
 from fitkit.engine import modes
 from fitkit.engine.adapter import Weights
-from fitkit.engine.forward import Forward, count_of, mean_loss
+from fitkit.engine.forward import Forward, mean_loss
 from fitkit.engine.recipe import Rows
 from fitkit.engine.selecting import Path, dotted
 from fitkit.engine.step import stacked_batches
 from fitkit.shards import is_finite
+from fitkit.sums import count_of
 from fitkit.text import some
 
 # A layer's path and type, and whether its output was finite.
@@ -40,9 +41,8 @@ def first_fault(
         if found := _in_batch(forward, weights, batch, (seed, step, part), calls):
             return found
     if ruined := [path for path, leaf in zip(forward.blueprint.param_paths, after, strict=True) if not is_finite(leaf)]:
-        return dotted(
-            _last_called(ruined, calls)[:-1]
-        ), f"Its update, or an earlier one, ruined {some([*map(dotted, ruined)])}."
+        layer = dotted(_last_called(ruined, calls)[:-1])
+        return layer, f"Its update, or an earlier one, ruined {some([*map(dotted, ruined)])}."
     return None, "A replay of it is finite, so the cause is near the limit of the floats' range."
 
 

@@ -34,7 +34,7 @@ class ReadingPass:
         self,
         weights: Weights,
         deliver: Callable[[Call, Any], None],
-        should_stop: Callable[[], bool] = bool,
+        should_stop: Callable[[], bool] = lambda: False,
         steps_per_call: int | None = None,
         *,
         most: float = math.inf,

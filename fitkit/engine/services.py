@@ -1,16 +1,14 @@
-"""What a fit does on request, for the loop and for the built-in callbacks that need more than the module."""
+"""What a fit does on request, for the built-in callbacks that need more than the module."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from fitkit.engine.adapter import learned_arrays, set_learned_arrays
+from fitkit.engine.batch_norm import Recalibrator, warn_if_too_short
 from fitkit.engine.learner import Learner
 from fitkit.engine.split import Split
-from fitkit.engine.statistics import Recalibrator, warn_if_too_short
-from fitkit.engine.training_pass import TrainingPass
-from fitkit.errors import NonFiniteLossError, warn
-from fitkit.parallel.devices import without_spare_rows
+from fitkit.errors import warn
 from fitkit.shards import copied
 
 
@@ -45,24 +43,5 @@ class Services:
 
     def check_length(self, epochs: int, callbacks: Sequence[Any]) -> None:
         batches = self._learner.split.source.batches
-        if batches and not any(getattr(callback, "_recalibrates", False) for callback in callbacks):
+        if batches and not any(callback._recalibrates for callback in callbacks):
             warn_if_too_short(self._recipe.module, self._learner.probe.momenta, epochs * batches)
-
-    def divergence(self, training: TrainingPass, epoch: int, *, explains: bool) -> NonFiniteLossError | None:
-        """The error for a loss or for weights that are not finite, if there are any."""
-        if self._learner.is_ruined and training.last:
-            sent, what = training.last, "The weights are not finite after"
-        elif training.divergence:
-            sent, what = training.divergence[0], f"The loss is {training.divergence[1]} at"
-        else:
-            return None
-        layer, finding = None, ""
-        try:
-            if explains and self._recipe.devices.team.is_alone:  # Else this process has only a share of the batch.
-                batch = without_spare_rows(sent.call.block.batch(sent.line), sent.call.block.layout.specs())
-                layer, finding = self._learner.find_fault(batch, sent.step)
-        except Exception as failure:  # The divergence is what the user must hear of.
-            finding = f"A replay of the step failed ({type(failure).__name__})."
-        error = sent.error(epoch, "The gradient is not finite at" if "gradient" in finding else what)
-        error.layer, error.args = layer, (f"{error} {finding}",)
-        return error

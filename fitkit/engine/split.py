@@ -1,4 +1,4 @@
-"""A split checked against a model. Whatever is refused before step 1 is refused here."""
+"""A split checked against a model. Data that does not fit it is refused here, before step 1."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,16 +11,16 @@ from fitkit.cpu.rewrite import covers_all_convolutions
 from fitkit.data.arrays import check_values, check_weights
 from fitkit.data.labels import check_labels
 from fitkit.engine import modes
-from fitkit.engine.adapter import Weights, spec_of, take_apart
+from fitkit.engine.adapter import Weights, changed_among, spec_of, take_apart
 from fitkit.engine.agreeing import SAME_SCRIPT, require_same_weights
 from fitkit.engine.diagnosis import explain
 from fitkit.engine.feeds import Feed
 from fitkit.engine.fingerprint import Fingerprint
-from fitkit.engine.forward import Forward, count_of
+from fitkit.engine.forward import Forward
 from fitkit.engine.linen import lacks_variables
-from fitkit.engine.placement import gather
 from fitkit.engine.programs import is_eager
 from fitkit.engine.recipe import Recipe, Rows, describe
+from fitkit.engine.resident import gather
 from fitkit.engine.sharding import weight_specs
 from fitkit.engine.sources import Source
 from fitkit.engine.trace_checks import input_checks
@@ -28,7 +28,8 @@ from fitkit.events import SplitInfo
 from fitkit.jaxprs import has_convolution
 from fitkit.metrics.names import check_distinct
 from fitkit.scoring import ScoreInfo
-from fitkit.trees import named_leaves
+from fitkit.sums import count_of
+from fitkit.trees import named_arrays
 
 COUNTER = jax.ShapeDtypeStruct((), np.uint32)
 
@@ -81,7 +82,7 @@ class Split:
         def run(weights: Weights, batch: Rows, seed: Any, number: Any) -> Any:
             batch = forward.augmented(weights, batch, seed, number)
             outputs, variables = forward.outputs(weights, batch.x, seed, number)
-            moving.update(place for place, new in enumerate(variables) if new is not weights.variables[place])
+            moving.update(changed_among(variables, weights.variables))
             return outputs, variables, forward.score(outputs, batch)
 
         batch, example = source.one_batch, source.rows.x
@@ -99,7 +100,7 @@ class Split:
 
         def check(rows: Rows) -> None:
             if not source.is_whole:  # A Dataset has checked its own.
-                for name, array in (named_leaves("x", rows.x) | named_leaves("y", rows.y)).items():
+                for name, array in named_arrays(rows.x, rows.y).items():
                     check_values(name, array, allow_nan=source.allow_nan, columns=self.recipe.columns.get(name))
                 check_weights(rows.weights)
             check_ids(rows.x)
@@ -113,7 +114,7 @@ class Split:
 
         check(source.rows)
         fingerprint = Fingerprint(traced, will_differentiate=train)
-        key = (fingerprint.key, blueprint.trees[0], train, self.recipe.accumulate if train else 1)
+        key = (fingerprint.key, blueprint.trees.params, train, self.recipe.accumulate if train else 1)
         owners = {blueprint.variable_paths[place][:-1] for place in moving}
         momenta = {path: momentum for path, momentum in forward.momenta.items() if path in owners}
         convolutions = has_convolution(traced.jaxpr), covers_all_convolutions(traced.jaxpr)

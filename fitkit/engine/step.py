@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from fitkit.data.batching import Batching
-from fitkit.engine.adapter import Weights, same_type
-from fitkit.engine.forward import GRAD_NORM, Forward, count_of, mean_loss
+from fitkit.engine.adapter import Weights, changed_among, same_type, with_changes
+from fitkit.engine.forward import GRAD_NORM, Forward, mean_loss
 from fitkit.engine.fusing import Step
 from fitkit.engine.recipe import Rows
 from fitkit.engine.tally import pack
 from fitkit.optimizers import global_norm
 from fitkit.precision import LossScale
+from fitkit.sums import count_of
 
 
 class Average(NamedTuple):
@@ -61,7 +62,7 @@ def _of_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any, shares
         outputs, variables = forward.outputs(Weights(jax.tree.leaves(params), weights.variables), batch.x, *keys)
         scored = forward.score(outputs, batch)
         loss = mean_loss(scored.totals, shares or scored.weights)
-        changed = {place: new for place, new in enumerate(variables) if new is not weights.variables[place]}
+        changed = changed_among(variables, weights.variables)
         return loss if factor is None else loss * factor, (loss, changed, scored.sums)
 
     (_, results), grads = jax.value_and_grad(objective, has_aux=True)(forward.blueprint.named_params(weights.params))
@@ -88,7 +89,7 @@ def _of_group(forward: Forward, weights: Weights, stacks: list[Rows], seed: Any,
         now = Weights(weights.params, variables)
         _, more, own, changed, sums = _of_batch(forward, now, batch, (seed, step, part), shares, factor)
         changing.update(changed)
-        return (jax.tree.map(jnp.add, grads, more), loss + own, _with(variables, changed)), sums
+        return (jax.tree.map(jnp.add, grads, more), loss + own, with_changes(variables, changed)), sums
 
     zeros = jax.tree.map(jnp.zeros_like, forward.blueprint.named_params(weights.params))
     totals, sums = (zeros, jnp.zeros((), float), weights.variables), []
@@ -97,10 +98,6 @@ def _of_group(forward: Forward, weights: Weights, stacks: list[Rows], seed: Any,
         sums.append(own)
     changed = {place: totals[2][place] for place in sorted(changing)}
     return None, *totals[:2], changed, jax.tree.map(lambda *parts: jnp.concatenate(parts), *sums)
-
-
-def _with(variables: list[Any], changed: dict[int, Any]) -> list[Any]:
-    return [changed.get(place, old) for place, old in enumerate(variables)]
 
 
 def training_step(forward: Forward, state_tree: Any, batch_size: int, rate_scales: Any) -> Step:
@@ -144,7 +141,7 @@ def training_step(forward: Forward, state_tree: Any, batch_size: int, rate_scale
         if scale:
             rescaled = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), scale.after(is_skipped), scale)
             leaves = jax.tree.leaves(state_tree.unflatten(leaves)._replace(scale=rescaled))
-        carry = Carry(Weights(params, _with(weights.variables, changed)), leaves, carry.step + healthy, healthy)
+        carry = Carry(Weights(params, with_changes(weights.variables, changed)), leaves, carry.step + healthy, healthy)
         flaw = jnp.where(is_fine | ~jnp.isfinite(loss), 0, jnp.nan)
         if recipe.accumulate == 1:
             return carry, {"sums": pack({**sums, "loss": sums["loss"] + flaw})}

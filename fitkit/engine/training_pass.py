@@ -11,12 +11,9 @@ from fitkit.engine.fusing import Call
 from fitkit.engine.hooks import Hooks
 from fitkit.engine.learner import Learner
 from fitkit.engine.tally import Tally, step_losses, unpack
-from fitkit.errors import NonFiniteLossError
 from fitkit.events import Run, Steps
 from fitkit.scoring import TRAIN
 from fitkit.usage import Meter
-
-ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
 
 
 class Sent(NamedTuple):
@@ -25,16 +22,6 @@ class Sent(NamedTuple):
     call: Call
     line: int
     step: int
-
-    def error(self, epoch: int, what: str) -> NonFiniteLossError:
-        rate = _as_written(np.float32(self.call.settings[self.line, 0]))
-        (rows, origin), at_rate = (
-            self.call.block.origin(self.line),
-            "" if np.isnan(rate) else f" at the rate {rate:.3g},",
-        )
-        return NonFiniteLossError(
-            f"{what} step {self.step}, in epoch {epoch},{at_rate} on {origin}.", self.step, rate, rows
-        )
 
 
 class TrainingPass:
@@ -76,7 +63,7 @@ class TrainingPass:
             run._control.fail(error)
         run.step += count
         self.done, self.last = self.done + count, Sent(call, count - 1, run.step)
-        self.last_rate, self.place = _as_written(rates[count - 1]), call.block.place_after(count - 1)
+        self.last_rate, self.place = as_written(rates[count - 1]), call.block.place_after(count - 1)
         rows, norms = count * call.batch_size, None
         if self._learner.split.recipe.grad_norm:
             by_step = {"loss": sums["terms"][GRAD_NORM], "weight": sums["weight"]}
@@ -87,5 +74,5 @@ class TrainingPass:
         )
 
 
-def _as_written(rate: np.float32) -> float:
+def as_written(rate: np.float32) -> float:
     return float(str(rate))  # 0.001, not float32's 0.0010000000475

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from fitkit.data.labels import Classes
 from fitkit.errors import ShapeError
-from fitkit.rowwise import RowFunction, as_float, call_aligned, name_of, per_row
+from fitkit.rowwise import RowFunction, call_aligned, name_of
+from fitkit.sums import as_float, count_of, per_row
 from fitkit.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
 
 
@@ -74,7 +75,7 @@ class FromFunction(Loss):
         self._function, self._plain_name = function, name_of(function)
 
     def _rows(self, outputs: Any, targets: Any, classes: Classes | None) -> RowLosses:
-        result, count = call_aligned(self._function, outputs, targets), len(jax.tree.leaves(outputs)[0])
+        result, count = call_aligned(self._function, outputs, targets), count_of(outputs)
         has_terms = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         losses, terms = result if has_terms else (result, {})
         terms = {str(name): per_row(f"The term {name!r}", term, count) for name, term in terms.items()}

@@ -12,7 +12,7 @@ from fitkit.arguments import number_within, positive_number, whole_number
 from fitkit.data.labels import Classes
 from fitkit.errors import DataError, ShapeError
 from fitkit.losses.base import Loss
-from fitkit.rowwise import as_float
+from fitkit.sums import as_float
 from fitkit.tasks import Shape, is_real, same_but_for_trailing_ones, yes_or_no_task
 from fitkit.text import some
 

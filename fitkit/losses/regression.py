@@ -8,7 +8,7 @@ import optax
 
 from fitkit.arguments import positive_number
 from fitkit.losses.base import Loss
-from fitkit.rowwise import as_float
+from fitkit.sums import as_float
 
 
 class _OfErrors(Loss):

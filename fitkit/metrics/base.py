@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.rowwise import RowFunction, accurate_sum, as_float, call_aligned, name_of, per_row, weighted_sum
+from fitkit.rowwise import RowFunction, call_aligned, name_of
+from fitkit.sums import accurate_sum, as_float, count_of, per_row, weighted_sum
 from fitkit.tasks import Task, is_real
 
 Totals = dict[str, np.ndarray]
@@ -27,7 +28,7 @@ class Batch:
     @property
     def weights(self) -> jax.Array:
         """One weight per row; ones if the data has none."""
-        return jnp.ones(len(jax.tree.leaves(self.outputs)[0])) if self._weights is None else self._weights
+        return jnp.ones(count_of(self.outputs)) if self._weights is None else self._weights
 
     def _by_position(self, ignore_index: int) -> "Batch":
         """Each position as a row of its own, which weighs nothing if it is ignored."""
@@ -121,7 +122,7 @@ class RowMean(BuiltIn):
         raise NotImplementedError
 
     def measure(self, batch: Batch) -> dict[str, Any]:
-        what, count = f"The metric {self.name}", len(jax.tree.leaves(batch.outputs)[0])
+        what, count = f"The metric {self.name}", count_of(batch.outputs)
         total = weighted_sum(what, per_row(what, self.rows(batch), count), batch._weights, count)
         return {"sum": total, "weight": count if batch._weights is None else accurate_sum(batch._weights)}
 

@@ -7,7 +7,7 @@ import numpy as np
 from fitkit.arguments import whole_number
 from fitkit.losses.classification import cross_entropy
 from fitkit.metrics.base import Batch, ClassMetric, RowMean, Totals
-from fitkit.rowwise import as_float
+from fitkit.sums import as_float
 
 
 def predicted_and_actual(batch: Batch) -> tuple[jax.Array, jax.Array]:

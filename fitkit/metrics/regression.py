@@ -14,7 +14,7 @@ import numpy as np
 from fitkit.arguments import positive_number
 from fitkit.errors import ShapeError
 from fitkit.metrics.base import Batch, BuiltIn, Totals, column_sums
-from fitkit.rowwise import accurate_sum, as_float
+from fitkit.sums import accurate_sum, as_float
 from fitkit.tasks import same_but_for_trailing_ones
 
 

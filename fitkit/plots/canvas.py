@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from fitkit.extras import optional
-from fitkit.text import GAP, printable
+from fitkit.text import shortened
 
 AS_TEXT = {"parse_math": False, "usetex": False}
 
 
 def label(text: object, longest: int = 24) -> str:
-    text = printable(text)
-    return text if len(text) <= longest else text[: longest - 1] + GAP
+    return shortened(text, longest)
 
 
 def panels(ax: Any, count: int, size: tuple[float, float], columns: int = 3) -> np.ndarray:

@@ -172,7 +172,7 @@ def trained(width=12, **options):
 
 def test_training_gives_the_same_model_with_and_without_rewrites(monkeypatch):
     rewritten = trained()
-    monkeypatch.setattr(cpu, "evaluate", pytest.fail)
+    monkeypatch.setattr(type(cpu.rewriter()), "evaluate", pytest.fail)
     np.testing.assert_allclose(rewritten, trained(rewrite_ops=False), atol=1e-5)
 
 

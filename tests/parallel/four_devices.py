@@ -12,7 +12,7 @@ from helpers import Identity, Net, blobs, hook, quiet, same_bits, weights_of
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fitkit as fk
-from fitkit.engine import placement, programs
+from fitkit.engine import programs, resident
 
 
 def close(first, second, tolerance=2e-5):
@@ -109,7 +109,7 @@ def test_other_data_and_options_match_one_device(data, compiled, shard):
 @pytest.mark.parametrize("is_resident", [True, False])
 def test_each_row_counts_once_and_keeps_its_place(monkeypatch, is_resident):
     if not is_resident:
-        monkeypatch.setattr(placement, "device_memory", lambda devices: 0)
+        monkeypatch.setattr(resident, "device_memory", lambda devices: 0)
     x = np.array([[0, 1], [2, 0], [3, 0], [4, 0], [5, 0]], np.float32)
     trainer = quiet(fk.compile(Identity(), loss="cross_entropy"), (x, np.ones(5, int)), batch_size=3)
     assert trainer.fit(1).history["accuracy"] == [pytest.approx(0.2)]
@@ -148,8 +148,18 @@ def test_each_device_computes_a_quarter_of_the_batch_and_gradients_are_reduced(c
     assert any("23" in shape for shape in floats)
     assert [shape for shape in floats if "92" in shape] in ([], [["2", "92", "4"]])  # A group's inputs, then split.
     assert re.search(r"f32\[(400,3|3,400|20,3|3,20)\].* all-reduce", text)
+    assert set(re.findall(r" convolution\(.*dim_labels=([\w>-]+)", text)) == (
+        {"b01f_01io->b01f"} if kind == "conv" else set()
+    )
     assert shard == "fsdp" or "all-gather" not in text
     assert_alike(many, fitted((x, y), None, net=build(), devices=1, **options))
+
+
+def test_an_equal_model_compiles_nothing(compiles):
+    for seed in range(2):
+        compiles.clear()
+        fitted(blobs(48), None, net=Net(0.3, seed), shard="fsdp")
+    assert not compiles
 
 
 def test_under_fsdp_each_device_holds_a_quarter_of_the_weights_and_optimizer_state():

@@ -63,7 +63,7 @@ def streams(folder):
     own = [(x[b[first] : b[last]], y[b[first] : b[last]]) for b in bounds if b[first] < b[last]]
     same = fk.Stream([(x[b[0] : b[2]], y[b[0] : b[2]]) for b in bounds])
     trainer = trainer_of(stream := fk.Stream(own, per_process=True), same)
-    trainer.fit(2)
+    trainer.fit_one_cycle(2)
     found, inputs = trainer.get_preds(stream, with_x=True), fk.Stream([batch[:1] for batch in own], per_process=True)
     assert np.array_equal(found.x, x) and np.array_equal(found.targets, y)
     outputs = np.concatenate([found.outputs, trainer.get_preds(inputs).outputs])

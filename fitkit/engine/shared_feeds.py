@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.engine.agreeing import checksum_of
+from fitkit.data.arrays import checksum_of
 from fitkit.engine.feeds import Arrival, HostFeed, Layout, Origin
 from fitkit.engine.recipe import Rows
 from fitkit.errors import DataError, ShapeError

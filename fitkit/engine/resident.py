@@ -11,6 +11,7 @@ from fitkit.data.arrays import aligned_empty, device_dtype, is_aligned, take_row
 from fitkit.data.mapped import is_on_disk
 from fitkit.engine.recipe import Rows
 from fitkit.parallel.devices import Devices
+from fitkit.sums import count_of
 
 _RESIDENT_SHARE = 0.25
 _LEAST_BYTES_TO_SHARE = 1 << 24
@@ -52,7 +53,7 @@ class Resident:
     """
 
     def __init__(self, rows: Rows, devices: Devices) -> None:
-        count = len(jax.tree.leaves(rows)[0])
+        count = count_of(rows)
         grain = max(64, 1 << max(0, count.bit_length() - 4))
         self._rows, self.devices, self._placed = rows, devices, None
         self.specs = jax.tree.map(lambda a: _spec(a, count if _can_share(a) else -(-count // grain) * grain), rows)

@@ -3,27 +3,27 @@ import pytest
 from helpers import Net, blobs, net_trainer, quiet, same_bits, weights_of
 
 import fitkit as fk
-from fitkit.engine import fusing, placement
+from fitkit.engine import fusing, resident
 from fitkit.engine.recipe import Rows
 from fitkit.parallel.devices import Devices
 
 
 def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch):
-    resident, chunked = net_trainer(dropout=0.2), net_trainer(dropout=0.2)
-    resident.fit(2)
-    outputs = resident.get_preds().outputs
-    monkeypatch.setattr(placement, "device_memory", lambda devices: 1000)
+    whole, chunked = net_trainer(dropout=0.2), net_trainer(dropout=0.2)
+    whole.fit(2)
+    outputs = whole.get_preds().outputs
+    monkeypatch.setattr(resident, "device_memory", lambda devices: 1000)
     monkeypatch.setattr(fusing, "_BYTES_PER_CHUNK", 500)
-    monkeypatch.setattr(placement.Resident, "placed", pytest.fail)
+    monkeypatch.setattr(resident.Resident, "placed", pytest.fail)
     chunked.fit(2)
-    assert chunked.history == resident.history
-    assert same_bits(weights_of(chunked.model.module), weights_of(resident.model.module))
+    assert chunked.history == whole.history
+    assert same_bits(weights_of(chunked.model.module), weights_of(whole.model.module))
     assert np.array_equal(chunked.get_preds().outputs, outputs)
 
 
 def test_the_cpu_device_shares_the_memory_of_a_split():
     train, _ = fk.Dataset(np.zeros((5000, 1000), np.float32)).split(0.1)
-    placed = placement.Resident(Rows(train.x), Devices()).placed()
+    placed = resident.Resident(Rows(train.x), Devices()).placed()
     assert placed.x.unsafe_buffer_pointer() == train.x.ctypes.data
 
 

@@ -9,10 +9,11 @@ from flax import nnx
 
 from fitkit.engine import modes
 from fitkit.engine.adapter import Weights, take_apart
-from fitkit.engine.forward import Forward, count_of
-from fitkit.engine.placement import specs_for
+from fitkit.engine.forward import Forward
 from fitkit.engine.recipe import Recipe, Rows
+from fitkit.engine.resident import specs_for
 from fitkit.engine.selecting import dotted
+from fitkit.sums import count_of
 from fitkit.text import Text, table
 
 
@@ -38,7 +39,7 @@ def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, st
     return shapes, kinds
 
 
-def overview(recipe: Recipe, x: Any) -> Text:
+def layer_table(recipe: Recipe, x: Any) -> Text:
     with recipe.devices.tracing():
         shapes, called = _output_shapes(recipe, x)
     kinds = {path: type(layer).__name__ for path, layer in modes.layers(recipe.module)} | called

@@ -1,0 +1,104 @@
+"""What the engine needs of a split's data, whatever its kind."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fitkit.data.arrays import checksum_of
+from fitkit.data.dataset import Dataset
+from fitkit.data.stream import Data
+from fitkit.engine.feeds import Feed, HostFeed, Layout
+from fitkit.engine.recipe import Recipe, Rows, describe
+from fitkit.engine.resident import Resident
+from fitkit.engine.shared_feeds import SharedFeed
+from fitkit.errors import warn
+from fitkit.text import some
+from fitkit.trees import named_arrays, named_leaves
+
+SAME_DATA = "Give every process the whole set, split with the same seed. Each then reads its share of each batch."
+
+Check = Callable[[Rows], None]
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """How rows become batches. Without a seed they keep their order. A step takes `group` batches."""
+
+    batch_size: int
+    drop_last: bool = False
+    seed: int | None = None
+    group: int = 1
+
+
+class Source:
+    """`example` holds the rows that can be checked beforehand, and `layouts` the batches known to come."""
+
+    example: Dataset
+    rows: Rows
+    layouts: list[Layout]
+    one_batch: Rows
+    batch_size: int = 0
+    batches: int | None = None
+    resident: Resident | None = None
+    row_count: int | None = None
+    steps: int | None = None
+    is_whole = False
+    allow_nan = False
+
+    def __init__(self, recipe: Recipe, name: str, data: Data, example: Dataset) -> None:
+        self.recipe, self.name, self.example = recipe.with_names_of(data, example), name, example
+        self.rows = self.recipe.rows(name, example)
+        for target, labels in named_leaves("y", example.y).items():
+            classes = self.recipe.classes.get(target, (0,))
+            are_numbers = labels.dtype.kind in "iu" and labels.shape[-1:] != (len(classes),)
+            if isinstance(classes[0], str) and are_numbers and data._classes(target) != classes:
+                warn(
+                    f"The {describe(name, 'targets')} are numbers, but the model's classes have names. They are read "
+                    f"as places in [{some(classes)}]. If your numbering is another, pass the names."
+                )
+
+    def open(self, epoch: int, done: int, check: Check) -> Feed:
+        raise NotImplementedError
+
+    def _feed(self, *arguments: Any) -> Feed:
+        devices = self.recipe.devices
+        return HostFeed(*arguments) if devices.team.is_alone else SharedFeed(devices, *arguments)
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        """What must be the same to resume."""
+        return checksums(self.name, self.rows)
+
+    def require_same_everywhere(self) -> None:
+        names = {"classes": self.recipe.classes, "columns": self.recipe.columns}
+        self.recipe.devices.team.require_same("their data", self.facts | names, SAME_DATA)
+
+    def place(self) -> Any:
+        """Where the next batch is, beyond the count of those done."""
+
+    def go_back_to(self, place: Any) -> None:
+        """Undo the steps that were sent after the one that ended there."""
+
+    def get_state(self) -> Any:
+        """The place, for a checkpoint."""
+
+    def set_state(self, state: Any) -> None:
+        """Take that back."""
+
+    def again(self, recipe: Recipe) -> "Source":
+        """The same data batch by batch, for a pass that leaves this one undisturbed."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what a fit or an evaluation opened."""
+
+
+def described(array: Any) -> str:
+    return f"{array.dtype} {array.shape} with checksum {checksum_of([array]):08x}"
+
+
+def checksums(split: str, rows: Rows) -> dict[str, str]:
+    return {
+        f"{split} data {name}": described(array) for name, array in named_arrays(rows.x, rows.y, rows.weights).items()
+    }

@@ -226,6 +226,8 @@ class Runner:
             return assess(evaluators, run, listeners, last_fit)
 
     def _require_same_settings(self, epochs: int, schedule: Schedule, callbacks: list[Callback]) -> None:
+        if self._team.is_alone:
+            return
         facts = self._settings(self._recipe()) | {"epochs": epochs, **schedule.describe(), **versions()}
         facts |= {"step": self._state.step, "steps_per_call": self._steps_per_call, "shard": self._devices.shard}
         facts |= {"devices": self._devices.mesh and (self._devices.mesh.shape_tuple, self._devices.mesh.device_ids)}
@@ -242,8 +244,7 @@ class Runner:
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
         with self._running() as run:
-            if not self._team.is_alone:
-                self._require_same_settings(int(epochs), schedule, own)
+            self._require_same_settings(int(epochs), schedule, own)
             self._last_fit, learner = None, Learner(self._training_split(**changes), self._optimizer_state, self._seed)
             recipe = learner.split.recipe
             run.model, run._continues = recipe.description, "body" in changes

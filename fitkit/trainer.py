@@ -156,6 +156,7 @@ class Trainer(Runner):
         )
         data = second_reader(self._train) if isinstance(self._train, Stream) else self._train
         with self._interrupter._running() as control, self._team.together(control):
+            self._require_same_settings(schedule.steps, schedule, [])
             return sweep(self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.module, _control=control))
 
     def get_preds(self, data: Any = None, *, with_x: bool = False, tta: int = 0) -> Predictions:

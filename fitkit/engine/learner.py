@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.engine.adapter import Weights, spec_of, take_apart, write_back
-from fitkit.engine.agreeing import require_same_weights
+from fitkit.engine.agreeing import SAME_SCRIPT, require_same_weights
 from fitkit.engine.feeds import Block
 from fitkit.engine.fingerprint import Fingerprint
 from fitkit.engine.fusing import Call, FusedStep
@@ -51,6 +51,9 @@ class Learner:
         self._devices, self.is_ruined = split.recipe.devices, False
         self._inspect()
         warn_if_left_whole(self._devices, self._blueprint, self.probe.weights)
+        if not self._devices.team.is_alone:
+            update = {"trace": self.update_digest(), "trained": self._blueprint.param_paths, "rates": self.rate_scales}
+            self._devices.team.require_same("what the optimizer does", update, SAME_SCRIPT, ValueError)
         if not self._blueprint.weights.params:
             warn("The module has no nnx.Param, so training cannot change it. Wrap its weights in nnx.Param.")
 

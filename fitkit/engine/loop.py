@@ -75,7 +75,8 @@ class Fit:
         self.has_gone_back = False
 
     def execute(self) -> FitResult:
-        self.guard = SignalGuard([signal.SIGINT, signal.SIGTERM] if self.keeper else [signal.SIGINT])
+        needs_notice = self.keeper or not self.team.is_alone
+        self.guard = SignalGuard([signal.SIGINT, signal.SIGTERM] if needs_notice else [signal.SIGINT])
         if not self.is_over():
             if not (self.plan.is_a_trial or self.run.resumed):
                 self.services.check_length(self.plan.epochs, self.hooks.callbacks)

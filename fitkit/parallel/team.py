@@ -173,20 +173,17 @@ class Team:
             said = exchange.all_gather(statement, _BYTES_PER_STATEMENT)
         texts = [text.rstrip(b"\0").decode(errors="replace") for text in said]
         failures: dict[int | None, str] = {rank: text for rank, text in enumerate(texts) if table[rank, 0]}
-        self._ended = error = _worker_error(
+        self._ended = self._told = error = _worker_error(
             failures or {rank: f"has come to {text}" for rank, text in enumerate(texts)},
             _RESTART if failures else "Every process must make the same calls, with the same settings.",
         )
         self._gone = error if _EXITING in table[:, 0] else None
         raise error
 
-    def _at_exit(self) -> None:
-        """Runs before JAX's own shutdown, which would wait minutes for processes that are dead or waiting for us."""
-        error = getattr(sys, "last_value", None)
-        if not jax.distributed.is_initialized():
-            return
-        if self._gone is None and (self._has_met or error):
-            if error is not None and error is not self._told and error is not self._ended:
+    def say_goodbye(self, error: BaseException | None) -> None:
+        """At exit, before JAX's own shutdown, which would wait minutes for processes that are dead or waiting."""
+        if self._gone is None:
+            if error is not None and error is not self._told:
                 _exit_in(_SECONDS_TO_TELL)
             with suppress(WorkerError):
                 self._meet(_EXITING, _in_words(error) if error else "has ended its script without making this call")
@@ -218,6 +215,12 @@ ALONE = Team()
 @functools.cache
 def everyone() -> Team:
     """There is one, since the order of collectives is the whole process's."""
-    team = Team(jax.process_count(), jax.process_index())
-    atexit.register(team._at_exit)
-    return team
+    return Team(jax.process_count(), jax.process_index())
+
+
+@atexit.register
+def _at_exit() -> None:
+    """A script may fail before it has made a trainer, while the other processes already wait in theirs."""
+    error = getattr(sys, "last_value", None)
+    if jax.distributed.is_initialized() and (error or everyone.cache_info().currsize) and not everyone().is_alone:
+        everyone().say_goodbye(error)

@@ -89,9 +89,10 @@ def test_streams_of_uneven_lengths_lose_no_row(job, tmp_path):
 
 
 def test_a_stop_a_signal_or_an_error_in_one_process_ends_both_at_one_step(job):
-    stop, interrupt, fail, edit = zip(*job["stops"], strict=True)
+    stop, interrupt, terminate, fail, edit = zip(*job["stops"], strict=True)
     assert stop == ([4, None, "enough"],) * 2
     assert interrupt == ([4, ["KeyboardInterrupt: ", []], None],) * 2
+    assert terminate == ([4, ["SystemExit: terminated", []], None],) * 2
     assert list((job.folder / "interrupt" / "checkpoints").glob("*-step-4"))
     (step, (message, which), _), own = fail
     assert message.startswith("WorkerError: Process 1 raised KeyError: 'no such thing'\n  Raised in Hook.on_interval")
@@ -107,10 +108,14 @@ def test_what_differs_among_processes_is_refused_by_both(job):
         "source": "DataError: The processes differ in a sample of their data:\n  train data x",
         "stream": "DataError: The processes differ in their data:\n  the checksum from batch",
         "twice": "DataError: The training stream has per_process=True, but two processes have the same",
+        "classes": "DataError: The processes differ in their names:\n  classes",
+        "optimizer": "ValueError: The processes differ in what the optimizer does:\n  trace",
+        "body_scale": "ValueError: The processes differ in what the optimizer does:\n  rates",
+        "lr_find": "ValueError: The processes differ in their settings:\n  schedule",
         "batch_size": "ValueError: The processes differ in their settings:\n  batch_size: 8 in process 0, but 9 in",
         "weights": "ValueError: The processes differ in their weights",
         "model": "ValueError: The processes differ in what the model, loss and metrics compute",
-        "paths": "WorkerError: Process 0 has come to their data\nProcess 1 has come to their settings",
+        "paths": "WorkerError: Process 0 has come to their names\nProcess 1 has come to their settings",
     }.items():
         assert first[name].startswith(start), first[name]
 

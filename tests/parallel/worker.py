@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 from helpers import Net, blobs, hook, weights_of
 
 import fitkit as fk
@@ -21,8 +22,9 @@ def rank():
     return jax.process_index()
 
 
-def trainer_of(train=None, valid=None, net=None, metrics=("accuracy", "auroc"), **options):
-    model = fk.compile(net or Net(0.3), loss="cross_entropy", lr=0.01, metrics=metrics)
+def trainer_of(train=None, valid=None, net=None, optimizer="adamw", **options):
+    metrics = ["accuracy", "auroc"]
+    model = fk.compile(net or Net(0.3), loss="cross_entropy", optimizer=optimizer, lr=0.01, metrics=metrics)
     return fk.Trainer(model, train or blobs(48), valid, **{"batch_size": 8, "progress": False, **options})
 
 
@@ -81,7 +83,7 @@ def stops(folder):
     """Each is asked of the second process only."""
 
     def fit(act):
-        trainer = trainer_of(directory=folder / act.__name__)
+        trainer = trainer_of(directory=None if act is terminate else folder / act.__name__)
         error = failure(lambda: results.append(trainer.fit(99, callbacks=[hook(4, on_interval=act)] * rank())))
         results.append([trainer.state.step, error, results.pop().stop_reason if error is None else None])
 
@@ -91,6 +93,9 @@ def stops(folder):
     def interrupt(run):
         signal.raise_signal(signal.SIGINT)
 
+    def terminate(run):
+        signal.raise_signal(signal.SIGTERM)
+
     def fail(run):
         raise KeyError("no such thing")
 
@@ -98,7 +103,8 @@ def stops(folder):
         run.module.head.bias[...] += 1
 
     results = []
-    for act in (stop, interrupt, fail, edit):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    for act in (stop, interrupt, terminate, fail, edit):
         fit(act)
     return results
 
@@ -111,12 +117,18 @@ def refusals(folder):
         "source": lambda: trainer_of(fk.Dataset.from_source(list(zip(other, y, strict=True)))),
         "stream": lambda: trainer_of(fk.Stream([(x[:8], y[:8]), (other[:8], y[:8])])),
         "twice": lambda: trainer_of(fk.Stream([(x[:8], y[:8])], per_process=True)),
+        "classes": lambda: trainer_of(
+            fk.Stream([(other, y.astype(str))], classes=[*"012"][:: 1 - 2 * rank()], per_process=True)
+        ),
+        "optimizer": lambda: trainer_of(optimizer=lambda lr: optax.sgd(lr, momentum=0.5 + rank() / 4)),
         "batch_size": lambda: trainer_of(batch_size=8 + rank()),
         "weights": lambda: trainer_of(net=Net(0.3, seed=rank())),
         "model": lambda: trainer_of(net=Net(0.3 + rank() / 10)),
     }
     found = {name: failure(lambda make=make: make().fit(1))[0] for name, make in trainers.items()}
     trainer = trainer_of()
+    found["body_scale"] = failure(lambda: trainer_of().fine_tune(1, "head", body_scale=0.1 * (1 + rank())))[0]
+    found["lr_find"] = failure(lambda: trainer.lr_find(end_lr=1 + rank()))[0]
     return {**found, "paths": failure(lambda: trainer.fit(1) if rank() else trainer.evaluate((x, y)))[0]}
 
 
@@ -144,10 +156,9 @@ def example(folder):
 
 def absent(folder):
     """The second process raises outside fitkit, and does not catch it."""
-    trainer = trainer_of()
     if rank():
         raise OSError("no room left")
-    trainer.fit(1)
+    trainer_of().fit(1)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class Source:
     steps: int | None = None
     is_whole = False
     allow_nan = False
+    _advice = SAME_DATA
 
     def __init__(self, recipe: Recipe, name: str, data: Data, example: Dataset) -> None:
         self.recipe, self.name, self.example = recipe.with_names_of(data, example), name, example
@@ -72,7 +73,8 @@ class Source:
 
     def require_same_everywhere(self) -> None:
         names = {"classes": self.recipe.classes, "columns": self.recipe.columns}
-        self.recipe.devices.team.require_same("their data", self.facts | names, SAME_DATA)
+        self.recipe.devices.team.require_same("their names", names, "List them in one order, such as sorted.")
+        self.recipe.devices.team.require_same("their data", self.facts, self._advice)
 
     def place(self) -> Any:
         """Where the next batch is, beyond the count of those done."""

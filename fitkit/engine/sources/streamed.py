@@ -28,6 +28,8 @@ def longest(stream: Stream, team: Team) -> int | None:
 
 
 class Streamed(Source):
+    _advice = STREAM_ADVICE
+
     def __init__(self, recipe: Recipe, name: str, reader: Reader, epoch: int, group: int = 1) -> None:
         super().__init__(recipe, name, reader.stream, reader.peek(epoch))
         self._reader, self._group, self.allow_nan = reader, group, reader.stream._allow_nan
@@ -101,8 +103,9 @@ class Streamed(Source):
         return {f"{self.name} data": f"{kind} of {list(self.example._arrays())}"}
 
     def require_same_everywhere(self) -> None:
+        super().require_same_everywhere()
         first = checksums(f"first batch of the {self.name}", self.rows)
-        self.recipe.devices.team.require_same("their data", self.facts | first, STREAM_ADVICE)
+        self.recipe.devices.team.require_same("their data", first, STREAM_ADVICE)
 
     def place(self) -> Any:
         return self._reader.place and tuple(self._reader.place)

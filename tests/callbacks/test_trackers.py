@@ -47,3 +47,11 @@ def test_mlflow(tmp_path, monkeypatch):
     (run,) = client.search_runs([client.get_experiment_by_name("fitkit").experiment_id])
     assert (run.info.run_id, run.info.status) == (run_id, "FINISHED")
     check(lambda key: [(point.step, point.value) for point in client.get_metric_history(run_id, key)], run.data.metrics)
+
+
+def test_a_validation_within_an_epoch_is_sent_too(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    level_trainer(valid=zeros(2), validate_every_steps=3, callbacks=[fk.TensorBoard(tmp_path)]).fit(2)
+    points = EventAccumulator(str(tmp_path)).Reload().Scalars("step/val_loss")
+    assert [(point.step, point.value) for point in points] == [(3, -3), (6, -6)]

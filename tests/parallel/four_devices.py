@@ -46,8 +46,9 @@ def source(rows):
 def compiled_texts(monkeypatch):
     texts, compile = [], jax.stages.Lowered.compile
 
-    def noting(*arguments):
-        texts.append((compiled := compile(*arguments)).as_text())
+    def noting(lowered, *options):
+        compiled = compile(lowered, *options)
+        texts.append(compiled.as_text() + lowered.as_text())
         return compiled
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", noting)
@@ -148,9 +149,8 @@ def test_each_device_computes_a_quarter_of_the_batch_and_gradients_are_reduced(c
     assert any("23" in shape for shape in floats)
     assert [shape for shape in floats if "92" in shape] in ([], [["2", "92", "4"]])  # A group's inputs, then split.
     assert re.search(r"f32\[(400,3|3,400|20,3|3,20)\].* all-reduce", text)
-    assert set(re.findall(r" convolution\(.*dim_labels=([\w>-]+)", text)) == (
-        {"b01f_01io->b01f"} if kind == "conv" else set()
-    )
+    layouts = set(re.findall(r"dim_numbers = (\[.*?\]x.*?->\[.*?\])", text))  # Any other would be slow in the loop.
+    assert layouts == ({"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"} if kind == "conv" else set())
     assert shard == "fsdp" or "all-gather" not in text
     assert_alike(many, fitted((x, y), None, net=build(), devices=1, **options))
 

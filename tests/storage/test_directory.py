@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 import pytest
-from helpers import blobs, hook, level_trainer, net_trainer, zeros
+from helpers import blobs, hook, level_trainer, logs_of, net_trainer, zeros
 
 import fitkit as fk
 
@@ -109,3 +109,8 @@ def test_nothing_is_written_without_a_directory(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="directory"):
         level_trainer().fit(1, callbacks=[fk.Checkpoint()])
     assert not list(tmp_path.iterdir())
+
+
+def test_each_epochs_end_logs_the_best_epoch_so_far(tmp_path):
+    level_trainer(valid=zeros(2), directory=tmp_path).fit(2)
+    assert [event["best_epoch"] for event in logs_of(tmp_path)[0] if event.get("event") == "epoch_end"] == [1, 2]

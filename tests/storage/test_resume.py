@@ -332,3 +332,14 @@ def test_callback_state_of_any_plain_kind_comes_back_as_it_was(tmp_path):
     with pytest.raises(TypeError, match=r"get_state\(\)\['x'\] is a set"):
         trainer.fit(1, callbacks=[hook(get_state=lambda: {"x": {1}})])
     assert trainer.state.step == 0
+
+
+def test_a_time_limit_holds_when_the_head_fits_checkpoint_is_gone(tmp_path):
+    def run():
+        trainer = net_trainer(directory=tmp_path, if_exists="resume")
+        return trainer.fine_tune(2, "head", callbacks=[fk.TimeLimit(600), hook(10, on_interval=lambda run: run.stop())])
+
+    run()
+    shutil.rmtree(next((tmp_path / "checkpoints").glob("*-step-7")))
+    with pytest.warns(fk.FitWarning, match="missing or damaged"):
+        assert run().history.epochs == [1, 2]

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from fitkit import jsontext
+from fitkit.run_files import EVENTS
 
-FILE_NAME = "events.jsonl"
-LOCK_NAME = ".fitkit.lock"
 VERSION = 1
 
 
 def log_in(directory: str | os.PathLike[str]) -> Path:
-    path = Path(directory).expanduser() / FILE_NAME
+    path = Path(directory).expanduser() / EVENTS
     if not path.is_file():
-        found = f"holds no run: there is no {FILE_NAME}" if path.parent.exists() else "does not exist"
+        found = f"holds no run: there is no {EVENTS}" if path.parent.exists() else "does not exist"
         raise FileNotFoundError(f"{directory} {found}. Pass a Trainer's directory.")
     return path
 

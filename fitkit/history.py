@@ -1,6 +1,7 @@
 """Scores by epoch, and loss and rate by step."""
 
 import base64
+import copy
 import math
 import os
 from array import array
@@ -148,9 +149,9 @@ class History(Mapping[str, list[Any]]):
                     norms = history.steps._columns.setdefault("grad_norm", array("f"))
                     norms.extend([math.nan] * (len(loss) - 1 - len(norms)) + [float(event.get("grad_norm", "nan"))])
             elif event["event"] == "split_end" and "step" in event:
-                history._add_validation(event["step"], {k: score_from_json(v) for k, v in event["scores"].items()})
+                history._add_validation(event["step"], scores_from_json(event["scores"]))
             elif event["event"] == "epoch_end":
-                history._add_epoch(event["epoch"], {k: score_from_json(v) for k, v in event["scores"].items()})
+                history._add_epoch(event["epoch"], scores_from_json(event["scores"]))
             elif event["event"] == "end":  # Steps that ruined the weights were undone.
                 history.steps._keep_first(event["step"])
         return history
@@ -179,20 +180,34 @@ class History(Mapping[str, list[Any]]):
         between = [[step, {k: score_to_json(v) for k, v in own.items()}] for step, own in self.validations.items()]
         return {"epochs": list(self.epochs), "scores": scores, "validations": between}
 
+    def _to_state(self) -> dict[str, Any]:
+        """As a checkpoint holds it."""
+        return {
+            "epochs": self.epochs,
+            "scores": self._columns,
+            "steps": dict(self.steps),
+            "validations": self.validations,
+        }
+
+    @classmethod
+    def _from_state(cls, state: Mapping[str, Any]) -> "History":
+        history = cls()
+        history.epochs, history._columns = copy.deepcopy((state["epochs"], state["scores"]))
+        history.validations = copy.deepcopy(state.get("validations", {}))
+        history.steps._extend(**state["steps"])
+        return history
+
     def _to_fields(self) -> dict[str, Any]:
+        """As JSON holds it."""
         steps = {name: base64.b64encode(self.steps[name].astype("<f4").tobytes()).decode() for name in self.steps}
         return {**self._scores_as_json(), "steps": steps}
 
     @classmethod
     def _from_fields(cls, fields: Mapping[str, Any]) -> "History":
-        history = cls()
-        history.epochs = list(fields["epochs"])
-        history._columns = {name: list(map(score_from_json, column)) for name, column in fields["scores"].items()}
+        scores = {name: list(map(score_from_json, column)) for name, column in fields["scores"].items()}
         steps = {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in fields["steps"].items()}
-        history.steps._extend(**steps)
-        between = fields.get("validations", ())
-        history.validations = {step: {k: score_from_json(v) for k, v in own.items()} for step, own in between}
-        return history
+        between = {step: scores_from_json(own) for step, own in fields.get("validations", ())}
+        return cls._from_state({"epochs": fields["epochs"], "scores": scores, "steps": steps, "validations": between})
 
 
 def score_to_json(value: Any) -> Any:
@@ -204,3 +219,7 @@ def score_to_json(value: Any) -> Any:
 
 def score_from_json(value: Any) -> Any:
     return value["text"] if isinstance(value, dict) else float(value)
+
+
+def scores_from_json(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: score_from_json(value) for name, value in scores.items()}

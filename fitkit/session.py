@@ -13,7 +13,7 @@ from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.monitor import Monitor
 from fitkit.callbacks.run_log import RunLog
 from fitkit.engine.identity import differences, identity
-from fitkit.engine.keeping import FitKeeper, history_from, put_back
+from fitkit.engine.keeping import FitKeeper, put_back
 from fitkit.engine.loop import Fit
 from fitkit.errors import CheckpointError, warn
 from fitkit.history import History
@@ -156,7 +156,7 @@ class Session:
                 "module gets its weights in the next fit."
             )
             epochs, steps = outcome["span"]
-            history = history_from(newest.state["history"])._part(epochs, steps, [*fit.run.scores, "lr"])
+            history = History._from_state(newest.state["history"])._part(epochs, steps, [*fit.run.scores, "lr"])
             return FitResult(history, outcome["stop_reason"], outcome["best_epoch"], None, *fit.run._about)
         if not outcome["error"]:
             fit.control.stop(outcome["stop_reason"] or "finished")

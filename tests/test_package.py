@@ -36,6 +36,7 @@ PLAIN = {
     "summary",
     "usage",
     "eventlog",
+    "run_files",
     "extras",
 }
 FACADES = {"trainer", "model", "session", "runner", "api", "sklearn", "__init__"}

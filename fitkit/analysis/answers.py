@@ -10,7 +10,7 @@ from fitkit import tasks
 from fitkit.arguments import known_name
 from fitkit.data.arrays import as_array, find_first, is_text
 from fitkit.data.frames import check_same_rows
-from fitkit.data.labels import check_labels
+from fitkit.data.labels import check_labels, places
 from fitkit.errors import DataError, ShapeError
 from fitkit.tasks import Task, same_but_for_trailing_ones
 from fitkit.text import some
@@ -77,17 +77,9 @@ class Answers:
         is_soft = self.task == "multiclass" and labels.shape == self.outputs.shape
         if self.classes is None or self.task == "multilabel" or is_soft:
             return labels
-        known = np.array(self.classes)
-        if is_text(known) and not is_text(labels):
+        if isinstance(self.classes[0], str) and not is_text(labels):
             return labels
-        order = np.argsort(known)
-        numbers = order[np.searchsorted(known[order], labels).clip(max=len(known) - 1)]
-        if (unknown := known[numbers] != labels).any():
-            raise DataError(
-                f"The {what} have the label {labels[unknown][0].item()!r} at row {np.argwhere(unknown)[0, 0]}, but "
-                f"the classes are {some(self.classes)}. Correct the label, or pass all the classes as classes=."
-            )
-        return numbers
+        return places(what, labels, self.classes, "pass all the classes as classes=")
 
     def require(
         self, method: str, *, of: Sequence[str] = (*get_args(Task), "several"), needs: Sequence[str] = ("targets",)

@@ -19,8 +19,8 @@ from fitkit.errors import warn
 from fitkit.events import Run, Steps
 from fitkit.history import History
 from fitkit.results import Evaluation, FitResult, Scores
+from fitkit.run_files import APPLICATION_LOG, EPOCHS, EVENTS
 from fitkit.scoring import TRAIN, shown
-from fitkit.storage.directory import APPLICATION_LOG, EPOCHS
 from fitkit.storage.files import replacing
 from fitkit.text import printable
 
@@ -53,7 +53,7 @@ class RunLog(EventSource):
         self._columns: list[str] | None = None
         self._resumed_at = run.step
         with self._files:
-            self._events = self._files.enter_context((self._directory / eventlog.FILE_NAME).open("ab"))
+            self._events = self._files.enter_context((self._directory / EVENTS).open("ab"))
             self._log = self._files.enter_context(ApplicationLog(self._directory / APPLICATION_LOG))
             if not run.resumed:
                 self._begin(run)
@@ -71,7 +71,7 @@ class RunLog(EventSource):
 
     def set_state(self, state: dict[str, int]) -> None:
         """Drop what came after the checkpoint."""
-        for name, size in ((eventlog.FILE_NAME, state["events"]), (APPLICATION_LOG, state["log"])):
+        for name, size in ((EVENTS, state["events"]), (APPLICATION_LOG, state["log"])):
             path = self._directory / name
             if path.stat().st_size < size:
                 warn(f"{path} is shorter than it was at the checkpoint, so it will have a gap. Training is unaffected.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from fitkit import eventlog
 from fitkit.dashboard.view import RunView
 from fitkit.pace import Pace
+from fitkit.run_files import LOCK
 
 _BYTES_PER_POLL = 1 << 22
 _QUIET_SECONDS = 1.5
@@ -62,7 +63,7 @@ class Follower:
 
     def _has_died(self) -> bool:
         """The run has not ended, yet no process holds the directory."""
-        if self.view.outcome != "running" or _is_locked(self._path.with_name(eventlog.LOCK_NAME)):
+        if self.view.outcome != "running" or _is_locked(self._path.with_name(LOCK)):
             return False
         if self._path.exists() and b"\n" in _after(self._path, self._offset):
             return False

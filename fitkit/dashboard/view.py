@@ -12,8 +12,9 @@ import numpy as np
 
 from fitkit.dashboard.series import Series
 from fitkit.events import Run, SplitInfo
-from fitkit.history import History, score_from_json
+from fitkit.history import History, scores_from_json
 from fitkit.pace import Pace, share_done
+from fitkit.run_files import CHECKPOINTS, checkpoints_in
 from fitkit.scoring import TRAIN, VALID, ScoreInfo
 from fitkit.summary import Summary, summarize
 from fitkit.text import printable
@@ -101,7 +102,7 @@ class RunView:
             self.run.epoch = event.get("epoch", self.run.epoch)
             self.run.best_epoch = event.get("best_epoch", self.run.best_epoch)
         self.pace.report(self.share, event["time"])
-        scores, trains = _scores(event), self.split == TRAIN and self.run.epochs
+        scores, trains = scores_from_json(event["scores"]), self.split == TRAIN and self.run.epochs
         self.latest[event["split"]] |= scores
         megabytes = {MEMORY: event["memory"], DEVICE_MEMORY: event["device_memory"]}
         usage = {SPEED: event["rows_per_second"], **{k: v / 1e6 for k, v in megabytes.items() if v is not None}}
@@ -110,7 +111,7 @@ class RunView:
         self._add(self._running, event["split"], running | usage)
 
     def _on_split_end(self, event: Event) -> None:
-        split, scores = event["split"], _scores(event)
+        split, scores = event["split"], scores_from_json(event["scores"])
         self.latest[split] = scores
         self.done = (split == self.split and self.run.splits[split].steps) or self.done
         if split == TRAIN and self.done:  # A stream's first pass tells its length.
@@ -120,7 +121,7 @@ class RunView:
             self.tests[split] = (self.run.epoch, scores)
 
     def _on_epoch_end(self, event: Event) -> None:
-        self.history._add_epoch(event["epoch"], _scores(event))
+        self.history._add_epoch(event["epoch"], scores_from_json(event["scores"]))
         self.run.best_epoch = event.get("best_epoch", self.run.best_epoch)
         if self.split is not None:
             self.pace.report(self.share, event["time"])
@@ -144,10 +145,9 @@ class RunView:
 
     def look_for_checkpoints(self) -> bool:
         """Return whether there is a new one."""
-        found = self.directory.glob("checkpoints/*-step-*") if self.directory else ()
-        parts = [path.name.partition("-step-") for path in found]
-        steps = [(int(number), int(step)) for number, _, step in parts if number.isdigit() and step.isdigit()]
-        before, self.checkpoint = self.checkpoint, max(steps)[1] if steps else None
+        found = checkpoints_in(self.directory / CHECKPOINTS) if self.directory else []
+        steps = [entry.step for entry in found if not entry.is_set_aside]
+        before, self.checkpoint = self.checkpoint, steps[-1] if steps else None
         return before != self.checkpoint
 
     @property
@@ -185,7 +185,3 @@ class RunView:
 
     def summary(self) -> Summary:
         return summarize(self.run.model, self.history, self.run.best_epoch, self.tests, self.definitions)
-
-
-def _scores(event: Event) -> dict[str, Any]:
-    return {name: score_from_json(value) for name, value in event["scores"].items()}

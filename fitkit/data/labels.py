@@ -28,14 +28,18 @@ def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
             f"The {what} are text, but the training targets are numbers, or their classes are unknown. Label both the "
             "same way; give a stream its classes, as in fk.Stream(batches, classes=[...])."
         )
+    return places(what, y, classes, "compile a new model for other classes").astype(np.int32)
+
+
+def places(what: str, y: np.ndarray, classes: Classes | None, other_fix: str) -> np.ndarray:
     known = np.array(classes)
     if found := find_first(y, lambda labels: ~np.isin(labels, known)):
         raise DataError(
-            f"The {what} have the label {found[0]!r} at {found[1]}, but the model's classes are "
-            f"{some(known.tolist())}. Correct the label, or compile a new model for other classes."
+            f"The {what} have the label {found[0]!r} at {found[1]}, but the classes are {some(known.tolist())}. "
+            f"Correct the label, or {other_fix}."
         )
     order = np.argsort(known)
-    return order[np.searchsorted(known, y, sorter=order)].astype(np.int32)
+    return order[np.searchsorted(known, y, sorter=order)]
 
 
 def check_labels(

@@ -1,6 +1,5 @@
 """Taking a fit's snapshots, and putting a fit back where one was taken."""
 
-import copy
 import math
 import time
 from collections.abc import Callable
@@ -30,30 +29,13 @@ class Policy(Protocol):
     def _wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool: ...
 
 
-def _history_state(history: History) -> dict[str, Any]:
-    return {
-        "epochs": history.epochs,
-        "scores": history._columns,
-        "steps": dict(history.steps),
-        "validations": history.validations,
-    }
-
-
-def history_from(state: dict[str, Any]) -> History:
-    history = History()
-    history.epochs, history._columns = copy.deepcopy((state["epochs"], state["scores"]))
-    history.validations = copy.deepcopy(state.get("validations", {}))
-    history.steps._extend(**state["steps"])
-    return history
-
-
 def put_back(fit: Fit, loaded: Loaded) -> None:
     """Restore all but the callbacks, whose state is set after they have begun."""
     saved, run, state = loaded.state, fit.run, fit.state
     weights.restore(run.module, saved["weights"], loaded.path)
     fit.learner.set_optimizer_state(saved["optimizer"])
     state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
-    vars(state.history).update(vars(history_from(saved["history"])))  # In place: others hold this object.
+    vars(state.history).update(vars(History._from_state(saved["history"])))  # In place: others hold this object.
     run.first_epoch, run.first_step, run.best_epoch = saved["first_epoch"], saved["first_step"], saved["best_epoch"]
     run.epochs, run.epoch = run.first_epoch + fit.plan.epochs - 1, state.epoch + (saved["split"] is not None)
     run.step, run.resumed = state.step, True
@@ -182,7 +164,7 @@ class FitKeeper:
             "columns": stored_names(recipe.columns, "x"),
             "optimizer": fit.learner.get_optimizer_state(),
             **vars(state),
-            "history": _history_state(state.history),
+            "history": state.history._to_state(),
             **{key: getattr(run, key) for key in ("first_epoch", "first_step", "best_epoch")},
             "final_reason": run._final_reason,
             "split": fit.split,

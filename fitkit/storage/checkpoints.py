@@ -1,7 +1,6 @@
 """A run's checkpoints: written in the background, pruned, and read newest first."""
 
 import functools
-import re
 import shutil
 import threading
 import time
@@ -13,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from fitkit.errors import CheckpointError, warn
+from fitkit.run_files import DAMAGED, checkpoint_name, checkpoints_in
 from fitkit.storage import bundle
 from fitkit.storage.encoding import decode
 from fitkit.storage.files import DRAFT, draft_beside
-
-_NAME = re.compile(r"(\d{6,})-step-\d+(\.damaged)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +56,9 @@ class CheckpointStore:
         self._thread: threading.Thread | None = None
         self._abouts: dict[Path, dict[str, Any]] = {}
 
-    def _entries(self) -> list[tuple[int, Path]]:
-        paths = self.path.iterdir() if self.path.is_dir() else ()
-        return sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name)))
-
     def paths(self) -> list[Path]:
         """Oldest first."""
-        return [path for _, path in self._entries() if not path.suffix]
+        return [entry.path for entry in checkpoints_in(self.path) if not entry.is_set_aside]
 
     def abouts(self) -> dict[Path, dict[str, Any]]:
         """Oldest first, leaving out any whose manifest is damaged."""
@@ -101,12 +95,12 @@ class CheckpointStore:
         """Set the newer, damaged checkpoints aside, and remove what a kill left half written."""
         paths = self.paths()
         for path in paths[paths.index(loaded) + 1 :]:
-            path.rename(path.with_suffix(".damaged"))
+            path.rename(path.with_suffix(DAMAGED))
         self._remove_drafts()
 
     def clear(self) -> None:
-        for _, path in self._entries():
-            self._remove(path)
+        for entry in checkpoints_in(self.path):
+            self._remove(entry.path)
         self._remove_drafts()
 
     def _remove_drafts(self) -> None:
@@ -135,8 +129,8 @@ class CheckpointStore:
                 bundle.orbax()  # The import is paid once, so it is left out of the cost.
                 began = time.perf_counter()
                 for snapshot in snapshots:
-                    number = max((number for number, _ in self._entries()), default=0) + 1
-                    path = self.path / f"{number:06d}-step-{snapshot.about['step']}"
+                    number = max((entry.number for entry in checkpoints_in(self.path)), default=0) + 1
+                    path = self.path / checkpoint_name(number, snapshot.about["step"])
                     bundle.write(path, snapshot.about, snapshot.state, snapshot.arrays)
                     self.last_saved = path
                 self._prune(keep_last, keep_best)

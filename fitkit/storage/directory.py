@@ -14,12 +14,12 @@ from typing import Any
 from fitkit import eventlog, jsontext
 from fitkit.arguments import known_name
 from fitkit.errors import warn
+from fitkit.run_files import APPLICATION_LOG, CHECKPOINTS, EPOCHS, EVENTS, LOCK, SETTINGS
 from fitkit.storage.checkpoints import CheckpointStore
 from fitkit.storage.files import DRAFT, as_path, replacing
 from fitkit.version import __version__
 
-SETTINGS, EPOCHS, APPLICATION_LOG, CHECKPOINTS = "run.json", "epochs.csv", "fitkit.log", "checkpoints"
-_LOGS = (eventlog.FILE_NAME, EPOCHS, APPLICATION_LOG)
+_LOGS = (EVENTS, EPOCHS, APPLICATION_LOG)
 _VERSION = 1
 
 
@@ -73,7 +73,7 @@ class RunDirectory:
             )
 
     def _stamp(self) -> Any:
-        events = self.path / eventlog.FILE_NAME
+        events = self.path / EVENTS
         return self._stored_id(), events.stat().st_size if events.exists() else 0
 
     @contextmanager
@@ -83,7 +83,7 @@ class RunDirectory:
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / eventlog.LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise type(error)(f"The directory {self.path} cannot be written ({error}). Choose another.") from error
         try:

@@ -11,8 +11,9 @@ import numpy as np
 
 from fitkit import jsontext
 from fitkit.errors import CheckpointError, warn
+from fitkit.run_files import CHECKPOINTS, SETTINGS
 from fitkit.storage.checkpoints import CheckpointStore, best_first
-from fitkit.storage.directory import CHECKPOINTS, SETTINGS, versions
+from fitkit.storage.directory import versions
 from fitkit.storage.encoding import names_from, stored_names
 from fitkit.storage.files import write_ours
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -112,3 +113,17 @@ def logs_of(directory):
     events = map(json.loads, (Path(directory) / "events.jsonl").read_text().splitlines())
     timeless = [{**event, "time": None} for event in events if event.get("event") != "progress"]
     return timeless, (Path(directory) / "epochs.csv").read_text()
+
+
+def examples(path):
+    return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+
+
+def run_examples(page):
+    """Each page goes on from the manual's first example."""
+    names = {}
+    exec(examples(ROOT / "docs" / "training.md")[0], names)
+    assert names["result"].history["val_accuracy"][-1] > 0.95
+    for example in examples(page)[page.name == "training.md" :]:
+        exec(example, names)
+    return names

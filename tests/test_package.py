@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, output_of
+from helpers import ROOT, examples, output_of, run_examples
 
 import fitkit as fk
 
@@ -83,20 +83,11 @@ def test_importing_starts_no_back_end_and_changes_no_setting():
     )
 
 
-def examples(path):
-    return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in sorted(ROOT.glob("docs/*.md")) if examples(p)], ids=lambda p: p.name)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
-    """Each page goes on from the manual's first example."""
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(examples(ROOT / "docs" / "training.md")[0], names)
-    assert names["result"].history["val_accuracy"][-1] > 0.95
-    for example in examples(page)[page.name == "training.md" :]:
-        exec(example, names)
+    run_examples(page)
 
 
 def test_the_reference_has_every_public_name():

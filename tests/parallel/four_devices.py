@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
-from helpers import Identity, Net, blobs, hook, quiet, same_bits, weights_of
+from helpers import ROOT, Identity, Net, blobs, hook, quiet, run_examples, same_bits, weights_of
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fitkit as fk
@@ -151,7 +151,10 @@ def test_each_device_computes_a_quarter_of_the_batch_and_gradients_are_reduced(c
     assert re.search(r"f32\[(400,3|3,400|20,3|3,20)\].* all-reduce", text)
     layouts = set(re.findall(r"dim_numbers = (\[.*?\]x.*?->\[.*?\])", text))  # Any other would be slow in the loop.
     assert layouts == ({"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"} if kind == "conv" else set())
-    assert shard == "fsdp" or "all-gather" not in text
+    # On jax 0.10, a depthwise kernel's gradient is summed from each device's partial sums, which are gathered.
+    gathered = set(re.findall(r"= (\S+?)(?:\{\S*)? all-gather\(", text))
+    assert bool(gathered) == ("all-gather" in text)
+    assert shard == "fsdp" or gathered <= {"f32[4,2,2,20,1]"}
     assert_alike(many, fitted((x, y), None, net=build(), devices=1, **options))
 
 
@@ -264,3 +267,8 @@ def test_a_divergence_is_diagnosed_and_a_split_model_saves_exports_and_survives(
     with pytest.raises(fk.NonFiniteLossError, match="inputs themselves") as caught:
         quiet(model, fk.Dataset(x, y, allow_nan=True), batch_size=10, shard="fsdp").fit(1)
     assert 7 in caught.value.rows and np.isfinite(model.predict(x[:5])).all()
+
+
+def test_the_manuals_examples_run_on_several_devices():
+    names = run_examples(ROOT / "docs" / "devices.md")
+    assert (len(names["trainer"].devices), dict(names["mesh"].shape)) == (2, {"data": 2, "model": 2})

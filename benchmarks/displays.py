@@ -13,20 +13,20 @@ import fitkit as fk
 from benchmarks.contenders.flax_models import build
 from benchmarks.workloads import WORKLOADS
 
-SECONDS, REPEATS = 3, 5
+SECONDS_TO_START, SECONDS, REPEATS = 3, 3, 5
 
 
 def seconds_per_step(workload, progress):
     class Timer(fk.Callback):
-        """It leaves out the first second, in which the dashboard's process starts."""
+        """It leaves out the first seconds, in which the dashboard's process starts."""
 
         def on_fit_begin(self, run):
             self.began, self.marks = time.perf_counter(), []
 
         def on_steps(self, run, steps):
-            if (now := time.perf_counter()) > self.began + 1:
+            if (now := time.perf_counter()) > self.began + SECONDS_TO_START:
                 self.marks.append((now, run.step))
-            if now > self.began + 1 + SECONDS:
+            if now > self.began + SECONDS_TO_START + SECONDS:
                 run.stop()
 
     model, timer = fk.compile(build(workload.layers), loss="cross_entropy"), Timer()

@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
 TEST_OPTIONS ?= --quick-compile
+# These spend their time running, not compiling, so they are compiled as a user's programs are.
+LONG_RUNNING := tests/test_real_data.py tests/notebook/test_kernel.py tests/metrics/test_agreement.py
 BIN := $(VENV)/bin
 INSTALL = $(if $(UV),$(UV) pip install -q --python $(BIN)/python,$(BIN)/python -m pip install -q --no-compile)
 # Packages are installed without bytecode, which is quicker. What is used must then be cached on first import.
@@ -20,7 +22,8 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test-slow
 	$(BIN)/python -m pip install -q --no-compile "$$(grep ^torch benchmarks/requirements-torch.txt)"
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m slow $(TEST_OPTIONS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m slow $(addprefix --ignore=,$(LONG_RUNNING)) $(TEST_OPTIONS)
+	$(BIN)/python -m pytest -q -n 2 -m slow $(LONG_RUNNING)
 
 kill-trials: $(VENV)/.test
 	$(BIN)/python tests/kill_trials.py 50

@@ -5,11 +5,17 @@ TEST_OPTIONS ?= --quick-compile
 # These spend their time running, not compiling, so they are compiled as a user's programs are.
 LONG_RUNNING := tests/test_real_data.py tests/notebook/test_kernel.py tests/metrics/test_agreement.py
 BIN := $(VENV)/bin
-INSTALL = $(if $(UV),$(UV) pip install -q --python $(BIN)/python,$(BIN)/python -m pip install -q --no-compile)
+CONSTRAINTS := constraints/pinned.txt
+PIP_INSTALL := -m pip install -q --no-compile
+INSTALL = $(if $(UV),$(UV) pip install -q --python $(BIN)/python,$(BIN)/python $(PIP_INSTALL))
+QUICK_TESTS = $(BIN)/python -m pytest -q -n 2 -m "not slow" $(TEST_OPTIONS)
+EXTRAS_test := test,dashboard,export,mlflow,pandas,plot,tensorboard
+EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 # Packages are installed without bytecode, which is quicker. What is used must then be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo notebooks test test-slow kill-trials lint bench bench-overhead bench-dashboard bench-rules bench-streams
+.PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
+.PHONY: bench bench-overhead bench-dashboard bench-rules bench-streams
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -18,12 +24,35 @@ notebooks: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2 -m "not slow" $(TEST_OPTIONS)
+	$(QUICK_TESTS)
 
 test-slow: $(VENV)/.test-slow
-	$(BIN)/python -m pip install -q --no-compile "$$(grep ^torch benchmarks/requirements-torch.txt)"
+	$(BIN)/python $(PIP_INSTALL) -c $(CONSTRAINTS) "$$(grep ^torch benchmarks/requirements-torch.txt)"
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m slow $(addprefix --ignore=,$(LONG_RUNNING)) $(TEST_OPTIONS)
 	$(BIN)/python -m pytest -q -n 2 -m slow $(LONG_RUNNING)
+
+# The list is complete, and has an older NumPy than textual-plot asks for; hence --no-deps.
+test-oldest: override BIN := $(VENV)-oldest/bin
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(INSTALL) --no-deps -r constraints/oldest.txt -e .
+	$(QUICK_TESTS)
+
+# It gates nothing. The second install lifts our own upper bound on JAX.
+test-newest: override BIN := $(VENV)-newest/bin
+test-newest:
+	$(PYTHON) -m venv --clear $(VENV)-newest
+	$(INSTALL) -e ".[$(EXTRAS_test)]"
+	$(INSTALL) --upgrade jax flax
+	$(BIN)/python -c "import fitkit; fitkit.compile"
+	$(QUICK_TESTS)
+
+constraints: $(VENV)-uv/bin/uv
+	UV=$< constraints/refresh
+
+$(VENV)-uv/bin/uv:
+	$(PYTHON) -m venv $(VENV)-uv
+	$(@D)/python $(PIP_INSTALL) -c $(CONSTRAINTS) uv
 
 kill-trials: $(VENV)/.test
 	$(BIN)/python tests/kill_trials.py 50
@@ -53,21 +82,18 @@ bench-streams: $(VENV)-keras/ready
 # The peers live apart from the product. Keras gets the product's own version of JAX.
 $(VENV)-keras/ready: benchmarks/requirements-keras.txt $(VENV)/.demo
 	$(BIN)/python -m venv $(@D)
-	$(@D)/bin/python -m pip install -q -r $< "jax==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"
+	$(@D)/bin/python $(PIP_INSTALL) -c $(CONSTRAINTS) -r $< jax
 	touch $@
 
 .venv-torch/ready: benchmarks/requirements-torch.txt
 	$(TORCH_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q -r $<
+	$(@D)/bin/python $(PIP_INSTALL) -c $(CONSTRAINTS) -r $<
 	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-EXTRAS_test := test,dashboard,export,mlflow,pandas,plot,tensorboard
-EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
-
 # A stamp for each extra, so that a target installs only what it needs, once.
-$(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(INSTALL) -e ".[$(or $(EXTRAS_$*),$*)]"
+$(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(INSTALL) -c $(CONSTRAINTS) -e ".[$(or $(EXTRAS_$*),$*)]"
 	touch $@

@@ -1,5 +1,8 @@
 """The public API: these names, and the `__all__` of the modules among them and of `fitkit.sklearn`."""
 
+from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX and a Flax that do not work together.
+
+# isort: split
 from fitkit import augment, losses, metrics, schedules
 from fitkit.analysis.predictions import Predictions
 from fitkit.callbacks.base import Callback

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
+from fitkit import compat
+
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Every operation, those in nested calls, loops and branches too."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in compat.jaxprs_in_params(equation.params):
             yield from equations(inner)
 
 

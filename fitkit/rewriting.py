@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from fitkit import compat
 from fitkit.jaxprs import equations
 
 CONTAINERS = {
@@ -59,7 +60,7 @@ class Rewriter:
             return [result]
         if primitive.name in CONTAINERS:
             params = {name: self._within(value) for name, value in params.items()}
-        result = primitive.bind(*operands, **primitive.get_bind_params(params))
+        result = compat.bind(primitive, operands, params)
         return result if primitive.multiple_results else [result]
 
     def _within(self, parameter: Any) -> Any:

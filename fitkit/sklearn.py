@@ -5,6 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
+from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX and a Flax that do not work together.
+
+# isort: split
 import numpy as np
 from flax import nnx
 

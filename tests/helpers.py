@@ -93,12 +93,12 @@ def hook(every_steps=None, **hooks):
     return type("Hook", (fk.Callback,), {"every_steps": every_steps, **methods})()
 
 
-def python(script, *arguments, prefix=(), **options):
+def python(script, *arguments, prefix=(), interpreter=sys.executable, **options):
     """Start a script in a real process that can import these helpers."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     environment["PYTHONWARNINGS"] = "ignore:The BatchNorm"  # As in setup.cfg.
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment, **options}
-    return subprocess.Popen([*prefix, sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)], **options)
+    return subprocess.Popen([*prefix, interpreter, "-c", textwrap.dedent(script), *map(str, arguments)], **options)
 
 
 def output_of(script, *arguments, **options):

@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import signal
+import sys
 import termios
 import time
 
@@ -13,7 +14,7 @@ from helpers import python
 
 
 class Terminal:
-    def __init__(self, script, *arguments, size=(24, 80), **variables):
+    def __init__(self, script, *arguments, size=(24, 80), interpreter=sys.executable, **variables):
         self._ours, self._theirs = pty.openpty()
         termios.tcsetwinsize(self._theirs, size)
         self._modes, self.raw = termios.tcgetattr(self._theirs), b""
@@ -25,7 +26,7 @@ class Terminal:
         steps = 'exec <>"$0"; trap : INT; env -u COLUMNS -u LINES "$@"; echo "exit code $?"; sleep 600'
         shell = ["sh", "-c", steps, os.ttyname(self._theirs)]
         prefix = [*shell, *(f"{name}={value}" for name, value in variables.items())]
-        self.shell = python(script, *arguments, prefix=prefix, start_new_session=True, **ends)
+        self.shell = python(script, *arguments, prefix=prefix, interpreter=interpreter, start_new_session=True, **ends)
 
     def __enter__(self):
         return self

@@ -1,9 +1,6 @@
 import ast
 import inspect
 import re
-import shutil
-import subprocess
-import sys
 
 import pytest
 from helpers import ROOT, examples, output_of, run_examples
@@ -39,6 +36,8 @@ PLAIN = {
     "run_files",
     "extras",
 }
+# test_install.py runs the examples of install.md, each with its extra alone.
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if examples(page) and page.name != "install.md"]
 FACADES = {"trainer", "model", "session", "runner", "api", "sklearn", "__init__"}
 
 
@@ -84,7 +83,7 @@ def test_importing_starts_no_back_end_and_changes_no_setting():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in sorted(ROOT.glob("docs/*.md")) if examples(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
@@ -97,33 +96,3 @@ def test_the_reference_has_every_public_name():
         if inspect.isclass(kind):
             names += [name for name in vars(kind) if not name.startswith(("_", "on_"))]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
-
-
-@pytest.mark.slow
-def test_the_readme_example_runs_from_a_wheel_and_from_a_git_url(tmp_path):
-    def run(*command, cwd=tmp_path):
-        done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    source, python = tmp_path / "source", tmp_path / "venv" / "bin" / "python"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "__pycache__"))
-    run("git", "init", "-q", cwd=source)
-    run("git", "add", ".", cwd=source)
-    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "all", cwd=source)
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    check = """
-assert result.history["val_accuracy"][-1] > 0.95 and "site-packages" in fk.__file__
-for needs_an_extra in (result.history.plot, result.history.to_pandas):
-    try:
-        needs_an_extra()
-    except ImportError as error:
-        print(error)
-"""
-    for origin in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
-        run(python, "-I", "-m", "pip", "install", "-q", "--no-compile", origin)
-        output = run(python, "-I", "-c", examples(ROOT / "README.md")[0] + check)
-        assert 'pip install ".[plot]"' in output
-        assert 'pip install ".[pandas]"' in output
-        run(python, "-I", "-m", "pip", "uninstall", "-qy", "fitkit")

@@ -7,6 +7,7 @@ from typing import Any, cast
 import jax
 from jax.extend import core
 
+from fitkit import compat
 from fitkit.cpu.convolution import applies, convolution
 from fitkit.cpu.pooling import max_pool, max_pool_gradient
 from fitkit.jaxprs import equations, has_convolution, shape_of
@@ -22,8 +23,9 @@ _RULES: dict[str, Callable[..., Any]] = {
 # times faster than in YNNPACK. The second shrinks the scratch memory, which each call has to fault in anew.
 COMPILER_OPTIONS: dict[str, str | bool] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+if compat.HAS_CPU_SCHEDULER_OPTION:
+    COMPILER_OPTIONS["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 
 
 def covers_all_convolutions(jaxpr: core.Jaxpr) -> bool:
@@ -31,7 +33,7 @@ def covers_all_convolutions(jaxpr: core.Jaxpr) -> bool:
         name = equation.primitive.name
         if name == "conv_general_dilated" and not applies(equation.invars[0].aval, equation.params.get("out_sharding")):
             return False
-        if name not in CONTAINERS and any(map(has_convolution, core.jaxprs_in_params(equation.params))):
+        if name not in CONTAINERS and any(map(has_convolution, compat.jaxprs_in_params(equation.params))):
             return False
     return True
 

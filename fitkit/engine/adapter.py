@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from fitkit import compat
 from fitkit.engine import modes
 from fitkit.engine.selecting import Path, frozen_owners, matching
 from fitkit.shards import put, sharding_of
@@ -91,7 +92,7 @@ class Blueprint:
 
     def named_params(self, params: list[Any]) -> Any:
         """The parameters by path, as `nnx.Optimizer` gives them to Optax, so that masks work."""
-        return nnx.as_pure(jax.tree.unflatten(self.trees.params, params))
+        return compat.as_pure(jax.tree.unflatten(self.trees.params, params))
 
     def build(self, weights: Weights, train: bool, key_of: Callable[[int], jax.Array]) -> Any:
         """Make a copy of the module inside a trace. Stream i gets `key_of(i)`, counting from 1."""

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fitkit import shards
+from fitkit import compat, shards
 from fitkit.engine.adapter import Blueprint, Weights
 from fitkit.engine.selecting import dotted
 from fitkit.errors import warn
@@ -25,7 +25,7 @@ def _chosen_by_the_user(devices: Devices, variable: Any, array: Any) -> Partitio
     sharding = shards.sharding_of(array)
     if shards.is_split(array) and isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != (OWN_AXIS,):
         return sharding.spec
-    is_annotated = devices.home and variable.get_metadata().get("out_sharding")
+    is_annotated = devices.home and compat.has_sharding_annotation(variable)
     return jax.tree.leaves(nnx.get_partition_spec(variable))[0] if is_annotated else None
 
 

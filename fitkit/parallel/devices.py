@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fitkit import shards
+from fitkit import compat, shards
 from fitkit.parallel.team import ALONE, Team
 from fitkit.text import some
 
@@ -58,7 +58,7 @@ class Devices:
 
     def tracing(self) -> AbstractContextManager[Any]:
         """A module's own constraints name axes of the user's mesh."""
-        return jax.set_mesh(self.home and self.mesh)
+        return compat.set_mesh(self.home and self.mesh)
 
     def sharding(self, *axes: Any) -> Any:
         return self.mesh and NamedSharding(self.mesh, PartitionSpec(*axes))

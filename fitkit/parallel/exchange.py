@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fitkit import compat
 from fitkit.storage.encoding import decode, dtype_name, encode
 
 _BYTES_PER_BROADCAST = 1 << 24
@@ -20,7 +21,7 @@ def _gatherer(size: int) -> tuple[Any, NamedSharding, list[int]]:
     devices = jax.devices()
     mesh = Mesh(np.array(devices), ("devices",))
     lines, whole = NamedSharding(mesh, PartitionSpec("devices")), NamedSharding(mesh, PartitionSpec())
-    with jax.set_mesh(None), jax.disable_jit(False):
+    with compat.set_mesh(None), jax.disable_jit(False):
         gather = jax.jit(lambda table: table, in_shardings=lines, out_shardings=whole)
         compiled = gather.lower(jax.ShapeDtypeStruct((len(devices), size), np.uint8)).compile()
     owners = [device.process_index for device in devices]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from fitkit import compat
 from fitkit.errors import ShapeError
 from fitkit.shards import is_key, put, sharding_of
 
@@ -23,7 +24,7 @@ class LoadReport:
 
 def named_leaves(module: Any, *filters: Any) -> dict[str, Any]:
     """Paths are joined by dots, as in "layers.0.kernel"."""
-    leaves = jax.tree.leaves_with_path(nnx.as_pure(nnx.state(module, *filters)))
+    leaves = jax.tree.leaves_with_path(compat.as_pure(nnx.state(module, *filters)))
     named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
     if len(named) < len(leaves):
         raise ValueError("Two of the module's arrays have the same dotted path. Take the dots out of its keys.")

@@ -38,10 +38,9 @@ def test_tensorboard(tmp_path):
 
 def test_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     from mlflow import MlflowClient
 
-    uri = (tmp_path / "mlruns").as_uri()
+    uri = f"sqlite:///{tmp_path / 'mlflow.db'}"
     run_id = crash_and_resume(tmp_path / "run", lambda: fk.MLflow(uri)).run_id
     client = MlflowClient(uri)
     (run,) = client.search_runs([client.get_experiment_by_name("fitkit").experiment_id])

@@ -12,6 +12,7 @@ from helpers import ROOT, Identity, Net, blobs, hook, quiet, run_examples, same_
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fitkit as fk
+from fitkit import compat
 from fitkit.engine import programs, resident
 
 
@@ -212,7 +213,7 @@ def test_the_users_shardings_are_respected(tmp_path, how):
     else:
         with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("data", "model"))):
             net, options = Wide(*specs), {}
-    with jax.set_mesh(None if options else mesh):
+    with compat.set_mesh(None if options else mesh):
         many = fitted(blobs(), blobs(21), net=net, callbacks=[fk.EarlyStopping()], directory=tmp_path, **options)
         many.model.load(tmp_path, which="best")
         outputs = many.model.predict(blobs()[0])

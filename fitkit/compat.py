@@ -1,0 +1,59 @@
+"""Every difference between the supported versions of JAX and Flax, and the error for a pair that does not work.
+
+The rest of the package asks this module, and never looks at a version itself.
+"""
+
+import importlib.metadata
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+# The same range as in pyproject.toml. docs/development.md says how it is raised.
+TESTED_JAX = "jax>=0.8.1,<=0.12.1"
+
+
+def _installed_version(package: str) -> str:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), "(not installed)")
+
+
+# Flax imports private names from JAX, so a JAX that is newer than Flax can fail with any kind of exception.
+try:
+    import jax
+    from flax import nnx
+    from jax.extend import core
+
+    # Each of these two has moved since jax 0.8.1 and flax 0.12.1.
+    as_pure = getattr(nnx, "as_pure", None) or nnx.pure
+    jaxprs_in_params = getattr(core, "jaxprs_in_params", None) or jax.core.jaxprs_in_params  # type: ignore[attr-defined]
+
+    nnx.split(nnx.Param(np.zeros(())))  # Some pairs import well and fail only here.
+except Exception as error:
+    raise ImportError(
+        f"jax {_installed_version('jax')} and flax {_installed_version('flax')} do not work together: "
+        f"{type(error).__name__}: {str(error).split(' (/')[0]}\n"
+        f'To get a pair that works, run: pip install --upgrade "{TESTED_JAX}" flax'
+    ) from None
+
+# XLA refuses a compiler option that it does not know.
+HAS_CPU_SCHEDULER_OPTION = jax.__version_info__ >= (0, 9, 2)
+
+
+def set_mesh(mesh: jax.sharding.Mesh | None) -> AbstractContextManager[None]:
+    """Make `mesh` the current mesh. None means no mesh, which older versions of JAX accept only as an empty one."""
+    return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()) if mesh is None else mesh)
+
+
+def bind(primitive: core.Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
+    """Apply a primitive again, with the parameters that an equation of a jaxpr has recorded."""
+    bind_params: Any = primitive.get_bind_params(params)
+    if isinstance(bind_params, tuple):  # Older versions of JAX pass a primitive's functions before its operands.
+        functions, bind_params = bind_params
+        return primitive.bind(*functions, *operands, **bind_params)
+    return primitive.bind(*operands, **bind_params)
+
+
+def has_sharding_annotation(variable: nnx.Variable[Any]) -> bool:
+    """Return whether the user named mesh axes for this variable, as `nnx.with_partitioning` does."""
+    metadata = variable.get_metadata()
+    return bool(metadata.get("out_sharding") or metadata.get("sharding_names"))

@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
-from fitkit.arguments import flag, known_name, number_within, whole_number
+from fitkit.arguments import as_path, flag, known_name, number_within, whole_number
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.displays import displays, with_displays
 from fitkit.config import Config
@@ -39,7 +39,6 @@ from fitkit.results import Evaluation, Scores
 from fitkit.scoring import TEST
 from fitkit.shards import to_host
 from fitkit.storage import weights
-from fitkit.storage.files import as_path
 from fitkit.storage.models import StoredModel, load_model, save_model
 from fitkit.text import some
 
@@ -51,6 +50,7 @@ class CompiledModel:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
+        self._paths_at_compile = frozenset(nnx.to_flat_state(nnx.state(recipe.module)).paths)
 
     @property
     def module(self) -> Any:
@@ -168,9 +168,10 @@ class CompiledModel:
         """
         if isinstance(self.module, LinenModule):
             self.module.get_variables()  # Refuses one that has none yet.
-        stored = StoredModel(weights.named_leaves(self.module), self._recipe.classes, self._recipe.columns)
+        leaves = weights.named_leaves(self.module)
         with self._where_it_is() as recipe, recipe.devices.team.collectively("saving the model"):
-            stored = replace(stored, weights={name: to_host(leaf) for name, leaf in stored.weights.items()})
+            arrays = {name: to_host(leaf) for name, leaf in leaves.items()}
+        stored = StoredModel(arrays, recipe.classes, recipe.columns, weights.layout_of(self.module))
         save_model(as_path("path", path), stored, self.config.to_json())
 
     def load(
@@ -180,16 +181,26 @@ class CompiledModel:
 
         Without `which`, a directory gives the model that was saved into it, else its last checkpoint.
         A mismatch changes nothing. With `strict=False`, what matches is loaded and the report has the rest.
+        What a module gathers as it runs, such as sown values and caches, may differ between it and the file.
         """
         path, which = as_path("path", path), which and known_name("value of which", which, ("last", "best"))
         stored = load_model(path, which)
+        strict = flag("strict", strict)
         if lacks_variables(self.module):
-            self.module.adopt(stored.weights)
-        report = weights.restore(self.module, stored.weights, path, strict=flag("strict", strict))
+            self.module.adopt(stored.weights, stored.layout)
+        report = weights.restore(
+            self.module, stored.weights, path, strict=strict, layout=stored.layout, gathered=self._gathered_names()
+        )
         if not report.skipped:  # A new head has classes of its own.
             classes, columns = stored.classes or self._recipe.classes, stored.columns or self._recipe.columns
             self._recipe = replace(self._recipe, classes=classes, columns=columns)
         return report
+
+    def _gathered_names(self) -> set[str]:
+        """Return the names of the arrays, other than weights, that the module's calls have added since `compile`."""
+        if isinstance(self.module, LinenModule):  # Its variables arrive after `compile`, and calls add none.
+            return set()
+        return weights.unlearned_names(self.module, excluding=self._paths_at_compile)
 
     def export(self, path: str | os.PathLike[str], x: Any) -> None:
         """Write `predict` as a `jax.export` function for any number of rows like `x`'s. Needs the `export` extra."""

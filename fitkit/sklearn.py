@@ -103,15 +103,17 @@ class _Estimator(BaseEstimator):
         state = dict(super().__getstate__())
         if "model_" in state:
             state["model_"] = {name: to_host(leaf) for name, leaf in weights.named_leaves(self.model_.module).items()}
+            state["_layout"] = weights.layout_of(self.model_.module)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "model_" in state:
+            layout = vars(self).pop("_layout", None)
             self.model_ = self._compiled()
             if isinstance(self.model_.module, LinenModule):
-                self.model_.module.adopt(state["model_"])
-            weights.restore(self.model_.module, state["model_"], "The estimator's state")
+                self.model_.module.adopt(state["model_"], layout)
+            weights.restore(self.model_.module, state["model_"], "The estimator's state", layout=layout)
 
 
 class Classifier(ClassifierMixin, _Estimator):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,11 @@ import jax.numpy as jnp
 from flax import core, linen, nnx, traverse_util
 
 from fitkit.engine.modes import mode_flags
+from fitkit.shards import is_key
+from fitkit.storage.encoding import decode, encode
+from fitkit.storage.weights import Layout
 
-_KINDS = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
+_KINDS = {"params": nnx.Param, "batch_stats": nnx.BatchStat, "cache": nnx.Cache, "perturbations": nnx.Perturbation}
 
 
 class LinenModule(nnx.Module):
@@ -40,7 +43,7 @@ class LinenModule(nnx.Module):
         def is_sown(tree: Any) -> bool:
             return any(isinstance(leaf, tuple) for leaf in traverse_util.flatten_dict(tree).values())
 
-        self.collections = tuple(name for name, tree in variables.items() if not is_sown(tree))
+        self.collections = tuple(name for name, tree in variables.items() if name in _KINDS or not is_sown(tree))
         for name in self.collections:
             kind = _KINDS.get(name, nnx.Variable)
             setattr(
@@ -54,11 +57,44 @@ class LinenModule(nnx.Module):
             )
         return {name: _map_variables(lambda held: held[...], getattr(self, name)) for name in self.collections}
 
-    def adopt(self, named: Mapping[str, Any]) -> None:
-        """Take the variables from a file's dotted paths."""
-        self.set_variables(
-            traverse_util.unflatten_dict({k: v for k, v in named.items() if not k.startswith("rngs.")}, ".")
-        )
+    def _stored_structure(self) -> dict[str, Any]:
+        """Return, as JSON, what `adopt` cannot tell from the arrays and their dotted paths."""
+        key_impls = {}
+
+        def name_of(path: jax.tree_util.KeyPath, held: nnx.Variable[jax.Array]) -> str:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            if is_key(held.get_value()):
+                key_impls[name] = str(jax.random.key_impl(held.get_value()))
+            return name
+
+        variables = {name: getattr(self, name) for name in self.collections or ()}
+        tree = jax.tree.map_with_path(name_of, variables, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        structure: dict[str, Any] = {"key_impls": key_impls}
+        if "params" not in tree or tree != _nest_by_dots(jax.tree.leaves(tree)):
+            try:
+                structure["tree"] = encode(tree, [])
+            except TypeError:  # The variables hold a class of the user's.
+                structure["tree"] = None
+        return structure
+
+    def adopt(self, named: Mapping[str, Any], layout: Layout | None = None) -> None:
+        """Take the variables from stored arrays. Without a tree in `layout`, each dot in a name begins a dict."""
+        layout = layout or {}
+
+        def array(name: str) -> Any:
+            impl = layout.get("key_impls", {}).get(name)
+            return jax.random.wrap_key_data(named[name], impl=impl) if impl and not is_key(named[name]) else named[name]
+
+        if "tree" not in layout:
+            names = _nest_by_dots(name for name in named if not name.startswith("rngs."))
+            self.set_variables(jax.tree.map(array, names))
+        elif layout["tree"] is None:
+            raise ValueError(
+                "The stored variables hold objects other than dicts, lists and tuples, which only the Linen module "
+                "can build. Call predict once, or pass variables to compile, and then load."
+            )
+        else:
+            self._hold(jax.tree.map(array, decode(layout["tree"], [])))
 
     def initialize(self, call: Any, x: Any, seed: int) -> None:
         """`call(module, x)` calls a module as training will."""
@@ -114,6 +150,20 @@ class LinenModule(nnx.Module):
         for name in changing if self.training else ():
             _map_variables(lambda held, value: held.set_value(value), getattr(self, name), core.unfreeze(changed[name]))
         return outputs
+
+
+def _nest_by_dots(names: Iterable[str]) -> dict[str, Any]:
+    """Return nested dicts that hold each name at the path that its dots spell."""
+    tree: dict[str, Any] = {}
+    for name in names:
+        *owners, last = name.split(".")
+        node = tree
+        for owner in owners:
+            if not isinstance(node.get(owner), dict):
+                node[owner] = {}
+            node = node[owner]
+        node[last] = name
+    return tree
 
 
 def lacks_variables(module: Any) -> bool:

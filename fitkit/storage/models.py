@@ -1,5 +1,6 @@
 """A saved model: one safetensors file, with our version, names and checksum in its metadata."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -11,11 +12,13 @@ import numpy as np
 
 from fitkit import jsontext
 from fitkit.errors import CheckpointError, warn
-from fitkit.run_files import CHECKPOINTS, SETTINGS
+from fitkit.run_files import CHECKPOINTS, SETTINGS, checkpoints_in
+from fitkit.storage import tensor_file
 from fitkit.storage.checkpoints import CheckpointStore, best_first
 from fitkit.storage.directory import versions
-from fitkit.storage.encoding import names_from, stored_names
+from fitkit.storage.encoding import dtype_from, dtype_name, names_from, stored_names
 from fitkit.storage.files import write_ours
+from fitkit.storage.weights import Layout, stream_names
 
 _VERSION = 1
 _FILE_IN_A_FOLDER = "model.safetensors"
@@ -23,9 +26,12 @@ _FILE_IN_A_FOLDER = "model.safetensors"
 
 @dataclass(frozen=True, eq=False)
 class StoredModel:
+    """A model's arrays by dotted path. The first release recorded no `layout`."""
+
     weights: dict[str, Any]
     classes: Mapping[str, Any] = field(default_factory=dict)
     columns: Mapping[str, Any] = field(default_factory=dict)
+    layout: Layout | None = None
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
@@ -37,22 +43,61 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
 
 
 def _is_saved_model(path: Path) -> bool:
-    from safetensors import SafetensorError, safe_open
-
     try:
-        with safe_open(path, "np") as file:
-            return "fitkit" in (file.metadata() or {})
-    except SafetensorError:
+        with path.open("rb") as file:
+            metadata, _ = tensor_file.read_header(file)
+    except ValueError:
         return False
+    return "fitkit" in metadata
+
+
+@functools.cache
+def _safetensors_can_write(dtype: np.dtype) -> bool:
+    from safetensors.numpy import save
+
+    if not dtype.isnative or dtype.name not in tensor_file.DTYPES.values():
+        return False
+    try:
+        save({"trial": np.zeros(1, dtype)})
+    except Exception:  # Each release of the library knows more dtypes, and has its own error for the others.
+        return False
+    return True
+
+
+def _packed(weights: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, dict[str, Any]]]:
+    """Return tensors that safetensors can hold, and the true name, dtype and shape of each that stands for another."""
+    tensors, originals = {}, {}
+    for name, array in weights.items():
+        if array.dtype.hasobject or array.dtype.names is not None:
+            raise TypeError(f"{name} holds objects or records, which a saved model cannot. Keep numbers in it.")
+        key = name
+        if name == tensor_file.METADATA or not name.isprintable():
+            key = ascii(name)
+            while key in weights or key in tensors:
+                key += "_"
+        is_native = _safetensors_can_write(array.dtype)
+        tensors[key] = np.asarray(array, order="C") if is_native else np.frombuffer(array.tobytes(), np.uint8)
+        if key != name or not is_native:
+            originals[key] = {"name": name, "dtype": dtype_name(array.dtype), "shape": array.shape}
+    return tensors, originals
+
+
+def _unpacked(tensors: Mapping[str, np.ndarray], originals: Mapping[str, Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    weights = {key: tensor for key, tensor in tensors.items() if key not in originals}
+    for key, original in originals.items():
+        flat = tensors[key].reshape(-1).view(dtype_from(original["dtype"]))
+        weights[original["name"]] = flat.reshape(original["shape"])
+    return weights
 
 
 def save_model(path: Path, model: StoredModel, config: str) -> None:
-    """Its weights are NumPy arrays."""
+    """Write a model whose weights are NumPy arrays."""
     from safetensors.numpy import save
 
-    arrays = model.weights
+    arrays, originals = _packed(model.weights)
     names = {"classes": stored_names(model.classes, "y"), "columns": stored_names(model.columns, "x")}
     fields = {**names, "config": json.loads(config), "versions": versions()}
+    fields |= {"layout": model.layout, "originals": originals}
     text = jsontext.dump("model", _VERSION, fields)
     metadata = {"fitkit": text, "fitkit_checksum": _checksum(text, arrays)}
     path = path / _FILE_IN_A_FOLDER if path.is_dir() else path
@@ -63,7 +108,8 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
 
 def load_model(path: Path, which: str | None) -> StoredModel:
     file = path / _FILE_IN_A_FOLDER if path.is_dir() else path
-    if (path / SETTINGS).is_file() and (which or not file.is_file()):
+    is_run = (path / SETTINGS).is_file() or bool(checkpoints_in(path / CHECKPOINTS))
+    if is_run and (which or not file.is_file()):
         return _from_run(path, which or "last")
     if not file.is_file():
         raise FileNotFoundError(f"There is no saved model, safetensors file or run directory at {path}.")
@@ -73,25 +119,27 @@ def load_model(path: Path, which: str | None) -> StoredModel:
 
 
 def _from_file(path: Path) -> StoredModel:
-    from safetensors import SafetensorError, safe_open
-
     try:
-        with safe_open(path, "np") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            arrays = {name: file.get_tensor(name) for name in names}
-    except SafetensorError as error:
+        with path.open("rb") as file:
+            metadata, arrays = tensor_file.read(file)
+    except ValueError as error:
         raise CheckpointError(
             f"{path} is damaged, or is not a saved model ({error}). Use another copy.", path
         ) from error
     if not {"fitkit", "fitkit_checksum"} & metadata.keys():
-        return StoredModel(arrays)
+        return StoredModel(arrays, layout={"gathered": sorted(stream_names(arrays))})
     try:
         fields = jsontext.load("model", _VERSION, metadata.get("fitkit", ""))
     except ValueError as error:
         raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
     if metadata.get("fitkit_checksum") != _checksum(metadata["fitkit"], arrays):
         raise CheckpointError(f"{path} is damaged: it does not match its checksum. Use another copy.", path)
-    return StoredModel(arrays, names_from(fields["classes"], "y"), names_from(fields["columns"], "x"))
+    return _stored_model(_unpacked(arrays, fields.get("originals", {})), fields)
+
+
+def _stored_model(weights: dict[str, Any], fields: Mapping[str, Any]) -> StoredModel:
+    classes, columns = names_from(fields["classes"], "y"), names_from(fields["columns"], "x")
+    return StoredModel(weights, classes, columns, fields.get("layout"))
 
 
 def _from_run(path: Path, which: str) -> StoredModel:
@@ -105,4 +153,4 @@ def _from_run(path: Path, which: str) -> StoredModel:
             path,
         )
     state = store.load_first(candidates).state
-    return StoredModel(state["weights"], names_from(state["classes"], "y"), names_from(state["columns"], "x"))
+    return _stored_model(state["weights"], state)

@@ -1,0 +1,82 @@
+"""Reading the safetensors format: the length of a JSON header, the header, and then each array's bytes.
+
+The library's own reader returns no float8 to NumPy, opens no path that is not UTF-8, and refuses a whole file for one
+dtype that is newer than the library.
+"""
+
+import json
+import math
+import os
+from typing import BinaryIO, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+METADATA = "__metadata__"
+DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "C64": "complex64",
+}
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+
+
+class Entry(NamedTuple):
+    """One array in the header. Its offsets count from the header's end."""
+
+    start: int
+    end: int
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+def read_header(file: BinaryIO) -> tuple[dict[str, str], list[Entry]]:
+    """Return the metadata and the entries in file order. Raise a ValueError unless they account for every byte."""
+    length = int.from_bytes(file.read(8), "little")
+    data_bytes = os.fstat(file.fileno()).st_size - 8 - length
+    if data_bytes < 0 or length > _MAX_HEADER_BYTES:
+        raise ValueError("it does not begin with the length of a header")
+    try:
+        header = json.loads(file.read(length).decode())
+        metadata = header.pop(METADATA, None) or {}
+        if not all(isinstance(text, str) for text in metadata.values()):
+            raise ValueError("its metadata is not text")
+        entries = []
+        for name, fields in header.items():
+            if fields["dtype"] not in DTYPES:
+                raise ValueError(f"{name!r} has the unknown dtype {fields['dtype']!r}")
+            start, end = fields["data_offsets"]
+            if not all(type(number) is int and number >= 0 for number in (start, end, *fields["shape"])):
+                raise ValueError(f"the shape or the offsets of {name!r} are not whole numbers")
+            entries.append(Entry(start, end, name, jnp.dtype(DTYPES[fields["dtype"]]), tuple(fields["shape"])))
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"its header is malformed: {error!r}") from error
+
+    entries.sort()
+    position = 0
+    for entry in entries:
+        if entry.start != position or entry.end - entry.start != entry.dtype.itemsize * math.prod(entry.shape):
+            raise ValueError(f"the offsets of {entry.name!r} do not match its shape")
+        position = entry.end
+    if position != data_bytes:
+        raise ValueError(f"its header describes {position} bytes of arrays, but it has {data_bytes}")
+    return metadata, entries
+
+
+def read(file: BinaryIO) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """Return the metadata, and the arrays in the order of their names."""
+    metadata, entries = read_header(file)
+    arrays = {}
+    for entry in entries:
+        buffer = np.fromfile(file, np.uint8, entry.end - entry.start)
+        arrays[entry.name] = buffer.view(entry.dtype).reshape(entry.shape)
+    return metadata, dict(sorted(arrays.items()))

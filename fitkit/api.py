@@ -9,11 +9,12 @@ from fitkit.callbacks.base import Callback
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.dashboard import Dashboard
 from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.mlflow import MLflow
 from fitkit.callbacks.plateau import ReduceLROnPlateau
 from fitkit.callbacks.recalibration import RecalibrateBatchNorm
 from fitkit.callbacks.rollback import Rollback
+from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.callbacks.time_limit import TimeLimit
-from fitkit.callbacks.trackers import MLflow, TensorBoard
 from fitkit.config import Config
 from fitkit.data.dataset import Dataset
 from fitkit.data.stream import Stream

@@ -109,7 +109,7 @@ class _Estimator(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "model_" in state:
-            layout = vars(self).pop("_layout", None)
+            layout = self.__dict__.pop("_layout", None)
             self.model_ = self._compiled()
             if isinstance(self.model_.module, LinenModule):
                 self.model_.module.adopt(state["model_"], layout)

@@ -1,5 +1,6 @@
 """Saved predictions: one NumPy .npz file, whose zip format has a checksum for each array."""
 
+import io
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ import numpy as np
 from fitkit import jsontext
 from fitkit.analysis.answers import ARRAYS, Answers
 from fitkit.errors import CheckpointError
-from fitkit.storage.encoding import decode, encode
+from fitkit.storage.encoding import decode, dtype_from, encode
 from fitkit.storage.files import write_ours
 
 _VERSION = 1
 _HEADER = "fitkit_predictions"
+_FLOAT8_HEADER = b"{'descr': '<f1'"
 
 
 def _is_ours(path: Path) -> bool:
@@ -33,14 +35,31 @@ def _answers(fields: dict[str, Any]) -> Answers:
     return Answers(**fields, parts=parts and {key: _answers(part) for key, part in parts.items()})
 
 
+def _in_a_numpy_dtype(array: np.ndarray) -> np.ndarray:
+    """NumPy's format has no name for bfloat16, float8 or int4, all of whose values float32 holds."""
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return array
+    return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as file:
+        # The first release wrote float8_e5m2 under a code that NumPy cannot read back.
+        is_float8 = file.read(10 + len(_FLOAT8_HEADER)).endswith(_FLOAT8_HEADER)
+        file.seek(0)
+        if not is_float8:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        as_bytes = np.load(io.BytesIO(file.read().replace(b"<f1", b"|u1", 1)), allow_pickle=False)
+    return _in_a_numpy_dtype(as_bytes.view(dtype_from("float8_e5m2")))
+
+
 def save(answers: Answers, path: Path) -> None:
     fields = _fields(answers)
     leaves: list[np.ndarray] = []
     arrays = {name: fields.pop(name) for name in ARRAYS if isinstance(fields[name], np.ndarray)}
     header = {"arrays": list(arrays), "fields": encode(fields, leaves)}
     arrays |= {f"leaf_{number}": leaf for number, leaf in enumerate(leaves)}
-    # NumPy's format has no name for bfloat16, all of whose values float32 holds.
-    arrays = {name: array.astype(np.float32) if array.dtype.kind == "V" else array for name, array in arrays.items()}
+    arrays = {name: _in_a_numpy_dtype(array) for name, array in arrays.items()}
     text = np.array(jsontext.dump("predictions", _VERSION, {**header, "leaves": len(leaves)}))
 
     def write(draft: Path) -> None:
@@ -57,9 +76,9 @@ def load(path: Path) -> Answers:
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} does not match its checksum")
-        with np.load(path, allow_pickle=False) as arrays:
-            header = jsontext.load("predictions", _VERSION, str(arrays[_HEADER]))
-            fields = decode(header["fields"], [arrays[f"leaf_{number}"] for number in range(header["leaves"])])
-            return _answers(fields | {name: arrays[name] for name in header["arrays"]})
+            header = jsontext.load("predictions", _VERSION, str(_read_array(archive, _HEADER)))
+            leaves = [_read_array(archive, f"leaf_{number}") for number in range(header["leaves"])]
+            arrays = {name: _read_array(archive, name) for name in header["arrays"]}
+        return _answers(decode(header["fields"], leaves) | arrays)
     except Exception as error:
         raise CheckpointError(f"{path} cannot be opened as saved predictions: {error}", path) from error

@@ -1,12 +1,18 @@
-"""Checks of the numbers, flags and names that users pass."""
+"""Checks of the numbers, flags, names and paths that users pass."""
 
 import math
 import operator
+import os
+import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+# `pathlib` turns "gs://bucket" into "gs:/bucket", so well-known schemes count with one slash too.
+_ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|(gs|gcs|s3a?|az|abfss?|hdfs|hf|https?):/", re.IGNORECASE)
 
 
 def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
@@ -66,3 +72,15 @@ def known_name(kind: str, name: Any, valid: Iterable[str]) -> str:
     if not isinstance(name, str) or name not in options:
         raise ValueError(f"Unknown {kind} {name!r}. Valid names, nearest first: {nearest_first(name, options)}.")
     return name
+
+
+def as_path(name: str, value: Any) -> Path:
+    """Return an absolute local path. An address such as "gs://bucket" is refused, not made into a folder "gs:"."""
+    if not isinstance(value, str | os.PathLike) or not (text := os.fsdecode(value)):
+        raise ValueError(f"{name} is {value!r}, but it must be a path.")
+    if _ADDRESS.match(text):
+        raise ValueError(
+            f"{name} is {text!r}, an address, but fitkit reads and writes local paths only. Use a local or mounted "
+            f"folder, and copy it from there. For a local folder of this very name, write {'./' + text!r}."
+        )
+    return Path(os.path.expanduser(text)).resolve()

@@ -36,6 +36,12 @@ def _report(view: RunView) -> str:
     return f"{view.summary()}\n{view.outcome or 'starting'} at step {view.run.step:,}{reason}".lstrip()
 
 
+def _tell_damage(followers: Sequence[Follower]) -> None:
+    for follower in followers:
+        if follower.damage:
+            print(f"fitkit: {printable(follower.damage)}", file=sys.stderr)
+
+
 def _summarize(directory: str, as_json: bool) -> int:
     follower = Follower(directory)
     follower.catch_up()
@@ -44,6 +50,7 @@ def _summarize(directory: str, as_json: bool) -> int:
     fields |= {"epochs": len(view.history.epochs), "best_epoch": run.best_epoch}
     rows = [row._asdict() for row in view.summary().rows]
     print(jsontext.dump("summary", 1, {**fields, "scores": rows}, indent=2) if as_json else _report(view))
+    _tell_damage([follower])
     return 0
 
 
@@ -74,6 +81,7 @@ def _watch(directories: Sequence[str]) -> int:
         follower.poll()  # A foreign log is refused before the screen opens.
     if not has_a_terminal():
         _print_epochs(followers)
+        _tell_damage(followers)
         return 0
     for module in ("textual", "textual_plot"):
         require(module, "dashboard")
@@ -81,6 +89,7 @@ def _watch(directories: Sequence[str]) -> int:
 
     watcher = Watcher(followers)
     watcher.run()
+    _tell_damage(followers)
     if watcher.failure:
         raise watcher.failure
     return watcher.return_code or 0

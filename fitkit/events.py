@@ -64,6 +64,7 @@ class Run:
     A fit covers epochs `first_epoch` to `epochs`, numbered over the trainer's life, and begins with step
     `first_step`; an evaluation has `epochs` 0. `epoch` is the current one and `step` the number of steps done.
     `history` is this fit's. `resumed` says that the fit goes on from a checkpoint. A callback may set `best_epoch`.
+    `settings` has those of the compiled model, the trainer and the fit, as plain values.
     """
 
     module: Any = field(repr=False)
@@ -79,6 +80,7 @@ class Run:
     best_epoch: int | None = None
     resumed: bool = False
     history: History = field(default_factory=History)
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     _control: Interrupter = field(default_factory=Interrupter, repr=False)
     _shared: Interrupter | None = field(default=None, repr=False)
     _final_reason: str | None = field(default=None, repr=False)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from fitkit.arguments import known_name, nearest_first
-from fitkit.eventlog import read_events
+from fitkit.errors import warn
+from fitkit.eventlog import describe_damage, log_in, read_events
 from fitkit.extras import optional
 from fitkit.markup import card, html_table
 from fitkit.plots.training import plot_history
@@ -55,6 +56,15 @@ class StepHistory(Mapping[str, np.ndarray]):
             self._columns["grad_norm"] = array("f", [math.nan]) * self._count
         for column, values in zip(self._columns.values(), (loss, lr, grad_norm), strict=False):
             column.frombytes(np.asarray(np.full(len(loss), np.nan) if values is None else values, np.float32).tobytes())
+
+    def _add_logged(self, event: Mapping[str, Any], *, after_damage: bool) -> None:
+        """Add a "step" event. After damage to the log, NaN stands for the steps that are missing before it."""
+        if after_damage and (missing := event["step"] - 1 - self._count) > 0:
+            self._extend(np.full(missing, np.nan), None)
+        if "grad_norm" in event and "grad_norm" not in self._columns:
+            self._columns["grad_norm"] = array("f", [math.nan]) * self._count
+        for name, column in self._columns.items():
+            column.append(float(event.get(name, math.nan)))
 
     def _keep_first(self, count: int) -> None:
         for column in self._columns.values():
@@ -138,23 +148,32 @@ class History(Mapping[str, list[Any]]):
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "History":
-        """Read the history of the run in `directory`, also while it trains or after it was killed."""
+        """Read the history of the run in `directory`, also while it trains or after it was killed.
+
+        A damaged line of the log gives a warning. A step that it held is NaN, and an epoch is left out.
+        """
+        history, damaged_lines = cls._from_log(directory)
+        if damaged_lines:
+            warn(describe_damage(log_in(directory), damaged_lines))
+        return history
+
+    @classmethod
+    def _from_log(cls, directory: str | os.PathLike[str]) -> tuple["History", list[int]]:
+        """Return the history in a run's event log, and the numbers of the log's damaged lines."""
         history = cls()
-        loss, lr = history.steps._columns.values()
-        for event in read_events(directory):
+        damaged_lines: list[int] = []
+        for event in read_events(directory, damaged_lines):
             if event["event"] == "step":
-                loss.append(float(event["loss"]))
-                lr.append(float(event["lr"]))
-                if "grad_norm" in event or len(history.steps) > 2:
-                    norms = history.steps._columns.setdefault("grad_norm", array("f"))
-                    norms.extend([math.nan] * (len(loss) - 1 - len(norms)) + [float(event.get("grad_norm", "nan"))])
+                history.steps._add_logged(event, after_damage=bool(damaged_lines))
             elif event["event"] == "split_end" and "step" in event:
                 history._add_validation(event["step"], scores_from_json(event["scores"]))
             elif event["event"] == "epoch_end":
                 history._add_epoch(event["epoch"], scores_from_json(event["scores"]))
             elif event["event"] == "end":  # Steps that ruined the weights were undone.
                 history.steps._keep_first(event["step"])
-        return history
+            elif event["event"] == "history":
+                history = cls._from_fields(event)
+        return history, damaged_lines
 
     def _part(self, epochs: Sequence[int], steps: Sequence[int], keys: list[str]) -> "History":
         """Of a trainer's whole history; `epochs` and `steps` are each a first and a last number."""

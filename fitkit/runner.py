@@ -1,6 +1,7 @@
 """What lies behind a trainer's methods: its settings and state, and starting runs from them."""
 
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,12 +16,12 @@ from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.displays import displays, with_displays
 from fitkit.callbacks.recorder import Recorder
 from fitkit.data.batching import Batching
-from fitkit.data.reading import Reader
+from fitkit.data.reading import training_reader
 from fitkit.data.stream import Data, Stream, as_data
 from fitkit.engine.agreeing import SAME_SCRIPT
 from fitkit.engine.assessment import assess
 from fitkit.engine.evaluation import Evaluator
-from fitkit.engine.identity import callback_facts
+from fitkit.engine.identity import callback_facts, defaults_of
 from fitkit.engine.learner import Learner, OptimizerState
 from fitkit.engine.loop import Fit, Plan
 from fitkit.engine.recipe import Recipe
@@ -38,11 +39,6 @@ from fitkit.schedules import Schedule
 from fitkit.scoring import TRAIN, VALID
 from fitkit.session import Session
 from fitkit.storage.directory import versions
-
-# Settings that a run records only when they differ from these defaults.
-_IF_SET = {"accumulate": 1, "validate_every": 1, "grad_norm": False} | dict.fromkeys(
-    ("ema", "trainable", "lr_scales", "augment", "validate_every_steps")
-)
 
 
 class Runner:
@@ -99,7 +95,7 @@ class Runner:
             raise ValueError("validate_every and validate_every_steps need a validation set, and none was given.")
         self._grad_norm = flag("track_grad_norm", track_grad_norm)
         self._metrics: list[Any] = []
-        self._reader = Reader(self._train, goes_on=True) if isinstance(self._train, Stream) else None
+        self._reader = training_reader(self._train) if isinstance(self._train, Stream) else None
         self._state = TrainerState()
         self._optimizer_state = OptimizerState()
         self._busy = threading.Lock()
@@ -196,8 +192,14 @@ class Runner:
     def _settings(self, recipe: Recipe) -> dict[str, Any]:
         config = replace(self._model.config, metrics=tuple(metric.name for metric in recipe.metrics))
         batches = {"batch_size": self._batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
-        settings = {**asdict(config), **batches, "seed": self._seed, **self._validation, "grad_norm": self._grad_norm}
-        return {name: value for name, value in settings.items() if name not in _IF_SET or value != _IF_SET[name]}
+        return {**asdict(config), **batches, "seed": self._seed, **self._validation, "grad_norm": self._grad_norm}
+
+    def _defaults(self) -> dict[str, Any]:
+        """What a setting was in a run that was recorded before the setting existed: its default, by its name."""
+        defaults = {"grad_norm": False}  # The stored name of track_grad_norm.
+        for _, method in inspect.getmembers(type(self), inspect.isfunction):
+            defaults |= defaults_of(method)
+        return defaults | defaults_of(Runner) | defaults_of(type(self._model.config))
 
     @contextmanager
     def _running(self) -> Iterator[Run]:
@@ -222,6 +224,7 @@ class Runner:
     def _assess(self, recipe: Recipe, evaluators: list[Evaluator], last_fit: FitResult | None) -> Evaluation:
         logging: Any = self._session.evaluating(self._settings(recipe)) if self._session else nullcontext([])
         with self._running() as run, logging as logs:
+            run.settings = self._settings(recipe)
             listeners = with_displays(self._displays, [*self._callbacks, *logs], self._team.is_leader)
             return assess(evaluators, run, listeners, last_fit)
 
@@ -232,7 +235,7 @@ class Runner:
         facts |= {"step": self._state.step, "steps_per_call": self._steps_per_call, "shard": self._devices.shard}
         facts |= {"devices": self._devices.mesh and (self._devices.mesh.shape_tuple, self._devices.mesh.device_ids)}
         facts |= {"if_exists": self._session.directory.if_exists if self._session else "no directory"}
-        facts |= callback_facts([callback for callback in callbacks if not callback._reports])
+        facts |= callback_facts(callbacks)
         facts |= {"checkpoints": [vars(callback) for callback in callbacks if isinstance(callback, Checkpoint)]}
         self._team.require_same("their settings", facts, SAME_SCRIPT, ValueError)
 
@@ -248,9 +251,12 @@ class Runner:
             self._last_fit, learner = None, Learner(self._training_split(**changes), self._optimizer_state, self._seed)
             recipe = learner.split.recipe
             run.model, run._continues = recipe.description, "body" in changes
+            run.settings = {**self._settings(recipe), "epochs": int(epochs), **schedule.describe()}
             validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
             self._model._recipe = replace(self._model._recipe, classes=recipe.classes, columns=recipe.columns)
             plan = Plan(int(epochs), schedule, self._steps_per_call, **self._validation)
             fit = Fit(plan, learner, validator, self._state, run, listeners)
-            self._last_fit = self._session.fit(fit, self._settings(recipe)) if self._session else fit.execute()
+            self._last_fit = (
+                self._session.fit(fit, self._settings(recipe), self._defaults()) if self._session else fit.execute()
+            )
             return self._last_fit

@@ -12,7 +12,8 @@ from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.monitor import Monitor
 from fitkit.callbacks.run_log import RunLog
-from fitkit.engine.identity import differences, identity
+from fitkit.engine import drift
+from fitkit.engine.identity import callback_defaults, differences, identity, keyed_callbacks
 from fitkit.engine.keeping import FitKeeper, put_back
 from fitkit.engine.loop import Fit
 from fitkit.errors import CheckpointError, warn
@@ -22,6 +23,7 @@ from fitkit.results import FitResult
 from fitkit.scoring import VALID
 from fitkit.storage.checkpoints import Loaded
 from fitkit.storage.directory import RunDirectory
+from fitkit.storage.weights import named_leaves, transient_names
 
 
 class _Claim(Callback):
@@ -46,6 +48,7 @@ class Session:
         self._fits: list[dict[str, Any]] = []
         self._newest: Loaded | None = None
         self._listed: list[Path] = []
+        self._has_skipped_a_fit = False
 
     def _is_behind(self) -> bool:
         """Whether the directory holds work that this trainer has yet to reach."""
@@ -78,24 +81,27 @@ class Session:
                 yield []
             else:
                 self.directory.claim(settings, afresh=True)
-                yield [RunLog(self.directory.path, self._history)]
+                yield [RunLog(self.directory, self._history)]
 
-    def fit(self, fit: Fit, settings: dict[str, Any]) -> FitResult:
+    def fit(self, fit: Fit, settings: dict[str, Any], defaults: dict[str, Any]) -> FitResult:
+        """Run, resume or replay a fit. `defaults` stand for the settings that a recorded fit does not mention."""
         policy, monitor = _policy(fit)
         with self._locked():
             self._store.wait()
-            own = identity(fit, settings, fit.hooks.callbacks)
-            loaded = self._for_all(self._matching(own) if self._is_behind() else None)
+            own = identity(fit, settings, fit.hooks.callbacks) | drift.starting_point(fit)
+            defaults = defaults | callback_defaults(fit.hooks.callbacks)
+            loaded = self._for_all(self._matching(fit, own, defaults) if self._is_behind() else None)
             keeper = functools.partial(
                 FitKeeper, fit, self._store, policy, monitor.key, monitor.merit, [*self._fits, own]
             )
             if loaded and len(self._fits) + 1 < len(loaded.state["fits"]):
-                return self._replay(fit, loaded, keeper)
+                return self._replay(fit, own, loaded, keeper)
             if loaded:
+                self._warn_of_drift(fit, own, loaded, loaded)
                 put_back(fit, loaded)
             self._store.last_saved = loaded.path if loaded else None
-            claim = _Claim(lambda: self._claim(settings, loaded))
-            logs = [RunLog(self.directory.path, self._history)] if self._team.is_leader else []
+            claim = _Claim(lambda: self._claim(fit, settings, loaded))
+            logs = [RunLog(self.directory, self._history)] if self._team.is_leader else []
             fit.hooks.callbacks += [claim, *logs]
             fit.keeper = keeper(loaded, read_only=False)
             try:
@@ -104,16 +110,31 @@ class Session:
                 if claim.is_made:
                     self._fits = [*self._fits, {**own, "outcome": _outcome(fit, self._store.last_saved)}]
 
-    def _claim(self, settings: dict[str, Any], loaded: Loaded | None) -> None:
+    def _warn_of_drift(self, fit: Fit, call: dict[str, Any], own: Loaded, newest: Loaded) -> None:
+        """Compare a call with its record, before the fit's `own` checkpoint replaces the module's weights."""
+        recorded = newest.state["fits"][len(self._fits)]
+        packages = self._team.from_leader("the run's versions", self.directory.first_versions())
+        recorded = {**recorded, "traces": {"packages": packages, **recorded["traces"]}}
+        losses = own.state["history"]["steps"]["loss"][fit.state.step :]
+        # After a fit that failed or lost its checkpoint, the module need not be where it was the first time.
+        starts_alike = not self._has_skipped_a_fit and not any(past["outcome"]["error"] for past in self._fits)
+        if starts_alike:
+            drift.warn_of_other_frozen_weights(fit, recorded, call, [own.state["weights"], newest.state["weights"]])
+        drift.warn_of_other_samples(fit, recorded, call)
+        drift.warn_of_other_code(fit, recorded, call, float(losses[0]) if starts_alike and len(losses) else None)
+
+    def _claim(self, fit: Fit, settings: dict[str, Any], loaded: Loaded | None) -> None:
         self._team.gather("the directory")  # The other processes' callbacks have accepted the fit too.
         if not self._team.is_leader:
             return
+        if not self._fits or not self.directory.is_claimed:
+            self._store.prove_round_trip(named_leaves(fit.run.module))
         if loaded:
             self._store.go_back_to(loaded.path)
         self.directory.claim(settings, afresh=loaded is None)
         self._newest = None
 
-    def _matching(self, call: dict[str, Any]) -> Loaded:
+    def _matching(self, fit: Fit, call: dict[str, Any], defaults: dict[str, Any]) -> Loaded:
         """Return the newest whole checkpoint, if this call repeats the next fit that it records.
 
         A recorded fit that failed may have been taken out of the script since, so it is passed over if it differs.
@@ -122,9 +143,14 @@ class Session:
             self._listed = self._store.paths()
             self._newest = self._store.load_first(self._listed[::-1])
         recorded, changes = self._newest.state["fits"], ["the checkpoints changed while they were being resumed"]
+        # The first release recorded MLflow and what the module had sown, which have no effect on training.
+        ignored = {"callback MLflow", *(f"model {name}" for name in transient_names(fit.run.module))}
+        ignored |= {
+            f"callback {key}" for key, callback in keyed_callbacks(fit.hooks.callbacks).items() if callback._reports
+        }
         number = len(self._fits) + 1
         for number in range(len(self._fits) + 1, len(recorded) + 1):
-            changes = list(differences(recorded[number - 1], call, is_last=number == len(recorded)))
+            changes = list(differences(recorded[number - 1], call, defaults, ignored, is_last=number == len(recorded)))
             if not changes:
                 self._fits = recorded[: number - 1]
                 return self._newest
@@ -138,19 +164,22 @@ class Session:
             self.directory.path,
         )
 
-    def _replay(self, fit: Fit, newest: Loaded, keeper: Callable[..., FitKeeper]) -> FitResult:
+    def _replay(self, fit: Fit, call: dict[str, Any], newest: Loaded, keeper: Callable[..., FitKeeper]) -> FitResult:
         """End a fit as it ended before, writing nothing: a later one has built on it.
 
         One that failed is run on to its failure, so that the script takes the same path.
         """
-        self._fits = newest.state["fits"][: len(self._fits) + 1]
-        outcome, name, own = self._fits[-1]["outcome"], f"Fit number {len(self._fits)}", None
+        recorded = newest.state["fits"][: len(self._fits) + 1]
+        outcome, name, own = recorded[-1]["outcome"], f"Fit number {len(recorded)}", None
         with suppress(CheckpointError):
             if outcome["checkpoint"] and self._team.is_leader:
                 own = self._store.load_first([self._store.path / outcome["checkpoint"]])
         if own := self._for_all(own):
+            self._warn_of_drift(fit, call, own, newest)
             put_back(fit, own)
-        elif not outcome["error"]:
+        self._fits = recorded
+        if not own and not outcome["error"]:
+            self._has_skipped_a_fit = True
             warn(
                 f"{name} has ended, but its checkpoint is missing or damaged. Its result is from the history; the "
                 "module gets its weights in the next fit."

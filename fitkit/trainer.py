@@ -154,7 +154,7 @@ class Trainer(Runner):
         schedule = Sweep(
             start, number_within("end_lr", end_lr, 2 * start, 1e30), whole_number("steps", steps, least=10)
         )
-        data = second_reader(self._train) if isinstance(self._train, Stream) else self._train
+        data = second_reader(self._train, for_training=True) if isinstance(self._train, Stream) else self._train
         with self._interrupter._running() as control, self._team.together(control):
             self._require_same_settings(schedule.steps, schedule, [])
             return sweep(self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.module, _control=control))

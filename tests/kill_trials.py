@@ -16,7 +16,6 @@ from pathlib import Path
 from helpers import Net, blobs, logs_of, quiet, weights_of
 
 import fitkit as fk
-from fitkit.storage.bundle import orbax
 
 
 def train(directory, cache, pipe):
@@ -39,7 +38,7 @@ def train(directory, cache, pipe):
 def launch(directory, cache, kill_after=None):
     """Return the outcome, or None after a kill, and the seconds since the fit began."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fitkit", orbax().__name__])
+    context.set_forkserver_preload(["fitkit.api"])
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=train, args=(str(directory), str(cache), theirs))
     process.start()

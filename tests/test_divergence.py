@@ -72,3 +72,26 @@ def test_rollback_does_not_trust_weights_that_the_last_step_blew_up():
 def test_rollback_gives_up():
     with pytest.warns(fk.FitWarning), pytest.raises(fk.NonFiniteLossError, match="gone back 2 times"):
         exploding().fit(9, callbacks=[fk.Rollback(0.9, 2)])
+
+
+class Lookup(nnx.Module):
+    """A row whose value is 0 gives its entry a NaN gradient, while its loss is finite."""
+
+    def __init__(self):
+        self.table = nnx.Param(jnp.ones(2))
+
+    def __call__(self, x):
+        return jnp.sqrt(self.table[...][x[:, 0].astype(int)] * x[:, 1])
+
+
+@pytest.mark.filterwarnings("ignore:.*Going on from")
+@pytest.mark.parametrize("entries", [[0, 0, 0, 0, 0, 0], [0, 0, 1, 0, 0, 1]], ids=["next step", "later step"])
+def test_a_save_does_not_change_the_rollback_from_a_nan_gradient(entries, tmp_path):
+    def history(*callbacks, **options):
+        data = np.stack([entries, [1.0, 4, 0, 9, 16, 25]], 1), np.zeros(6)
+        trainer = quiet(fk.compile(Lookup(), loss="mse", optimizer="sgd"), data, batch_size=1, shuffle=False, **options)
+        return trainer.fit(1, callbacks=[fk.Rollback(), *callbacks]).history
+
+    assert history(fk.Checkpoint(3), directory=tmp_path) == history()
+    if not any(entries):  # A hook must get finite weights, so it does set the rollback off.
+        assert history(hook(3, on_interval=lambda run: None)) == history()

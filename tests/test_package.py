@@ -77,9 +77,16 @@ def test_importing_starts_no_back_end_and_changes_no_setting():
     """
     count, *loaded = output_of(script).split()
     assert count == "3"
-    assert not {"pandas", "matplotlib", "sklearn", "orbax", "mlflow", "tensorboardX", "safetensors", "textual"} & set(
-        loaded
-    )
+    assert not {
+        "pandas",
+        "matplotlib",
+        "sklearn",
+        "tensorstore",
+        "mlflow",
+        "tensorboardX",
+        "safetensors",
+        "textual",
+    } & set(loaded)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from fitkit.analysis import archive, calibration, rescoring, tables
 from fitkit.analysis.answers import ARRAYS, Answers, checked, for_each_row, from_arrays, guess_task, named
 from fitkit.analysis.cases import ANY_CLASSES, Cases, positive_chances
 from fitkit.analysis.report import Report
-from fitkit.arguments import number_within, positive_number, whole_number
+from fitkit.arguments import as_path, number_within, positive_number, whole_number
 from fitkit.data.arrays import row_selection
 from fitkit.errors import DataError
 from fitkit.markup import card, html_table
@@ -19,7 +19,6 @@ from fitkit.plots import classes as class_plots
 from fitkit.plots import values as value_plots
 from fitkit.plots.canvas import label
 from fitkit.plots.examples import plot_examples
-from fitkit.storage.files import as_path
 from fitkit.tasks import Task
 from fitkit.text import counted, table
 from fitkit.trees import is_tree, map_named

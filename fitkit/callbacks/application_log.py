@@ -1,6 +1,8 @@
 """Sending the `fitkit` logger's messages to a run's file, with no change to the root logger."""
 
+import contextlib
 import logging
+import os
 import threading
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ class ApplicationLog:
     """Takes the messages of the thread that opened it, so that runs side by side keep theirs apart."""
 
     def __init__(self, path: Path) -> None:
-        self._path, thread = path, threading.get_ident()
+        thread = threading.get_ident()
         self._file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
         self._file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._file.addFilter(lambda record: record.thread == thread)
@@ -29,7 +31,9 @@ class ApplicationLog:
 
     @property
     def size(self) -> int:
-        return self._path.stat().st_size
+        """That of the open file, which may have been deleted meanwhile."""
+        assert self._file.stream is not None
+        return os.fstat(self._file.stream.fileno()).st_size
 
     def __enter__(self) -> "ApplicationLog":
         with _lock:
@@ -44,7 +48,8 @@ class ApplicationLog:
     def __exit__(self, *_: Any) -> None:
         with _lock:
             _logger.removeHandler(self._file)
-            self._file.close()
+            with contextlib.suppress(OSError):  # The disk is full, which the event log has told.
+                self._file.close()
             if not any(str(handler.name).startswith("fitkit.run.") for handler in _logger.handlers):
                 for forwarder in [handler for handler in _logger.handlers if isinstance(handler, _ToRoot)]:
                     _logger.removeHandler(forwarder)

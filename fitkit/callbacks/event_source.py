@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from fitkit import eventlog
 from fitkit.callbacks.base import Callback
 from fitkit.events import Run, Steps
 from fitkit.history import score_to_json
@@ -27,8 +28,8 @@ class EventSource(Callback):
         raise NotImplementedError
 
     def _write(self, event: str, **fields: Any) -> None:
-        fields = {"event": event, **fields, "time": round(time.time(), 3)}
-        self._append(json.dumps(fields, separators=(",", ":")) + "\n")
+        text = json.dumps({"event": event, **fields}, separators=(",", ":"))
+        self._append(eventlog.as_line(text.removesuffix("}"), time.time()))
 
     def _write_begin(self, run: Run, **more: Any) -> None:
         span = {"first_epoch": run.first_epoch, "epochs": run.epochs} if run.epochs else {"epoch": run.epoch}

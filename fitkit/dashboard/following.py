@@ -20,6 +20,12 @@ class Follower:
         self._offset, self._lines, self._last_read = 0, 0, b""
         self._looked_at = -_QUIET_SECONDS
         self.is_behind = True
+        self._damaged_lines: list[int] = []
+
+    @property
+    def damage(self) -> str | None:
+        """What is wrong with the part of the log that has been read, in words."""
+        return eventlog.describe_damage(self._path, self._damaged_lines) if self._damaged_lines else None
 
     def poll(self) -> bool:
         """Take in some of what is new, and return whether there was any."""
@@ -27,9 +33,10 @@ class Follower:
         lines = self._new_lines()
         numbered, self._lines = enumerate(lines, self._lines + 1), self._lines + len(lines)
         try:
-            self.view.feed(eventlog.parse(numbered, self._path))
+            self.view.feed(eventlog.parse(numbered, self._path, self._damaged_lines))
         except (KeyError, TypeError) as error:
-            raise ValueError(f"{self._path} has an event that fitkit did not write ({error!r}).") from error
+            foreign = f"{self._path} has an event that fitkit did not write ({error!r})."
+            raise ValueError(self.damage or foreign) from error
         if was_behind or was_dead:  # The times of earlier events may lie before a break.
             self.view.pace = Pace()
         if self.is_behind or time.monotonic() - self._looked_at < _QUIET_SECONDS:
@@ -49,6 +56,7 @@ class Follower:
                 file.seek(self._offset - len(self._last_read))
                 if file.read(len(self._last_read)) != self._last_read:  # A resume or a new run has cut it back.
                     self.view.reset()
+                    self._damaged_lines.clear()
                     self._offset, self._lines, self._last_read, self.is_behind = 0, 0, b"", True
                     return []
                 lines = file.readlines(_BYTES_PER_POLL)

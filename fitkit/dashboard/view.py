@@ -126,6 +126,9 @@ class RunView:
         if self.split is not None:
             self.pace.report(self.share, event["time"])
 
+    def _on_history(self, event: Event) -> None:
+        self.history = History._from_fields(event)
+
     def _on_end(self, event: Event) -> None:
         error, self.reason = event["error"], event["error"] or event["stop_reason"]
         if error and error.startswith(("KeyboardInterrupt", "Terminated")):

@@ -48,6 +48,7 @@ class Stream:
     ) -> None:
         self._batches, self._given_classes = batches, given_classes(classes)
         self._allow_nan, self._per_process = flag("allow_nan", allow_nan), flag("per_process", per_process)
+        self._reader: Any = None
         self._limit = optional_count("steps_per_epoch", steps_per_epoch)
         self._is_function = callable(batches) and not isinstance(batches, Iterable)
         self._takes_epoch = self._is_function and _wants_the_epoch(batches)

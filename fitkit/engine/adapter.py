@@ -52,7 +52,7 @@ def _is_trainable(path: Any, value: Any) -> bool:
 
 
 def _as_array(leaf: Any) -> jax.Array:
-    if isinstance(leaf, jax.Array) and not leaf.weak_type:
+    if isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type:
         return leaf
     return jax.device_put(np.asarray(leaf, spec_of(leaf).dtype))
 

@@ -122,19 +122,18 @@ class Arrival(NamedTuple):
 
 
 class HostFeed:
-    """`check` refuses bad values. `on_used` gets the place of the last batch of each block."""
+    """`check` refuses bad values."""
 
     def __init__(
         self,
         produce: Callable[[Callable[[], bool]], Iterator[Arrival]],
         check: Callable[[Any], None] | None = None,
-        on_used: Callable[[Any], None] = lambda place: None,
     ) -> None:
         def sized(is_cancelled: Callable[[], bool]) -> Iterator[tuple[Arrival, int]]:
             for arrival in produce(is_cancelled):
                 yield arrival, sum(leaf.nbytes for leaf in jax.tree.leaves(arrival.batch))
 
-        self._check, self._on_used, self.is_over = check, on_used, False
+        self._check, self.is_over = check, False
         self._prefetcher = Prefetcher(sized)
 
     def upcoming(self) -> Layout | None:
@@ -156,7 +155,6 @@ class HostFeed:
             stack[: len(arrivals)] = column[: len(arrivals)]
         arrivals = self._agreed(arrivals)
         self._drop(len(arrivals))
-        self._on_used(arrivals[-1].place)
         about = (_batch_of(arrivals), lambda step: arrivals[step].origin(), lambda step: arrivals[step].place)
         return Block(arrivals[0].layout, np.arange(len(arrivals)), lambda: jax.tree.unflatten(tree, stacks), *about)
 

@@ -62,6 +62,12 @@ class Hooks:
         periods = filter(None, [self._own_period, *(callback.every_steps for callback in self._begun)])
         return min((period - step % period for period in periods), default=math.inf)
 
+    def has_interval_at(self, step: int) -> bool:
+        """Return whether a validation or an `on_interval` hook is due after this step."""
+        hooked = (callback for callback in self._begun if type(callback).on_interval is not Callback.on_interval)
+        periods = [self._own_period, *(callback.every_steps for callback in hooked)]
+        return any(period and step % period == 0 for period in periods)
+
     def fire_interval(self) -> None:
         for callback in self._begun:
             if callback.every_steps and self._run.step % callback.every_steps == 0:

@@ -32,7 +32,7 @@ class Policy(Protocol):
 def put_back(fit: Fit, loaded: Loaded) -> None:
     """Restore all but the callbacks, whose state is set after they have begun."""
     saved, run, state = loaded.state, fit.run, fit.state
-    weights.restore(run.module, saved["weights"], loaded.path)
+    weights.restore(run.module, saved["weights"], loaded.path, layout=saved.get("layout"))
     fit.learner.set_optimizer_state(saved["optimizer"])
     state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
     vars(state.history).update(vars(History._from_state(saved["history"])))  # In place: others hold this object.
@@ -43,7 +43,8 @@ def put_back(fit: Fit, loaded: Loaded) -> None:
     fit.split, fit.validated = saved["split"], saved["validated"]
     run._rate_scale, run._is_between_steps = saved.get("rate_scale", (1, 0)), saved.get("is_between_steps", False)
     fit.training.begin(**saved["training"])
-    fit.learner.split.source.set_state(saved.get("data"))
+    is_within_an_epoch = saved["split"] is not None and fit.training.done > 0
+    fit.learner.split.source.set_state(saved.get("data"), state.epoch + is_within_an_epoch)
     if saved["final_reason"] is not None:
         run.stop(saved["final_reason"], final=True)
 
@@ -77,9 +78,10 @@ class FitKeeper:
         abouts = {} if self.read_only or not self._team.is_leader else self.store.abouts()
         self._merits = [abouts[path]["merit"] for path in best_first(abouts) if abouts[path]["monitor"] == self.monitor]
         if self.loaded:  # What on_fit_begin does to the module was done before the checkpoint too.
-            weights.restore(self.fit.run.module, self.loaded.state["weights"], self.loaded.path)
+            saved = self.loaded.state
+            weights.restore(self.fit.run.module, saved["weights"], self.loaded.path, layout=saved.get("layout"))
         for key, callback in self._callbacks.items():
-            if self.loaded:
+            if self.loaded and key in self.loaded.state["callbacks"]:  # A tracker may have been added since.
                 self.fit.hooks.call(callback, "set_state", self.loaded.state["callbacks"][key])
             else:  # A state that cannot be saved is refused now, not at the first checkpoint.
                 encode(self.fit.hooks.call(callback, "get_state"), [], f"{key}.get_state()")
@@ -160,6 +162,7 @@ class FitKeeper:
         saved = {
             "fits": self.fits,
             "weights": weights.named_leaves(run.module),
+            "layout": weights.layout_of(run.module),
             "classes": stored_names(recipe.classes, "y"),
             "columns": stored_names(recipe.columns, "x"),
             "optimizer": fit.learner.get_optimizer_state(),

@@ -22,7 +22,7 @@ from fitkit.errors import CheckpointError, warn
 from fitkit.jaxprs import constant_results
 from fitkit.optimizers import SETTINGS
 from fitkit.precision import LossScale
-from fitkit.shards import is_finite, map_parts, put
+from fitkit.shards import copied, is_finite, map_parts, put
 from fitkit.sums import as_float
 
 
@@ -106,6 +106,11 @@ class Learner:
 
         specs = (self._blueprint.weights.params, self._state_shapes, self._setting)
         return Fingerprint(jax.make_jaxpr(update)(*specs)).digest()
+
+    def scratch_copy(self) -> "Learner":
+        """Return a learner whose steps leave this one's optimizer state alone."""
+        state = OptimizerState(self._optimizer_state.layout, copied(self._optimizer_state.leaves))
+        return Learner(self.split, state, int(self._seed))
 
     def get_optimizer_state(self) -> list[Any] | None:
         return self._optimizer_state.leaves if self._optimizer_state.layout == self._layout else None

@@ -131,7 +131,7 @@ class Fit:
     def train(self) -> bool:
         """Return whether the pass reached its end. If not, and no stop was asked for, it is to be taken up again."""
         learner, pipeline, step = self.learner, self.pipeline, self.state.step
-        self.has_gone_back, self.training.place = False, learner.split.source.place()
+        self.has_gone_back = False
         if self.run._is_between_steps and not self.validate_between_steps():
             return False
         with closing(learner.split.open(learner.probe, self.run.epoch, self.training.done)) as feed:
@@ -165,6 +165,9 @@ class Fit:
 
     def pause(self) -> bool:
         """Do what is due between two steps, and return whether the pass can go straight on."""
+        self.pipeline.drain()
+        if self.is_a_save_of_ruined_weights():
+            return True
         self.synchronize()
         if self.has_gone_back:
             return False
@@ -177,6 +180,12 @@ class Fit:
         if self.keeper:
             self.keeper.after_steps()
         return True
+
+    def is_a_save_of_ruined_weights(self) -> bool:
+        """Such a save is left out. If it set off a rollback, the run would depend on when checkpoints were taken."""
+        if self.training.divergence or not self.learner.is_loaded or self.hooks.has_interval_at(self.run.step):
+            return False
+        return self.learner.step_if_sound() is None and self.learner.is_ruined
 
     def validate_between_steps(self) -> bool:
         assert self.validator is not None
@@ -235,9 +244,7 @@ class Fit:
         with self.guard.shield():
             self.learner.store(is_sound=step is not None)
             if error and self.control.error is None and self.hooks.recover(error):
-                self.learner.split.source.go_back_to(self.training.place)
-                if self.training.divergence:  # The scores of the steps that blew up would swamp the epoch's.
-                    self.training.begin(self.training.done, None, self.training.last_rate)
+                self.training.rolled_back = True
                 step, self.has_gone_back, self.training.divergence = reached, True, None
             elif error:
                 error.args = (f"{error} {ADVICE}",)

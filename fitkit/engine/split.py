@@ -21,6 +21,7 @@ from fitkit.engine.linen import lacks_variables
 from fitkit.engine.programs import is_eager
 from fitkit.engine.recipe import Recipe, Rows, describe
 from fitkit.engine.resident import gather
+from fitkit.engine.selecting import Path
 from fitkit.engine.sharding import weight_specs
 from fitkit.engine.sources import Source
 from fitkit.engine.trace_checks import input_checks
@@ -48,6 +49,7 @@ class Probe:
     check: Callable[[Rows], None]
     weights: Weights  # As shapes, with their shardings.
     momenta: dict[Any, float]  # Of the BatchNorms whose statistics move.
+    constant_paths: frozenset[Path]  # Of the arrays that no step changes, such as frozen parameters.
 
 
 def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
@@ -124,7 +126,10 @@ class Split:
             require_same_weights(devices.team, self.recipe.module)
             facts = {"the trace": fingerprint.digest(), "shardings": [s.sharding.spec for s in jax.tree.leaves(specs)]}
             devices.team.require_same("what the model, loss and metrics compute", facts, SAME_SCRIPT, ValueError)
-        return Probe(forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check, specs, momenta)
+        constants = frozenset(path for place, path in enumerate(blueprint.variable_paths) if place not in moving)
+        return Probe(
+            forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check, specs, momenta, constants
+        )
 
     def open(self, probe: Probe, epoch: int = 1, done: int = 0) -> Feed:
         return self.source.open(epoch, done, probe.check)

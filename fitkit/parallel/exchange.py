@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fitkit import compat
-from fitkit.storage.encoding import decode, dtype_name, encode
+from fitkit.storage.encoding import decode, dtype_from, dtype_name, encode
 
 _BYTES_PER_BROADCAST = 1 << 24
 
@@ -68,6 +68,6 @@ def unpack(data: bytes) -> Any:
     offset = data.index(b"\n") + 1
     (state, layout), arrays = json.loads(data[:offset]), []
     for name, shape in layout:
-        arrays.append(np.frombuffer(data, jax.numpy.dtype(name), int(np.prod(shape)), offset).reshape(shape))
+        arrays.append(np.frombuffer(data, dtype_from(name), int(np.prod(shape)), offset).reshape(shape))
         offset += arrays[-1].nbytes
     return decode(state, arrays)

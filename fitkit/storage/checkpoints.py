@@ -4,7 +4,7 @@ import functools
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from fitkit.errors import CheckpointError, warn
 from fitkit.run_files import DAMAGED, checkpoint_name, checkpoints_in
+from fitkit.shards import is_key
 from fitkit.storage import bundle
 from fitkit.storage.encoding import decode
 from fitkit.storage.files import DRAFT, draft_beside
@@ -91,6 +92,28 @@ class CheckpointStore:
             self.path,
         )
 
+    def prove_round_trip(self, weights: Mapping[str, Any]) -> None:
+        """Write a checkpoint, read it back and remove it, so that a folder that cannot keep one fails before step 1.
+
+        It has one small array for each of the weights' types, so its cost does not grow with the model.
+        """
+        types = {np.dtype(getattr(array, "dtype", type(array))) for array in weights.values() if not is_key(array)}
+        arrays = [np.ones(2, dtype) for dtype in types]
+        path = draft_beside(self.path / "trial")
+        try:
+            bundle.write(path, {}, None, arrays)
+            found = bundle.read(path)[1]
+            if [(a.dtype, a.tobytes()) for a in found] != [(a.dtype, a.tobytes()) for a in arrays]:
+                raise bundle.DamagedError("the arrays came back changed")
+        except Exception as error:
+            raise CheckpointError(
+                f"A trial checkpoint could not be written to {self.path} and read back, so this fit's could not "
+                f"either: {type(error).__name__}: {error}\nFree some space, or choose another directory.",
+                self.path,
+            ) from error
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
     def go_back_to(self, loaded: Path) -> None:
         """Set the newer, damaged checkpoints aside, and remove what a kill left half written."""
         paths = self.paths()
@@ -126,7 +149,6 @@ class CheckpointStore:
         def work() -> None:
             path = self.path
             try:
-                bundle.orbax()  # The import is paid once, so it is left out of the cost.
                 began = time.perf_counter()
                 for snapshot in snapshots:
                     number = max((entry.number for entry in checkpoints_in(self.path)), default=0) + 1

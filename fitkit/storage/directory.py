@@ -2,21 +2,21 @@
 
 import functools
 import importlib.metadata
-import json
 import os
 import platform
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from fitkit import eventlog, jsontext
-from fitkit.arguments import known_name
+from fitkit.arguments import as_path, known_name
 from fitkit.errors import warn
 from fitkit.run_files import APPLICATION_LOG, CHECKPOINTS, EPOCHS, EVENTS, LOCK, SETTINGS
 from fitkit.storage.checkpoints import CheckpointStore
-from fitkit.storage.files import DRAFT, as_path, replacing
+from fitkit.storage.files import DRAFT, replace_file
 from fitkit.version import __version__
 
 _LOGS = (EVENTS, EPOCHS, APPLICATION_LOG)
@@ -29,27 +29,46 @@ def versions() -> dict[str, str]:
     return {"fitkit": __version__, "python": platform.python_version(), **found}
 
 
+def _head_of(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(100)
+
+
 class RunDirectory:
     def __init__(self, path: Any, if_exists: str) -> None:
         self.path = as_path("directory", path)
         self.if_exists = known_name("value of if_exists", if_exists, ("error", "overwrite", "resume"))
         self.checkpoints = CheckpointStore(self.path / CHECKPOINTS)
         self.is_claimed = False
-        self._id, self._as_left = uuid.uuid4().hex, None
+        self.lost_its_settings = False
+        self._id = uuid.uuid4().hex
+        self._as_left: tuple[str | None, int] = (None, 0)
 
     def _stored_id(self) -> str | None:
-        settings = self.path / SETTINGS
-        if not settings.is_file() or '"fitkit.run"' not in (text := settings.read_text(errors="replace")):
-            return None
+        return self._stored_fields().get("id")
+
+    def _stored_fields(self) -> dict[str, Any]:
+        """Return what run.json holds, or nothing if it is missing or damaged. A resume needs only the checkpoints."""
         try:
-            return str(jsontext.load("run", _VERSION, text)["id"])
-        except (json.JSONDecodeError, KeyError):  # The checkpoints have all that a resume needs.
-            return "damaged"
+            return jsontext.load("run", _VERSION, (self.path / SETTINGS).read_text())
+        except (OSError, ValueError):
+            return {}
+
+    def first_versions(self) -> dict[str, str]:
+        """Return the versions of the packages that began the run, if they are known."""
+        return self._stored_fields().get("versions", {})
+
+    def holds_a_run(self) -> bool:
+        """Any one of a run's parts shows it, since the others may be lost."""
+        marks = {SETTINGS: b'"fitkit.run"', EVENTS: b'"fitkit.events"'}
+        return bool(self.checkpoints.paths()) or any(mark in _head_of(self.path / name) for name, mark in marks.items())
 
     def has_finished_a_fit(self) -> bool:
         kind = None
         with suppress(OSError, ValueError, KeyError):
-            for event in eventlog.read_events(self.path):
+            for event in eventlog.read_events(self.path, damaged_lines=[]):
                 kind = event.get("kind", kind)
                 if kind == "fit" and event["event"] == "end" and event["error"] is None:
                     return True
@@ -60,7 +79,7 @@ class RunDirectory:
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             kind = PermissionError if existing.is_dir() else NotADirectoryError
             raise kind(f"The directory {self.path} cannot be written, because of {existing}. Choose another.")
-        if self._stored_id() is None:
+        if not self.holds_a_run():
             if foreign := [name for name in (SETTINGS, *_LOGS) if os.path.lexists(self.path / name)]:
                 raise FileExistsError(
                     f"{self.path} holds {', '.join(foreign)}, but no fitkit run, and a run would write over that. "
@@ -72,9 +91,16 @@ class RunDirectory:
                 "to replace it, or another directory."
             )
 
-    def _stamp(self) -> Any:
+    def _stamp(self) -> tuple[str | None, int]:
+        """Return what changes when another trainer writes here: the run's id, and the size of its event log."""
         events = self.path / EVENTS
-        return self._stored_id(), events.stat().st_size if events.exists() else 0
+        return self._stored_id(), events.stat().st_size if events.is_file() else 0
+
+    def _was_taken_over(self) -> bool:
+        """Return whether another trainer has written here since this one did. Lost or cut files do not count."""
+        run_id, log_size = self._stamp()
+        own_id, own_log_size = self._as_left
+        return run_id not in (None, own_id) or log_size > own_log_size
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -101,7 +127,7 @@ class RunDirectory:
                 warn(f"{self.path} cannot be locked ({error}), so nothing keeps another fit from writing to it.")
             if not self.is_claimed:
                 self.check()
-            elif self._stamp() != self._as_left:
+            elif self._was_taken_over():
                 raise FileExistsError(
                     f"{self.path} has been changed since this trainer last wrote to it. Make a new Trainer, with "
                     'if_exists="resume" or "overwrite", or with another directory.'
@@ -119,14 +145,16 @@ class RunDirectory:
         """Take the directory over, under the lock. `afresh` removes what an earlier run wrote, and nothing else."""
         if self.is_claimed:
             return
+        self.lost_its_settings = not afresh and self._stored_id() is None
         try:
             if afresh:
                 self.checkpoints.clear()
                 for path in (*(self.path / name for name in _LOGS), *self.path.glob("tensorboard/events.*.fitkit")):
                     path.unlink(missing_ok=True)
-                with replacing(self.path / SETTINGS) as draft:
-                    fields = {"id": self._id, "versions": versions(), "settings": settings}
-                    draft.write_text(jsontext.dump("run", _VERSION, fields, indent=2) + "\n")
+            if afresh or self.lost_its_settings:
+                fields = {"id": self._id, "versions": versions(), "settings": settings}
+                text = jsontext.dump("run", _VERSION, fields, indent=2) + "\n"
+                replace_file(self.path / SETTINGS, lambda draft: draft.write_text(text))
             for path in self.path.iterdir():
                 if DRAFT.fullmatch(path.name):
                     path.unlink()

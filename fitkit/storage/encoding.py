@@ -12,12 +12,25 @@ from fitkit.shards import is_key, to_host
 
 
 def dtype_name(dtype: np.dtype) -> str:
-    return dtype.name if dtype.kind == "V" else dtype.str
+    """Return a name that `dtype_from` reads. NumPy's own codes cannot tell bfloat16 or float8 from raw bytes."""
+    return dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype.str
+
+
+def dtype_from(name: str) -> np.dtype:
+    # Version 1 of the checkpoint has NumPy's code for this type, which NumPy cannot read back.
+    return jax.numpy.dtype("float8_e5m2" if name == "<f1" else name)
+
+
+def _is_storable_array(value: Any) -> bool:
+    """Arrays of objects, of records and of strings of varying length are more than their bytes."""
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject and value.dtype.names is None
+    return isinstance(value, jax.Array)
 
 
 def encode(value: Any, arrays: list[np.ndarray], where: str = "the state") -> Any:
     """Return JSON in which each object has one key that names a type. Arrays are appended to `arrays`."""
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
+    if _is_storable_array(value):
         arrays.append(to_host(value))
         if is_key(value):
             return {"key": [len(arrays) - 1, str(jax.random.key_impl(value))]}  # type: ignore[arg-type]

@@ -1,22 +1,17 @@
 """Writing files so that a kill or a power cut leaves the old content or the new."""
 
+import errno
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fitkit.errors import CheckpointError
+from fitkit.errors import CheckpointError, warn
 
 DRAFT = re.compile(r"\.fitkit-[0-9a-f]{32}\.draft")
-
-
-def as_path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ValueError(f"{name} is {value!r}, but it must be a path.")
-    return Path(value).expanduser().resolve()
+_FSYNC_IS_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)  # As on some network and FUSE file systems.
 
 
 def draft_beside(path: Path) -> Path:
@@ -24,24 +19,26 @@ def draft_beside(path: Path) -> Path:
 
 
 def flush_to_disk(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk, if the file system can do that."""
     if os.name != "posix":
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _FSYNC_IS_UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a file to write, which then takes the place of `path` in one move."""
+def replace_file(path: Path, write: Callable[[Path], Any]) -> None:
+    """Have `write` fill a draft, which then takes the place of `path` in one move."""
     draft = draft_beside(path)
     try:
-        yield draft
+        write(draft)
         flush_to_disk(draft)
         draft.replace(path)
-        flush_to_disk(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -52,7 +49,10 @@ def write_ours(path: Path, kind: str, is_ours: Callable[[Path], bool], write: Ca
         raise FileExistsError(f"{path} exists, and is not {kind}. Remove it yourself, or choose another path.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            write(draft)
+        replace_file(path, write)
     except Exception as error:
         raise CheckpointError(f"{path} could not be written: {error}. What was there is intact.", path) from error
+    try:
+        flush_to_disk(path.parent)
+    except OSError as error:
+        warn(f"{path} was written, but a power cut may yet undo that: its folder could not be flushed ({error}).")

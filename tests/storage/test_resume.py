@@ -304,7 +304,7 @@ def test_damage_to_any_file_falls_back_to_the_checkpoint_before(tmp_path, damage
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     level_trainer(directory=tmp_path).fit(2)
     manifest = max(tmp_path.glob("checkpoints/*/manifest.json"))
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 9}))
     with pytest.raises(fk.CheckpointError, match="Upgrade fitkit"):
         level_trainer(directory=tmp_path, if_exists="resume").fit(2)
 

@@ -12,7 +12,7 @@ from stored_formats import X, compiled, fit
 import fitkit as fk
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", sorted((ROOT / "tests" / "stored").glob("v*")), ids=lambda path: path.name)
 def test_a_stored_example_opens_and_resumes(example, tmp_path):
     expected = json.loads((example / "expected.json").read_text())
     for name, key in (("model.safetensors", "model"), ("run", "last")):

@@ -76,17 +76,22 @@ class Source:
         self.recipe.devices.team.require_same("their names", names, "List them in one order, such as sorted.")
         self.recipe.devices.team.require_same("their data", self.facts, self._advice)
 
-    def place(self) -> Any:
-        """Where the next batch is, beyond the count of those done."""
+    def sample(self) -> int | None:
+        """Return the checksum of the rows that were read beforehand, if `facts` cannot cover their values."""
+        return None
 
-    def go_back_to(self, place: Any) -> None:
-        """Undo the steps that were sent after the one that ended there."""
+    def sample_again(self) -> int | None:
+        """Read those rows anew. Another checksum shows that they are random on purpose."""
+        return None
+
+    def mark_trained(self, place: Any) -> None:
+        """Note that the batches up to this place have been trained on. The next pass goes on after them."""
 
     def get_state(self) -> Any:
-        """The place, for a checkpoint."""
+        """Return that place, for a checkpoint."""
 
-    def set_state(self, state: Any) -> None:
-        """Take that back."""
+    def set_state(self, state: Any, epoch: int) -> None:
+        """Go on from a checkpoint's place, which lies in `epoch`."""
 
     def again(self, recipe: Recipe) -> "Source":
         """The same data batch by batch, for a pass that leaves this one undisturbed."""

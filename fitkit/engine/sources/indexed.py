@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fitkit.data.arrays import checksum_of
 from fitkit.data.batching import Batching, shuffled_order
 from fitkit.data.dataset import Dataset, SourceDataset
 from fitkit.engine.feeds import Arrival, Feed, IndexFeed, Layout, Origin, layouts_of
@@ -89,6 +90,12 @@ class ByIndex(_Indexed):
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
         return self._feed(functools.partial(self._arrivals, epoch, done), check)
+
+    def sample(self) -> int:
+        return checksum_of(self.rows)
+
+    def sample_again(self) -> int:
+        return checksum_of(self._read(self._sampled))
 
     def require_same_everywhere(self) -> None:
         """Of the sample, the arrays that each process can read twice alike. The others are random on purpose."""

@@ -3,10 +3,8 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any
-
-import jax
-import numpy as np
 
 from fitkit.data.arrays import checksum_of
 from fitkit.data.reading import Place, Reader, second_reader
@@ -17,6 +15,7 @@ from fitkit.engine.shared_feeds import STREAM_ADVICE, JoinedFeed, joined_across
 from fitkit.engine.sources.base import Check, Source, checksums
 from fitkit.errors import DataError
 from fitkit.parallel.team import Team
+from fitkit.scoring import TRAIN
 
 
 def longest(stream: Stream, team: Team) -> int | None:
@@ -69,8 +68,7 @@ class Streamed(Source):
                 batches, place = [], None
                 for data, place in itertools.islice(read, self._group):  # noqa: B007
                     try:
-                        # Copies, since a loader may reuse its arrays.
-                        batches.append(jax.tree.map(np.array, self.recipe.rows(self.name, data)))
+                        batches.append(self.recipe.rows(self.name, data))
                     except DataError as error:
                         raise type(error)(f"In {self._origin(number).text}: {error}") from None
                 if not batches:
@@ -85,11 +83,21 @@ class Streamed(Source):
                 check(batch)
 
         if self._is_joined:
-            return JoinedFeed(devices, self.rows, self._reader.place, produce, check_each, self.go_back_to)
-        return self._feed(produce, check_each, self.go_back_to)
+            return JoinedFeed(devices, self.rows, self._reader.place, produce, check_each)
+        return self._feed(produce, check_each)
 
-    def go_back_to(self, place: Any) -> None:
-        self._reader.place = place and Place(*place)
+    def mark_trained(self, place: Any) -> None:
+        self._reader.mark_trained(place)
+
+    def sample(self) -> int | None:
+        """The training stream's reader keeps a check of its own."""
+        return None if self.name == TRAIN or self._is_joined else checksum_of(self.rows)
+
+    def sample_again(self) -> int | None:
+        if isinstance(self._reader.stream._batches, Iterator):
+            return None
+        with closing(Reader(self._reader.stream)) as reader:
+            return checksum_of(self.recipe.rows(self.name, reader.peek(1)))
 
     def again(self, recipe: Recipe) -> Source:
         return Streamed(recipe, self.name, second_reader(self._reader.stream), 1)
@@ -107,15 +115,13 @@ class Streamed(Source):
         first = checksums(f"first batch of the {self.name}", self.rows)
         self.recipe.devices.team.require_same("their data", first, STREAM_ADVICE)
 
-    def place(self) -> Any:
-        return self._reader.place and tuple(self._reader.place)
-
     def get_state(self) -> Any:
-        return self.recipe.devices.team.share("the streams' places", self.place()) if self._is_joined else self.place()
+        place = self._reader.place and tuple(self._reader.place)
+        return self.recipe.devices.team.share("the streams' places", place) if self._is_joined else place
 
-    def set_state(self, state: Any) -> None:
-        self.go_back_to(state[self.recipe.devices.team.rank] if self._is_joined else state)
-        self._reader.is_restored = True
+    def set_state(self, state: Any, epoch: int) -> None:
+        place = state[self.recipe.devices.team.rank] if self._is_joined else state
+        self._reader.restore(place and Place(*place), epoch)
 
     def close(self) -> None:
         self._reader.close()

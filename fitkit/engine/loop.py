@@ -183,7 +183,8 @@ class Fit:
 
     def is_a_save_of_ruined_weights(self) -> bool:
         """Such a save is left out. If it set off a rollback, the run would depend on when checkpoints were taken."""
-        if self.training.divergence or not self.learner.is_loaded or self.hooks.has_interval_at(self.run.step):
+        has_interval = self.team.any("a hook's interval", self.hooks.has_interval_at(self.run.step))
+        if self.training.divergence or not self.learner.is_loaded or has_interval:
             return False
         return self.learner.step_if_sound() is None and self.learner.is_ruined
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import lax
 from jax.extend import core
 
-from fitkit.cpu import rewrite as cpu
+from fitkit.tracing.cpu import rewrite as cpu
 
 
 def conv(shape, kernel, outputs, stride=1, groups=1, dilation=1, spread=1):

@@ -5,17 +5,17 @@ from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX a
 # isort: split
 from fitkit import augment, losses, metrics, schedules
 from fitkit.analysis.predictions import Predictions
+from fitkit.base.interrupt import Interrupter
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.checkpoint import Checkpoint
-from fitkit.callbacks.dashboard import Dashboard
+from fitkit.callbacks.display.dashboard import Dashboard
 from fitkit.callbacks.early_stopping import EarlyStopping
-from fitkit.callbacks.mlflow import MLflow
+from fitkit.callbacks.logs.mlflow import MLflow
+from fitkit.callbacks.logs.tensorboard import TensorBoard
 from fitkit.callbacks.plateau import ReduceLROnPlateau
 from fitkit.callbacks.recalibration import RecalibrateBatchNorm
 from fitkit.callbacks.rollback import Rollback
-from fitkit.callbacks.tensorboard import TensorBoard
 from fitkit.callbacks.time_limit import TimeLimit
-from fitkit.config import Config
 from fitkit.data.dataset import Dataset
 from fitkit.data.stream import Stream
 from fitkit.errors import (
@@ -30,9 +30,9 @@ from fitkit.errors import (
     WorkerError,
 )
 from fitkit.history import History
-from fitkit.interrupt import Interrupter
 from fitkit.model import CompiledModel, compile
-from fitkit.results import FitResult, Scores, TrainerState
+from fitkit.records.config import Config
+from fitkit.records.results import FitResult, Scores, TrainerState
 from fitkit.trainer import Trainer
 from fitkit.version import __version__
 

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fitkit.arguments import flag, number_within, positive_number, whole_number
+from fitkit.base.arguments import flag, number_within, positive_number, whole_number
 from fitkit.errors import ShapeError
-from fitkit.sums import as_float
+from fitkit.losses.sums import as_float
 
 __all__ = ["crop", "cutmix", "flip", "mixup", "noise"]
 

@@ -7,13 +7,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from fitkit import jsontext
+from fitkit.base import jsontext
+from fitkit.base.extras import require
+from fitkit.base.scores import VALID_PREFIX
+from fitkit.base.text import printable
 from fitkit.dashboard.following import Follower
 from fitkit.dashboard.terminal import has_a_terminal
 from fitkit.dashboard.view import RunView
-from fitkit.extras import require
-from fitkit.scoring import VALID_PREFIX
-from fitkit.text import printable
 from fitkit.version import __version__
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.arguments import known_name, nearest_first
+from fitkit.base.arguments import known_name, nearest_first
+from fitkit.base.eventlog import describe_damage, log_in, read_events
+from fitkit.base.extras import optional
+from fitkit.base.scores import VALID_PREFIX, ScoreInfo
+from fitkit.base.text import abridged, counted
 from fitkit.errors import warn
-from fitkit.eventlog import describe_damage, log_in, read_events
-from fitkit.extras import optional
-from fitkit.markup import card, html_table
-from fitkit.plots.training import plot_history
-from fitkit.scoring import VALID_PREFIX, ScoreInfo
-from fitkit.text import abridged, counted
+from fitkit.render.html import card, html_table
+from fitkit.render.plots.training import plot_history
 
 
 class StepHistory(Mapping[str, np.ndarray]):

@@ -9,38 +9,38 @@ from typing import Any
 
 from flax import linen, nnx
 
+from fitkit.adapters import load as weights
+from fitkit.adapters.filters import resolve_scales, scale_of_each
+from fitkit.adapters.linen import LinenModule, lacks_variables
+from fitkit.adapters.nnx import take_apart
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
-from fitkit.arguments import as_path, flag, known_name, number_within, whole_number
+from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
+from fitkit.base.scores import TEST
+from fitkit.base.text import some
 from fitkit.callbacks.base import Callback, checked_callbacks
-from fitkit.callbacks.displays import displays, with_displays
-from fitkit.config import Config
+from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
-from fitkit.engine import inference
-from fitkit.engine.adapter import take_apart
-from fitkit.engine.assessment import assess, named_sets
-from fitkit.engine.augmenting import resolve_augment
-from fitkit.engine.evaluation import Evaluator
-from fitkit.engine.exporting import export
-from fitkit.engine.heads import resolve_heads, with_metrics
-from fitkit.engine.layer_table import layer_table
-from fitkit.engine.linen import LinenModule, lacks_variables
-from fitkit.engine.permuting import permutation_importance
-from fitkit.engine.recipe import Recipe
-from fitkit.engine.selecting import resolve_scales, scale_of_each
-from fitkit.engine.split import initialize
-from fitkit.events import Run
-from fitkit.markup import card, facts
-from fitkit.optimizers import DEFAULT_LR, resolve_optimizer
+from fitkit.inference import predict as inference
+from fitkit.inference.evaluate import Evaluator
+from fitkit.inference.export import export
+from fitkit.inference.importance import permutation_importance
+from fitkit.inference.summary import layer_table
+from fitkit.loop.evaluate_all import assess, named_sets
+from fitkit.parallel.arrays import to_host
 from fitkit.parallel.choosing import devices_of
-from fitkit.precision import PRECISIONS
-from fitkit.results import Evaluation, Scores
-from fitkit.scoring import TEST
-from fitkit.shards import to_host
-from fitkit.storage import weights
-from fitkit.storage.models import StoredModel, load_model, save_model
-from fitkit.text import some
+from fitkit.records.config import Config
+from fitkit.records.events import Run
+from fitkit.records.results import Evaluation, Scores
+from fitkit.render.html import card, facts
+from fitkit.runtime.preflight import initialize
+from fitkit.step.augment import resolve_augment
+from fitkit.step.optimizers import DEFAULT_LR, resolve_optimizer
+from fitkit.step.recipe import Recipe
+from fitkit.step.supervised import resolve_heads, with_metrics
+from fitkit.storage.saved_model import StoredModel, load_model, save_model
+from fitkit.tracing.precision import PRECISIONS
 
 _DEFAULT_BATCH_SIZE = 256
 

@@ -10,35 +10,35 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from fitkit.arguments import flag, optional_count, seed_number, whole_number
+from fitkit.base.arguments import flag, optional_count, seed_number, whole_number
+from fitkit.base.interrupt import Interrupter
+from fitkit.base.scores import TRAIN, VALID
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
-from fitkit.callbacks.displays import displays, with_displays
+from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.recorder import Recorder
 from fitkit.data.batching import Batching
-from fitkit.data.reading import training_reader
 from fitkit.data.stream import Data, Stream, as_data
-from fitkit.engine.agreeing import SAME_SCRIPT
-from fitkit.engine.assessment import assess
-from fitkit.engine.evaluation import Evaluator
-from fitkit.engine.identity import callback_facts, defaults_of
-from fitkit.engine.learner import Learner, OptimizerState
-from fitkit.engine.loop import Fit, Plan
-from fitkit.engine.recipe import Recipe
-from fitkit.engine.sources import Cutting, source_of
-from fitkit.engine.sources.streamed import longest
-from fitkit.engine.split import Split
+from fitkit.data.stream_reader import training_reader
 from fitkit.errors import DataError
-from fitkit.events import Run
+from fitkit.feeds.choose import Cutting, source_of
+from fitkit.feeds.streamed import longest
 from fitkit.history import History
-from fitkit.interrupt import Interrupter
+from fitkit.inference.evaluate import Evaluator
+from fitkit.loop.evaluate_all import assess
+from fitkit.loop.fit import Fit, Plan
+from fitkit.loop.identity import callback_facts, defaults_of
+from fitkit.loop.resume import Session
 from fitkit.model import CompiledModel
 from fitkit.parallel.choosing import choose_devices
-from fitkit.results import Evaluation, FitResult, TrainerState
+from fitkit.parallel.consistency import SAME_SCRIPT
+from fitkit.records.events import Run
+from fitkit.records.results import Evaluation, FitResult, TrainerState
+from fitkit.runtime.learner import Learner, OptimizerState
+from fitkit.runtime.preflight import Split
 from fitkit.schedules import Schedule
-from fitkit.scoring import TRAIN, VALID
-from fitkit.session import Session
-from fitkit.storage.directory import versions
+from fitkit.step.recipe import Recipe
+from fitkit.storage.run_directory import versions
 
 
 class Runner:

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fitkit.arguments import number_within, positive_number, whole_number
-from fitkit.hostmath import vectorize
+from fitkit.base.arguments import number_within, positive_number, whole_number
+from fitkit.tracing.host_eval import vectorize
 
 __all__ = ["flat_cosine", "warm_restarts"]
 

@@ -11,13 +11,13 @@ from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX a
 import numpy as np
 from flax import nnx
 
+from fitkit.adapters import load as weights
+from fitkit.adapters.linen import LinenModule
+from fitkit.base.extras import optional
+from fitkit.base.tasks import probabilities
 from fitkit.data.dataset import Dataset
-from fitkit.engine.linen import LinenModule
-from fitkit.extras import optional
 from fitkit.model import CompiledModel, compile
-from fitkit.shards import to_host
-from fitkit.storage import weights
-from fitkit.tasks import probabilities
+from fitkit.parallel.arrays import to_host
 from fitkit.trainer import Trainer
 
 optional("sklearn", "sklearn")

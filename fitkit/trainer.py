@@ -7,27 +7,27 @@ from typing import Any, Self
 
 from flax import nnx
 
+from fitkit.adapters.filters import predicate
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.analysis.sweep import RateSweep
-from fitkit.arguments import flag, number_within, positive_number, whole_number
+from fitkit.base.arguments import flag, number_within, positive_number, whole_number
+from fitkit.base.scores import TEST, VALID
+from fitkit.base.text import counted
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
 from fitkit.callbacks.early_stopping import STOPPED_EARLY, EarlyStopping
-from fitkit.data.reading import second_reader
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
-from fitkit.engine import inference
-from fitkit.engine.assessment import named_sets
-from fitkit.engine.permuting import permutation_importance
-from fitkit.engine.selecting import predicate
-from fitkit.engine.sweeping import sweep
+from fitkit.data.stream_reader import second_reader
 from fitkit.errors import DataError
-from fitkit.events import Run
-from fitkit.markup import card, facts
-from fitkit.results import Evaluation, FitResult, Scores
+from fitkit.inference import predict as inference
+from fitkit.inference.importance import permutation_importance
+from fitkit.loop.evaluate_all import named_sets
+from fitkit.loop.lr_find import sweep
+from fitkit.records.events import Run
+from fitkit.records.results import Evaluation, FitResult, Scores
+from fitkit.render.html import card, facts
 from fitkit.runner import Runner
 from fitkit.schedules import Constant, OneCycle, Sweep, known_length, resolve_schedule
-from fitkit.scoring import TEST, VALID
-from fitkit.text import counted
 
 _PCT_START, _DIV, _DIV_FINAL, _MOMS = 0.25, 25, 1e5, (0.95, 0.85, 0.95)
 

@@ -4,8 +4,8 @@ import optax
 import pytest
 from helpers import level_trainer
 
-from fitkit.hostmath import vectorize
 from fitkit.schedules import OneCycle
+from fitkit.tracing.host_eval import vectorize
 
 
 def test_one_cycle_has_the_documented_rates_and_applies_them():

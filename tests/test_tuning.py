@@ -24,9 +24,9 @@ from helpers import (
 )
 
 import fitkit as fk
-from fitkit.engine.adapter import take_apart
-from fitkit.engine.forward import Forward
-from fitkit.jaxprs import equations
+from fitkit.adapters.nnx import take_apart
+from fitkit.step.objective import Forward
+from fitkit.tracing.jaxpr import equations
 
 X, Y = blobs(50)
 

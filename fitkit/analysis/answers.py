@@ -6,15 +6,15 @@ from typing import Any, get_args
 
 import numpy as np
 
-from fitkit import tasks
-from fitkit.arguments import known_name
+from fitkit.base import tasks
+from fitkit.base.arguments import known_name
+from fitkit.base.tasks import Task, same_but_for_trailing_ones
+from fitkit.base.text import some
+from fitkit.base.trees import map_leaves
 from fitkit.data.arrays import as_array, find_first, is_text
 from fitkit.data.frames import check_same_rows
 from fitkit.data.labels import check_labels, places
 from fitkit.errors import DataError, ShapeError
-from fitkit.tasks import Task, same_but_for_trailing_ones
-from fitkit.text import some
-from fitkit.trees import map_leaves
 
 ARRAYS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices", "masses")
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fitkit import jsontext
 from fitkit.analysis.answers import ARRAYS, Answers
+from fitkit.base import jsontext
+from fitkit.base.files import write_ours
 from fitkit.errors import CheckpointError
-from fitkit.storage.encoding import decode, dtype_from, encode
-from fitkit.storage.files import write_ours
+from fitkit.parallel.codec import decode, dtype_from, encode
 
 _VERSION = 1
 _HEADER = "fitkit_predictions"

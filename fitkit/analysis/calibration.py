@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fitkit import tasks
 from fitkit.analysis.answers import Answers
 from fitkit.analysis.cases import Cases
-from fitkit.arguments import whole_number
+from fitkit.base import tasks
+from fitkit.base.arguments import whole_number
 from fitkit.errors import warn
 
 _COLDEST, _HOTTEST = 1e-3, 1e3

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fitkit import tasks
 from fitkit.analysis.answers import Answers
-from fitkit.arguments import known_name
+from fitkit.base import tasks
+from fitkit.base.arguments import known_name
+from fitkit.base.tasks import Task
 from fitkit.errors import DataError
 from fitkit.metrics.ranking import AUROC, AveragePrecision, positives_by_threshold, ranked_columns
 from fitkit.metrics.whole_set import WholeSet
-from fitkit.plots.classes import Curve
-from fitkit.tasks import Task
+from fitkit.render.plots.classes import Curve
 
 SINGLE_LABEL: tuple[Task, ...] = ("multiclass", "binary")
 ANY_CLASSES: tuple[Task, ...] = (*SINGLE_LABEL, "multilabel")

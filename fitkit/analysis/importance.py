@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.arguments import whole_number
-from fitkit.extras import optional
-from fitkit.markup import card, html_table
-from fitkit.plots.values import plot_bars
-from fitkit.text import abridged, table
+from fitkit.base.arguments import whole_number
+from fitkit.base.extras import optional
+from fitkit.base.text import abridged, table
+from fitkit.render.html import card, html_table
+from fitkit.render.plots.values import plot_bars
 
 _HEADER = ("feature", "worsening", "std")
 

@@ -11,17 +11,17 @@ from fitkit.analysis import archive, calibration, rescoring, tables
 from fitkit.analysis.answers import ARRAYS, Answers, checked, for_each_row, from_arrays, guess_task, named
 from fitkit.analysis.cases import ANY_CLASSES, Cases, positive_chances
 from fitkit.analysis.report import Report
-from fitkit.arguments import as_path, number_within, positive_number, whole_number
+from fitkit.base.arguments import as_path, number_within, positive_number, whole_number
+from fitkit.base.tasks import Task
+from fitkit.base.text import counted, table
+from fitkit.base.trees import is_tree, map_named
 from fitkit.data.arrays import row_selection
 from fitkit.errors import DataError
-from fitkit.markup import card, html_table
-from fitkit.plots import classes as class_plots
-from fitkit.plots import values as value_plots
-from fitkit.plots.canvas import label
-from fitkit.plots.examples import plot_examples
-from fitkit.tasks import Task
-from fitkit.text import counted, table
-from fitkit.trees import is_tree, map_named
+from fitkit.render.html import card, html_table
+from fitkit.render.plots import classes as class_plots
+from fitkit.render.plots import values as value_plots
+from fitkit.render.plots.canvas import label
+from fitkit.render.plots.examples import plot_examples
 
 _MOST_EXAMPLES = 100
 

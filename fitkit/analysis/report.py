@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fitkit.analysis.cases import Cases
-from fitkit.extras import optional
-from fitkit.markup import card, html_table
-from fitkit.text import abridged, table
+from fitkit.base.extras import optional
+from fitkit.base.text import abridged, table
+from fitkit.render.html import card, html_table
 
 _COLUMNS = ("precision", "recall", "f1", "support")
 _MOST_CLASSES_SHOWN = 100

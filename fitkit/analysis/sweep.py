@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fitkit.errors import TrainingError
-from fitkit.markup import card
-from fitkit.plots.training import plot_sweep
+from fitkit.render.html import card
+from fitkit.render.plots.training import plot_sweep
 
 _SMOOTHING = 0.85
 

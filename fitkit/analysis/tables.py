@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from fitkit.analysis.answers import Answers
+from fitkit.base.extras import optional
+from fitkit.base.text import abridged
+from fitkit.base.trees import named_leaves
 from fitkit.errors import DataError
-from fitkit.extras import optional
-from fitkit.text import abridged
-from fitkit.trees import named_leaves
 
 _MOST_COLUMNS = 100_000
 

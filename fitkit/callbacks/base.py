@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from fitkit.arguments import nearest_first, whole_number
+from fitkit.base.arguments import nearest_first, whole_number
 from fitkit.errors import NonFiniteLossError
-from fitkit.events import Run, Steps
-from fitkit.results import Evaluation, FitResult, Scores
+from fitkit.records.events import Run, Steps
+from fitkit.records.results import Evaluation, FitResult, Scores
 
 
 class Callback:
@@ -17,7 +17,7 @@ class Callback:
     """
 
     every_steps: int | None = None
-    _reports = False  # Of several processes, it then runs in the first one only.
+    is_observer = False  # Of several processes, it then runs in the first one only.
     _recalibrates = False  # A short fit then needs no warning about BatchNorm's statistics.
     _resume_settings: tuple[str, ...] = ()  # The attributes that must be the same to resume.
 

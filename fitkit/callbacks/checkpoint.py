@@ -1,6 +1,6 @@
 """When checkpoints are written, and which are kept."""
 
-from fitkit.arguments import known_name, optional_count, positive_number, whole_number
+from fitkit.base.arguments import known_name, optional_count, positive_number, whole_number
 from fitkit.callbacks.base import Callback
 
 _SECONDS_WITHIN_AN_EPOCH = 180.0

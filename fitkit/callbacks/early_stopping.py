@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from fitkit.arguments import flag, known_name, number_within, whole_number
+from fitkit.base.arguments import flag, known_name, number_within, whole_number
+from fitkit.base.text import counted
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.monitor import Monitor
-from fitkit.events import Run
-from fitkit.results import FitResult, Scores
-from fitkit.text import counted
+from fitkit.records.events import Run
+from fitkit.records.results import FitResult, Scores
 
 STOPPED_EARLY = "early stopping"  # How its reason begins, in stored runs too.
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fitkit.arguments import known_name
-from fitkit.events import Run
-from fitkit.scoring import VALID, VALID_PREFIX
+from fitkit.base.arguments import known_name
+from fitkit.base.scores import VALID, VALID_PREFIX
+from fitkit.records.events import Run
 
 
 class Monitor:

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from fitkit.arguments import known_name, number_within, whole_number
+from fitkit.base.arguments import known_name, number_within, whole_number
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.monitor import Monitor
-from fitkit.events import Run
-from fitkit.results import Scores
+from fitkit.records.events import Run
+from fitkit.records.results import Scores
 
 
 class ReduceLROnPlateau(Callback):

@@ -2,11 +2,11 @@
 
 import functools
 
-from fitkit.arguments import whole_number
+from fitkit.base.arguments import whole_number
+from fitkit.base.scores import TRAIN, VALID
 from fitkit.callbacks.base import Callback
-from fitkit.events import Run
-from fitkit.results import FitResult, Scores
-from fitkit.scoring import TRAIN, VALID
+from fitkit.records.events import Run
+from fitkit.records.results import FitResult, Scores
 
 
 class RecalibrateBatchNorm(Callback):

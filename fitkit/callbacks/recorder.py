@@ -2,10 +2,10 @@
 
 import math
 
+from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
-from fitkit.events import Run, Steps
-from fitkit.results import FitResult, Scores, TrainerState
-from fitkit.scoring import TRAIN
+from fitkit.records.events import Run, Steps
+from fitkit.records.results import FitResult, Scores, TrainerState
 
 
 class Recorder(Callback):
@@ -23,7 +23,7 @@ class Recorder(Callback):
                 history.steps._extend(steps.loss, steps.lr, steps.grad_norm)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        for history in (run.history, self._state.history) if run._is_between_steps else ():
+        for history in (run.history, self._state.history) if run.is_mid_epoch else ():
             history._add_validation(run.step, scores)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:

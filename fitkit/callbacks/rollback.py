@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from fitkit.arguments import number_within, whole_number
+from fitkit.base.arguments import number_within, whole_number
+from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
 from fitkit.errors import NonFiniteLossError, warn
-from fitkit.events import Run, Steps
-from fitkit.results import FitResult
-from fitkit.scoring import TRAIN
+from fitkit.records.events import Run, Steps
+from fitkit.records.results import FitResult
 
 _MOST_WORSENING = 3
 

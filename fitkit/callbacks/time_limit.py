@@ -2,9 +2,9 @@
 
 import time
 
-from fitkit.arguments import positive_number
+from fitkit.base.arguments import positive_number
 from fitkit.callbacks.base import Callback
-from fitkit.events import Run, Steps
+from fitkit.records.events import Run, Steps
 
 
 class TimeLimit(Callback):

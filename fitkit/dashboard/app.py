@@ -14,11 +14,11 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.content import Content
 from textual.widgets import Footer, RichLog, Static, Tab, Tabs
 
+from fitkit.base.text import printable
 from fitkit.dashboard import panels
 from fitkit.dashboard.chart import Chart
 from fitkit.dashboard.series import RECENT_STEPS
 from fitkit.dashboard.view import RunView
-from fitkit.text import printable
 
 MODES = ("whole run", "recent steps", "by split")
 _SECONDS_PER_FRAME = 0.1

@@ -18,10 +18,10 @@ from textual.events import Key
 from textual.screen import ModalScreen
 from textual.widgets import Button, Static
 
+from fitkit.base.text import printable
 from fitkit.dashboard.app import Board
 from fitkit.dashboard.terminal import replay
 from fitkit.dashboard.view import RunView
-from fitkit.text import printable
 
 _BYTES_OF_OUTPUT_PER_FRAME = 4096
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

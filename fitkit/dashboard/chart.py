@@ -7,7 +7,7 @@ from textual_plot import AxisFormatter, HiResMode, PlotWidget
 
 from fitkit.dashboard.panels import Curve
 from fitkit.dashboard.series import Points
-from fitkit.ticks import padded, round_numbers
+from fitkit.render.ticks import padded, round_numbers
 
 
 class _Axis(AxisFormatter):

@@ -4,10 +4,10 @@ import os
 import time
 from pathlib import Path
 
-from fitkit import eventlog
+from fitkit.base import eventlog
+from fitkit.base.run_files import LOCK
 from fitkit.dashboard.view import RunView
-from fitkit.pace import Pace
-from fitkit.run_files import LOCK
+from fitkit.records.eta import Pace
 
 _BYTES_PER_POLL = 1 << 22
 _QUIET_SECONDS = 1.5

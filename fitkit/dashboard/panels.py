@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from fitkit.base.scores import TRAIN, VALID
+from fitkit.base.text import printable, shortened, table
 from fitkit.dashboard.series import Series
 from fitkit.dashboard.view import RunView
-from fitkit.pace import clock_time
-from fitkit.scoring import TRAIN, VALID
-from fitkit.text import printable, shortened, table
+from fitkit.records.eta import clock_time
 
 # A bright and a faint shade of each.
 _PALETTE = [

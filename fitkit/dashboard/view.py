@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from fitkit.base.run_files import CHECKPOINTS, checkpoints_in
+from fitkit.base.scores import TRAIN, VALID, ScoreInfo
+from fitkit.base.text import printable
 from fitkit.dashboard.series import Series
-from fitkit.events import Run, SplitInfo
 from fitkit.history import History, scores_from_json
-from fitkit.pace import Pace, share_done
-from fitkit.run_files import CHECKPOINTS, checkpoints_in
-from fitkit.scoring import TRAIN, VALID, ScoreInfo
-from fitkit.summary import Summary, summarize
-from fitkit.text import printable
+from fitkit.records.eta import Pace, share_done
+from fitkit.records.events import Run, SplitInfo
+from fitkit.records.summary import Summary, summarize
 
 RATE, SPEED, MEMORY, DEVICE_MEMORY = "lr", "rows/s", "memory MB", "device MB"
 _MEASURES = {RATE: ".3g", SPEED: ",.0f", MEMORY: ",.0f", DEVICE_MEMORY: ",.0f"}
@@ -88,7 +88,7 @@ class RunView:
         if is_fit:
             run.step, run.best_epoch = event["step"], None
             run.epoch = run.first_epoch = event["first_epoch"]
-        self.definitions |= run._about[1]
+        self.definitions |= run.definitions
         self.outcome, self.reason, self.split, self.pace = "running", None, None, Pace()
         self.directory = Path(event["directory"]) if event.get("directory") else self.directory
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fitkit.base.trees import is_tree
 from fitkit.data.frames import Columns, as_numbers, is_frame, values_of
-from fitkit.data.mapped import Selection
+from fitkit.data.memmap import Selection
 from fitkit.errors import DataError, warn
-from fitkit.trees import is_tree
 
 _ELEMENTS_PER_BLOCK = 1 << 18
 _ALIGNMENT = 64

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.arguments import flag, number_within, seed_number
+from fitkit.base.arguments import flag, number_within, seed_number
+from fitkit.base.text import counted, some
+from fitkit.base.trees import map_leaves, map_named, named_arrays, named_leaves
 from fitkit.data.arrays import as_array, check_values, check_weights, is_text, row_selection, take_rows
 from fitkit.data.frames import Columns, check_same_rows, column_names, is_categorical
 from fitkit.data.labels import Classes, given_classes
-from fitkit.data.mapped import Selection, is_on_disk
+from fitkit.data.memmap import Selection, is_on_disk
 from fitkit.data.splitting import class_numbers, stratified_tail
 from fitkit.errors import DataError, ShapeError, warn
-from fitkit.markup import card, facts
-from fitkit.text import counted, some
-from fitkit.trees import map_leaves, map_named, named_arrays, named_leaves
+from fitkit.render.html import card, facts
 
 _VALUES_IN_A_GLANCE = 1 << 22
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from fitkit.base.text import some
 from fitkit.data.causes import why_not_numbers
 from fitkit.errors import DataError, warn
-from fitkit.text import some
 
 Columns = tuple[str, ...]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from fitkit.base.tasks import Task
+from fitkit.base.text import some
 from fitkit.data.arrays import find_first, is_text
 from fitkit.errors import DataError
-from fitkit.tasks import Task
-from fitkit.text import some
 
 Classes = tuple[Any, ...]
 

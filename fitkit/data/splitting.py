@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from fitkit.base.trees import is_tree
 from fitkit.data.arrays import find_first
 from fitkit.errors import DataError
-from fitkit.trees import is_tree
 
 
 def class_numbers(y: Any) -> np.ndarray:

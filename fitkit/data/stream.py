@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from fitkit.arguments import flag, optional_count
+from fitkit.base.arguments import flag, optional_count
 from fitkit.data.dataset import Dataset
 from fitkit.data.labels import Classes, given_classes
 from fitkit.errors import DataError

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fitkit.base.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
 from fitkit.data.labels import Classes
 from fitkit.errors import ShapeError
-from fitkit.rowwise import RowFunction, call_aligned, name_of
-from fitkit.sums import as_float, count_of, per_row
-from fitkit.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
+from fitkit.losses.rowwise import RowFunction, call_aligned, name_of
+from fitkit.losses.sums import as_float, count_of, per_row
 
 
 class RowLosses(NamedTuple):

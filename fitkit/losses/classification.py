@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fitkit.arguments import number_within, positive_number, whole_number
+from fitkit.base.arguments import number_within, positive_number, whole_number
+from fitkit.base.tasks import Shape, is_real, same_but_for_trailing_ones, yes_or_no_task
+from fitkit.base.text import some
 from fitkit.data.labels import Classes
 from fitkit.errors import DataError, ShapeError
 from fitkit.losses.base import Loss
-from fitkit.sums import as_float
-from fitkit.tasks import Shape, is_real, same_but_for_trailing_ones, yes_or_no_task
-from fitkit.text import some
+from fitkit.losses.sums import as_float
 
 
 def _at_targets(values: jax.Array, targets: jax.Array, shape: Shape) -> jax.Array:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fitkit.arguments import known_name
+from fitkit.base.arguments import known_name
 from fitkit.losses.base import FromFunction, Loss
 from fitkit.losses.classification import BinaryCrossEntropy, BinaryFocal, CrossEntropy, Focal
 from fitkit.losses.regression import AbsoluteError, Huber, SquaredError

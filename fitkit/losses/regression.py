@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fitkit.arguments import positive_number
+from fitkit.base.arguments import positive_number
 from fitkit.losses.base import Loss
-from fitkit.sums import as_float
+from fitkit.losses.sums import as_float
 
 
 class _OfErrors(Loss):

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.rowwise import RowFunction, call_aligned, name_of
-from fitkit.sums import accurate_sum, as_float, count_of, per_row, weighted_sum
-from fitkit.tasks import Task, is_real
+from fitkit.base.tasks import Task, is_real
+from fitkit.losses.rowwise import RowFunction, call_aligned, name_of
+from fitkit.losses.sums import accurate_sum, as_float, count_of, per_row, weighted_sum
 
 Totals = dict[str, np.ndarray]
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.arguments import whole_number
+from fitkit.base.arguments import whole_number
 from fitkit.losses.classification import cross_entropy
+from fitkit.losses.sums import as_float
 from fitkit.metrics.base import Batch, ClassMetric, RowMean, Totals
-from fitkit.sums import as_float
 
 
 def predicted_and_actual(batch: Batch) -> tuple[jax.Array, jax.Array]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.arguments import known_name, positive_number
+from fitkit.base.arguments import known_name, positive_number
 from fitkit.errors import DataError
 from fitkit.metrics.base import Batch, ClassMetric, Totals, column_sums
 from fitkit.metrics.classification import predicted_and_actual

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from fitkit import metrics
-from fitkit.arguments import known_name
+from fitkit.base.arguments import known_name
+from fitkit.base.scores import VALID_PREFIX
 from fitkit.metrics.base import Metric, from_rows
-from fitkit.scoring import VALID_PREFIX
 
 _AVERAGED: dict[str, Callable[..., Metric]] = {
     "precision": metrics.Precision,

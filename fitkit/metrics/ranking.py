@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fitkit import tasks
+from fitkit.base import tasks
 from fitkit.metrics.base import ClassMetric
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 

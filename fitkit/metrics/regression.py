@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.arguments import positive_number
+from fitkit.base.arguments import positive_number
+from fitkit.base.tasks import same_but_for_trailing_ones
 from fitkit.errors import ShapeError
+from fitkit.losses.sums import accurate_sum, as_float
 from fitkit.metrics.base import Batch, BuiltIn, Totals, column_sums
-from fitkit.sums import accurate_sum, as_float
-from fitkit.tasks import same_but_for_trailing_ones
 
 
 class _ValueMetric(BuiltIn):

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fitkit import tasks
-from fitkit.arguments import known_name
+from fitkit.base import tasks
+from fitkit.base.arguments import known_name
 from fitkit.errors import DataError
+from fitkit.losses.rowwise import name_of
 from fitkit.metrics.base import Batch, BuiltIn
-from fitkit.rowwise import name_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from fitkit import shards
-from fitkit.arguments import known_name, whole_number
+from fitkit.base.arguments import known_name, whole_number
+from fitkit.base.text import counted, some
+from fitkit.parallel import arrays as shards
 from fitkit.parallel.devices import OWN_AXIS, Devices
 from fitkit.parallel.team import ALONE, everyone
-from fitkit.text import counted, some
 
 
 def choose_devices(devices: Any, shard: str, module: Any) -> Devices:

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fitkit import compat, shards
+from fitkit import compat
+from fitkit.base.text import some
+from fitkit.parallel import arrays as shards
 from fitkit.parallel.team import ALONE, Team
-from fitkit.text import some
 
 OWN_AXIS = "fitkit"
 _BATCH_AXES, _MODEL_AXES = ("data", "batch", "fsdp"), ("model", "tensor")

@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fitkit import compat
-from fitkit.storage.encoding import decode, dtype_from, dtype_name, encode
+from fitkit.parallel.codec import decode, dtype_from, dtype_name, encode
 
 _BYTES_PER_BROADCAST = 1 << 24
 

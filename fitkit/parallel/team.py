@@ -18,8 +18,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from fitkit.base.interrupt import Interrupter
 from fitkit.errors import DataError, WorkerError
-from fitkit.interrupt import Interrupter
 from fitkit.parallel import exchange
 
 _PRESENT, _FAILED, _EXITING = range(3)

@@ -13,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fitkit as fk
 from fitkit import compat
-from fitkit.engine import programs, resident
+from fitkit.feeds import resident
+from fitkit.runtime import programs
 
 
 def close(first, second, tolerance=2e-5):

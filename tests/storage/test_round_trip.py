@@ -21,8 +21,8 @@ from stored_formats import X, Y
 from stored_runs import Sower, classifier
 
 import fitkit as fk
+from fitkit.adapters import load as weights
 from fitkit.sklearn import Classifier
-from fitkit.storage import weights
 
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),

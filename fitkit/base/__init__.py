@@ -1,0 +1,1 @@
+"""Small tools with no JAX: argument checks, text, JSON, files and the names of a run's parts."""

@@ -1,0 +1,1 @@
+"""The callbacks that show a run's progress."""

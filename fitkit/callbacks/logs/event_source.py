@@ -1,0 +1,63 @@
+"""Turning hooks into the JSON events that a run's log and the dashboard share."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from fitkit.base import eventlog
+from fitkit.callbacks.base import Callback
+from fitkit.history import score_to_json
+from fitkit.records.events import Run, Steps
+from fitkit.records.results import Evaluation, FitResult, Scores
+
+
+def tagged(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: score_to_json(value) for name, value in scores.items()}
+
+
+def failure_of(result: FitResult | Evaluation) -> str | None:
+    return None if result.error is None else f"{type(result.error).__name__}: {result.error}"
+
+
+class EventSource(Callback):
+    """Subclasses say where the lines go."""
+
+    def _append(self, lines: str) -> None:
+        raise NotImplementedError
+
+    def _write(self, event: str, **fields: Any) -> None:
+        text = json.dumps({"event": event, **fields}, separators=(",", ":"))
+        self._append(eventlog.as_line(text.removesuffix("}"), time.time()))
+
+    def _write_begin(self, run: Run, **more: Any) -> None:
+        span = {"first_epoch": run.first_epoch, "epochs": run.epochs} if run.epochs else {"epoch": run.epoch}
+        splits = {name: asdict(split) for name, split in run.splits.items()}
+        kind = "fit" if run.epochs else "evaluation"
+        self._write("begin", kind=kind, label=run.label, model=run.model, **span, step=run.step, splits=splits, **more)
+
+    def _write_progress(self, run: Run, steps: Steps) -> None:
+        place = {"split": steps.split, "done": steps.done, "epoch": run.epoch, "best_epoch": run.best_epoch}
+        self._write("progress", **place, scores=tagged(steps.scores), **asdict(steps.usage))
+
+    def _write_end(self, run: Run, result: FitResult | Evaluation) -> None:
+        outcome = {"stop_reason": result.stop_reason, "error": failure_of(result), "best_epoch": run.best_epoch}
+        self._write("end", step=run.step, **outcome, summary=result.summary())
+
+    def on_split_begin(self, run: Run, split: str) -> None:
+        if not run.is_mid_epoch:
+            self._write("split_begin", split=split, epoch=run.epoch)
+
+    def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
+        between = {"step": run.step} if run.is_mid_epoch else {}
+        self._write("split_end", split=split, epoch=run.epoch, **between, scores=tagged(scores))
+
+    def on_epoch_end(self, run: Run, scores: Scores) -> None:
+        self._write("epoch_end", epoch=run.epoch, step=run.step, best_epoch=run.best_epoch, scores=tagged(scores))
+
+    def on_evaluate_begin(self, run: Run) -> None:
+        self.on_fit_begin(run)
+
+    def on_evaluate_end(self, run: Run, result: Evaluation) -> None:
+        self.on_fit_end(run, result)  # type: ignore[arg-type]

@@ -1,0 +1,213 @@
+"""Writing a run's event log, its table of epochs and its application log."""
+
+import contextlib
+import csv
+import io
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fitkit.base import eventlog
+from fitkit.base.files import replace_file
+from fitkit.base.run_files import APPLICATION_LOG, EPOCHS, EVENTS, SETTINGS
+from fitkit.base.scores import TRAIN, shown
+from fitkit.base.text import printable
+from fitkit.callbacks.logs.application_log import ApplicationLog
+from fitkit.callbacks.logs.event_source import EventSource, failure_of
+from fitkit.errors import warn
+from fitkit.history import History
+from fitkit.records.events import Run, Steps
+from fitkit.records.results import Evaluation, FitResult, Scores
+from fitkit.storage.run_directory import RunDirectory
+
+_SECONDS_BETWEEN_PROGRESS_EVENTS = 1.0
+
+
+def _numbers(values: np.ndarray) -> list[str]:
+    """Nine digits give a float32 back exactly."""
+    return [f"{value:.9g}" if math.isfinite(value) else f'"{value}"' for value in values.tolist()]
+
+
+def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
+    def cell(value: Any) -> Any:  # A spreadsheet would run text that begins like a formula.
+        return f"'{value}" if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@") else value
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+class RunLog(EventSource):
+    """Writes a run's logs. Whatever happens to them gives one warning, and training and checkpoints go on.
+
+    Each step has its own line, so the log does not depend on how the clock grouped steps into calls.
+    """
+
+    def __init__(self, directory: RunDirectory, history: History) -> None:
+        self._directory = directory
+        self._history = history
+        self._events_path = directory.path / EVENTS
+        self._has_warned = False
+        self._has_lost_events = False
+
+    def on_fit_begin(self, run: Run) -> None:
+        self._files = contextlib.ExitStack()
+        self._progress_at = time.monotonic()
+        self._columns: list[str] | None = None
+        self._resumed_at = run.step
+        with self._files:
+            self._events = self._files.enter_context(self._events_path.open("ab", buffering=0))
+            self._log = self._files.enter_context(ApplicationLog(self._directory.path / APPLICATION_LOG))
+            if not run.resumed:
+                self._begin(run)
+            self._files = self._files.pop_all()
+
+    def _begin(self, run: Run) -> None:
+        if self._events.tell() == 0:
+            self._append(eventlog.HEADER)
+            if self._history.steps["loss"].size:
+                self._warn_once(f"{self._events_path} was deleted or emptied. It starts again from the history.")
+                self._write_history()
+        self._write_begin(run)
+        kind = "fit" if run.epochs else "evaluation"
+        self._log.info(printable(f"{kind} of {run.model} begins" + (f": {run.label}" if run.label else "")))
+
+    def get_state(self) -> dict[str, int]:
+        return {"events": self._events.tell(), "log": self._log.size}
+
+    def set_state(self, state: dict[str, int]) -> None:
+        """Drop what came after the checkpoint. If the rest is damaged, append the checkpoint's history to it."""
+        damaged = [SETTINGS] if self._directory.lost_its_settings else []
+        if not _cut_back(self._directory.path / APPLICATION_LOG, state["log"]):
+            damaged.append(APPLICATION_LOG)
+        is_whole = _cut_back(self._events_path, state["events"])
+        is_whole &= _mend_header(self._events_path)
+        self._events.seek(0, os.SEEK_END)
+        if not (is_whole and self._holds_the_history()):
+            damaged.append(EVENTS)
+            self._write_history()
+        if damaged:
+            self._warn_once(
+                f"In {self._directory.path}, {' and '.join(damaged)} had damage or a gap. The settings and the "
+                "history have been restored from the checkpoint, and training is unaffected."
+            )
+        self._write_table()
+        self._log.info(f"resumed after step {self._resumed_at}")
+
+    def _holds_the_history(self) -> bool:
+        """The comparison also finds damage in the lines of the first release, which have no checksums."""
+        try:
+            logged, damaged_lines = History._from_log(self._directory.path)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return False
+        return not damaged_lines and logged == self._history
+
+    def on_steps(self, run: Run, steps: Steps) -> None:
+        if run.epochs and steps.split == TRAIN:
+            self._append("".join(_step_lines(steps)))
+        if (now := time.monotonic()) - self._progress_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
+            self._progress_at = now
+            self._write_progress(run, steps)
+
+    def on_epoch_end(self, run: Run, scores: Scores) -> None:
+        super().on_epoch_end(run, scores)
+        self._catch_up()
+        self._log.info("  ".join([f"epoch {run.epoch}", *shown(scores, run.scores)]))
+        table = self._directory.path / EPOCHS
+        if self._columns != list(self._history) or not table.is_file():
+            self._write_table()
+            return
+        row = [run.epoch, *(scores.get(key, math.nan) for key in self._history)]
+        try:
+            with table.open("ab") as file:
+                file.write(_csv_lines([row]))
+        except OSError as error:
+            self._columns = None  # The next epoch writes all of it.
+            self._warn_of_failure(table, error)
+
+    def on_fit_end(self, run: Run, result: FitResult | Evaluation) -> None:
+        with self._files:
+            summary, failure = result.summary(), failure_of(result)
+            self._catch_up()
+            self._write_end(run, result)
+            if result.stop_reason is not None:
+                self._log.info(f"stopped: {printable(result.stop_reason)}")
+            if failure is not None:
+                self._log.info(f"failed: {printable(failure)}")
+            self._log.info(f"summary\n{summary}")
+
+    def _catch_up(self) -> None:
+        """If the event log has been deleted or could not be written, give it the whole history."""
+        if not self._events_path.exists():
+            self._warn_once(f"{self._events_path} was deleted. It starts again from the history.")
+            self._has_lost_events = True
+            with contextlib.suppress(OSError):
+                self._events = self._files.enter_context(self._events_path.open("ab", buffering=0))
+                self._append(eventlog.HEADER)
+        if self._has_lost_events:
+            self._has_lost_events = False
+            self._append("\n")  # Ends any line that was written in part.
+            self._write_history()
+
+    def _write_history(self) -> None:
+        self._write("history", **self._history._to_fields())
+
+    def _write_table(self) -> None:
+        """Write all of it, since a new metric changes the header."""
+        path = self._directory.path / EPOCHS
+        rows = zip(self._history.epochs, *self._history.values(), strict=True)
+        table = _csv_lines([["epoch", *self._history], *rows])
+        try:
+            replace_file(path, lambda draft: draft.write_bytes(table))
+        except OSError as error:
+            self._warn_of_failure(path, error)
+        else:
+            self._columns = list(self._history)
+
+    def _append(self, lines: str) -> None:
+        unwritten = memoryview(lines.encode())
+        try:
+            while unwritten:
+                unwritten = unwritten[self._events.write(unwritten) :]
+        except OSError as error:
+            self._has_lost_events = True
+            self._warn_of_failure(self._events_path, error)
+
+    def _warn_of_failure(self, path: Path, error: OSError) -> None:
+        self._warn_once(f"{path} cannot be written ({error}). Training goes on, and it will catch up when it can.")
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
+
+
+def _step_lines(steps: Steps) -> Iterator[str]:
+    norms = [""] * len(steps) if steps.grad_norm is None else [f',"grad_norm":{n}' for n in _numbers(steps.grad_norm)]
+    columns = zip(_numbers(steps.loss), _numbers(steps.lr), norms, strict=True)
+    for step, (loss, lr, norm) in enumerate(columns, steps.first):
+        yield eventlog.as_line(f'{{"event":"step","step":{step},"loss":{loss},"lr":{lr}{norm}')
+
+
+def _cut_back(path: Path, size: int) -> bool:
+    """Cut a log to the whole lines in its first `size` bytes, and return whether that is all of those bytes."""
+    with path.open("r+b") as file:
+        kept = file.read(size).rfind(b"\n") + 1
+        file.truncate(kept)
+    return kept == size
+
+
+def _mend_header(path: Path) -> bool:
+    """Write the event log's first line if it is not there, and return whether it was."""
+    header = eventlog.HEADER.encode()
+    with path.open("r+b") as file:
+        if file.read(len(header)) == header:
+            return True
+        file.seek(0)
+        file.write(header)
+    return False

@@ -1,0 +1,95 @@
+"""What the experiment trackers share: which points they log, under which names, and their one warning."""
+
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fitkit.base.arguments import whole_number
+from fitkit.base.scores import TRAIN
+from fitkit.callbacks.base import Callback
+from fitkit.errors import warn
+from fitkit.records.events import Run, Steps
+from fitkit.records.results import Evaluation, FitResult, Scores
+
+
+class Point(NamedTuple):
+    """One value of a score, placed at the number of steps done."""
+
+    key: str
+    value: float | str
+    step: int
+
+
+def safe_name(name: str) -> str:
+    """Return a name that stays distinct and is harmless as a file name, which MLflow's file store makes of it."""
+    kept = re.sub(r"[^A-Za-z0-9_ -]+", "_", name)[:80]
+    return kept if kept == name else f"{kept}-{zlib.crc32(name.encode(errors='replace')):08x}"
+
+
+class Tracker(Callback):
+    """Turn the hooks into points for a subclass to log.
+
+    Epoch scores go by their history keys, steps as "step/loss" and "step/lr", and named sets as "name/score".
+    A tracker only observes, so a subclass reports a failure to log with `_warn_once` and does not raise.
+    """
+
+    is_observer = True
+
+    def __init__(self, log_every: int) -> None:
+        self.log_every = whole_number("log_every", log_every)
+        self._has_warned = False
+
+    def _begin(self, run: Run) -> None:
+        """Prepare for a fit or an evaluation."""
+        raise NotImplementedError
+
+    def _log(self, run: Run, points: list[Point]) -> None:
+        """Log the points, or keep them for later. The list may be empty."""
+        raise NotImplementedError
+
+    def _end(self, run: Run, error: BaseException | None) -> None:
+        """Finish a fit or an evaluation, which is about to raise `error` if there is one."""
+        raise NotImplementedError
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
+
+    def on_fit_begin(self, run: Run) -> None:
+        self._has_warned = False
+        self._begin(run)
+
+    def on_evaluate_begin(self, run: Run) -> None:
+        self.on_fit_begin(run)
+
+    def on_steps(self, run: Run, steps: Steps) -> None:
+        if run.epochs and steps.split == TRAIN:
+            columns = {"step/loss": steps.loss, "step/lr": steps.lr}
+            points = [
+                Point(key, float(values[index]), steps.first + index)
+                for index in range(-steps.first % self.log_every, len(steps), self.log_every)
+                for key, values in columns.items()
+                if not math.isnan(values[index])
+            ]
+            self._log(run, points)
+
+    def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
+        if not run.epochs:
+            self._log_scores(run, f"{safe_name(split)}/", scores)
+        elif run.is_mid_epoch:
+            self._log_scores(run, "step/val_", scores)
+
+    def on_epoch_end(self, run: Run, scores: Scores) -> None:
+        self._log_scores(run, "", {"epoch": float(run.epoch), **scores})
+
+    def _log_scores(self, run: Run, prefix: str, scores: Mapping[str, float | str]) -> None:
+        self._log(run, [Point(prefix + safe_name(name), value, run.step) for name, value in scores.items()])
+
+    def on_fit_end(self, run: Run, result: FitResult | Evaluation) -> None:
+        self._end(run, result.error)
+
+    def on_evaluate_end(self, run: Run, result: Evaluation) -> None:
+        self.on_fit_end(run, result)

@@ -1,1 +1,0 @@
-"""Everything between the facades and XLA. It names no concrete callback."""

@@ -1,0 +1,76 @@
+"""BatchNorm's running statistics: whether a fit is long enough for them, and computing them anew."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from fitkit.adapters.filters import Path, dotted
+from fitkit.adapters.nnx import Weights, take_apart, write_back
+from fitkit.errors import warn
+from fitkit.parallel.arrays import local_parts, put, sharding_of
+from fitkit.runtime.executor import Call
+from fitkit.runtime.preflight import Split
+from fitkit.runtime.reading_pass import ReadingPass
+from fitkit.step.recipe import Rows
+
+_MOST_INITIAL_SHARE = 0.05
+
+
+def warn_if_too_short(module: Any, momenta: dict[Path, float], batches: int) -> None:
+    """Statistics that have moved before, as a pretrained model's, are no concern."""
+    statistics = dict(nnx.to_flat_state(nnx.state(module, nnx.BatchStat)))
+    fresh = {path: m for path, m in momenta.items() if not np.any(local_parts(statistics[*path, "mean"].get_value()))}
+    for path, momentum in sorted(fresh.items(), key=lambda item: -item[1])[:1]:
+        if momentum**batches > _MOST_INITIAL_SHARE:
+            warn(
+                f"The BatchNorm {dotted(path)} has momentum {momentum:g}, so after this fit's {batches} batches its "
+                f"statistics will still hold {momentum**batches:.0%} of their initial values, and evaluation may be "
+                f"far off. Add callbacks=[fk.RecalibrateBatchNorm()], or use momentum={0.01 ** (1 / batches):.2f}."
+            )
+
+
+class Recalibrator:
+    """Sets each training BatchNorm's mean and variance to those of all the rows that it sees in one pass."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        self._blueprint: Any = None
+
+    def _compile(self) -> None:
+        probe = self._split.probe(train=True)
+        forward, self._blueprint = replace(probe.forward, measures_statistics=True), probe.forward.blueprint
+        paths = self._blueprint.variable_paths
+        self._places = [(paths.index((*path, "mean")), paths.index((*path, "var"))) for path in probe.momenta]
+
+        def statistics(variables: list[Any]) -> Any:
+            return [(variables[mean], variables[variance]) for mean, variance in self._places]
+
+        def compute(weights: Weights, batch: Rows, number: Any) -> Any:
+            return statistics(forward.outputs(weights, batch.x, np.uint32(0), number)[1])
+
+        self._pass = ReadingPass(self._split, probe, compute, "recalibrate", statistics(probe.weights.variables))
+
+    def __call__(self, most_batches: int) -> None:
+        recipe = self._split.recipe
+        blueprint, weights = take_apart(recipe.module, recipe.trainable)
+        if blueprint != self._blueprint:
+            self._compile()
+        counts: list[int] = []
+        records = []
+
+        def deliver(call: Call, record: Any) -> None:
+            counts.extend([call.batch_size] * len(call))
+            records.append(record)
+
+        self._pass.run(weights, deliver, most=most_batches)
+        variables = list(weights.variables)
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts).astype(float), *records)
+        for places, (means, variances) in zip(self._places, joined, strict=True):
+            mean = np.average(means, 0, counts)
+            variance = np.average(variances + (means - mean) ** 2, 0, counts)
+            for place, value in zip(places, (mean, variance), strict=True):
+                variables[place] = put(value.astype(variables[place].dtype), sharding_of(variables[place]))
+        write_back(recipe.module, blueprint, Weights(weights.params, variables))

@@ -1,0 +1,114 @@
+"""Changes since a run was recorded that may be meant, and so give a warning on resume rather than an error."""
+
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from fitkit.adapters.filters import dotted
+from fitkit.adapters.load import named_leaves, transient_names
+from fitkit.base.text import some
+from fitkit.data.arrays import checksum_of
+from fitkit.errors import warn
+from fitkit.loop.fit import Fit
+from fitkit.loop.identity import BUILD_DIGITS, TRACES
+from fitkit.metrics.totals import step_losses, unpack
+from fitkit.parallel.arrays import is_key, to_host
+
+_TRACING_PACKAGES = ("jax", "jaxlib", "flax", "optax")
+_START_ANEW = 'start anew with another directory or if_exists="overwrite"'
+_UNDO = f"If that is not meant, undo the change, or {_START_ANEW}."
+
+
+def starting_point(fit: Fit) -> dict[str, Any]:
+    """Return the checksums of the frozen weights, and of a sample of each set that is not held in memory."""
+    with fit.team.collectively("the frozen weights"):
+        frozen = {name: checksum_of(to_host(array)) for name, array in _frozen_weights(fit).items()}
+    return {"frozen": frozen, "samples": {part.split.name: part.split.source.sample() for part in fit.parts}}
+
+
+def _frozen_weights(fit: Fit) -> dict[str, Any]:
+    constants = {dotted(path) for path in fit.learner.probe.constant_paths} - transient_names(fit.run.module)
+    return {name: array for name, array in named_leaves(fit.run.module).items() if name in constants}
+
+
+def warn_of_other_frozen_weights(
+    fit: Fit, recorded: dict[str, Any], now: dict[str, Any], checkpoints: list[Mapping[str, Any]]
+) -> None:
+    """The module may hold what the fit began with, or, if it has been trained already, what a checkpoint has."""
+    suspects = {name: a for name, a in _frozen_weights(fit).items() if not is_key(a)}
+    if "frozen" in recorded:
+        suspects = {name: a for name, a in suspects.items() if now["frozen"][name] != recorded["frozen"].get(name)}
+    else:  # The first release recorded none, and callbacks may have changed the variables that are not parameters.
+        parameters = named_leaves(fit.run.module, nnx.Param)
+        suspects = {name: array for name, array in suspects.items() if name in parameters}
+    changed = []
+    with fit.team.collectively("the frozen weights"):
+        for name, array in suspects.items():
+            own = to_host(array)
+            if not any(name in stored and _is_close(own, stored[name]) for stored in checkpoints):
+                changed.append(name)
+    if changed:
+        warn(
+            f"The frozen weights {some(changed, 5)} are not those that this run was trained with. The run goes on "
+            f"with the checkpoint's. Load the same weights as before; or, to train on these, {_START_ANEW}."
+        )
+
+
+def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
+    """The same seed gives slightly different initial weights in different versions of JAX."""
+    wide = np.complex64 if first.dtype.kind == "c" else np.float32
+    return np.allclose(first.astype(wide), second.astype(wide), rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+def warn_of_other_samples(fit: Fit, recorded: dict[str, Any], now: dict[str, Any]) -> None:
+    for part in fit.parts:
+        name = part.split.name
+        sample = now["samples"][name]
+        if recorded.get("samples", {}).get(name, sample) != sample and part.split.source.sample_again() == sample:
+            warn(f"The {name} data has other values than before the restart. {_UNDO}")
+
+
+def warn_of_other_code(fit: Fit, recorded: dict[str, Any], now: dict[str, Any], first_loss: float | None) -> None:
+    """Look for a changed model, loss or optimizer after an upgrade. Without one, the resume has been refused.
+
+    Traces still compare if JAX, Flax and Optax are the same. If not, the fit's first step is computed again, and its
+    loss is compared with `first_loss`, the recorded one.
+    """
+    before, after = recorded["traces"], now["traces"]
+    changes = [meaning for key, meaning in TRACES.items() if before[key] != after[key]]
+    if not changes or before["build"] == after["build"]:
+        return
+    is_same_tracing = (
+        before.get("version", 1) == after["version"]
+        and before["build"][BUILD_DIGITS:] == after["build"][BUILD_DIGITS:]  # The shapes and the mesh.
+        and all(before["packages"].get(name) == after["packages"][name] for name in _TRACING_PACKAGES)
+    )
+    if is_same_tracing:
+        warn(f"Since this run's checkpoint, {'; and '.join(changes)}. {_UNDO}")
+    elif first_loss is not None:
+        loss = _loss_of_the_first_step(fit)
+        tolerance = 1e-4 if fit.learner.split.recipe.precision == "float32" else 1e-2
+        if not math.isclose(loss, first_loss, rel_tol=tolerance, abs_tol=1e-6):
+            warn(
+                f"This fit's first step now has the loss {loss:.6g}, but the run recorded {first_loss:.6g}. So the "
+                f"model, the loss, the data or the initial weights have changed. {_UNDO}"
+            )
+
+
+def _loss_of_the_first_step(fit: Fit) -> float:
+    """Run the step on a copy. Call it before the fit is restored, while the module has its initial weights."""
+    learner = fit.learner.scratch_copy()
+    learner.compile()
+    settings = fit.settings(fit.state.step, 1)
+    learner.load(fit.state.step, settings[0])
+    with closing(learner.split.source), closing(learner.split.open(learner.probe, fit.state.epoch + 1)) as feed:
+        while (layout := feed.upcoming()) is None or not learner.step.is_ready(layout):
+            if feed.is_over:
+                return math.nan
+        records = learner.advance(feed.take(1, learner.step.capacity(layout)), settings).read()
+    losses = records["loss"] if "loss" in records else step_losses(unpack(learner.probe.sums, records["sums"]))
+    return float(losses[0])

@@ -1,0 +1,1 @@
+"""The plain values that fits and evaluations report."""

@@ -1,0 +1,1 @@
+"""Drawing plain values as HTML, SVG and Matplotlib plots."""

@@ -1,0 +1,1 @@
+"""Checking, compiling and running steps on the devices."""

@@ -1,0 +1,54 @@
+"""Mixed precision: 16-bit matrix products and convolutions in a model that is otherwise unchanged.
+
+Casting the inputs and weights would not do: BatchNorm, embeddings and recurrent cells hand float32 on.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from fitkit.tracing.rewriting import Rewriter
+
+PRECISIONS = ("float32", "bfloat16", "float16")
+_FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**15, 2.0**-14, 2.0**40
+_GOOD_STEPS_TO_GROW = 1000
+
+
+def with_products_in(precision: str, function: Callable[[], Any]) -> Any:
+    """Call `function`. Products that ask for the highest precision keep it."""
+    if precision == "float32":
+        return function()
+
+    def narrowed(equation: core.JaxprEqn, operands: list[Any]) -> Any:
+        result: Any = equation.outvars[0].aval
+        if not jnp.issubdtype(result.dtype, jnp.floating) or "HIGHEST" in str(equation.params["precision"]):
+            return None
+        params = {**equation.params, "preferred_element_type": jnp.dtype(precision)}
+        return equation.primitive.bind(*(jnp.asarray(o, precision) for o in operands), **params).astype(result.dtype)
+
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    results = Rewriter(("dot_general", "conv_general_dilated"), narrowed).evaluate(traced, [])
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+class LossScale(NamedTuple):
+    """The factor that keeps small gradients above float16's floor. It halves when they overflow, and slowly grows."""
+
+    factor: Any
+    good_steps: Any
+
+    @classmethod
+    def first(cls) -> "LossScale":
+        return cls(jnp.full((), _FIRST_SCALE, jnp.float32), jnp.zeros((), jnp.int32))
+
+    @property
+    def can_shrink(self) -> Any:
+        return self.factor > _LEAST_SCALE
+
+    def after(self, overflowed: Any) -> "LossScale":
+        grows = self.good_steps + 1 >= _GOOD_STEPS_TO_GROW
+        factor = jnp.minimum(self.factor * jnp.where(overflowed, 0.5, jnp.where(grows, 2, 1)), _MOST_SCALE)
+        return LossScale(factor.astype(jnp.float32), jnp.where(overflowed | grows, 0, self.good_steps + 1))

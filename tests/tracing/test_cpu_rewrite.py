@@ -1,0 +1,189 @@
+"""Each rule against the untouched operation, in value and gradient."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import quiet, weights_of
+from jax import lax
+from jax.extend import core
+
+import fitkit as fk
+from fitkit.runtime import programs
+from fitkit.tracing.cpu import rewrite as cpu
+from fitkit.tracing.jaxpr import equations
+
+
+def operations(traced):
+    return [equation for equation in equations(traced.jaxpr) if equation.primitive.name in cpu._RULES]
+
+
+def comparer(function, *examples, reference=None):
+    """Return a check of `function` and its gradients, and the rewritten trace."""
+
+    def with_gradients(cotangent, *arguments, of=function):
+        value, pull = jax.vjp(of, *arguments)
+        return value, *pull(cotangent)
+
+    result = jax.eval_shape(function, *examples)
+    cotangent = np.random.default_rng(0).integers(1, 4, result.shape).astype(result.dtype)
+    traced = jax.make_jaxpr(with_gradients)(cotangent, *examples)
+    rewritten = cpu.rewriter().rewrite(traced)
+    ours, theirs = (
+        jax.jit(core.jaxpr_as_fun(rewritten), compiler_options=cpu.COMPILER_OPTIONS),
+        jax.jit(functools.partial(with_gradients, of=reference or function)),
+    )
+
+    def check(*arguments):
+        # Small whole numbers add up exactly in any order, so the results must be equal.
+        for found, expected in zip(ours(cotangent, *arguments), theirs(cotangent, *arguments), strict=True):
+            assert found.dtype == expected.dtype
+            np.testing.assert_array_equal(np.asarray(found, float), np.asarray(expected, float))
+
+    return check, rewritten
+
+
+def whole_numbers(generator, shape, dtype=np.float32, special=()):
+    values = generator.integers(-2, 3, shape).astype(dtype)
+    for value in special:
+        values.flat[generator.integers(0, values.size, 1 + values.size // 40)] = value
+    return values
+
+
+SEEDS = [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 120))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_convolutions_are_exact(seed):
+    generator = np.random.default_rng(seed)
+    rank, pick = 1 + seed % 3, generator.choice
+    groups, inputs, outputs = [(1, 1, 3), (1, 9, 5), (4, 1, 1), (3, 1, 2), (2, 3, 2)][seed % 5]
+    strides, kernel, dilation, spread = (
+        pick(c, rank).tolist() for c in ([1, 1, 2, 3], [1, 2, 3], [1, 1, 2], [1, 1, 1, 2])
+    )
+    padding = [(int(pick([0, 1, 2])), int(pick([-1, 0, 1]))) for _ in range(rank)]
+    dtype = pick([np.float32, np.float32, jnp.bfloat16, np.float16])
+    space = "XYZ"[:rank]
+    layouts = (f"N{space}C", f"{space}IO", f"N{space}C") if pick(3) else (f"NC{space}", f"OI{space}", f"NC{space}")
+    sizes = {"N": 2, "C": inputs * groups, "I": inputs, "O": outputs * groups}
+    x_shape = [sizes.get(axis, 6 + ord(axis) % 3) for axis in layouts[0]]
+    w_shape = [sizes.get(axis) or kernel[space.index(axis)] for axis in layouts[1]]
+
+    def function(x, w):
+        return lax.conv_general_dilated(x, w, strides, padding, spread, dilation, layouts, groups)
+
+    def padded_first(x, w):  # XLA in jax 0.10 can give wrong values where one end is cropped and the other padded.
+        margins = [(*padding[i], spread[i] - 1) if (i := space.find(axis)) >= 0 else (0, 0, 0) for axis in layouts[0]]
+        x = lax.pad(x, np.zeros((), dtype), margins)
+        return lax.conv_general_dilated(x, w, strides, "VALID", None, dilation, layouts, groups)
+
+    x, w = whole_numbers(generator, x_shape, dtype), whole_numbers(generator, w_shape, dtype)
+    check, _ = comparer(function, x, w, reference=padded_first)
+    check(x, w)
+    check(whole_numbers(generator, x_shape, dtype, [np.nan, np.inf]), w)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:9] + SEEDS[15:60])
+def test_max_pooling_is_exact_with_ties_nan_and_infinities(seed):
+    generator = np.random.default_rng(seed)
+    rank = 1 + seed % 3
+    window, strides = ((1, *generator.integers(low, 4, rank).tolist(), 1) for low in (2, 1))
+    padding = ["VALID", "SAME", [(0, 0), *[(1, 1)] * rank, (0, 0)]][generator.integers(3)]
+    shape, dtype = (2, *generator.integers(4, 9, rank), 3), generator.choice([np.float32, np.float32, jnp.bfloat16])
+    check, rewritten = comparer(
+        lambda x: lax.reduce_window(x, -np.inf, lax.max, window, strides, padding), np.zeros(shape, dtype)
+    )
+    assert not operations(rewritten)
+    for special in ([], [np.inf, -np.inf], [np.nan], [-np.inf] * 100):
+        check(whole_numbers(generator, shape, dtype, special))
+
+
+def block(x, w):
+    x = lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=("NXC", "XIO", "NXC"), feature_group_count=4)
+    return nnx.max_pool(x, (3,), (1,), "SAME")
+
+
+def with_custom_vjp(x, w):
+    function = jax.custom_vjp(block)
+    function.defvjp(lambda x, w: (block(x, w), (x, w)), lambda saved, g: jax.vjp(block, *saved)[1](2 * g))
+    return function(x, w)
+
+
+def with_custom_jvp(x, w):
+    function = jax.custom_jvp(block)
+    function.defjvp(lambda primals, tangents: (function(*primals), 3 * tangents[0]))
+    return function(x, w)
+
+
+@pytest.mark.parametrize(
+    "nested",
+    [
+        jax.jit(block),
+        jax.checkpoint(block),
+        lambda x, w: lax.scan(lambda x, _: (block(x, w), None), x, length=2)[0],
+        lambda x, w: lax.cond(x.sum() < 1e9, block, lambda x, w: x, x, w),
+        lambda x, w: (
+            x
+            + lax.while_loop(
+                lambda c: c[0] < 2, lambda c: (c[0] + 1, block(*c[1:]), c[2]), (0, *lax.stop_gradient((x, w)))
+            )[1]
+        ),
+        lambda x, w: jax.vmap(block, (0, None))(x[None], w)[0],
+        with_custom_vjp,
+        with_custom_jvp,
+    ],
+)
+def test_rules_reach_into_nested_programs(nested):
+    generator = np.random.default_rng(0)
+    x, w = whole_numbers(generator, (2, 6, 4)), whole_numbers(generator, (3, 1, 4))
+    check, rewritten = comparer(nested, x, w)
+    assert not operations(rewritten)
+    check(x, w)
+
+
+def test_what_no_rule_covers_is_left_alone():
+    def function(x):
+        return nnx.max_pool(x, (7, 7)), lax.reduce_window(
+            x.astype(int), -(2**31), lax.max, (1, 2, 2, 1), (1,) * 4, "VALID"
+        )
+
+    assert len(operations(cpu.rewriter().rewrite(jax.make_jaxpr(function)(np.zeros((1, 8, 8, 2), np.float32))))) == 2
+
+
+def trained(width=12, **options):
+    rngs, generator = nnx.Rngs(0), np.random.default_rng(0)
+    net = nnx.Sequential(
+        nnx.Conv(1, width, (3, 3), rngs=rngs),
+        lambda h: nnx.max_pool(nnx.relu(h), (3, 3), (2, 2), "SAME"),
+        nnx.Conv(width, width, (3, 3), feature_group_count=width, rngs=rngs),
+        nnx.ConvTranspose(width, 4, (2, 2), (2, 2), rngs=rngs),
+        lambda h: h.mean((1, 2)),
+    )
+    model = fk.compile(net, loss="cross_entropy", optimizer="sgd", lr=0.1, **options)
+    data = generator.normal(size=(8, 8, 8, 1)), np.arange(8) % 4
+    history = quiet(model, data, data, batch_size=4).fit(2).history
+    return np.concatenate(
+        [array.ravel() for array in (*weights_of(net), model.predict(data[0]))] + [history["val_loss"]]
+    )
+
+
+def test_training_gives_the_same_model_with_and_without_rewrites(monkeypatch):
+    rewritten = trained()
+    monkeypatch.setattr(type(cpu.rewriter()), "evaluate", pytest.fail)
+    np.testing.assert_allclose(rewritten, trained(rewrite_ops=False), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("table", "key", "width"), [(cpu._RULES, "reduce_window_max", 5), (cpu.COMPILER_OPTIONS, "xla_cpu_gone", 6)]
+)
+@pytest.mark.slow
+def test_a_broken_rewrite_falls_back_with_one_warning(monkeypatch, table, key, width):
+    monkeypatch.setitem(table, key, "broken")
+    programs._warned_of_fallback.clear()
+    with pytest.warns(fk.FitWarning, match="rewrite_ops=False") as caught:
+        results = trained(width)
+    assert len(caught) == 1
+    np.testing.assert_allclose(results, trained(width, rewrite_ops=False), atol=1e-5)

@@ -11,6 +11,7 @@ from fitkit.base import tasks
 from fitkit.base.arguments import known_name
 from fitkit.base.tasks import Task
 from fitkit.errors import DataError
+from fitkit.metrics.confusion import ClassCounts
 from fitkit.metrics.ranking import AUROC, AveragePrecision, positives_by_threshold, ranked_columns
 from fitkit.metrics.whole_set import WholeSet
 from fitkit.render.plots.classes import Curve
@@ -131,8 +132,8 @@ def positive_chances(answers: Answers, method: str) -> np.ndarray:
 
 
 _BY_COUNTS: dict[str, Callable[..., np.ndarray]] = {
-    "f1": lambda tp, fp, fn, tn: 2 * tp / (2 * tp + fp + fn),
-    "f2": lambda tp, fp, fn, tn: 5 * tp / (5 * tp + fp + 4 * fn),
+    "f1": lambda tp, fp, fn, tn: ClassCounts(tp, tp + fp, tp + fn).f_score(1),
+    "f2": lambda tp, fp, fn, tn: ClassCounts(tp, tp + fp, tp + fn).f_score(2),
     "accuracy": lambda tp, fp, fn, tn: tp + tn,
     "balanced_accuracy": lambda tp, fp, fn, tn: tp / (tp + fn) + tn / (tn + fp),
     "matthews": lambda tp, fp, fn, tn: (tp * tn - fp * fn) / np.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn)),

@@ -8,6 +8,7 @@ import numpy as np
 from fitkit.analysis.cases import Cases
 from fitkit.base.extras import optional
 from fitkit.base.text import abridged, table
+from fitkit.metrics.confusion import ClassCounts
 from fitkit.render.html import card, html_table
 
 _COLUMNS = ("precision", "recall", "f1", "support")
@@ -23,7 +24,8 @@ class Report(Mapping[Any, dict[str, float]]):
     def __init__(self, cases: Cases) -> None:
         hits, predicted, actual = cases.counts()
         with np.errstate(invalid="ignore"):
-            ratios = np.array([hits / predicted, hits / actual, 2 * hits / (predicted + actual)])
+            counts = ClassCounts(hits, predicted, actual)
+            ratios = np.array([counts.precision(), counts.recall(), counts.f_score()])
             occurs = (predicted + actual > 0) | (cases.answers.task == "multilabel")
             self.macro, self.weighted = (
                 _scores(np.nansum(ratios * shares, 1) / shares.sum(), actual.sum()) for shares in (occurs, actual)

@@ -10,7 +10,7 @@ import numpy as np
 from fitkit.analysis.answers import Answers
 from fitkit.analysis.cases import whole_set
 from fitkit.errors import warn
-from fitkit.metrics.base import Batch, Metric, as_score, float32_remainder
+from fitkit.metrics.base import Batch, Metric, as_score, float32_remainder, traits_of
 from fitkit.metrics.names import resolve_metric
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 
@@ -25,11 +25,11 @@ def score(answers: Answers, chosen: Any) -> Any:
         factors = [np.ones(len(answers.indices)), *(w for w in (answers.weights, answers.masses) if w is not None)]
         return float(np.average(np.asarray(answers.losses, float), weights=np.prod(factors, 0)))
     metric = resolve_metric(chosen)
-    answers.require(f"The metric {metric.name!r}", of=metric._tasks)
+    answers.require(f"The metric {metric.name!r}", of=traits_of(metric).tasks)
     answers = answers if isinstance(metric, WholeSetMetric) else answers.without_ignored()
     rows = whole_set(answers)
     with np.errstate(all="ignore"):
-        if metric._needs_classes and np.isnan(answers.preds).any():
+        if traits_of(metric).needs_classes and np.isnan(answers.preds).any():
             value: Any = math.nan
         elif isinstance(metric, WholeSetMetric):
             metric.measure(Batch(rows.outputs, rows.encoded, rows.task, rows.weights))  # type: ignore[arg-type]
@@ -48,7 +48,7 @@ def _totals(metric: Metric, rows: WholeSet, answers: Answers) -> Any:
         return {key: jnp.asarray(value, float)[None] for key, value in sums.items()}
 
     weights = None if rows.weights is None else rows.weights.astype(float)
-    remainder = float32_remainder(rows.encoded) if metric._needs_exact_targets else None
+    remainder = float32_remainder(rows.encoded) if traits_of(metric).needs_exact_targets else None
     predicted = None if rows.task == "regression" else answers.encoded("decoded")
     arrays, totals = (rows.outputs, rows.encoded, weights, remainder, predicted), None
     size = max(2, _VALUES_PER_BLOCK * len(rows.outputs) // rows.outputs.size)

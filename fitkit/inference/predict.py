@@ -154,7 +154,7 @@ def _of_head(recipe: Recipe, head: Head, whole: Answers, losses: Any, masses: An
     own = replace(whole, outputs=outputs, preds=outputs, decoded=outputs, targets=targets, losses=losses, masses=masses)
     if head.loss is None or not hasattr(outputs, "shape"):
         return own
-    task, known = head.loss._task(outputs.shape), recipe.classes
+    task, known = head.loss.task(outputs.shape), recipe.classes
     classes = None if task == "regression" else known.get(name_within("y", head.key), known.get("y"))
     preds, decoded = (
         tasks.probabilities(task, outputs),

@@ -15,16 +15,16 @@ from fitkit.losses.sums import as_float, count_of, per_row
 
 
 class RowLosses(NamedTuple):
-    """`losses` has each row's mean, or the batch's. `masses` says how much each row counts, if not equally."""
+    """`losses` has each row's mean, or the batch's. `row_weights` says how much each row counts, if not equally."""
 
     losses: Any
-    masses: Any = None
+    row_weights: Any = None
     terms: Mapping[str, Any] = {}
 
 
 class Loss:
-    _plain_name: str
-    _kind: Literal["multiclass", "binary", "regression", "custom"]
+    plain_name: str
+    kind: Literal["multiclass", "binary", "regression", "custom"]
     ignore_index: int | None = None
 
     @property
@@ -32,22 +32,22 @@ class Loss:
         """The plain name, with the settings that differ from their defaults."""
         defaults = {name: p.default for name, p in inspect.signature(type(self)).parameters.items()}
         changed = [f"{name}={value!r}" for name, value in vars(self).items() if value != defaults.get(name, value)]
-        return self._plain_name + (f"({', '.join(changed)})" if changed else "")
+        return self.plain_name + (f"({', '.join(changed)})" if changed else "")
 
     def __repr__(self) -> str:
         return self.name
 
     @property
-    def _classifies(self) -> bool:
-        return self._kind in ("multiclass", "binary")
+    def classifies(self) -> bool:
+        return self.kind in ("multiclass", "binary")
 
-    def _task(self, output_shape: Shape) -> Task:
+    def task(self, output_shape: Shape) -> Task:
         """How the outputs are to be read. Those of a user's own loss are left as they are."""
-        if self._kind == "binary":
+        if self.kind == "binary":
             return yes_or_no_task(output_shape)
-        return "multiclass" if self._kind == "multiclass" else "regression"
+        return "multiclass" if self.kind == "multiclass" else "regression"
 
-    def _check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
+    def check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
         if not same_but_for_trailing_ones(outputs, targets):
             raise ShapeError(
                 f'The model returns {outputs} but the {what} are {targets}. "{self.name}" needs equal shapes. Change '
@@ -58,23 +58,23 @@ class Loss:
         """The loss at each position, and the weight of each, or None if they are equal."""
         raise NotImplementedError
 
-    def _rows(self, outputs: Any, targets: Any, classes: Classes | None) -> RowLosses:
+    def row_losses(self, outputs: Any, targets: Any, classes: Classes | None) -> RowLosses:
         losses, weights = self._positions(as_float(outputs), targets, classes)
         if weights is None:
             return RowLosses(per_row(self.name, losses, len(outputs)))
         within = tuple(range(1, losses.ndim))
-        masses = weights.sum(within)
+        row_weights = weights.sum(within)
         totals = jnp.where(weights > 0, losses * weights, 0).sum(within)
-        return RowLosses(totals / jnp.where(masses > 0, masses, 1), masses)
+        return RowLosses(totals / jnp.where(row_weights > 0, row_weights, 1), row_weights)
 
 
 class FromFunction(Loss):
-    _kind = "custom"
+    kind = "custom"
 
     def __init__(self, function: RowFunction) -> None:
-        self._function, self._plain_name = function, name_of(function)
+        self._function, self.plain_name = function, name_of(function)
 
-    def _rows(self, outputs: Any, targets: Any, classes: Classes | None) -> RowLosses:
+    def row_losses(self, outputs: Any, targets: Any, classes: Classes | None) -> RowLosses:
         result, count = call_aligned(self._function, outputs, targets), count_of(outputs)
         has_terms = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         losses, terms = result if has_terms else (result, {})

@@ -63,24 +63,24 @@ class CrossEntropy(Loss):
     cross_entropy(label_smoothing=0.1, ignore_index=-1)
     """
 
-    _plain_name, _kind = "cross_entropy", "multiclass"
+    plain_name, kind = "cross_entropy", "multiclass"
 
     def __init__(self, *, label_smoothing: float = 0.0, class_weight: Any = None, ignore_index: int | None = None):
         self.label_smoothing = number_within("label_smoothing", label_smoothing, 0, 1)
         self.class_weight, self.ignore_index = _checked_weights(class_weight), _checked_index(ignore_index)
 
-    def _check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
+    def check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
         found = f"The model returns {outputs} but the {what} are {targets}."
         if len(outputs) < 2 or outputs[-1] < 2:
             raise ShapeError(
-                f'{found} "{self._plain_name}" needs an output for each class, so at least two. '
+                f'{found} "{self.plain_name}" needs an output for each class, so at least two. '
                 'For one output that means yes or no, use loss="binary_cross_entropy".'
             )
         if targets == outputs and self.ignore_index is not None:
             raise ShapeError(f"{found} ignore_index needs class numbers, not one-hot targets. Use targets.argmax(-1).")
         if targets != outputs and not same_but_for_trailing_ones(outputs[:-1], targets):
             raise ShapeError(
-                f'{found} "{self._plain_name}" needs class labels of shape {outputs[:-1]}, or one-hot targets of '
+                f'{found} "{self.plain_name}" needs class labels of shape {outputs[:-1]}, or one-hot targets of '
                 "the outputs' shape. Change the model's last layer or the targets."
             )
 
@@ -115,7 +115,7 @@ class CrossEntropy(Loss):
 class Focal(CrossEntropy):
     """Cross-entropy times (1 - p) ** gamma, so that what is already learned counts less."""
 
-    _plain_name = "focal"
+    plain_name = "focal"
 
     def __init__(self, gamma: float = 2.0, *, class_weight: Any = None, ignore_index: int | None = None) -> None:
         self.gamma = number_within("gamma", gamma, 0)
@@ -132,7 +132,7 @@ class BinaryCrossEntropy(Loss):
     `pos_weight`, a number or one for each label, multiplies the loss of the positives.
     """
 
-    _plain_name, _kind = "binary_cross_entropy", "binary"
+    plain_name, kind = "binary_cross_entropy", "binary"
 
     def __init__(self, *, label_smoothing: float = 0.0, pos_weight: Any = None, ignore_index: int | None = None):
         self.label_smoothing = number_within("label_smoothing", label_smoothing, 0, 1)
@@ -141,8 +141,8 @@ class BinaryCrossEntropy(Loss):
         )
         self.ignore_index = _checked_index(ignore_index)
 
-    def _check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
-        super()._check_shapes(what, outputs, targets)
+    def check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
+        super().check_shapes(what, outputs, targets)
         labels = outputs[-1] if len(outputs) > 1 else 1
         if self.pos_weight and len(self.pos_weight) not in (1, labels):
             raise ShapeError(f"pos_weight has {len(self.pos_weight)} entries, but the model returns {labels} labels.")
@@ -171,7 +171,7 @@ class BinaryCrossEntropy(Loss):
 class BinaryFocal(BinaryCrossEntropy):
     """The focal loss of single logits. With `alpha`, positives are multiplied by it and negatives by 1 - alpha."""
 
-    _plain_name = "binary_focal"
+    plain_name = "binary_focal"
 
     def __init__(self, gamma: float = 2.0, *, alpha: float | None = None, ignore_index: int | None = None) -> None:
         self.gamma = number_within("gamma", gamma, 0)

@@ -8,7 +8,7 @@ from fitkit.losses.classification import BinaryCrossEntropy, BinaryFocal, CrossE
 from fitkit.losses.regression import AbsoluteError, Huber, SquaredError
 
 _KINDS = (CrossEntropy, BinaryCrossEntropy, SquaredError, AbsoluteError, Huber, Focal, BinaryFocal)
-_NAMED = {kind._plain_name: kind for kind in _KINDS}
+_NAMED = {kind.plain_name: kind for kind in _KINDS}
 
 
 def resolve_loss(loss: Any) -> Loss:

@@ -12,7 +12,7 @@ from fitkit.losses.sums import as_float
 
 
 class _OfErrors(Loss):
-    _kind = "regression"
+    kind = "regression"
 
     def _of(self, errors: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -22,14 +22,14 @@ class _OfErrors(Loss):
 
 
 class SquaredError(_OfErrors):
-    _plain_name = "mse"
+    plain_name = "mse"
 
     def _of(self, errors: jax.Array) -> jax.Array:
         return errors**2
 
 
 class AbsoluteError(_OfErrors):
-    _plain_name = "mae"
+    plain_name = "mae"
 
     def _of(self, errors: jax.Array) -> jax.Array:
         return errors * jnp.sign(errors)  # jnp.abs has the gradient 1 at 0, which would push an exact fit away.
@@ -38,7 +38,7 @@ class AbsoluteError(_OfErrors):
 class Huber(_OfErrors):
     """Half the squared error up to `delta`, and linear beyond."""
 
-    _plain_name = "huber"
+    plain_name = "huber"
 
     def __init__(self, delta: float = 1.0) -> None:
         self.delta = positive_number("delta", delta)

@@ -30,12 +30,45 @@ class Batch:
         """One weight per row; ones if the data has none."""
         return jnp.ones(count_of(self.outputs)) if self._weights is None else self._weights
 
-    def _by_position(self, ignore_index: int) -> "Batch":
-        """Each position as a row of its own, which weighs nothing if it is ignored."""
-        real = is_real(self.targets, ignore_index).ravel()
-        outputs = self.outputs.reshape(len(real), -1) if self.task == "multiclass" else self.outputs.ravel()
-        weights = jnp.repeat(self.weights, len(real) // len(self.outputs)) * real
-        return Batch(outputs, jnp.where(real, self.targets.ravel(), 0), self.task, weights)
+
+def given_weights(batch: Batch) -> jax.Array | None:
+    """Return the row weights, or None if the data has none, which saves a multiplication by ones."""
+    return batch._weights
+
+
+def target_remainder(batch: Batch) -> jax.Array | None:
+    """Return what rounding to the step's floats took from the targets, or None if it took nothing."""
+    return batch._remainder
+
+
+def given_predictions(batch: Batch) -> jax.Array | None:
+    """Return the class numbers that overrule the outputs, as after a chosen threshold, or None."""
+    return batch._predicted
+
+
+def by_position(batch: Batch, ignore_index: int) -> Batch:
+    """Return a batch with each position as a row of its own, whose weight is 0 if its label is `ignore_index`."""
+    real = is_real(batch.targets, ignore_index).ravel()
+    outputs = batch.outputs.reshape(len(real), -1) if batch.task == "multiclass" else batch.outputs.ravel()
+    weights = jnp.repeat(batch.weights, len(real) // len(batch.outputs)) * real
+    return Batch(outputs, jnp.where(real, batch.targets.ravel(), 0), batch.task, weights)
+
+
+@dataclass(frozen=True)
+class MetricTraits:
+    """What a metric needs of the model and the data. The defaults, which ask for nothing, serve users' metrics.
+
+    Attributes:
+        tasks: The tasks that the metric can score.
+        needs_arrays: Whether the outputs and the targets must each be one array, not a pytree.
+        needs_classes: Whether the metric reads the outputs as the logits of classes.
+        needs_exact_targets: Whether the metric uses `target_remainder`.
+    """
+
+    tasks: tuple[Task, ...] = get_args(Task)
+    needs_arrays: bool = False
+    needs_classes: bool = False
+    needs_exact_targets: bool = False
 
 
 class Metric:
@@ -54,8 +87,7 @@ class Metric:
     name: str
     higher_is_better: bool | None = None
     format: str = ".4f"
-    _needs_classes = _needs_exact_targets = _needs_arrays = False
-    _tasks: tuple[Task, ...] = get_args(Task)
+    _fitkit_traits = MetricTraits()  # Named so that no attribute of a user's subclass collides with it.
 
     def measure(self, batch: Batch) -> dict[str, Any]:
         """Return this batch's sums, as arrays whose shapes do not depend on the number of rows. Traced."""
@@ -68,6 +100,16 @@ class Metric:
     def compute(self, totals: Totals) -> float | str:
         """Turn the totals into the score, with NumPy. NaN means undefined."""
         raise NotImplementedError
+
+
+def traits_of(metric: Metric) -> MetricTraits:
+    """Return what `metric` needs of the model and the data."""
+    return metric._fitkit_traits
+
+
+def class_traits(*tasks: Task) -> MetricTraits:
+    """Return the traits of a metric of classes that can score these tasks."""
+    return MetricTraits(tasks, needs_arrays=True, needs_classes=True)
 
 
 def add_in_order(total: np.ndarray | None, values: np.ndarray) -> np.ndarray:
@@ -92,7 +134,7 @@ def float32_remainder(targets: np.ndarray) -> np.ndarray | None:
 
 
 class BuiltIn(Metric):
-    _needs_arrays = True
+    _fitkit_traits = MetricTraits(needs_arrays=True)
 
     def __init__(self, *, name: str | None = None) -> None:
         self.name = name or self.name
@@ -102,8 +144,8 @@ class BuiltIn(Metric):
 
 
 class ClassMetric(BuiltIn):
-    higher_is_better, _needs_classes = True, True
-    _tasks: tuple[Task, ...] = ("binary", "multiclass", "multilabel")
+    higher_is_better = True
+    _fitkit_traits = class_traits("binary", "multiclass", "multilabel")
 
 
 def column_sums(values: jax.Array, batch: Batch) -> jax.Array:
@@ -131,7 +173,7 @@ class RowMean(BuiltIn):
 
 
 class _FromRows(RowMean):
-    _needs_arrays = False
+    _fitkit_traits = MetricTraits()
 
     def __init__(self, function: RowFunction, name: str, higher_is_better: bool | None, format: str) -> None:
         self._function, self.name, self.higher_is_better, self.format = function, name, higher_is_better, format

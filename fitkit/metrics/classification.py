@@ -7,12 +7,12 @@ import numpy as np
 from fitkit.base.arguments import whole_number
 from fitkit.losses.classification import cross_entropy
 from fitkit.losses.sums import as_float
-from fitkit.metrics.base import Batch, ClassMetric, RowMean, Totals
+from fitkit.metrics.base import Batch, ClassMetric, RowMean, Totals, class_traits, given_predictions
 
 
 def predicted_and_actual(batch: Batch) -> tuple[jax.Array, jax.Array]:
     """Class numbers for a multiclass task, else booleans; both in one shape."""
-    outputs, targets, given = batch.outputs, batch.targets, batch._predicted
+    outputs, targets, given = batch.outputs, batch.targets, given_predictions(batch)
     if batch.task != "multiclass":
         return (outputs if given is None else given.reshape(outputs.shape)) > 0, targets.reshape(outputs.shape) > 0.5
     actual = targets.argmax(-1) if targets.shape == outputs.shape else targets.reshape(outputs.shape[:-1])
@@ -41,7 +41,7 @@ class Hamming(RowMean, ClassMetric):
 class TopK(RowMean, ClassMetric):
     """How often the class is among the `k` highest outputs. As in scikit-learn, a tie goes to the later class."""
 
-    _tasks = ("multiclass",)
+    _fitkit_traits = class_traits("multiclass")
 
     def __init__(self, k: int = 5, *, name: str | None = None) -> None:
         self.k = whole_number("k", k)
@@ -57,7 +57,8 @@ class TopK(RowMean, ClassMetric):
 class Perplexity(RowMean, ClassMetric):
     """The exponential of the mean cross-entropy of all positions."""
 
-    name, higher_is_better, format, _tasks = "perplexity", False, ".2f", ("multiclass",)
+    name, higher_is_better, format = "perplexity", False, ".2f"
+    _fitkit_traits = class_traits("multiclass")
 
     def rows(self, batch: Batch) -> jax.Array:
         return cross_entropy(as_float(batch.outputs), batch.targets)

@@ -1,15 +1,41 @@
 """Metrics of each class's hits, predictions and cases."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from fitkit.base.arguments import known_name, positive_number
 from fitkit.errors import DataError
-from fitkit.metrics.base import Batch, ClassMetric, Totals, column_sums
+from fitkit.metrics.base import Batch, ClassMetric, Totals, class_traits, column_sums
 from fitkit.metrics.classification import predicted_and_actual
+
+
+class ClassCounts(NamedTuple):
+    """The counts from which precision, recall and F-scores follow, element by element. A ratio of 0/0 is NaN.
+
+    Attributes:
+        hits: The true positives.
+        predicted: The true and the false positives.
+        actual: The true positives and the false negatives.
+    """
+
+    hits: np.ndarray
+    predicted: np.ndarray
+    actual: np.ndarray
+
+    def precision(self) -> np.ndarray:
+        """Return the share of the predicted positives that are right."""
+        return self.hits / self.predicted
+
+    def recall(self) -> np.ndarray:
+        """Return the share of the actual positives that were found."""
+        return self.hits / self.actual
+
+    def f_score(self, beta: float = 1.0) -> np.ndarray:
+        """Return the harmonic mean of precision and recall, in which recall counts `beta` times as much."""
+        return (1 + beta**2) * self.hits / (beta**2 * self.actual + self.predicted)
 
 
 class _Counts(ClassMetric):
@@ -58,7 +84,7 @@ class Precision(_Averaged):
     name = "precision"
 
     def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return hits / predicted
+        return ClassCounts(hits, predicted, actual).precision()
 
 
 class Recall(_Averaged):
@@ -67,7 +93,7 @@ class Recall(_Averaged):
     name = "recall"
 
     def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return hits / actual
+        return ClassCounts(hits, predicted, actual).recall()
 
 
 class FBeta(_Averaged):
@@ -79,7 +105,7 @@ class FBeta(_Averaged):
         super().__init__(average=average, name=name)
 
     def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return (1 + self.beta**2) * hits / (self.beta**2 * actual + predicted)
+        return ClassCounts(hits, predicted, actual).f_score(self.beta)
 
 
 class Dice(_Averaged):
@@ -103,7 +129,8 @@ class IoU(_Averaged):
 class BalancedAccuracy(_Counts):
     """The mean recall of the classes that occur."""
 
-    name, _tasks = "balanced_accuracy", ("binary", "multiclass")
+    name = "balanced_accuracy"
+    _fitkit_traits = class_traits("binary", "multiclass")
 
     def compute(self, totals: Totals) -> float:
         occurs = totals["actual"] > 0
@@ -113,7 +140,8 @@ class BalancedAccuracy(_Counts):
 class Matthews(_Counts):
     """The correlation of predicted and actual classes; undefined if either is constant."""
 
-    name, _tasks = "matthews", ("binary", "multiclass")
+    name = "matthews"
+    _fitkit_traits = class_traits("binary", "multiclass")
 
     def compute(self, totals: Totals) -> float:
         predicted, actual = (totals[key] / totals[key].sum() for key in ("predicted", "actual"))

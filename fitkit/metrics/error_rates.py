@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fitkit.errors import ShapeError
-from fitkit.metrics.base import Batch, ClassMetric
+from fitkit.metrics.base import Batch, ClassMetric, class_traits
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 
 
@@ -22,7 +22,8 @@ def edit_distance(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
 
 
 class _ErrorRate(WholeSetMetric, ClassMetric):
-    higher_is_better, _tasks = False, ("multiclass",)
+    higher_is_better = False
+    _fitkit_traits = class_traits("multiclass")
 
     def __init__(self, to_text: Callable[[list[Any]], str] | None = None, *, pad: Any = None, name: str | None = None):
         self.to_text, self.pad = to_text, pad

@@ -15,11 +15,12 @@ from fitkit.base.arguments import positive_number
 from fitkit.base.tasks import same_but_for_trailing_ones
 from fitkit.errors import ShapeError
 from fitkit.losses.sums import accurate_sum, as_float
-from fitkit.metrics.base import Batch, BuiltIn, Totals, column_sums
+from fitkit.metrics.base import Batch, BuiltIn, MetricTraits, Totals, column_sums, target_remainder
 
 
 class _ValueMetric(BuiltIn):
-    higher_is_better, _needs_exact_targets, _tasks = False, True, ("regression", "binary", "multilabel")
+    higher_is_better = False
+    _fitkit_traits = MetricTraits(("regression", "binary", "multilabel"), needs_arrays=True, needs_exact_targets=True)
 
     def _values(self, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Predictions, targets, and what float32 lost of the targets."""
@@ -30,7 +31,8 @@ class _ValueMetric(BuiltIn):
                 f"{self.name!r} needs equal shapes: drop it, or write a function that picks what to compare."
             )
         shape = outputs.shape if outputs.ndim > 1 else (*outputs.shape, 1)
-        remainder = jnp.zeros(shape) if batch._remainder is None else batch._remainder
+        given = target_remainder(batch)
+        remainder = jnp.zeros(shape) if given is None else given
         return outputs.reshape(shape), as_float(batch.targets).reshape(shape), remainder.reshape(shape)
 
     def _errors(self, batch: Batch) -> jax.Array:

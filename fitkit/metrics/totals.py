@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.errors import MetricError
-from fitkit.metrics.base import Metric, Totals, add_in_order, as_score
+from fitkit.metrics.base import Metric, Totals, add_in_order, as_score, traits_of
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.records.results import Scores
 
@@ -88,7 +88,7 @@ class Tally:
             }
 
         def compute(metric: Metric) -> float | str:
-            if metric._needs_classes and math.isnan(losses["loss"]):  # An argmax would read NaN as a class.
+            if traits_of(metric).needs_classes and math.isnan(losses["loss"]):  # An argmax would read NaN as a class.
                 return math.nan
             if isinstance(metric, WholeSetMetric) and rows is not None:
                 return as_score(metric.score(rows[metric.name]))

@@ -11,7 +11,7 @@ from fitkit.base import tasks
 from fitkit.base.arguments import known_name
 from fitkit.errors import DataError
 from fitkit.losses.rowwise import name_of
-from fitkit.metrics.base import Batch, BuiltIn
+from fitkit.metrics.base import Batch, BuiltIn, given_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class _FromNumpy(WholeSetMetric):
         self.name, self.higher_is_better, self.format = name, higher_is_better, format
 
     def measure(self, batch: Batch) -> dict[str, Any]:
-        if batch._weights is not None:
+        if given_weights(batch) is not None:
             try:
                 inspect.signature(self._function).bind(None, None, sample_weight=None)
             except (TypeError, ValueError):

@@ -58,9 +58,9 @@ def augmented(recipe: Recipe, batch: Rows, key: jax.Array, output_shapes: Callab
 
 def _averageable(head: Head, y: Any, output_shapes: Callable[[], Any], step: Any) -> Any:
     target = head.target(y)
-    if head.loss and head.loss._kind == "custom" and any(a.dtype.kind in "iu" for a in jax.tree.leaves(target)):
+    if head.loss and head.loss.kind == "custom" and any(a.dtype.kind in "iu" for a in jax.tree.leaves(target)):
         raise DataError(f"{step} would average whole numbers that may be classes. Make the targets one-hot, or floats.")
-    if not (head.loss and head.loss._kind == "multiclass") or target is None:
+    if not (head.loss and head.loss.kind == "multiclass") or target is None:
         return y
     if target.shape != (shape := head.output(output_shapes()).shape) and target.size == math.prod(shape[:-1]):
         target = jax.nn.one_hot(target.reshape(shape[:-1]).astype(int), shape[-1])
@@ -76,7 +76,7 @@ def averaged(recipe: Recipe, run: Callable[[Any], Any], x: Any, key: jax.Array) 
         raise ValueError("tta needs augmentations other than mixup and cutmix. Compile the model with augment=.")
     others = jax.lax.map(lambda key: run(_chain(steps, key, x, None)[0]), jax.random.split(key, recipe.tta))
     every = jax.tree.map(lambda plain, more: jnp.concatenate([plain[None], more]), run(x), others)
-    kinds = {id(head.output(every)): head.loss._kind for head in recipe.heads if head.loss}
+    kinds = {id(head.output(every)): head.loss.kind for head in recipe.heads if head.loss}
 
     def mean(outputs: jax.Array) -> jax.Array:
         if outputs.ndim > 3 or any(getattr(step, "moves_targets", False) for step in steps):

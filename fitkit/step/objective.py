@@ -15,7 +15,7 @@ from fitkit.adapters.shape_errors import explain
 from fitkit.errors import DataError, NoTargets, ShapeError
 from fitkit.losses.base import RowLosses
 from fitkit.losses.sums import accurate_sum, count_of, weighted_sum
-from fitkit.metrics.base import Batch, Metric
+from fitkit.metrics.base import Batch, Metric, by_position, traits_of
 from fitkit.metrics.totals import for_each_metric
 from fitkit.metrics.whole_set import WholeSetMetric
 from fitkit.runtime.programs import is_eager
@@ -126,7 +126,9 @@ class Forward:
     def losses(self, head: Head, outputs: Any, y: Any) -> RowLosses:
         assert head.loss is not None
         try:
-            return head.loss._rows(head.output(outputs), head.target(y), self.recipe.classes.get(head.target_name(y)))
+            return head.loss.row_losses(
+                head.output(outputs), head.target(y), self.recipe.classes.get(head.target_name(y))
+            )
         except Exception as error:
             if y is None:
                 raise NoTargets(
@@ -167,15 +169,15 @@ class Forward:
         def measure(metric: Metric) -> dict[str, Any]:
             head = heads[metric.name]
             output, target = head.output(outputs), head.target(batch.y)
-            if (task := head.task(output, target)) not in metric._tasks:
+            if (task := head.task(output, target)) not in traits_of(metric).tasks:
                 raise DataError(
-                    f"The metric {metric.name!r} is for {' or '.join(metric._tasks)} tasks, but outputs of shape "
+                    f"The metric {metric.name!r} is for {' or '.join(traits_of(metric).tasks)} tasks, but outputs of shape "
                     f"{output.shape} under the loss {str(head.loss)!r} make a {task} one. Drop the metric, or "
                     "change the loss."
                 )
             seen = Batch(output, target, task, batch.weights, (batch.remainder or {}).get(head.target_name(batch.y)))
             if head.ignore_index is not None and not isinstance(metric, WholeSetMetric):
-                seen = seen._by_position(head.ignore_index)
+                seen = by_position(seen, head.ignore_index)
             if not isinstance(sums := metric.measure(seen), dict):
                 raise TypeError(f"measure returned a {type(sums).__name__}, but it must return a dict of arrays")
             return {key: jnp.asarray(value, float) for key, value in sums.items()}

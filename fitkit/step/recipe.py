@@ -20,7 +20,7 @@ from fitkit.data.labels import Classes, encode
 from fitkit.data.memmap import is_on_disk
 from fitkit.data.stream import Data
 from fitkit.errors import DataError
-from fitkit.metrics.base import Metric, float32_remainder
+from fitkit.metrics.base import Metric, float32_remainder, traits_of
 from fitkit.metrics.names import check_distinct
 from fitkit.metrics.whole_set import WholeSetMetric
 from fitkit.parallel.devices import Devices
@@ -91,7 +91,7 @@ class Recipe:
     def with_names_of(self, data: Data, example: Dataset) -> "Recipe":
         """Take the names of the classes and columns from this data, unless they are known already."""
         labels = named_leaves("y", example.y)
-        classified = {head.target_name(example.y) for head in self.heads if head.loss and head.loss._classifies}
+        classified = {head.target_name(example.y) for head in self.heads if head.loss and head.loss.classifies}
         unknown = (k for k, y in labels.items() if k not in self.classes and (is_text(y) or k in classified))
         found = {name: classes for name in unknown if (classes := data._classes(name))}
         return replace(self, classes={**found, **self.classes}, columns={**example._columns, **self.columns})
@@ -126,13 +126,13 @@ class Recipe:
         y = self.targets(what, data)
         for head in self.heads:
             target = head.target(y)
-            if head.loss and head.loss._kind == "regression" and hasattr(target, "dtype") and is_text(target):
+            if head.loss and head.loss.kind == "regression" and hasattr(target, "dtype") and is_text(target):
                 row, cause = why_not_numbers(np.ravel(target).tolist())
                 raise DataError(
                     f"The {what} are text, such as {str(np.ravel(target)[row])!r} at row {row}, but {head.loss.name!r} "
                     f'needs numbers. {cause} For class labels, use loss="cross_entropy".'
                 )
-            is_exact = any(metric._needs_exact_targets for metric in head.metrics)
+            is_exact = any(traits_of(metric).needs_exact_targets for metric in head.metrics)
             if is_exact and isinstance(target, np.ndarray) and not is_text(target) and not is_on_disk(target):
                 remainders[head.target_name(y)] = float32_remainder(target)
         y = map_named(lambda name, labels: encode(what, labels, self.classes.get(name)), "y", y)

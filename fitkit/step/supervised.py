@@ -11,7 +11,7 @@ from fitkit.base.trees import is_tree, name_within
 from fitkit.errors import NoTargets, ShapeError
 from fitkit.losses.base import Loss
 from fitkit.losses.names import resolve_loss
-from fitkit.metrics.base import Metric
+from fitkit.metrics.base import Metric, traits_of
 from fitkit.metrics.names import resolve_metric
 
 
@@ -42,7 +42,7 @@ class Head:
 
     @property
     def has_a_named_loss(self) -> bool:
-        return self.loss is not None and self.loss._kind != "custom"
+        return self.loss is not None and self.loss.kind != "custom"
 
     def output(self, outputs: Any) -> Any:
         return outputs if self.key is None else _entry("model's outputs", outputs, self.key)
@@ -57,8 +57,8 @@ class Head:
     def task(self, outputs: Any, targets: Any) -> Task:
         """How the metrics read the outputs. Under a user's own loss, the shapes decide."""
         if self.loss and self.has_a_named_loss:
-            return self.loss._task(outputs.shape)
-        if not any(metric._needs_classes for metric in self.metrics):
+            return self.loss.task(outputs.shape)
+        if not any(traits_of(metric).needs_classes for metric in self.metrics):
             return "regression"
         outputs, targets = outputs.shape, targets.shape
         if len(outputs) > 1 and outputs[-1] > 1 and same_but_for_trailing_ones(outputs[:-1], targets):
@@ -79,7 +79,7 @@ class Head:
     def check(self, what: str, outputs: Any, targets: Any) -> None:
         """Refuse what the loss or a built-in metric cannot compare."""
         users = [f"The loss {self.loss.name!r}"] if self.loss and self.has_a_named_loss else []
-        users += [f"The metric {metric.name!r}" for metric in self.metrics if metric._needs_arrays]
+        users += [f"The metric {metric.name!r}" for metric in self.metrics if traits_of(metric).needs_arrays]
         if users and targets is None:
             raise NoTargets(
                 f"There are no {what} to compare the outputs with. Use fk.Dataset(x, y), batches (x, y), or for an "
@@ -92,7 +92,7 @@ class Head:
                     'for each output, as in loss={"price": "mse"} and metrics={"price": ["r2"]}, or use functions.'
                 )
         if self.loss and self.has_a_named_loss:
-            self.loss._check_shapes(what, outputs.shape, targets.shape)
+            self.loss.check_shapes(what, outputs.shape, targets.shape)
 
 
 def resolve_heads(loss: Any, loss_weights: Any) -> tuple[Head, ...]:
@@ -114,7 +114,7 @@ def resolve_heads(loss: Any, loss_weights: Any) -> tuple[Head, ...]:
 def with_metrics(heads: tuple[Head, ...], metrics: Any) -> tuple[Head, ...]:
     """Add one metric, a list, or a dict of those by output. None stands for accuracy under a classification loss."""
     if metrics is None:
-        metrics = {head.key: "accuracy" for head in heads if head.loss and head.loss._classifies}
+        metrics = {head.key: "accuracy" for head in heads if head.loss and head.loss.classifies}
     by_key = {head.key: head for head in heads}
     only = heads[0].key if len(heads) == 1 else None
     for key, chosen in metrics.items() if isinstance(metrics, Mapping) else [(only, metrics)]:
@@ -122,7 +122,7 @@ def with_metrics(heads: tuple[Head, ...], metrics: Any) -> tuple[Head, ...]:
         for metric in map(
             resolve_metric, [chosen] if isinstance(chosen, str) or not isinstance(chosen, Iterable) else chosen
         ):
-            if metric._needs_classes and head.loss and head.loss._kind == "regression":
+            if traits_of(metric).needs_classes and head.loss and head.loss.kind == "regression":
                 raise ValueError(
                     f"The metric {metric.name!r} needs classes, but {head.loss.name!r} is a regression loss. "
                     'Use loss="cross_entropy" or "binary_cross_entropy", or drop the metric.'

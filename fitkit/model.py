@@ -33,7 +33,7 @@ from fitkit.parallel.choosing import devices_of
 from fitkit.records.config import Config
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, Scores
-from fitkit.render.html import card, facts
+from fitkit.render.html import card, name_value_table
 from fitkit.runtime.preflight import initialize
 from fitkit.step.augment import resolve_augment
 from fitkit.step.optimizers import DEFAULT_LR, resolve_optimizer
@@ -228,7 +228,7 @@ class CompiledModel:
         }
 
     def _repr_html_(self) -> str:
-        return card("CompiledModel", self._recipe.description, facts(self._facts()))
+        return card("CompiledModel", self._recipe.description, name_value_table(self._facts()))
 
 
 def _named(value: Any) -> str:

@@ -25,7 +25,7 @@ from fitkit.loop.evaluate_all import named_sets
 from fitkit.loop.lr_find import sweep
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, FitResult, Scores
-from fitkit.render.html import card, facts
+from fitkit.render.html import card, name_value_table
 from fitkit.runner import Runner
 from fitkit.schedules import Constant, OneCycle, Sweep, known_length, resolve_schedule
 
@@ -200,7 +200,7 @@ class Trainer(Runner):
         rows = ", ".join(f"{name}: {_size(data)}" for name, data in sets.items() if data is not None)
         done = f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}"
         own = {"data": rows, "batch size": self._batch_size, "trained": done, "directory": self.directory}
-        return card("Trainer", self._model._recipe.description, facts({**self._model._facts(), **own}))
+        return card("Trainer", self._model._recipe.description, name_value_table({**self._model._facts(), **own}))
 
     def _default_data(self) -> Data:
         if self._valid is None:

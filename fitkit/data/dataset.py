@@ -16,7 +16,7 @@ from fitkit.data.labels import Classes, given_classes
 from fitkit.data.memmap import Selection, is_on_disk
 from fitkit.data.splitting import class_numbers, stratified_tail
 from fitkit.errors import DataError, ShapeError, warn
-from fitkit.render.html import card, facts
+from fitkit.render.html import card, name_value_table
 
 _VALUES_IN_A_GLANCE = 1 << 22
 
@@ -136,7 +136,7 @@ class Dataset:
     def _repr_html_(self) -> str:
         held = {name: _glance(array) for name, array in self._arrays().items()}
         columns = {f"columns of {name}": some(names) for name, names in self._columns.items()}
-        return card("Dataset", counted(len(self), "row"), facts(held | columns))
+        return card("Dataset", counted(len(self), "row"), name_value_table(held | columns))
 
     def split(
         self, fraction: float, *, seed: int = 0, stratify: bool = False, shuffle: bool = True
@@ -219,7 +219,9 @@ class SourceDataset(Dataset):
 
     def _repr_html_(self) -> str:
         rows = {name: f"{array.dtype} {array.shape[1:]} a row" for name, array in self._example._arrays().items()}
-        return card("Dataset", f"{counted(len(self), 'row')} of a {type(self._source).__name__}", facts(rows))
+        return card(
+            "Dataset", f"{counted(len(self), 'row')} of a {type(self._source).__name__}", name_value_table(rows)
+        )
 
 
 def parts_of(item: Any) -> tuple[Any, Any, Any]:

@@ -33,5 +33,5 @@ def card(title: str, remark: str = "", body: str = "") -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore"><div><b>{escape(title)}</b> {escape(remark)}</div>{body}</div>'
 
 
-def facts(values: Mapping[str, object]) -> str:
+def name_value_table(values: Mapping[str, object]) -> str:
     return html_table((), [(name, value) for name, value in values.items() if value is not None], "<<")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.analysis.answers import ARRAYS, Answers
+from fitkit.analysis.prediction_data import ARRAYS, PredictionData
 from fitkit.base import jsontext
 from fitkit.base.files import write_ours
 from fitkit.errors import CheckpointError
@@ -26,13 +26,15 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def _fields(answers: Answers) -> dict[str, Any]:
-    return {**vars(answers), "parts": {key: _fields(part) for key, part in (answers.parts or {}).items()} or None}
+def _fields(answers: PredictionData) -> dict[str, Any]:
+    stored = {"masses" if name == "loss_denominators" else name: value for name, value in vars(answers).items()}
+    return {**stored, "parts": {key: _fields(part) for key, part in (answers.parts or {}).items()} or None}
 
 
-def _answers(fields: dict[str, Any]) -> Answers:
+def _answers(fields: dict[str, Any]) -> PredictionData:
     parts = fields.pop("parts")
-    return Answers(**fields, parts=parts and {key: _answers(part) for key, part in parts.items()})
+    fields["loss_denominators"] = fields.pop("masses", None)
+    return PredictionData(**fields, parts=parts and {key: _answers(part) for key, part in parts.items()})
 
 
 def _in_a_numpy_dtype(array: np.ndarray) -> np.ndarray:
@@ -53,10 +55,10 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     return _in_a_numpy_dtype(as_bytes.view(dtype_from("float8_e5m2")))
 
 
-def save(answers: Answers, path: Path) -> None:
+def save(answers: PredictionData, path: Path) -> None:
     fields = _fields(answers)
     leaves: list[np.ndarray] = []
-    arrays = {name: fields.pop(name) for name in ARRAYS if isinstance(fields[name], np.ndarray)}
+    arrays = {name: fields.pop(name) for name in (*ARRAYS[:-1], "masses") if isinstance(fields[name], np.ndarray)}
     header = {"arrays": list(arrays), "fields": encode(fields, leaves)}
     arrays |= {f"leaf_{number}": leaf for number, leaf in enumerate(leaves)}
     arrays = {name: _in_a_numpy_dtype(array) for name, array in arrays.items()}
@@ -69,7 +71,7 @@ def save(answers: Answers, path: Path) -> None:
     write_ours(path, "a file of predictions that fitkit saved", _is_ours, write)
 
 
-def load(path: Path) -> Answers:
+def load(path: Path) -> PredictionData:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Pass the path that Predictions.save was given.")
     try:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fitkit.analysis.answers import Answers
 from fitkit.analysis.cases import Cases
+from fitkit.analysis.prediction_data import PredictionData
 from fitkit.base import tasks
 from fitkit.base.arguments import whole_number
 from fitkit.errors import warn
@@ -41,7 +41,7 @@ def reliability(cases: Cases, bins: int) -> Reliability:
     return Reliability(claimed[filled] / mass[filled], observed[filled] / mass[filled], mass[filled] / mass.sum())
 
 
-def _logits_and_own(answers: Answers) -> tuple[np.ndarray, np.ndarray]:
+def _logits_and_own(answers: PredictionData) -> tuple[np.ndarray, np.ndarray]:
     """A row of logits for each case, with its highest at 0, and the logit that the case's target picks."""
     logits, targets = np.maximum(answers.logits().astype(float), -1e30), answers.encoded("targets")
     if answers.task != "multiclass":
@@ -77,11 +77,11 @@ def best_temperature(cases: Cases) -> float:
     return float(1 / sharpness)
 
 
-def tempered(answers: Answers, temperature: float) -> Answers:
+def tempered(answers: PredictionData, temperature: float) -> PredictionData:
     logits = answers.logits() / temperature
     scaled = replace(answers, outputs=logits, preds=tasks.probabilities(answers.task, logits), from_logits=True)
-    if answers.losses is None or answers.targets is None or answers.masses is not None:
-        return replace(scaled, losses=None, masses=None)
+    if answers.losses is None or answers.targets is None or answers.loss_denominators is not None:
+        return replace(scaled, losses=None, loss_denominators=None)
     rows, own = _logits_and_own(scaled)
     losses = (np.log(np.exp(rows).sum(-1)) - own).reshape(len(logits), -1).mean(1)
     return replace(scaled, losses=losses.astype(scaled.preds.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.analysis.answers import Answers
+from fitkit.analysis.prediction_data import PredictionData
 from fitkit.base import tasks
 from fitkit.base.arguments import known_name
 from fitkit.base.tasks import Task
@@ -21,7 +21,7 @@ ANY_CLASSES: tuple[Task, ...] = (*SINGLE_LABEL, "multilabel")
 _MOST_CLASSES_IN_A_MATRIX = 10_000
 
 
-def whole_set(answers: Answers) -> WholeSet:
+def whole_set(answers: PredictionData) -> WholeSet:
     assert answers.targets is not None
     encoded = answers.encoded("targets")
     about = (answers.task, None, answers.decoded, answers.ignore_index)
@@ -32,13 +32,13 @@ def whole_set(answers: Answers) -> WholeSet:
 class Cases:
     """A case is a row, or a position in it. `actual` and `predicted` are class numbers, or a column per label."""
 
-    answers: Answers
+    answers: PredictionData
     actual: np.ndarray
     predicted: np.ndarray
     weights: np.ndarray
 
     @classmethod
-    def of(cls, answers: Answers, method: str, of: tuple[Task, ...] = SINGLE_LABEL) -> "Cases":
+    def of(cls, answers: PredictionData, method: str, of: tuple[Task, ...] = SINGLE_LABEL) -> "Cases":
         answers.require(method, of=of)
         (answers := answers.without_ignored()).require(method)
         if (bad := np.isnan(answers.preds).reshape(len(answers.preds), -1).any(1)).any():
@@ -122,7 +122,7 @@ class Cases:
         return float(np.append(above_all, limits)[np.nan_to_num(merits, nan=-np.inf).argmax()])
 
 
-def positive_chances(answers: Answers, method: str) -> np.ndarray:
+def positive_chances(answers: PredictionData, method: str) -> np.ndarray:
     answers.require(method, of=("binary", "multiclass"), needs=())
     if len(answers.names) != 2:
         raise DataError(f"{method} is for two classes, but there are {len(answers.names)}. See plot_roc and report.")

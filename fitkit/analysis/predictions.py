@@ -8,8 +8,16 @@ from typing import Any, Self, get_args
 import numpy as np
 
 from fitkit.analysis import archive, calibration, rescoring, tables
-from fitkit.analysis.answers import ARRAYS, Answers, checked, for_each_row, from_arrays, guess_task, named
 from fitkit.analysis.cases import ANY_CLASSES, Cases, positive_chances
+from fitkit.analysis.prediction_data import (
+    ARRAYS,
+    PredictionData,
+    checked,
+    for_each_row,
+    from_arrays,
+    guess_task,
+    named,
+)
 from fitkit.analysis.report import Report
 from fitkit.base.arguments import as_path, number_within, positive_number, whole_number
 from fitkit.base.tasks import Task
@@ -70,7 +78,7 @@ class Predictions:
         self._answers = from_arrays(dict(zip(ARRAYS, given, strict=True)), task, classes, ignore_index)
 
     @classmethod
-    def _of(cls, answers: Answers) -> Self:
+    def _of(cls, answers: PredictionData) -> Self:
         predictions = cls.__new__(cls)
         predictions._answers = answers
         return predictions
@@ -100,7 +108,9 @@ class Predictions:
 
     def with_losses(self, losses: Any) -> Self:
         """With these losses, one for each row."""
-        return self._of(replace(self._answers, losses=for_each_row("losses", losses, len(self)), masses=None))
+        return self._of(
+            replace(self._answers, losses=for_each_row("losses", losses, len(self)), loss_denominators=None)
+        )
 
     def with_targets(self, targets: Any) -> Self:
         """Losses that belong to earlier targets are dropped."""
@@ -232,6 +242,11 @@ class Predictions:
 
     def _repr_html_(self) -> str:
         return card("Predictions", self._remark(), html_table(*tables.preview(self._answers)))
+
+
+def predictions_from(data: PredictionData) -> Predictions:
+    """Wrap arrays that are complete already, without the constructor's checks and guesses."""
+    return Predictions._of(data)
 
 
 def _title(cells: dict[str, str]) -> str:

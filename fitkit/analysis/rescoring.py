@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.analysis.answers import Answers
 from fitkit.analysis.cases import whole_set
+from fitkit.analysis.prediction_data import PredictionData
 from fitkit.errors import warn
 from fitkit.metrics.base import Batch, Metric, as_score, float32_remainder, traits_of
 from fitkit.metrics.names import resolve_metric
@@ -17,12 +17,15 @@ from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 _VALUES_PER_BLOCK = 1 << 20
 
 
-def score(answers: Answers, chosen: Any) -> Any:
+def score(answers: PredictionData, chosen: Any) -> Any:
     if isinstance(chosen, str) and chosen == "loss":
         answers.require("score('loss')", needs=("losses",))
         if answers.parts:
             return sum(part.loss_weight * score(part, chosen) for part in answers.parts.values())
-        factors = [np.ones(len(answers.indices)), *(w for w in (answers.weights, answers.masses) if w is not None)]
+        factors = [
+            np.ones(len(answers.indices)),
+            *(w for w in (answers.weights, answers.loss_denominators) if w is not None),
+        ]
         return float(np.average(np.asarray(answers.losses, float), weights=np.prod(factors, 0)))
     metric = resolve_metric(chosen)
     answers.require(f"The metric {metric.name!r}", of=traits_of(metric).tasks)
@@ -41,7 +44,7 @@ def score(answers: Answers, chosen: Any) -> Any:
     return value
 
 
-def _totals(metric: Metric, rows: WholeSet, answers: Answers) -> Any:
+def _totals(metric: Metric, rows: WholeSet, answers: PredictionData) -> Any:
     @jax.jit
     def measure(outputs: Any, targets: Any, *rest: Any) -> dict[str, Any]:
         sums = metric.measure(Batch(outputs, targets, rows.task, *rest))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.analysis.answers import Answers
+from fitkit.analysis.prediction_data import PredictionData
 from fitkit.base.extras import optional
 from fitkit.base.text import abridged
 from fitkit.base.trees import named_leaves
@@ -14,7 +14,7 @@ from fitkit.errors import DataError
 _MOST_COLUMNS = 100_000
 
 
-def to_pandas(answers: Answers) -> Any:
+def to_pandas(answers: PredictionData) -> Any:
     pandas = optional("pandas", "pandas")
     if answers.parts:
         frames = [to_pandas(part).add_prefix(f"{key}_") for key, part in answers.parts.items()]
@@ -41,7 +41,7 @@ def _brief(value: np.ndarray) -> str:
     return items[0] if np.size(value) == 1 else f"[{', '.join(items)}{', ...' if np.size(value) > 4 else ''}]"
 
 
-def describe_row(answers: Answers, row: int) -> dict[str, str]:
+def describe_row(answers: PredictionData, row: int) -> dict[str, str]:
     """What was predicted and how surely, what was right, and the loss."""
 
     def labels(values: np.ndarray) -> str:
@@ -66,6 +66,6 @@ def describe_row(answers: Answers, row: int) -> dict[str, str]:
     return cells
 
 
-def preview(answers: Answers) -> tuple[list[str], list[Sequence[object]]]:
+def preview(answers: PredictionData) -> tuple[list[str], list[Sequence[object]]]:
     header = list(describe_row(answers, 0)) if len(answers.indices) else ["row"]
     return header, abridged(len(answers.indices), lambda row: list(describe_row(answers, row).values()))

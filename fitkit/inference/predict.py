@@ -10,8 +10,8 @@ import numpy as np
 
 from fitkit.adapters.modes import kind_of
 from fitkit.adapters.nnx import Weights, take_apart
-from fitkit.analysis.answers import Answers
-from fitkit.analysis.predictions import Predictions
+from fitkit.analysis.prediction_data import PredictionData
+from fitkit.analysis.predictions import Predictions, predictions_from
 from fitkit.base import tasks
 from fitkit.base.arguments import known_name, whole_number
 from fitkit.base.trees import map_leaves, map_named, name_within
@@ -138,20 +138,22 @@ def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bo
         x, y, weights, columns = data.x, recipe.targets("targets", data), data.weights, data._columns.get("x")
     x, y, weights = (map_leaves(np.array, part) for part in (x if with_x else None, y, weights))
     fields = {"outputs": outputs, "preds": outputs, "decoded": outputs, "targets": y, "x": x, "weights": weights}
-    whole = Answers(**fields, indices=np.arange(count_of(outputs)), task="several", columns=columns)
+    whole = PredictionData(**fields, indices=np.arange(count_of(outputs)), task="several", columns=columns)
     pairs = list(zip(recipe.heads, evaluated.losses or [(None, None)] * len(recipe.heads), strict=True))
     parts = {head.key: _of_head(recipe, head, whole, *losses) for head, losses in pairs}
     if None in parts:
-        return Predictions._of(parts[None])
+        return predictions_from(parts[None])
     joint: dict[str, Any] = {k: {key: getattr(part, k) for key, part in parts.items()} for k in ("preds", "decoded")}
     parts = {head.key: replace(parts[head.key], loss_weight=head.weight) for head in recipe.heads}
     joint["losses"] = evaluated.losses and sum(head.weight * losses for head, (losses, _) in pairs)
-    return Predictions._of(replace(whole, parts=parts, **joint))
+    return predictions_from(replace(whole, parts=parts, **joint))
 
 
-def _of_head(recipe: Recipe, head: Head, whole: Answers, losses: Any, masses: Any) -> Answers:
+def _of_head(recipe: Recipe, head: Head, whole: PredictionData, losses: Any, masses: Any) -> PredictionData:
     outputs, targets = head.output(whole.outputs), head.target(whole.targets)
-    own = replace(whole, outputs=outputs, preds=outputs, decoded=outputs, targets=targets, losses=losses, masses=masses)
+    own = replace(
+        whole, outputs=outputs, preds=outputs, decoded=outputs, targets=targets, losses=losses, loss_denominators=masses
+    )
     if head.loss is None or not hasattr(outputs, "shape"):
         return own
     task, known = head.loss.task(outputs.shape), recipe.classes

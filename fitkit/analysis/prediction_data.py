@@ -16,14 +16,14 @@ from fitkit.data.frames import check_same_rows
 from fitkit.data.labels import check_labels, places
 from fitkit.errors import DataError, ShapeError
 
-ARRAYS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices", "masses")
+ARRAYS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices", "loss_denominators")
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
+class PredictionData:
     """`from_logits` says that `preds` follow from `outputs`. `is_guess` marks a task that targets may yet correct.
 
-    `masses` says how much each row's loss counts, if not equally. A model with several outputs has the task
+    `loss_denominators` says how much each row's loss counts, if not equally. A model with several outputs has the task
     "several", dicts or tuples for arrays, and in `parts` the answers of each output that has a loss.
     """
 
@@ -40,25 +40,27 @@ class Answers:
     columns: tuple[str, ...] | None = None
     from_logits: bool = True
     is_guess: bool = False
-    masses: np.ndarray | None = None
+    loss_denominators: np.ndarray | None = None
     ignore_index: int | None = None
     loss_weight: float = 1.0
     has_own_decoded: bool = False
-    parts: dict[Any, "Answers"] | None = None
+    parts: dict[Any, "PredictionData"] | None = None
 
-    def rows(self, chosen: Any) -> "Answers":
+    def rows(self, chosen: Any) -> "PredictionData":
         arrays = {name: map_leaves(lambda array: array[chosen], getattr(self, name)) for name in ARRAYS}
         return replace(
             self, **arrays, parts=self.parts and {key: part.rows(chosen) for key, part in self.parts.items()}
         )
 
-    def without_ignored(self) -> "Answers":
+    def without_ignored(self) -> "PredictionData":
         """Each position that is not ignored as a row of its own."""
         if self.ignore_index is None or self.targets is None:
             return self
         names = ("outputs", "preds", "decoded", "targets", "weights", "indices")
         kept = tasks.real_positions([getattr(self, name) for name in names], self.encoded("targets"), self.ignore_index)
-        return replace(self, **dict(zip(names, kept, strict=True)), losses=None, x=None, masses=None, ignore_index=None)
+        return replace(
+            self, **dict(zip(names, kept, strict=True)), losses=None, x=None, loss_denominators=None, ignore_index=None
+        )
 
     @property
     def names(self) -> tuple[Any, ...]:
@@ -132,7 +134,9 @@ def _are_probabilities(task: Task, values: np.ndarray) -> bool:
     return _is_distribution(values) if task == "multiclass" else bool(((values >= 0) & (values <= 1)).all())
 
 
-def from_arrays(given: dict[str, Any], task: str | None, classes: Any, ignore_index: int | None = None) -> Answers:
+def from_arrays(
+    given: dict[str, Any], task: str | None, classes: Any, ignore_index: int | None = None
+) -> PredictionData:
     """`given` has an array or None for each of `ARRAYS`."""
     main = "preds" if given["outputs"] is None else "outputs"
     if given[main] is None:
@@ -161,7 +165,7 @@ def from_arrays(given: dict[str, Any], task: str | None, classes: Any, ignore_in
         raise DataError(f"preds must be probabilities of shape {outputs.shape}. Pass logits as outputs instead.")
     if "weights" in arrays and (found := find_first(arrays["weights"], lambda w: ~(np.isfinite(w) & (w >= 0)))):
         raise DataError(f"weights has {found[0]} at {found[1]}, but a weight must be finite and at least 0.")
-    answers = Answers(
+    answers = PredictionData(
         **{"indices": np.arange(len(outputs)), "decoded": outputs, **arrays, "outputs": outputs, "preds": preds},
         task=read,
         from_logits=from_logits,
@@ -175,7 +179,7 @@ def from_arrays(given: dict[str, Any], task: str | None, classes: Any, ignore_in
     return checked(answers if classes is None else named(answers, classes, are_numbers=False))
 
 
-def named(answers: Answers, classes: Any, *, are_numbers: bool = True) -> Answers:
+def named(answers: PredictionData, classes: Any, *, are_numbers: bool = True) -> PredictionData:
     """Name the classes. Unless the targets `are_numbers`, they may be these names already."""
     answers.require("classes", of=("multiclass", "binary", "multilabel"), needs=())
     names = as_array("classes", classes, allow_text=True)
@@ -196,7 +200,7 @@ def named(answers: Answers, classes: Any, *, are_numbers: bool = True) -> Answer
     return replace(answers, classes=tuple(names.tolist()), **renamed)
 
 
-def checked(answers: Answers) -> Answers:
+def checked(answers: PredictionData) -> PredictionData:
     """Refuse targets and decoded answers that the outputs cannot mean. Text labels name the classes if none did."""
     outputs, task = answers.outputs.shape, answers.task
     labels = {what: array for what in ("targets", "decoded") if (array := getattr(answers, what)) is not None}

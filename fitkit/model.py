@@ -21,6 +21,7 @@ from fitkit.base.text import some
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
+from fitkit.data.encoder import Vocabulary
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.inference import predict as inference
 from fitkit.inference.evaluate import Evaluator
@@ -78,7 +79,7 @@ class CompiledModel:
             yield recipe
 
     def _example(self, x: Any) -> Any:
-        inputs = self._recipe.inputs("inputs", inference.first_piece(_inputs(x)))
+        inputs = self._recipe.vocabulary.inputs("inputs", inference.first_piece(_inputs(x)))
         initialize(self._recipe, inputs)
         return inputs
 
@@ -110,14 +111,14 @@ class CompiledModel:
     def predict(self, x: Any, *, batch_size: int | None = None, method: Any = None) -> Any:
         """Return the raw outputs of the module, or of its `method`, for inputs, a `Dataset` or a `Stream`, as NumPy."""
         with self._where_it_is() as recipe:
-            return inference.predict(recipe, _inputs(recipe.narrowed(x)), _batch_size(batch_size), method)
+            return inference.predict(recipe, _inputs(recipe.vocabulary.narrowed(x)), _batch_size(batch_size), method)
 
     def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0) -> Predictions:
         """Return outputs, probabilities, labels and losses for each row. Targets are optional.
 
         With `tta`, they are the mean over each row and so many augmented copies of it.
         """
-        data = as_inputs("data", data, self._recipe.narrowed)
+        data = as_inputs("data", data, self._recipe.vocabulary.narrowed)
         with self._where_it_is() as recipe:
             return inference.get_preds(recipe, "", data, _batch_size(batch_size), flag("with_x", with_x), tta)
 
@@ -171,7 +172,9 @@ class CompiledModel:
         leaves = weights.named_leaves(self.module)
         with self._where_it_is() as recipe, recipe.devices.team.collectively("saving the model"):
             arrays = {name: to_host(leaf) for name, leaf in leaves.items()}
-        stored = StoredModel(arrays, recipe.classes, recipe.columns, weights.layout_of(self.module))
+        stored = StoredModel(
+            arrays, recipe.vocabulary.classes, recipe.vocabulary.columns, weights.layout_of(self.module)
+        )
         save_model(as_path("path", path), stored, self.config.to_json())
 
     def load(
@@ -192,8 +195,11 @@ class CompiledModel:
             self.module, stored.weights, path, strict=strict, layout=stored.layout, gathered=self._gathered_names()
         )
         if not report.skipped:  # A new head has classes of its own.
-            classes, columns = stored.classes or self._recipe.classes, stored.columns or self._recipe.columns
-            self._recipe = replace(self._recipe, classes=classes, columns=columns)
+            classes, columns = (
+                stored.classes or self._recipe.vocabulary.classes,
+                stored.columns or self._recipe.vocabulary.columns,
+            )
+            self._recipe = replace(self._recipe, vocabulary=Vocabulary(classes, columns))
         return report
 
     def _gathered_names(self) -> set[str]:
@@ -216,7 +222,7 @@ class CompiledModel:
         return f"CompiledModel({self._recipe.module_name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
 
     def _facts(self) -> dict[str, object]:
-        config, classes = self.config, self._recipe.classes
+        config, classes = self.config, self._recipe.vocabulary.classes
         settings = {"rate": config.lr, "weight decay": config.weight_decay, "clipping at": config.grad_clip}
         optimizer = ", ".join([config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)])
         metrics = ", ".join(config.metrics) or None

@@ -17,12 +17,10 @@ from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.recorder import Recorder
-from fitkit.data.batching import Batching
 from fitkit.data.stream import Data, Stream, as_data
 from fitkit.data.stream_reader import training_reader
 from fitkit.errors import DataError
-from fitkit.feeds.choose import Cutting, source_of
-from fitkit.feeds.streamed import longest
+from fitkit.feeds.choose import BatchSpec, source_of, steps_per_epoch
 from fitkit.history import History
 from fitkit.inference.evaluate import Evaluator
 from fitkit.loop.evaluate_all import assess
@@ -166,8 +164,11 @@ class Runner:
         return functools.reduce(Recipe.with_metrics, self._metrics, self._model._recipe.on(self._devices))
 
     def _split_of(self, recipe: Recipe, data: Any, epoch: int) -> Split:
-        cutting = Cutting(self._batch_size, self._drop_last, self._seed if self._shuffle else None, recipe.accumulate)
-        return Split(source_of(recipe, TRAIN, data, cutting, epoch), self._seed)
+        source = source_of(recipe.encoder, recipe.devices, TRAIN, data, self._batch_spec(recipe), epoch)
+        return Split(recipe, source, self._seed)
+
+    def _batch_spec(self, recipe: Recipe) -> BatchSpec:
+        return BatchSpec(self._batch_size, self._drop_last, self._seed if self._shuffle else None, recipe.accumulate)
 
     def _training_split(self, **changes: Any) -> Split:
         recipe = replace(self._recipe(), grad_norm=self._grad_norm, **changes)
@@ -179,12 +180,8 @@ class Runner:
 
     def _steps_in(self, epochs: int) -> int | None:
         epochs = whole_number("epochs", epochs)
-        if isinstance(self._train, Stream):
-            with self._team.together():
-                batches = longest(self._train, self._team)
-        else:
-            batches = Batching.of(len(self._train), self._batch_size, drop_last=self._drop_last).steps
-        return batches and epochs * -(-batches // self._model._recipe.accumulate)
+        steps = steps_per_epoch(self._train, self._batch_spec(self._model._recipe), self._team)
+        return steps and epochs * steps
 
     def _evaluator(self, recipe: Recipe, name: str, data: Data) -> Evaluator:
         return Evaluator(recipe, name, data, self._batch_size, self._steps_per_call)
@@ -253,7 +250,7 @@ class Runner:
             run.model, run._continues = recipe.description, "body" in changes
             run.settings = {**self._settings(recipe), "epochs": int(epochs), **schedule.describe()}
             validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
-            self._model._recipe = replace(self._model._recipe, classes=recipe.classes, columns=recipe.columns)
+            self._model._recipe = replace(self._model._recipe, vocabulary=recipe.vocabulary)
             plan = Plan(int(epochs), schedule, self._steps_per_call, **self._validation)
             fit = Fit(plan, learner, validator, self._state, run, listeners)
             self._last_fit = (

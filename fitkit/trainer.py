@@ -164,7 +164,7 @@ class Trainer(Runner):
         name, data = (
             (VALID, self._default_data())
             if data is None
-            else ("", as_inputs("data", data, self._model._recipe.narrowed))
+            else ("", as_inputs("data", data, self._model._recipe.vocabulary.narrowed))
         )
         with self._team.together():
             recipe = self._informed_recipe()

@@ -9,8 +9,9 @@ import numpy as np
 
 from fitkit.analysis.cases import whole_set
 from fitkit.analysis.prediction_data import PredictionData
+from fitkit.data.batch import float32_remainder
 from fitkit.errors import warn
-from fitkit.metrics.base import Batch, Metric, as_score, float32_remainder, traits_of
+from fitkit.metrics.base import Batch, Metric, as_score, traits_of
 from fitkit.metrics.names import resolve_metric
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 

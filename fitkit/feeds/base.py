@@ -10,11 +10,11 @@ import numpy as np
 
 from fitkit.base.text import some
 from fitkit.data.arrays import aligned_empty, device_dtype
+from fitkit.data.batch import Rows
 from fitkit.data.batching import Batching
 from fitkit.errors import DataError
 from fitkit.feeds.prefetch import Prefetcher
 from fitkit.feeds.resident import Resident, gather, specs_for
-from fitkit.step.recipe import Rows
 
 
 class Layout(NamedTuple):
@@ -56,17 +56,17 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Consecutive steps. Step i's batch is `data()[places[i]]`, or `batch(i)`. From the host, they are shares."""
+    """Consecutive steps. Step i's batch is `data()[indices[i]]`, or `batch(i)`. From the host, they are shares."""
 
     layout: Layout
-    places: np.ndarray
+    indices: np.ndarray
     data: Callable[[], Any]
     batch: Callable[[int], Any]
     origin: Callable[[int], Origin]
-    place_after: Callable[[int], Any] = lambda step: None
+    position_after: Callable[[int], Any] = lambda step: None
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.indices)
 
 
 class Feed(Protocol):
@@ -111,7 +111,7 @@ def layouts_of(rows: Rows, batching: Batching) -> list[Layout]:
     return [Layout.of(specs_for(rows, size), is_rare) for is_rare, size in sizes.items() if size]
 
 
-class Arrival(NamedTuple):
+class HostBatch(NamedTuple):
     """This process's share of a batch, which nothing else holds. `layout` and `checksum` are the whole batch's."""
 
     batch: Any
@@ -126,10 +126,10 @@ class HostFeed:
 
     def __init__(
         self,
-        produce: Callable[[Callable[[], bool]], Iterator[Arrival]],
+        produce: Callable[[Callable[[], bool]], Iterator[HostBatch]],
         check: Callable[[Any], None] | None = None,
     ) -> None:
-        def sized(is_cancelled: Callable[[], bool]) -> Iterator[tuple[Arrival, int]]:
+        def sized(is_cancelled: Callable[[], bool]) -> Iterator[tuple[HostBatch, int]]:
             for arrival in produce(is_cancelled):
                 yield arrival, sum(leaf.nbytes for leaf in jax.tree.leaves(arrival.batch))
 
@@ -158,16 +158,16 @@ class HostFeed:
         about = (_batch_of(arrivals), lambda step: arrivals[step].origin(), lambda step: arrivals[step].place)
         return Block(arrivals[0].layout, np.arange(len(arrivals)), lambda: jax.tree.unflatten(tree, stacks), *about)
 
-    def _ready(self, most: int) -> list[Arrival]:
+    def _ready(self, most: int) -> list[HostBatch]:
         return self._prefetcher.ready(most) or []
 
-    def _agreed(self, arrivals: list[Arrival]) -> list[Arrival]:
+    def _agreed(self, arrivals: list[HostBatch]) -> list[HostBatch]:
         return arrivals
 
     def _drop(self, count: int) -> None:
         self._prefetcher.drop(count)
 
-    def _checked(self, arrivals: list[Arrival], joined: Any) -> list[Arrival]:
+    def _checked(self, arrivals: list[HostBatch], joined: Any) -> list[HostBatch]:
         """Checking all at once is fast. If that fails, those before the bad batch still get their turn."""
         assert self._check is not None
         try:
@@ -186,5 +186,5 @@ class HostFeed:
         self._prefetcher.close()
 
 
-def _batch_of(arrivals: list[Arrival]) -> Callable[[int], Any]:
+def _batch_of(arrivals: list[HostBatch]) -> Callable[[int], Any]:
     return lambda step: jax.tree.map(lambda array: array.astype(device_dtype(array), copy=False), arrivals[step].batch)

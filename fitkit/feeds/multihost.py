@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from fitkit.data.arrays import checksum_of
+from fitkit.data.batch import Rows
 from fitkit.errors import DataError, ShapeError
-from fitkit.feeds.base import Arrival, HostFeed, Layout, Origin
+from fitkit.feeds.base import HostBatch, HostFeed, Layout, Origin
 from fitkit.parallel.devices import Devices
-from fitkit.step.recipe import Rows
 
 _WAITING, _READY, _OVER = range(3)
 STREAM_ADVICE = (
@@ -49,7 +49,7 @@ def in_every_process(devices: Devices, pieces: Iterator[Any], *, is_joined: bool
 class SharedFeed(HostFeed):
     """Every process takes the same number of batches, of one layout, each of which all have read their share of."""
 
-    def __init__(self, devices: Devices, produce: Callable[..., Iterator[Arrival]], *rest: Any) -> None:
+    def __init__(self, devices: Devices, produce: Callable[..., Iterator[HostBatch]], *rest: Any) -> None:
         super().__init__(produce, *rest)
         self._devices, self._team = devices, devices.team
 
@@ -70,7 +70,7 @@ class SharedFeed(HostFeed):
         self._team.require_same("their data", shapes, STREAM_ADVICE)
         raise DataError(f"The processes' batches differ in their types. {STREAM_ADVICE}")
 
-    def _agreed(self, arrivals: list[Arrival]) -> list[Arrival]:
+    def _agreed(self, arrivals: list[HostBatch]) -> list[HostBatch]:
         arrivals = arrivals[: self._team.gather("a call's steps", len(arrivals)).min()]
         if arrivals[0].checksum is not None:
             checksum = checksum_of(np.array([arrival.checksum for arrival in arrivals]))
@@ -88,7 +88,7 @@ class JoinedFeed(SharedFeed):
     def __init__(self, devices: Devices, example: Rows, place: Any, *rest: Any) -> None:
         super().__init__(devices, *rest)
         self._example, self._place = example, place
-        self._joined: Arrival | None = None
+        self._joined: HostBatch | None = None
         self._takes_one = False
 
     def upcoming(self) -> Layout | None:
@@ -109,12 +109,12 @@ class JoinedFeed(SharedFeed):
         whole = tuple(batches) if is_grouped else batches[0]
         origin = own.origin if own else lambda: Origin(None, "a batch of another process's stream")
         share, place = self._devices.share_of(whole), own.place if own else self._place
-        self._joined, self._takes_one = Arrival(share, Layout.of(whole), origin, place), bool(own)
+        self._joined, self._takes_one = HostBatch(share, Layout.of(whole), origin, place), bool(own)
 
-    def _ready(self, most: int) -> list[Arrival]:
+    def _ready(self, most: int) -> list[HostBatch]:
         return [self._joined] if self._joined else super()._ready(most)
 
-    def _agreed(self, arrivals: list[Arrival]) -> list[Arrival]:
+    def _agreed(self, arrivals: list[HostBatch]) -> list[HostBatch]:
         arrivals = super()._agreed(arrivals)
         self._place = arrivals[-1].place
         return arrivals if self._joined else [a._replace(layout=a.layout.times(self._team.size)) for a in arrivals]

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from fitkit.data.arrays import aligned_empty, device_dtype, is_aligned, take_rows
+from fitkit.data.batch import Rows
 from fitkit.data.memmap import is_on_disk
 from fitkit.losses.sums import count_of
 from fitkit.parallel.devices import Devices
-from fitkit.step.recipe import Rows
 
 _RESIDENT_SHARE = 0.25
 _LEAST_BYTES_TO_SHARE = 1 << 24

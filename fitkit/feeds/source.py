@@ -8,13 +8,15 @@ from typing import Any
 from fitkit.base.text import some
 from fitkit.base.trees import named_arrays, named_leaves
 from fitkit.data.arrays import checksum_of
+from fitkit.data.batch import Rows, describe
 from fitkit.data.dataset import Dataset
+from fitkit.data.encoder import Encoder
 from fitkit.data.stream import Data
 from fitkit.errors import warn
 from fitkit.feeds.base import Feed, HostFeed, Layout
 from fitkit.feeds.multihost import SharedFeed
 from fitkit.feeds.resident import Resident
-from fitkit.step.recipe import Recipe, Rows, describe
+from fitkit.parallel.devices import Devices
 
 SAME_DATA = "Give every process the whole set, split with the same seed. Each then reads its share of each batch."
 
@@ -22,13 +24,17 @@ Check = Callable[[Rows], None]
 
 
 @dataclass(frozen=True)
-class Cutting:
-    """How rows become batches. Without a seed they keep their order. A step takes `group` batches."""
+class BatchSpec:
+    """How rows become batches. Without a seed they keep their order. A step takes `accumulate` batches."""
 
     batch_size: int
     drop_last: bool = False
     seed: int | None = None
-    group: int = 1
+    accumulate: int = 1
+
+    def steps_for(self, batches: int) -> int:
+        """Return the number of steps in an epoch of this many batches. The last step may take fewer batches."""
+        return -(-batches // self.accumulate)
 
 
 class Source:
@@ -47,11 +53,12 @@ class Source:
     allow_nan = False
     _advice = SAME_DATA
 
-    def __init__(self, recipe: Recipe, name: str, data: Data, example: Dataset) -> None:
-        self.recipe, self.name, self.example = recipe.with_names_of(data, example), name, example
-        self.rows = self.recipe.rows(name, example)
+    def __init__(self, encoder: Encoder, devices: Devices, name: str, data: Data, example: Dataset) -> None:
+        self.devices = devices
+        self.encoder, self.name, self.example = encoder.with_names_of(data, example), name, example
+        self.rows = self.encoder.rows(name, example)
         for target, labels in named_leaves("y", example.y).items():
-            classes = self.recipe.classes.get(target, (0,))
+            classes = self.encoder.vocabulary.classes.get(target, (0,))
             are_numbers = labels.dtype.kind in "iu" and labels.shape[-1:] != (len(classes),)
             if isinstance(classes[0], str) and are_numbers and data._classes(target) != classes:
                 warn(
@@ -63,7 +70,7 @@ class Source:
         raise NotImplementedError
 
     def _feed(self, *arguments: Any) -> Feed:
-        devices = self.recipe.devices
+        devices = self.devices
         return HostFeed(*arguments) if devices.team.is_alone else SharedFeed(devices, *arguments)
 
     @functools.cached_property
@@ -72,9 +79,9 @@ class Source:
         return checksums(self.name, self.rows)
 
     def require_same_everywhere(self) -> None:
-        names = {"classes": self.recipe.classes, "columns": self.recipe.columns}
-        self.recipe.devices.team.require_same("their names", names, "List them in one order, such as sorted.")
-        self.recipe.devices.team.require_same("their data", self.facts, self._advice)
+        names = {"classes": self.encoder.vocabulary.classes, "columns": self.encoder.vocabulary.columns}
+        self.devices.team.require_same("their names", names, "List them in one order, such as sorted.")
+        self.devices.team.require_same("their data", self.facts, self._advice)
 
     def sample(self) -> int | None:
         """Return the checksum of the rows that were read beforehand, if `facts` cannot cover their values."""
@@ -93,7 +100,7 @@ class Source:
     def set_state(self, state: Any, epoch: int) -> None:
         """Go on from a checkpoint's place, which lies in `epoch`."""
 
-    def again(self, recipe: Recipe) -> "Source":
+    def again(self) -> "Source":
         """The same data batch by batch, for a pass that leaves this one undisturbed."""
         raise NotImplementedError
 

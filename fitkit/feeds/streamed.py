@@ -8,14 +8,16 @@ from typing import Any
 
 from fitkit.base.scores import TRAIN
 from fitkit.data.arrays import checksum_of
+from fitkit.data.batch import Rows, describe
+from fitkit.data.encoder import Encoder
 from fitkit.data.stream import Stream
 from fitkit.data.stream_reader import Place, Reader, second_reader
 from fitkit.errors import DataError
-from fitkit.feeds.base import Arrival, Feed, Layout, Origin
+from fitkit.feeds.base import Feed, HostBatch, Layout, Origin
 from fitkit.feeds.multihost import STREAM_ADVICE, JoinedFeed, joined_across
-from fitkit.feeds.source import Check, Source, checksums
+from fitkit.feeds.source import BatchSpec, Check, Source, checksums
+from fitkit.parallel.devices import Devices
 from fitkit.parallel.team import Team
-from fitkit.step.recipe import Recipe, Rows, describe
 
 
 def longest(stream: Stream, team: Team) -> int | None:
@@ -29,27 +31,30 @@ def longest(stream: Stream, team: Team) -> int | None:
 class Streamed(Source):
     _advice = STREAM_ADVICE
 
-    def __init__(self, recipe: Recipe, name: str, reader: Reader, epoch: int, group: int = 1) -> None:
-        super().__init__(recipe, name, reader.stream, reader.peek(epoch))
+    def __init__(
+        self, encoder: Encoder, devices: Devices, name: str, reader: Reader, epoch: int, spec: BatchSpec
+    ) -> None:
+        super().__init__(encoder, devices, name, reader.stream, reader.peek(epoch))
+        group = spec.accumulate
         self._reader, self._group, self.allow_nan = reader, group, reader.stream._allow_nan
-        self._is_joined = reader.stream._per_process and not recipe.devices.team.is_alone
-        self.batches = longest(reader.stream, recipe.devices.team)
+        self._is_joined = reader.stream._per_process and not devices.team.is_alone
+        self.batches = longest(reader.stream, devices.team)
         if self._is_joined:
             self._join()
         self.one_batch = Layout.of(self.rows).specs()
-        self.steps = self.batches and -(-self.batches // group)
+        self.steps = self.batches and spec.steps_for(self.batches)
         self.layouts = [Layout.of(self._grouped([self.rows] * min(group, self.batches or group)))]
 
     def _join(self) -> None:
         """Make the example the whole first batch."""
-        team = self.recipe.devices.team
+        team = self.devices.team
         firsts = team.gather("the streams' first batches", checksum_of(self.rows))[:, 0].tolist()
         if len(set(firsts)) < len(firsts):
             raise DataError(
                 f"The {describe(self.name, 'stream')} has per_process=True, but two processes have the same first "
                 "batch, so its rows would count twice. Shard it by jax.process_index(), or leave per_process out."
             )
-        self.rows = joined_across(self.recipe.devices, [self.rows], self.rows)[0]
+        self.rows = joined_across(self.devices, [self.rows], self.rows)[0]
 
     def _grouped(self, batches: list[Rows]) -> Any:
         return batches[0] if self._group == 1 else tuple(batches)
@@ -60,15 +65,15 @@ class Streamed(Source):
         )
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
-        devices = self.recipe.devices
+        devices = self.devices
 
-        def produce(is_cancelled: Callable[[], bool]) -> Iterator[Arrival]:
+        def produce(is_cancelled: Callable[[], bool]) -> Iterator[HostBatch]:
             read = self._reader.batches(epoch, done * self._group, is_cancelled)
             for number in itertools.count(done + 1):
                 batches, place = [], None
                 for data, place in itertools.islice(read, self._group):  # noqa: B007
                     try:
-                        batches.append(self.recipe.rows(self.name, data))
+                        batches.append(self.encoder.rows(self.name, data))
                     except DataError as error:
                         raise type(error)(f"In {self._origin(number).text}: {error}") from None
                 if not batches:
@@ -76,7 +81,7 @@ class Streamed(Source):
                 group, origin = self._grouped(batches), functools.partial(self._origin, number)
                 checksum = None if self._is_joined or devices.team.is_alone else checksum_of(group)
                 share = group if self._is_joined else devices.share_of(group)
-                yield Arrival(share, Layout.of(group), origin, place, checksum)
+                yield HostBatch(share, Layout.of(group), origin, place, checksum)
 
         def check_each(group: Any) -> None:
             for batch in [group] if self._group == 1 else group:
@@ -97,30 +102,28 @@ class Streamed(Source):
         if isinstance(self._reader.stream._batches, Iterator):
             return None
         with closing(Reader(self._reader.stream)) as reader:
-            return checksum_of(self.recipe.rows(self.name, reader.peek(1)))
+            return checksum_of(self.encoder.rows(self.name, reader.peek(1)))
 
-    def again(self, recipe: Recipe) -> Source:
-        return Streamed(recipe, self.name, second_reader(self._reader.stream), 1)
+    def again(self) -> Source:
+        return Streamed(self.encoder, self.devices, self.name, second_reader(self._reader.stream), 1, BatchSpec(1))
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:
         stream = self._reader.stream
-        kind = (
-            f"{self.recipe.devices.team.size} processes' streams, {self.batches} batches" if self._is_joined else stream
-        )
+        kind = f"{self.devices.team.size} processes' streams, {self.batches} batches" if self._is_joined else stream
         return {f"{self.name} data": f"{kind} of {list(self.example._arrays())}"}
 
     def require_same_everywhere(self) -> None:
         super().require_same_everywhere()
         first = checksums(f"first batch of the {self.name}", self.rows)
-        self.recipe.devices.team.require_same("their data", first, STREAM_ADVICE)
+        self.devices.team.require_same("their data", first, STREAM_ADVICE)
 
     def get_state(self) -> Any:
         place = self._reader.place and tuple(self._reader.place)
-        return self.recipe.devices.team.share("the streams' places", place) if self._is_joined else place
+        return self.devices.team.share("the streams' places", place) if self._is_joined else place
 
     def set_state(self, state: Any, epoch: int) -> None:
-        place = state[self.recipe.devices.team.rank] if self._is_joined else state
+        place = state[self.devices.team.rank] if self._is_joined else state
         self._reader.restore(place and Place(*place), epoch)
 
     def close(self) -> None:

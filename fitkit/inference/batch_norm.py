@@ -9,12 +9,12 @@ from flax import nnx
 
 from fitkit.adapters.filters import Path, dotted
 from fitkit.adapters.nnx import Weights, take_apart, write_back
+from fitkit.data.batch import Rows
 from fitkit.errors import warn
 from fitkit.parallel.arrays import local_parts, put, sharding_of
 from fitkit.runtime.executor import Call
 from fitkit.runtime.preflight import Split
 from fitkit.runtime.reading_pass import ReadingPass
-from fitkit.step.recipe import Rows
 
 _MOST_INITIAL_SHARE = 0.05
 

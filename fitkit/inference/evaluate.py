@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from fitkit.adapters.nnx import Weights, take_apart
+from fitkit.data.batch import Rows
 from fitkit.data.stream import Data
 from fitkit.errors import ShapeError
-from fitkit.feeds.choose import Cutting, source_of
+from fitkit.feeds.choose import BatchSpec, source_of
 from fitkit.metrics.totals import Tally, pack, step_losses, unpack
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.parallel.consistency import require_same_weights
@@ -20,7 +21,7 @@ from fitkit.records.usage import Meter
 from fitkit.runtime.executor import Call
 from fitkit.runtime.preflight import Split
 from fitkit.runtime.reading_pass import ReadingPass
-from fitkit.step.recipe import Recipe, Rows
+from fitkit.step.recipe import Recipe
 from fitkit.step.supervised import Head
 
 
@@ -45,7 +46,7 @@ def joined(batches: Sequence[Any]) -> Any:
 
 
 def labels_of(recipe: Recipe, name: str, encoded: Any) -> Any:
-    classes = recipe.classes.get(name)
+    classes = recipe.vocabulary.classes.get(name)
     are_classes = classes and encoded.dtype.kind in "iu" and encoded.min() >= 0 and encoded.max() < len(classes)
     ignores = any(head.ignore_index is not None for head in recipe.heads)
     return np.array(classes)[encoded] if are_classes and not ignores else encoded
@@ -64,7 +65,7 @@ class Evaluator:
         *,
         keep: Sequence[str] = (),
     ) -> None:
-        self.split = Split(source_of(recipe, name, data, Cutting(batch_size)))
+        self.split = Split(recipe, source_of(recipe.encoder, recipe.devices, name, data, BatchSpec(batch_size)))
         self.probe = self.split.probe(train=False)
         needs_rows = any(isinstance(metric, WholeSetMetric) for metric in recipe.metrics)
         self._steps_per_call, self._keep = steps_per_call, (*keep, "outputs") if needs_rows else tuple(keep)
@@ -146,7 +147,7 @@ class Evaluator:
             if names := [metric.name for metric in head.metrics if isinstance(metric, WholeSetMetric)]:
                 output, y, name = head.output(outputs), np.asarray(head.target(rows.y)), head.target_name(rows.y)
                 weights = source.example.weights if source.is_whole else rows.weights
-                about = (head.task(output, y), recipe.classes.get(name), None, head.ignore_index)
+                about = (head.task(output, y), recipe.vocabulary.classes.get(name), None, head.ignore_index)
                 is_named = y is not head.target(source.example.y) and y.dtype == np.int32
                 found |= dict.fromkeys(
                     names, WholeSet(output, labels_of(recipe, name, y) if is_named else y, y, weights, *about)

@@ -9,11 +9,12 @@ import numpy as np
 from fitkit.adapters.nnx import take_apart
 from fitkit.base.extras import optional
 from fitkit.base.files import write_ours
+from fitkit.data.batch import Rows
 from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
 from fitkit.parallel.arrays import put
 from fitkit.step.objective import Forward
-from fitkit.step.recipe import Recipe, Rows
+from fitkit.step.recipe import Recipe
 
 _MARK = "fitkit_export_v"
 _PLATFORMS = ("cpu", "cuda", "tpu")

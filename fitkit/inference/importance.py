@@ -40,7 +40,7 @@ def permutation_importance(
         assert evaluated is not None
         return float(evaluated.scores[name])
 
-    baseline, features = score(), _features(source.recipe, source.rows.x, axis)  # The rows are our own copy.
+    baseline, features = score(), _features(evaluator.split.recipe, source.rows.x, axis)  # The rows are our own copy.
     scores = np.empty((len(features), repeats))
     for line, feature in zip(scores, features.values(), strict=True):
         original = feature.copy()
@@ -59,7 +59,7 @@ def _features(recipe: Recipe, x: Any, axis: int) -> dict[Any, np.ndarray]:
             continue
         if (own := whole_number("axis", axis, least=-array.ndim, most=array.ndim - 1) % array.ndim) == 0:
             raise DataError(f"{name} is {array.shape}, and the first axis is the rows. Choose the features' axis.")
-        labels = recipe.columns.get(name) or range(array.shape[own])
+        labels = recipe.vocabulary.columns.get(name) or range(array.shape[own])
         features |= {
             k if name == "x" else f"{name} {k}": v for k, v in zip(labels, np.moveaxis(array, own, 0), strict=True)
         }

@@ -15,6 +15,7 @@ from fitkit.analysis.predictions import Predictions, predictions_from
 from fitkit.base import tasks
 from fitkit.base.arguments import known_name, whole_number
 from fitkit.base.trees import map_leaves, map_named, name_within
+from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset, SourceDataset
 from fitkit.data.stream import Data, Stream
 from fitkit.data.stream_reader import Reader
@@ -30,7 +31,7 @@ from fitkit.runtime.preflight import COUNTER, initialize
 from fitkit.runtime.programs import compile_program, is_eager, trace
 from fitkit.runtime.trace_checks import input_checks
 from fitkit.step.objective import Forward
-from fitkit.step.recipe import Recipe, Rows
+from fitkit.step.recipe import Recipe
 from fitkit.step.supervised import Head
 from fitkit.tracing.fingerprint import Fingerprint
 
@@ -52,7 +53,7 @@ def pieces(data: Data, size: int) -> Generator[Dataset, None, None]:
 
 def inputs_of(recipe: Recipe, data: Data, size: int, *, as_given: bool = False) -> Iterator[Any]:
     """Each piece's, the same in every process."""
-    own = (piece.x if as_given else recipe.inputs("inputs", piece) for piece in pieces(data, size))
+    own = (piece.x if as_given else recipe.vocabulary.inputs("inputs", piece) for piece in pieces(data, size))
     return in_every_process(recipe.devices, own, is_joined=isinstance(data, Stream) and data._per_process)
 
 
@@ -131,11 +132,16 @@ def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bo
             else None
         )
         evaluated = Evaluated(Scores({}), predict(recipe, data, batch_size), None, Rows(x))
-    outputs, (x, y, weights, _), columns = evaluated.outputs, evaluated.rows, recipe.columns.get("x")
+    outputs, (x, y, weights, _), columns = evaluated.outputs, evaluated.rows, recipe.vocabulary.columns.get("x")
     if isinstance(data, Stream | SourceDataset):
         y = map_named(lambda name, labels: labels_of(recipe, name, labels), "y", y)
     else:
-        x, y, weights, columns = data.x, recipe.targets("targets", data), data.weights, data._columns.get("x")
+        x, y, weights, columns = (
+            data.x,
+            recipe.vocabulary.targets("targets", data),
+            data.weights,
+            data._columns.get("x"),
+        )
     x, y, weights = (map_leaves(np.array, part) for part in (x if with_x else None, y, weights))
     fields = {"outputs": outputs, "preds": outputs, "decoded": outputs, "targets": y, "x": x, "weights": weights}
     whole = PredictionData(**fields, indices=np.arange(count_of(outputs)), task="several", columns=columns)
@@ -156,7 +162,7 @@ def _of_head(recipe: Recipe, head: Head, whole: PredictionData, losses: Any, mas
     )
     if head.loss is None or not hasattr(outputs, "shape"):
         return own
-    task, known = head.loss.task(outputs.shape), recipe.classes
+    task, known = head.loss.task(outputs.shape), recipe.vocabulary.classes
     classes = None if task == "regression" else known.get(name_within("y", head.key), known.get("y"))
     preds, decoded = (
         tasks.probabilities(task, outputs),
@@ -167,5 +173,5 @@ def _of_head(recipe: Recipe, head: Head, whole: PredictionData, losses: Any, mas
     if task != "regression" and getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape:
         decoded = decoded.astype(bool)
     if task == "multilabel":
-        classes = recipe.columns.get(name_within("y", head.key))
+        classes = recipe.vocabulary.columns.get(name_within("y", head.key))
     return replace(own, preds=preds, decoded=decoded, task=task, classes=classes, ignore_index=head.ignore_index)

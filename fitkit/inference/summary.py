@@ -11,10 +11,11 @@ from fitkit.adapters import modes
 from fitkit.adapters.filters import dotted
 from fitkit.adapters.nnx import Weights, take_apart
 from fitkit.base.text import Text, table
+from fitkit.data.batch import Rows
 from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
 from fitkit.step.objective import Forward
-from fitkit.step.recipe import Recipe, Rows
+from fitkit.step.recipe import Recipe
 
 
 def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, str]]:

@@ -71,7 +71,12 @@ def callback_facts(callbacks: list[Callback]) -> dict[str, Any]:
 def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> dict[str, Any]:
     """Return JSON. `settings` are the trainer's and the compiled model's."""
     recipe, schedule = fit.learner.split.recipe, fit.plan.schedule
-    facts = {**settings, "epochs": fit.plan.epochs, **schedule.describe(), "classes": stored_names(recipe.classes, "y")}
+    facts = {
+        **settings,
+        "epochs": fit.plan.epochs,
+        **schedule.describe(),
+        "classes": stored_names(recipe.vocabulary.classes, "y"),
+    }
     facts["64-bit mode"] = jax.dtypes.canonicalize_dtype(float) == np.float64
     transient = transient_names(recipe.module)
     arrays = {name: leaf for name, leaf in named_leaves(recipe.module).items() if name not in transient}
@@ -85,7 +90,7 @@ def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> d
         facts |= part.split.source.facts
     facts |= callback_facts(callbacks)
     # A stream's first batch may differ, and so may the mesh that a module's own constraints name.
-    shapes = f"{fit.learner.split.source.layouts[0].leaves}{recipe.devices.home or ''}"
+    shapes = f"{fit.learner.split.source.layouts[0].leaves}{recipe.devices.user_mesh or ''}"
     traces: dict[str, Any] = {
         "build": _build() + shapes,
         "forward": fit.learner.probe.digest(),

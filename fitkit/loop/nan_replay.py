@@ -10,10 +10,10 @@ from fitkit.adapters import modes
 from fitkit.adapters.filters import Path, dotted
 from fitkit.adapters.nnx import Weights
 from fitkit.base.text import some
+from fitkit.data.batch import Rows
 from fitkit.losses.sums import count_of
 from fitkit.parallel.arrays import is_finite
 from fitkit.step.objective import Forward, mean_loss
-from fitkit.step.recipe import Rows
 from fitkit.step.update import stacked_batches
 
 # A layer's path and type, and whether its output was finite.

@@ -39,7 +39,7 @@ class Services:
         if not self._learner.probe.momenta:
             return lambda batches: None
         plain = replace(self._recipe, accumulate=1, augment=(), grad_norm=False)
-        return Recalibrator(Split(self._learner.split.source.again(plain)))
+        return Recalibrator(Split(plain, self._learner.split.source.again()))
 
     def check_length(self, epochs: int, callbacks: Sequence[Any]) -> None:
         batches = self._learner.split.source.batches

@@ -74,7 +74,7 @@ class TrainingPass:
         run.step += count
         self.done, self.last = self.done + count, Sent(call, count - 1, run.step)
         self.last_rate = as_written(rates[count - 1])
-        self._learner.split.source.mark_trained(call.block.place_after(count - 1))
+        self._learner.split.source.mark_trained(call.block.position_after(count - 1))
         rows, norms = count * call.batch_size, None
         if self._learner.split.recipe.grad_norm:
             by_step = {"loss": sums["terms"][GRAD_NORM], "weight": sums["weight"]}

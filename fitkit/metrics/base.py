@@ -125,14 +125,6 @@ def as_score(value: Any) -> float | str:
     return float(np.reshape(value, ()))
 
 
-def float32_remainder(targets: np.ndarray) -> np.ndarray | None:
-    """What the step's floats lose of the targets, for metrics of values with a large offset."""
-    dtype = jax.dtypes.canonicalize_dtype(float)
-    if targets.dtype.itemsize < 4 or targets.dtype == dtype:
-        return None
-    return np.nan_to_num(targets - targets.astype(dtype)).astype(dtype)
-
-
 class BuiltIn(Metric):
     _fitkit_traits = MetricTraits(needs_arrays=True)
 

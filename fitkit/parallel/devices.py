@@ -23,11 +23,11 @@ _BATCH_AXES, _MODEL_AXES = ("data", "batch", "fsdp"), ("model", "tensor")
 class Devices:
     """With no mesh, JAX's default device alone: then every sharding is None, and nothing is constrained.
 
-    `mesh` has automatic axes only, which gathering by index needs. `home` is the user's own, as it was given.
+    `mesh` has automatic axes only, which gathering by index needs. `user_mesh` is the user's own, as it was given.
     """
 
     mesh: Mesh | None = None
-    home: Mesh | None = None
+    user_mesh: Mesh | None = None
     shard: str = "data"
     team: Team = ALONE
 
@@ -53,13 +53,13 @@ class Devices:
         return named or tuple(name for name in names if name not in _MODEL_AXES)[:1]
 
     @functools.cached_property
-    def ways(self) -> int:
+    def num_batch_shards(self) -> int:
         """Into how many parts a batch is split."""
         return math.prod(self.mesh.shape[name] for name in self.batch_axes) if self.mesh else 1
 
     def tracing(self) -> AbstractContextManager[Any]:
         """A module's own constraints name axes of the user's mesh."""
-        return compat.set_mesh(self.home and self.mesh)
+        return compat.set_mesh(self.user_mesh and self.mesh)
 
     def sharding(self, *axes: Any) -> Any:
         return self.mesh and NamedSharding(self.mesh, PartitionSpec(*axes))
@@ -69,7 +69,7 @@ class Devices:
 
     def split_rows(self, tree: Any, axis: int = 0) -> Any:
         """Inside a trace. Without this, each device would compute the whole batch."""
-        return tree if self.ways == 1 else jax.lax.with_sharding_constraint(tree, self.along(axis))
+        return tree if self.num_batch_shards == 1 else jax.lax.with_sharding_constraint(tree, self.along(axis))
 
     def for_weight(self, name: str, shape: tuple[int, ...], own: PartitionSpec | None) -> Any:
         """The user's `own` choice; else whole, or under fsdp split along the longest axis that divides evenly."""
@@ -80,46 +80,50 @@ class Devices:
                     "axis. Pass the module's Mesh as devices=, or leave devices out."
                 )
             return self.sharding(*own)
-        even = [axis for axis, size in enumerate(shape) if size and size % self.ways == 0]
+        even = [axis for axis, size in enumerate(shape) if size and size % self.num_batch_shards == 0]
         return self.along(max(even, key=shape.__getitem__)) if self.shard == "fsdp" and even else self.sharding()
 
     def gathered(self, array: Any, spec: Any) -> Any:
         """Inside a trace, undo fsdp for a weight that is to be used. Left to itself, XLA may gather the batch."""
-        if self.shard != "fsdp" or self.ways == 1 or spec.sharding.is_fully_replicated:
+        if self.shard != "fsdp" or self.num_batch_shards == 1 or spec.sharding.is_fully_replicated:
             return array
         axes = (
             tuple(a for a in jax.tree.leaves(own) if a not in self.batch_axes) or None for own in spec.sharding.spec
         )
         return jax.lax.with_sharding_constraint(array, self.sharding(*axes))
 
-    def at_home(self, array: jax.Array) -> jax.Array:
+    def to_user_mesh(self, array: jax.Array) -> jax.Array:
         """As the module holds it. A whole copy in each process makes the module usable by one alone."""
-        if self.home is not None:
-            return shards.put(array, NamedSharding(self.home, array.sharding.spec))  # type: ignore[attr-defined]
+        if self.user_mesh is not None:
+            return shards.put(array, NamedSharding(self.user_mesh, array.sharding.spec))  # type: ignore[attr-defined]
         return array.addressable_data(0) if self.shard == "data" and not self.team.is_alone else array
 
     def padded(self, rows: int) -> int:
         """Arrays are sent in equal parts. The program cuts the spare rows off before anything reads them."""
-        return -(-rows // self.ways) * self.ways
+        return -(-rows // self.num_batch_shards) * self.num_batch_shards
 
     @functools.cached_property
     def _own_parts(self) -> list[int]:
-        places = self.along(0).addressable_devices_indices_map((self.ways,)).values() if self.mesh else [[slice(0)]]
+        places = (
+            self.along(0).addressable_devices_indices_map((self.num_batch_shards,)).values()
+            if self.mesh
+            else [[slice(0)]]
+        )
         return sorted({index[0].start or 0 for index in places})
 
     def own_rows(self, rows: int) -> np.ndarray:
         """The places in a padded batch that go to this process's devices."""
-        size = self.padded(rows) // self.ways
+        size = self.padded(rows) // self.num_batch_shards
         return (size * np.array(self._own_parts)[:, None] + np.arange(size)).ravel()
 
     def share_of(self, batch: Any) -> Any:
         """This process's rows of each array, or of row numbers."""
 
         def share(array: np.ndarray) -> np.ndarray:
-            is_all = len(self._own_parts) == self.ways and len(array) % self.ways == 0
+            is_all = len(self._own_parts) == self.num_batch_shards and len(array) % self.num_batch_shards == 0
             return array if is_all else np.take(array, self.own_rows(len(array)), 0, mode="clip")
 
-        return batch if self.ways == 1 else jax.tree.map(share, batch)
+        return batch if self.num_batch_shards == 1 else jax.tree.map(share, batch)
 
     def sent(self, spec: jax.ShapeDtypeStruct, axis: int = 0) -> jax.ShapeDtypeStruct:
         """How an array of rows arrives in a program."""
@@ -131,7 +135,7 @@ class Devices:
 
         def join(share: np.ndarray) -> jax.Array:
             shape = list(share.shape)
-            shape[axis] = shape[axis] // len(self._own_parts) * self.ways
+            shape[axis] = shape[axis] // len(self._own_parts) * self.num_batch_shards
             return jax.make_array_from_process_local_data(self.along(axis), share, tuple(shape))
 
         return shares if self.mesh is None else jax.tree.map(join, shares)

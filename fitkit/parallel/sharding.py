@@ -26,7 +26,7 @@ def _chosen_by_the_user(devices: Devices, variable: Any, array: Any) -> Partitio
     sharding = shards.sharding_of(array)
     if shards.is_split(array) and isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != (OWN_AXIS,):
         return sharding.spec
-    is_annotated = devices.home and compat.has_sharding_annotation(variable)
+    is_annotated = devices.user_mesh and compat.has_sharding_annotation(variable)
     return jax.tree.leaves(nnx.get_partition_spec(variable))[0] if is_annotated else None
 
 
@@ -58,13 +58,15 @@ def placed(arrays: Any, specs: Any, *, copy: bool = False) -> Any:
 
 
 def warn_if_left_whole(devices: Devices, blueprint: Blueprint, specs: Weights) -> None:
-    if devices.shard != "fsdp" or devices.ways == 1:
+    if devices.shard != "fsdp" or devices.num_batch_shards == 1:
         return
     pairs = list(zip(blueprint.owners, jax.tree.leaves(specs), strict=True))
     sizes = {dotted(path): math.prod(spec.shape) * spec.dtype.itemsize for (path, _), spec in pairs}
     whole = [dotted(path) for (path, _), spec in pairs if spec.sharding.is_fully_replicated]
-    if (size := sum(map(sizes.__getitem__, whole))) > max(_LEAST_BYTES_TO_MENTION, sum(sizes.values()) / devices.ways):
+    if (size := sum(map(sizes.__getitem__, whole))) > max(
+        _LEAST_BYTES_TO_MENTION, sum(sizes.values()) / devices.num_batch_shards
+    ):
         warn(
             f"Under fsdp every device still holds all of {some(sorted(whole, key=sizes.__getitem__)[::-1], 3)}, "
-            f"{size / 1e6:.0f} MB, since none of their axes divides by {devices.ways}. Round a width up to a multiple."
+            f"{size / 1e6:.0f} MB, since none of their axes divides by {devices.num_batch_shards}. Round a width up to a multiple."
         )

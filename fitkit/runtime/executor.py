@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fitkit.data.batch import Rows, describe
 from fitkit.errors import SyncError, TrainingError, warn
 from fitkit.feeds.base import Block, Layout
 from fitkit.feeds.resident import bytes_of
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.runtime.preflight import COUNTER, Probe, Split
 from fitkit.runtime.programs import WHOLE, Eager, Program, compile_program, is_eager, trace
-from fitkit.step.recipe import Rows, describe
 
 # (carry, constants, batch, this step's settings) -> (carry, this step's record)
 Step = Callable[[Any, Any, Rows, Any], tuple[Any, Any]]
@@ -175,7 +175,7 @@ class FusedStep:
         (program, is_loop), records = self._program(block.layout), []
         if is_loop:
             capacity = self.capacity(block.layout)
-            lines = _filled(block.places, capacity, np.uint32), _filled(settings, capacity, settings.dtype)
+            lines = _filled(block.indices, capacity, np.uint32), _filled(settings, capacity, settings.dtype)
             data = block.data() if self._split.source.resident else self._devices.send(block.data(), axis=1)
             carry, record = program(carry, constants, data, *lines, np.uint32(len(block)))
             return carry, Call([record], settings, block)

@@ -203,6 +203,8 @@ class Learner:
             return
         weights, average = carry.weights, self._state_tree.unflatten(carry.state).average
         shown = weights.params if average is None else [*map(_like, average.params, weights.params)]
-        write_back(self._module, self._blueprint, jax.tree.map(self._devices.at_home, weights._replace(params=shown)))
+        write_back(
+            self._module, self._blueprint, jax.tree.map(self._devices.to_user_mesh, weights._replace(params=shown))
+        )
         self._optimizer_state.layout = self._layout
         self._optimizer_state.leaves = carry.state + (weights.params if average else [])

@@ -15,6 +15,7 @@ from fitkit.adapters.shape_errors import explain
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import named_arrays
 from fitkit.data.arrays import check_values, check_weights
+from fitkit.data.batch import Rows, describe
 from fitkit.data.labels import check_labels
 from fitkit.feeds.base import Feed
 from fitkit.feeds.choose import Source
@@ -27,7 +28,7 @@ from fitkit.records.events import SplitInfo
 from fitkit.runtime.programs import is_eager
 from fitkit.runtime.trace_checks import input_checks
 from fitkit.step.objective import Forward
-from fitkit.step.recipe import Recipe, Rows, describe
+from fitkit.step.recipe import Recipe
 from fitkit.tracing.cpu.rewrite import covers_all_convolutions
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.jaxpr import has_convolution
@@ -67,8 +68,10 @@ def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
 
 
 class Split:
-    def __init__(self, source: Source, seed: int = 0) -> None:
-        self.source, self.recipe, self.name = source, source.recipe, source.name
+    def __init__(self, recipe: Recipe, source: Source, seed: int = 0) -> None:
+        self.source = source
+        self.name = source.name
+        self.recipe = replace(recipe, vocabulary=source.encoder.vocabulary)
         if not self.recipe.devices.team.is_alone:
             source.require_same_everywhere()
         initialize(self.recipe, source.rows.x, seed, self.name)
@@ -103,14 +106,16 @@ class Split:
         def check(rows: Rows) -> None:
             if not source.is_whole:  # A Dataset has checked its own.
                 for name, array in named_arrays(rows.x, rows.y).items():
-                    check_values(name, array, allow_nan=source.allow_nan, columns=self.recipe.columns.get(name))
+                    check_values(
+                        name, array, allow_nan=source.allow_nan, columns=self.recipe.vocabulary.columns.get(name)
+                    )
                 check_weights(rows.weights)
             check_ids(rows.x)
             for head in self.recipe.heads:
                 output, y = head.output(outputs), head.target(rows.y)
                 if y is not None and (task := head.task(output, head.target(batch.y))) != "regression":
                     is_soft = head.target(batch.y).shape == output.shape
-                    classes = self.recipe.classes.get(head.target_name(rows.y))
+                    classes = self.recipe.vocabulary.classes.get(head.target_name(rows.y))
                     what = describe(self.name, "targets") + ("" if head.key is None else f" for {head.key!r}")
                     check_labels(what, y, task, output.shape[-1], is_soft, classes, head.ignore_index)
 

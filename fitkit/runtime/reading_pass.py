@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from fitkit.adapters.nnx import Weights
+from fitkit.data.batch import Rows
 from fitkit.parallel.sharding import placed
 from fitkit.runtime.executor import Call, FusedStep, Pipeline
 from fitkit.runtime.preflight import COUNTER, Probe, Split
-from fitkit.step.recipe import Rows
 
 _NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
 

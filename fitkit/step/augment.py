@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fitkit.data.batch import Rows
 from fitkit.errors import DataError, ShapeError
 from fitkit.losses.sums import count_of
-from fitkit.step.recipe import Recipe, Rows
+from fitkit.step.recipe import Recipe
 from fitkit.step.supervised import Head
 
 

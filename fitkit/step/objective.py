@@ -12,6 +12,7 @@ import numpy as np
 from fitkit.adapters import modes
 from fitkit.adapters.nnx import Blueprint, Weights, changed_among, with_changes
 from fitkit.adapters.shape_errors import explain
+from fitkit.data.batch import Rows, describe
 from fitkit.errors import DataError, NoTargets, ShapeError
 from fitkit.losses.base import RowLosses
 from fitkit.losses.sums import accurate_sum, count_of, weighted_sum
@@ -20,7 +21,7 @@ from fitkit.metrics.totals import for_each_metric
 from fitkit.metrics.whole_set import WholeSetMetric
 from fitkit.runtime.programs import is_eager
 from fitkit.step import augment as augmenting
-from fitkit.step.recipe import Recipe, Rows, describe
+from fitkit.step.recipe import Recipe
 from fitkit.step.supervised import Head, prefixed
 from fitkit.tracing.precision import with_products_in
 
@@ -127,7 +128,7 @@ class Forward:
         assert head.loss is not None
         try:
             return head.loss.row_losses(
-                head.output(outputs), head.target(y), self.recipe.classes.get(head.target_name(y))
+                head.output(outputs), head.target(y), self.recipe.vocabulary.classes.get(head.target_name(y))
             )
         except Exception as error:
             if y is None:

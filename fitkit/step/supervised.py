@@ -8,6 +8,7 @@ from typing import Any
 from fitkit.base.arguments import known_name, number_within
 from fitkit.base.tasks import Task, same_but_for_trailing_ones, yes_or_no_task
 from fitkit.base.trees import is_tree, name_within
+from fitkit.data.encoder import TargetSpec, entry_of
 from fitkit.errors import NoTargets, ShapeError
 from fitkit.losses.base import Loss
 from fitkit.losses.names import resolve_loss
@@ -17,14 +18,6 @@ from fitkit.metrics.names import resolve_metric
 
 def prefixed(key: Any, name: str) -> str:
     return name if key is None else f"{key if isinstance(key, str) else f'output_{key}'}_{name}"
-
-
-def _entry(what: str, tree: Any, key: Any) -> Any:
-    keys = list(tree) if isinstance(tree, Mapping) else list(range(len(tree))) if isinstance(tree, tuple | list) else []
-    if key not in keys:
-        found = f"have {keys}" if keys else "are one array"
-        raise ShapeError(f"The loss or the metrics name {key!r}, but the {what} {found}. Use the same names for all.")
-    return tree[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +37,23 @@ class Head:
     def has_a_named_loss(self) -> bool:
         return self.loss is not None and self.loss.kind != "custom"
 
+    @property
+    def target_spec(self) -> TargetSpec:
+        """What the loss and the metrics need of their target."""
+        loss = self.loss
+        return TargetSpec(
+            self.key,
+            is_class=loss is not None and loss.classifies,
+            numeric_loss=loss.name if loss and loss.kind == "regression" else None,
+            needs_remainder=any(traits_of(metric).needs_exact_targets for metric in self.metrics),
+        )
+
     def output(self, outputs: Any) -> Any:
-        return outputs if self.key is None else _entry("model's outputs", outputs, self.key)
+        return outputs if self.key is None else entry_of("model's outputs", outputs, self.key)
 
     def target(self, y: Any) -> Any:
         """One array of targets serves every head."""
-        return _entry("targets", y, self.key) if self.key is not None and isinstance(y, dict | tuple) else y
+        return entry_of("targets", y, self.key) if self.key is not None and isinstance(y, dict | tuple) else y
 
     def target_name(self, y: Any) -> str:
         return name_within("y", self.key if is_tree(y) else None)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from fitkit.adapters.nnx import Weights, changed_among, same_type, with_changes
+from fitkit.data.batch import Rows
 from fitkit.data.batching import Batching
 from fitkit.losses.sums import count_of
 from fitkit.metrics.totals import pack
 from fitkit.runtime.executor import Step
 from fitkit.step.objective import GRAD_NORM, Forward, mean_loss
 from fitkit.step.optimizers import global_norm
-from fitkit.step.recipe import Rows
 from fitkit.tracing.precision import LossScale
 
 

@@ -3,10 +3,10 @@ import pytest
 from helpers import Net, blobs, net_trainer, quiet, same_bits, weights_of
 
 import fitkit as fk
+from fitkit.data.batch import Rows
 from fitkit.feeds import resident
 from fitkit.parallel.devices import Devices
 from fitkit.runtime import executor as fusing
-from fitkit.step.recipe import Rows
 
 
 def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch):

@@ -1,0 +1,44 @@
+"""Rows of data in the form that a step takes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fitkit.base.scores import TRAIN, VALID
+
+
+class Rows(NamedTuple):
+    """A batch or a whole split. Its leaves are host arrays, device arrays or shapes, with one entry per row.
+
+    Attributes:
+        x: The inputs, as an array or a pytree of arrays.
+        y: The targets, with class labels replaced by their numbers.
+        weights: How much each row counts, or None if all count alike.
+        remainder: What float32 lost of each target, by the target's name. See `float32_remainder`.
+    """
+
+    x: Any
+    y: Any = None
+    weights: Any = None
+    remainder: Any = None
+
+
+def describe(split: str, part: str) -> str:
+    """Return the words for a part of a split in a message, such as "training inputs" or "targets of 'test'"."""
+    if split == TRAIN:
+        return f"training {part}"
+    if split == VALID:
+        return f"validation {part}"
+    return f"{part} of {split!r}" if split else part
+
+
+def float32_remainder(targets: np.ndarray) -> np.ndarray | None:
+    """Return what the step's floats lose of the targets, or None if their type loses nothing.
+
+    Metrics add it back, so that they stay accurate for values with a large offset.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if targets.dtype.itemsize < 4 or targets.dtype == dtype:
+        return None
+    return np.nan_to_num(targets - targets.astype(dtype)).astype(dtype)

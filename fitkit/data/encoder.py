@@ -1,0 +1,152 @@
+"""Turning a user's data into the rows that a step takes: columns in the model's order, and numbers for labels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from fitkit.base.trees import is_tree, map_named, name_within, named_leaves
+from fitkit.data.arrays import is_text
+from fitkit.data.batch import Rows, describe, float32_remainder
+from fitkit.data.causes import why_not_numbers
+from fitkit.data.dataset import Dataset
+from fitkit.data.frames import Columns, in_order, only_columns
+from fitkit.data.labels import Classes, encode
+from fitkit.data.memmap import is_on_disk
+from fitkit.data.stream import Data
+from fitkit.errors import DataError, ShapeError
+
+PyTree: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """The names that a model has learned from its training data, and that are saved with it.
+
+    Both mappings are keyed by the names of the data's arrays, such as "y" or "x['table']".
+
+    Attributes:
+        classes: The class labels of each target, in the order of the model's outputs.
+        columns: The column names of each table, in the order in which the model takes them.
+    """
+
+    classes: Mapping[str, Classes] = field(default_factory=dict)
+    columns: Mapping[str, Columns] = field(default_factory=dict)
+
+    def narrowed(self, x: PyTree) -> PyTree:
+        """Return inputs as a user gave them, without the columns that the model does not take."""
+        return map_named(lambda name, value: only_columns(value, self.columns.get(name)), "x", x)
+
+    def inputs(self, what: str, data: Dataset) -> PyTree:
+        """Return the inputs of `data` with their columns in the model's order. `what` names them in errors."""
+        return self._in_order(what, "x", data.x, data)
+
+    def targets(self, what: str, data: Dataset) -> PyTree:
+        """Return the targets of `data` with their columns in the model's order. `what` names them in errors."""
+        return self._in_order(what, "y", data.y, data)
+
+    def _in_order(self, what: str, root: str, tree: PyTree, data: Dataset) -> PyTree:
+        given = data._columns
+        if not given:
+            return tree
+
+        def reorder(name: str, array: np.ndarray) -> np.ndarray:
+            return in_order(what, array, given.get(name), self.columns.get(name))
+
+        return map_named(reorder, root, tree)
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    """What a loss and its metrics need of one target.
+
+    Attributes:
+        key: The target's key or index, if the data has several targets. None stands for all of `y`.
+        is_class: Whether the target holds class labels.
+        numeric_loss: The name of the loss, if it takes numbers only. Text is then refused.
+        needs_remainder: Whether a metric needs what float32 loses of the target.
+    """
+
+    key: str | int | None = None
+    is_class: bool = False
+    numeric_loss: str | None = None
+    needs_remainder: bool = False
+
+    def select(self, y: PyTree) -> PyTree:
+        """Return this target. If the data has one array of targets, that array serves every key."""
+        if self.key is not None and isinstance(y, dict | tuple):
+            return entry_of("targets", y, self.key)
+        return y
+
+    def name_in(self, y: PyTree) -> str:
+        """Return the name of this target's array, such as "y" or "y['price']"."""
+        return name_within("y", self.key if is_tree(y) else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    """Converts datasets to `Rows`, given a model's vocabulary and what it needs of each target."""
+
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    target_specs: tuple[TargetSpec, ...] = ()
+
+    def with_names_of(self, data: Data, example: Dataset) -> "Encoder":
+        """Return an encoder that also knows the classes and columns of `data`. Names known already are kept.
+
+        `example` holds some rows of `data`, or all of them.
+        """
+        known = self.vocabulary
+        class_targets = {spec.name_in(example.y) for spec in self.target_specs if spec.is_class}
+        found = {}
+        for name, labels in named_leaves("y", example.y).items():
+            has_labels = is_text(labels) or name in class_targets
+            if has_labels and name not in known.classes and (classes := data._classes(name)):
+                found[name] = classes
+        vocabulary = Vocabulary({**found, **known.classes}, {**example._columns, **known.columns})
+        return replace(self, vocabulary=vocabulary)
+
+    def rows(self, split: str, data: Dataset) -> Rows:
+        """Return `data` as a step takes it. `split` names the data in errors."""
+        what = describe(split, "targets")
+        y = self.vocabulary.targets(what, data)
+        remainders = {}
+        for spec in self.target_specs:
+            target = spec.select(y)
+            if spec.numeric_loss is not None:
+                _refuse_text(what, target, spec.numeric_loss)
+            if spec.needs_remainder and _holds_numbers_in_memory(target):
+                remainders[spec.name_in(y)] = float32_remainder(target)
+        y = map_named(lambda name, labels: encode(what, labels, self.vocabulary.classes.get(name)), "y", y)
+        weights = None if data.weights is None else data.weights.astype(jax.dtypes.canonicalize_dtype(float))
+        x = self.vocabulary.inputs(describe(split, "inputs"), data)
+        return Rows(x, y, weights, remainders or None)
+
+
+def entry_of(what: str, tree: PyTree, key: str | int) -> PyTree:
+    """Return `tree[key]` for a key that a loss or a metric names, or raise a ShapeError that lists the keys."""
+    keys = []
+    if isinstance(tree, Mapping):
+        keys = list(tree)
+    elif isinstance(tree, tuple | list):
+        keys = list(range(len(tree)))
+    if key not in keys:
+        found = f"have {keys}" if keys else "are one array"
+        raise ShapeError(f"The loss or the metrics name {key!r}, but the {what} {found}. Use the same names for all.")
+    return tree[key]
+
+
+def _holds_numbers_in_memory(target: PyTree) -> bool:
+    return isinstance(target, np.ndarray) and not is_text(target) and not is_on_disk(target)
+
+
+def _refuse_text(what: str, target: PyTree, loss_name: str) -> None:
+    if not hasattr(target, "dtype") or not is_text(target):
+        return
+    values = np.ravel(target)
+    row, cause = why_not_numbers(values.tolist())
+    raise DataError(
+        f"The {what} are text, such as {str(values[row])!r} at row {row}, but {loss_name!r} "
+        f'needs numbers. {cause} For class labels, use loss="cross_entropy".'
+    )

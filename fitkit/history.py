@@ -1,4 +1,8 @@
-"""Scores by epoch, and loss and rate by step."""
+"""The scores of each epoch, and the loss and learning rate of each step.
+
+Users only read a `History`. The plain functions after the classes are how fitkit fills, stores and shows one.
+Pickled estimators hold both classes, so this module's name and their instance attributes are a stored format.
+"""
 
 import base64
 import copy
@@ -6,22 +10,32 @@ import math
 import os
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fitkit.base.arguments import known_name, nearest_first
 from fitkit.base.eventlog import describe_damage, log_in, read_events
 from fitkit.base.extras import optional
-from fitkit.base.scores import VALID_PREFIX, ScoreInfo
+from fitkit.base.scores import VALID_PREFIX, ScoreInfo, score_from_json, score_to_json, scores_from_json
 from fitkit.base.text import abridged, counted
 from fitkit.errors import warn
 from fitkit.render.html import card, html_table
 from fitkit.render.plots.training import plot_history
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+# One number for each of a run of consecutive steps.
+StepValues = Sequence[float] | np.ndarray
+
 
 class StepHistory(Mapping[str, np.ndarray]):
-    """`"loss"` and `"lr"` of every training step, and on request `"grad_norm"`, kept in four bytes each."""
+    """A mapping from `"loss"` and `"lr"` to a float32 array with one value for each training step.
+
+    It also has `"grad_norm"` if the trainer was made with `track_grad_norm=True`.
+    """
 
     def __init__(self) -> None:
         self._columns = {"loss": array("f"), "lr": array("f")}
@@ -38,44 +52,27 @@ class StepHistory(Mapping[str, np.ndarray]):
         return len(self._columns)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, StepHistory)
-            and self.keys() == other.keys()
-            and all(np.array_equal(self[name], other[name], equal_nan=True) for name in self)
-        )
+        if not isinstance(other, StepHistory) or self.keys() != other.keys():
+            return False
+        return all(np.array_equal(self[name], other[name], equal_nan=True) for name in self)
 
     def __repr__(self) -> str:
-        return f"StepHistory(loss and lr of {self._count:,} steps)"
-
-    @property
-    def _count(self) -> int:
-        return len(self._columns["loss"])
-
-    def _extend(self, loss: Any, lr: Any, grad_norm: Any = None) -> None:
-        if grad_norm is not None and "grad_norm" not in self._columns:
-            self._columns["grad_norm"] = array("f", [math.nan]) * self._count
-        for column, values in zip(self._columns.values(), (loss, lr, grad_norm), strict=False):
-            column.frombytes(np.asarray(np.full(len(loss), np.nan) if values is None else values, np.float32).tobytes())
-
-    def _add_logged(self, event: Mapping[str, Any], *, after_damage: bool) -> None:
-        """Add a "step" event. After damage to the log, NaN stands for the steps that are missing before it."""
-        if after_damage and (missing := event["step"] - 1 - self._count) > 0:
-            self._extend(np.full(missing, np.nan), None)
-        if "grad_norm" in event and "grad_norm" not in self._columns:
-            self._columns["grad_norm"] = array("f", [math.nan]) * self._count
-        for name, column in self._columns.items():
-            column.append(float(event.get(name, math.nan)))
-
-    def _keep_first(self, count: int) -> None:
-        for column in self._columns.values():
-            del column[count:]
+        return f"StepHistory(loss and lr of {len(self._columns['loss']):,} steps)"
 
 
 class History(Mapping[str, list[Any]]):
-    """One value per finished epoch for each of `"loss"`, `"val_loss"`, the metrics and `"lr"`.
+    """A mapping from `"loss"`, `"val_loss"`, each metric's name and `"lr"` to one value for each finished epoch.
 
-    `epochs` has the epochs' numbers and `steps` the loss and rate of each step. A metric that was added
-    later is NaN for the epochs before. `validations` has, by step, the scores that `validate_every_steps` asked for.
+    A value is a float, or a string for a metric that gives text. A metric that was added later is NaN for the
+    epochs before it.
+
+    Attributes:
+        epochs: The numbers of the finished epochs, counted from 1 over all of a trainer's fits.
+        steps: A mapping from `"loss"` and `"lr"` to an array with one value for each training step.
+        validations: The scores that `validate_every_steps` asked for, keyed by step.
+
+    >>> History()
+    History(epochs=0, steps=0, keys=[])
     """
 
     def __init__(self) -> None:
@@ -100,145 +97,260 @@ class History(Mapping[str, list[Any]]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, History):
             return dict(self) == other
-        return (self.steps, self._scores_as_json()) == (other.steps, other._scores_as_json())
+        # NaN is text in the JSON form, so there it equals itself.
+        return self.steps == other.steps and _scores_to_json(self) == _scores_to_json(other)
 
     def __repr__(self) -> str:
-        return f"History(epochs={len(self.epochs)}, steps={self.steps._count}, keys={list(self)})"
+        return f"History(epochs={len(self.epochs)}, steps={count_steps(self)}, keys={list(self)})"
 
     def _repr_html_(self) -> str:
-        best = self._best_epoch()
-        remark = f"{counted(len(self.epochs), 'epoch')}, {counted(self.steps._count, 'step')}"
-        return card(
-            "History", remark + (f", best {best}" if best else ""), html_table(*self._table({}, best), bold=best)
-        )
+        best_epoch = self._best_epoch()
+        remark = f"{counted(len(self.epochs), 'epoch')}, {counted(count_steps(self), 'step')}"
+        if best_epoch:
+            remark += f", best {best_epoch}"
+        header, rows = history_table(self, {}, best_epoch)
+        return card("History", remark, html_table(header, rows, bold=best_epoch))
 
-    def to_pandas(self) -> Any:
-        """A frame with a row for each epoch."""
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return a pandas frame with a row for each epoch and a column for each score."""
         pandas = optional("pandas", "pandas")
         return pandas.DataFrame(self._columns, index=pandas.Index(self.epochs, name="epoch"))
 
-    def plot(self, *names: str, ax: Any = None) -> Any:
-        """Draw a panel for the loss, each numeric metric and the rate, or for those named, and return the axes.
+    def plot(self, *names: str, ax: "Axes | Sequence[Axes] | None" = None) -> Any:
+        """Draw a panel for the loss, each numeric metric and the learning rate, and return the Matplotlib axes.
 
-        The best epoch is marked: the fit's own, or in a trainer's whole history that of the lowest validation loss.
+        The best epoch is marked. In a fit's history it is the fit's `best_epoch`. In a trainer's whole history it is
+        the epoch of the lowest validation loss.
+
+        Args:
+            *names: The scores to draw, such as `"loss"`. By default all are drawn.
+            ax: The axes to draw on, one for each panel. By default a new figure is made.
         """
         if not self.epochs:
             raise ValueError("No epoch has ended yet, so there is nothing to plot. Fit first.")
-        numeric = {key: column for key, column in self._columns.items() if not any(isinstance(v, str) for v in column)}
-        known = sorted(dict.fromkeys(key.removeprefix(VALID_PREFIX) for key in numeric), key="lr".__eq__)
-        chosen = [known_name("score", str(name).removeprefix(VALID_PREFIX), known) for name in names] or known
-        return plot_history(ax, chosen, self.epochs, numeric, self.steps["lr"], self._best_epoch())
-
-    def _best_epoch(self) -> int | None:
-        losses = zip(self._columns.get("val_loss", ()), self.epochs, strict=False)
-        return self._chosen_epoch or min((pair for pair in losses if pair[0] < math.inf), default=(0, None))[1]
-
-    def _table(
-        self, definitions: Mapping[str, ScoreInfo], best: int | None
-    ) -> tuple[list[str], list[Sequence[object]]]:
-        """A header, and rows that leave out the middle of a long history but not its best epoch."""
-        shows = {key: definitions.get(key, ScoreInfo(key, format=".3g" if key == "lr" else ".4f")).show for key in self}
-
-        def row(place: int) -> list[object]:
-            return [self.epochs[place], *(show(self._columns[key][place]) for key, show in shows.items())]
-
-        return ["epoch", *self], abridged(
-            len(self.epochs), row, self.epochs.index(best) if best in self.epochs else None
-        )
+        numeric = {key: column for key, column in self._columns.items() if not _has_text(column)}
+        available = list(dict.fromkeys(key.removeprefix(VALID_PREFIX) for key in numeric))
+        available.sort(key=lambda name: name == "lr")  # The learning rate gets the last panel.
+        chosen = [known_name("score", str(name).removeprefix(VALID_PREFIX), available) for name in names]
+        return plot_history(ax, chosen or available, self.epochs, numeric, self.steps["lr"], self._best_epoch())
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "History":
-        """Read the history of the run in `directory`, also while it trains or after it was killed.
+        """Read the history of a run, also while it trains or after it was killed.
 
-        A damaged line of the log gives a warning. A step that it held is NaN, and an epoch is left out.
+        A damaged line of the log gives a warning. A step that the line held is NaN, and an epoch is left out.
+
+        Args:
+            directory: The `directory` that the run's `Trainer` was given.
         """
-        history, damaged_lines = cls._from_log(directory)
+        history = cls()
+        damaged_lines = replay_log(history, directory)
         if damaged_lines:
             warn(describe_damage(log_in(directory), damaged_lines))
         return history
 
-    @classmethod
-    def _from_log(cls, directory: str | os.PathLike[str]) -> tuple["History", list[int]]:
-        """Return the history in a run's event log, and the numbers of the log's damaged lines."""
-        history = cls()
-        damaged_lines: list[int] = []
-        for event in read_events(directory, damaged_lines):
-            if event["event"] == "step":
-                history.steps._add_logged(event, after_damage=bool(damaged_lines))
-            elif event["event"] == "split_end" and "step" in event:
-                history._add_validation(event["step"], scores_from_json(event["scores"]))
-            elif event["event"] == "epoch_end":
-                history._add_epoch(event["epoch"], scores_from_json(event["scores"]))
-            elif event["event"] == "end":  # Steps that ruined the weights were undone.
-                history.steps._keep_first(event["step"])
-            elif event["event"] == "history":
-                history = cls._from_fields(event)
-        return history, damaged_lines
-
-    def _part(self, epochs: Sequence[int], steps: Sequence[int], keys: list[str]) -> "History":
-        """Of a trainer's whole history; `epochs` and `steps` are each a first and a last number."""
-        part, rows = History(), slice(epochs[0] - 1, epochs[1])
-        part.epochs = self.epochs[rows]
-        part._columns = {key: self._columns[key][rows] for key in keys if key in self._columns and part.epochs}
-        part.steps._extend(*(self.steps[name][steps[0] - 1 : steps[1]] for name in self.steps))
-        part.validations = {step: scores for step, scores in self.validations.items() if steps[0] <= step <= steps[1]}
-        return part
-
-    def _add_epoch(self, epoch: int, scores: Mapping[str, Any]) -> None:
-        for name in scores:
-            self._columns.setdefault(name, [math.nan] * len(self.epochs))
-        for name, column in self._columns.items():
-            column.append(scores.get(name, math.nan))
-        self.epochs.append(epoch)
-
-    def _add_validation(self, step: int, scores: Mapping[str, Any]) -> None:
-        self.validations[step] = {VALID_PREFIX + name: value for name, value in scores.items()}
-
-    def _scores_as_json(self) -> dict[str, Any]:
-        scores = {name: [*map(score_to_json, column)] for name, column in self._columns.items()}
-        between = [[step, {k: score_to_json(v) for k, v in own.items()}] for step, own in self.validations.items()]
-        return {"epochs": list(self.epochs), "scores": scores, "validations": between}
-
-    def _to_state(self) -> dict[str, Any]:
-        """As a checkpoint holds it."""
-        return {
-            "epochs": self.epochs,
-            "scores": self._columns,
-            "steps": dict(self.steps),
-            "validations": self.validations,
-        }
-
-    @classmethod
-    def _from_state(cls, state: Mapping[str, Any]) -> "History":
-        history = cls()
-        history.epochs, history._columns = copy.deepcopy((state["epochs"], state["scores"]))
-        history.validations = copy.deepcopy(state.get("validations", {}))
-        history.steps._extend(**state["steps"])
-        return history
-
-    def _to_fields(self) -> dict[str, Any]:
-        """As JSON holds it."""
-        steps = {name: base64.b64encode(self.steps[name].astype("<f4").tobytes()).decode() for name in self.steps}
-        return {**self._scores_as_json(), "steps": steps}
-
-    @classmethod
-    def _from_fields(cls, fields: Mapping[str, Any]) -> "History":
-        scores = {name: list(map(score_from_json, column)) for name, column in fields["scores"].items()}
-        steps = {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in fields["steps"].items()}
-        between = {step: scores_from_json(own) for step, own in fields.get("validations", ())}
-        return cls._from_state({"epochs": fields["epochs"], "scores": scores, "steps": steps, "validations": between})
+    def _best_epoch(self) -> int | None:
+        if self._chosen_epoch:
+            return self._chosen_epoch
+        losses = self._columns.get("val_loss", [])
+        candidates = [(loss, epoch) for loss, epoch in zip(losses, self.epochs, strict=False) if loss < math.inf]
+        if not candidates:
+            return None
+        _, epoch = min(candidates)
+        return epoch
 
 
-def score_to_json(value: Any) -> Any:
-    """Wrap a text score, so that the text "NaN" and the number stay apart."""
-    if isinstance(value, str):
-        return {"text": value}
-    return float(value) if math.isfinite(value) else str(float(value))
+def _has_text(column: Sequence[object]) -> bool:
+    return any(isinstance(value, str) for value in column)
 
 
-def score_from_json(value: Any) -> Any:
-    return value["text"] if isinstance(value, dict) else float(value)
+# Recording
 
 
-def scores_from_json(scores: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: score_from_json(value) for name, value in scores.items()}
+def count_steps(history: History) -> int:
+    """Return the number of training steps that the history holds."""
+    return len(history.steps._columns["loss"])
+
+
+def add_steps(history: History, loss: StepValues, lr: StepValues | None, grad_norm: StepValues | None = None) -> None:
+    """Append consecutive training steps. NaN stands for the values that are not given."""
+    if grad_norm is not None:
+        _start_grad_norm_column(history)
+    given = {"loss": loss, "lr": lr, "grad_norm": grad_norm}
+    for name, column in history.steps._columns.items():
+        values = given[name]
+        if values is None:
+            values = np.full(len(loss), np.nan)
+        column.frombytes(np.asarray(values, np.float32).tobytes())
+
+
+def _start_grad_norm_column(history: History) -> None:
+    columns = history.steps._columns
+    if "grad_norm" not in columns:
+        columns["grad_norm"] = array("f", [math.nan]) * count_steps(history)
+
+
+def keep_first_steps(history: History, count: int) -> None:
+    """Forget every step after the first `count`."""
+    for column in history.steps._columns.values():
+        del column[count:]
+
+
+def add_epoch(history: History, epoch: int, scores: Mapping[str, Any]) -> None:
+    """Append a finished epoch. NaN stands for a score that this epoch, or an earlier one, lacks."""
+    for name in scores:
+        history._columns.setdefault(name, [math.nan] * len(history.epochs))
+    for name, column in history._columns.items():
+        column.append(scores.get(name, math.nan))
+    history.epochs.append(epoch)
+
+
+def add_validation(history: History, step: int, scores: Mapping[str, Any]) -> None:
+    """Record a validation within an epoch. The names in `scores` do not have the prefix `val_` yet."""
+    history.validations[step] = {VALID_PREFIX + name: value for name, value in scores.items()}
+
+
+def mark_best_epoch(history: History, epoch: int | None) -> None:
+    """Set the epoch that tables and plots mark. With None they mark the lowest validation loss."""
+    history._chosen_epoch = epoch
+
+
+def slice_history(history: History, epochs: tuple[int, int], steps: tuple[int, int], keys: Sequence[str]) -> History:
+    """Return a part of a trainer's whole history, such as that of one fit.
+
+    Args:
+        history: A history that begins at epoch 1 and step 1.
+        epochs: The numbers of the first and the last epoch to keep.
+        steps: The numbers of the first and the last step to keep.
+        keys: The scores to keep, in order.
+    """
+    first_epoch, last_epoch = epochs
+    first_step, last_step = steps
+    epoch_rows = slice(first_epoch - 1, last_epoch)
+    step_rows = slice(first_step - 1, last_step)
+
+    part = History()
+    part.epochs = history.epochs[epoch_rows]
+    if part.epochs:
+        part._columns = {key: history._columns[key][epoch_rows] for key in keys if key in history._columns}
+    part.steps._columns = {name: column[step_rows] for name, column in history.steps._columns.items()}
+    part.validations = {step: scores for step, scores in history.validations.items() if first_step <= step <= last_step}
+    return part
+
+
+# The form in checkpoints, which can hold arrays
+
+
+def history_to_checkpoint(history: History) -> dict[str, Any]:
+    """Return the history as a checkpoint holds it. The result shares lists with the history, so encode it at once."""
+    return {
+        "epochs": history.epochs,
+        "scores": history._columns,
+        "steps": dict(history.steps),
+        "validations": history.validations,
+    }
+
+
+def restore_history(history: History, saved: Mapping[str, Any]) -> None:
+    """Replace the contents of `history`, in place, by a copy of what `history_to_checkpoint` returned."""
+    history.epochs = copy.deepcopy(saved["epochs"])
+    history._columns = copy.deepcopy(saved["scores"])
+    history.validations = copy.deepcopy(saved.get("validations", {}))
+    history._chosen_epoch = None
+    history.steps = StepHistory()
+    steps = saved["steps"]
+    add_steps(history, steps["loss"], steps["lr"], steps.get("grad_norm"))
+
+
+def history_from_checkpoint(saved: Mapping[str, Any]) -> History:
+    """Return a new history from what `history_to_checkpoint` returned."""
+    history = History()
+    restore_history(history, saved)
+    return history
+
+
+# The form in JSON, for `TrainerState.to_json` and the event log
+
+
+def history_to_json(history: History) -> dict[str, Any]:
+    """Return the history as fields for a JSON document. Step values are little-endian float32 in base64."""
+    steps = {name: base64.b64encode(values.astype("<f4").tobytes()).decode() for name, values in history.steps.items()}
+    return {**_scores_to_json(history), "steps": steps}
+
+
+def _scores_to_json(history: History) -> dict[str, Any]:
+    scores = {name: [score_to_json(value) for value in column] for name, column in history._columns.items()}
+    validations = [
+        [step, {name: score_to_json(value) for name, value in validation.items()}]
+        for step, validation in history.validations.items()
+    ]
+    return {"epochs": list(history.epochs), "scores": scores, "validations": validations}
+
+
+def history_from_json(fields: Mapping[str, Any]) -> History:
+    """Return a new history from what `history_to_json` returned."""
+    return history_from_checkpoint(_json_to_checkpoint(fields))
+
+
+def _json_to_checkpoint(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "epochs": fields["epochs"],
+        "scores": {name: [score_from_json(value) for value in column] for name, column in fields["scores"].items()},
+        "steps": {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in fields["steps"].items()},
+        "validations": {step: scores_from_json(scores) for step, scores in fields.get("validations", ())},
+    }
+
+
+# Reading a run's event log
+
+
+def replay_log(history: History, directory: str | os.PathLike[str]) -> list[int]:
+    """Fill an empty history from the event log in `directory`, and return the numbers of the log's damaged lines."""
+    damaged_lines: list[int] = []
+    for event in read_events(directory, damaged_lines):
+        match event["event"]:
+            case "step":
+                _add_logged_step(history, event, after_damage=bool(damaged_lines))
+            case "split_end" if "step" in event:
+                add_validation(history, event["step"], scores_from_json(event["scores"]))
+            case "epoch_end":
+                add_epoch(history, event["epoch"], scores_from_json(event["scores"]))
+            case "end":
+                # The fit has undone any steps that made its weights NaN or infinite.
+                keep_first_steps(history, event["step"])
+            case "history":
+                restore_history(history, _json_to_checkpoint(event))
+    return damaged_lines
+
+
+def _add_logged_step(history: History, event: Mapping[str, Any], *, after_damage: bool) -> None:
+    """Append a "step" event. After damage to the log, NaN stands for the steps that are missing before it."""
+    if after_damage:
+        missing = event["step"] - 1 - count_steps(history)
+        if missing > 0:
+            add_steps(history, np.full(missing, np.nan), lr=None)
+    if "grad_norm" in event:
+        _start_grad_norm_column(history)
+    for name, column in history.steps._columns.items():
+        column.append(float(event.get(name, math.nan)))
+
+
+# Showing
+
+
+def history_table(
+    history: History, definitions: Mapping[str, ScoreInfo], best_epoch: int | None
+) -> tuple[list[str], list[Sequence[object]]]:
+    """Return the header and the rows of a table of epochs. A long history loses its middle, but not its best epoch."""
+    formats = {key: definitions.get(key, _default_format(key)) for key in history}
+
+    def row_at(index: int) -> list[object]:
+        cells = [info.show(history._columns[key][index]) for key, info in formats.items()]
+        return [history.epochs[index], *cells]
+
+    best_index = history.epochs.index(best_epoch) if best_epoch in history.epochs else None
+    return ["epoch", *history], abridged(len(history.epochs), row_at, best_index)
+
+
+def _default_format(key: str) -> ScoreInfo:
+    return ScoreInfo(key, format=".3g" if key == "lr" else ".4f")

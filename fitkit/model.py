@@ -33,7 +33,7 @@ from fitkit.parallel.arrays import to_host
 from fitkit.parallel.choosing import devices_of
 from fitkit.records.config import Config
 from fitkit.records.events import Run
-from fitkit.records.results import Evaluation, Scores
+from fitkit.records.results import Evaluation, Scores, only_scores
 from fitkit.render.html import card, name_value_table
 from fitkit.runtime.preflight import initialize
 from fitkit.step.augment import resolve_augment
@@ -127,7 +127,7 @@ class CompiledModel:
     ) -> Scores:
         """Return the loss and the metrics of the whole set."""
         named = {TEST: as_data("data", data)}
-        return self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress)._only()
+        return only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
 
     def evaluate_all(
         self,

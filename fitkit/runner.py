@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fitkit.base.arguments import flag, optional_count, seed_number, whole_number
-from fitkit.base.interrupt import Interrupter
+from fitkit.base.interrupt import Interrupter, interrupter_for_run
 from fitkit.base.scores import TRAIN, VALID
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
@@ -202,7 +202,7 @@ class Runner:
     def _running(self) -> Iterator[Run]:
         """Call it with the `_busy` lock held, which it releases."""
         try:
-            with self._interrupter._running() as control:
+            with interrupter_for_run(self._interrupter) as control:
                 about = (self._model._recipe.description, self._label, self.directory)
                 place = (self._state.epoch, self._state.step)
                 with self._team.together(control):

@@ -12,6 +12,7 @@ from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.analysis.sweep import RateSweep
 from fitkit.base.arguments import flag, number_within, positive_number, whole_number
+from fitkit.base.interrupt import interrupter_for_run
 from fitkit.base.scores import TEST, VALID
 from fitkit.base.text import counted
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
@@ -19,12 +20,13 @@ from fitkit.callbacks.early_stopping import STOPPED_EARLY, EarlyStopping
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.data.stream_reader import second_reader
 from fitkit.errors import DataError
+from fitkit.history import slice_history
 from fitkit.inference import predict as inference
 from fitkit.inference.importance import permutation_importance
 from fitkit.loop.evaluate_all import named_sets
 from fitkit.loop.lr_find import sweep
 from fitkit.records.events import Run
-from fitkit.records.results import Evaluation, FitResult, Scores
+from fitkit.records.results import Evaluation, FitResult, Scores, only_scores
 from fitkit.render.html import card, name_value_table
 from fitkit.runner import Runner
 from fitkit.schedules import Constant, OneCycle, Sweep, known_length, resolve_schedule
@@ -142,7 +144,7 @@ class Trainer(Runner):
         result = self._fit(head_epochs, cycles[0], callbacks, trainable=alone)
         if result.stop_reason is None or result.stop_reason.startswith(STOPPED_EARLY):
             result = self._fit(epochs, cycles[1], callbacks, body=body)
-        both = self.history._part((epoch, self._state.epoch), (step, self._state.step), list(result.history))
+        both = slice_history(self.history, (epoch, self._state.epoch), (step, self._state.step), list(result.history))
         self._last_fit = replace(result, history=both)
         return self._last_fit
 
@@ -155,7 +157,7 @@ class Trainer(Runner):
             start, number_within("end_lr", end_lr, 2 * start, 1e30), whole_number("steps", steps, least=10)
         )
         data = second_reader(self._train, for_training=True) if isinstance(self._train, Stream) else self._train
-        with self._interrupter._running() as control, self._team.together(control):
+        with interrupter_for_run(self._interrupter) as control, self._team.together(control):
             self._require_same_settings(schedule.steps, schedule, [])
             return sweep(self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.module, _control=control))
 
@@ -173,7 +175,7 @@ class Trainer(Runner):
     def evaluate(self, data: Any = None) -> Scores:
         """Return the loss and the metrics of `data`, by default the validation set."""
         named = {VALID: self._default_data()} if data is None else {TEST: as_data("data", data)}
-        return self._evaluate(named, None)._only()
+        return only_scores(self._evaluate(named, None))
 
     def evaluate_all(self, named: Mapping[str, Any]) -> Evaluation:
         """Score each named set, in order, and add the scores to the last fit's summary."""

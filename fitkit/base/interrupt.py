@@ -65,18 +65,23 @@ class Interrupter:
     def error(self) -> BaseException | None:
         return self._error
 
-    @contextmanager
-    def _running(self) -> Iterator["Interrupter"]:
-        """Give a run an interrupter of its own, so that its errors and its early stopping end no other."""
-        own = Interrupter()
-        with self._lock:
-            if not self._runs:
-                self.reset()
-            self._runs.append(own)
-        try:
-            yield own
-        finally:
-            with self._lock:
-                self._runs.remove(own)
-                if not self._runs:
-                    self._reason, self._error = self._reason or own._reason, own._error or self._error
+
+@contextmanager
+def interrupter_for_run(shared: Interrupter) -> Iterator[Interrupter]:
+    """Give a run an interrupter of its own, which also gets every request made to `shared` while the run lasts.
+
+    So one run's error or early stop ends no other. When the last run ends, `shared` takes over its outcome.
+    """
+    own = Interrupter()
+    with shared._lock:
+        if not shared._runs:
+            shared.reset()
+        shared._runs.append(own)
+    try:
+        yield own
+    finally:
+        with shared._lock:
+            shared._runs.remove(own)
+            if not shared._runs:
+                shared._reason = shared._reason or own._reason
+                shared._error = own._error or shared._error

@@ -1,5 +1,6 @@
 """The names of splits, and how scores are keyed and shown."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,3 +33,18 @@ def by_history_key(by_split: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 def shown(scores: Mapping[str, Any], definitions: Mapping[str, ScoreInfo]) -> list[str]:
     return [printable(f"{key} {info.show(scores[key])}") for key, info in definitions.items() if key in scores]
+
+
+def score_to_json(value: Any) -> Any:
+    """Wrap a text score, so that the text "NaN" and the number stay apart."""
+    if isinstance(value, str):
+        return {"text": value}
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def score_from_json(value: Any) -> Any:
+    return value["text"] if isinstance(value, dict) else float(value)
+
+
+def scores_from_json(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: score_from_json(value) for name, value in scores.items()}

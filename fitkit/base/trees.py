@@ -1,7 +1,10 @@
 """Dicts and tuples of arrays, whose leaves go by names such as x['image']."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
+
+# Arrays in nested containers. Python's types cannot describe that, so this name only tells the reader.
+PyTree: TypeAlias = Any
 
 
 def is_tree(value: Any) -> bool:

@@ -4,6 +4,7 @@ import math
 
 from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
+from fitkit.history import add_epoch, add_steps, add_validation, keep_first_steps
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import FitResult, Scores, TrainerState
 
@@ -20,11 +21,11 @@ class Recorder(Callback):
     def on_steps(self, run: Run, steps: Steps) -> None:
         if steps.split == TRAIN:
             for history in (run.history, self._state.history):
-                history.steps._extend(steps.loss, steps.lr, steps.grad_norm)
+                add_steps(history, steps.loss, steps.lr, steps.grad_norm)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
         for history in (run.history, self._state.history) if run.is_mid_epoch else ():
-            history._add_validation(run.step, scores)
+            add_validation(history, run.step, scores)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         loss = scores.get("val_loss", math.nan)
@@ -33,9 +34,9 @@ class Recorder(Callback):
         if loss < self._state.best_valid_loss:
             self._state.best_valid_loss = loss
         for history in (run.history, self._state.history):
-            history._add_epoch(run.epoch, scores)
+            add_epoch(history, run.epoch, scores)
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         # Steps that ruined the weights have been undone.
-        run.history.steps._keep_first(run.step + 1 - run.first_step)
-        self._state.history.steps._keep_first(run.step)
+        keep_first_steps(run.history, run.step + 1 - run.first_step)
+        keep_first_steps(self._state.history, run.step)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from fitkit.base.run_files import CHECKPOINTS, checkpoints_in
-from fitkit.base.scores import TRAIN, VALID, ScoreInfo
+from fitkit.base.scores import TRAIN, VALID, ScoreInfo, scores_from_json
 from fitkit.base.text import printable
 from fitkit.dashboard.series import Series
-from fitkit.history import History, scores_from_json
+from fitkit.history import History, add_epoch, history_from_json
 from fitkit.records.eta import Pace, share_done
 from fitkit.records.events import Run, SplitInfo
 from fitkit.records.summary import Summary, summarize
@@ -121,13 +121,13 @@ class RunView:
             self.tests[split] = (self.run.epoch, scores)
 
     def _on_epoch_end(self, event: Event) -> None:
-        self.history._add_epoch(event["epoch"], scores_from_json(event["scores"]))
+        add_epoch(self.history, event["epoch"], scores_from_json(event["scores"]))
         self.run.best_epoch = event.get("best_epoch", self.run.best_epoch)
         if self.split is not None:
             self.pace.report(self.share, event["time"])
 
     def _on_history(self, event: Event) -> None:
-        self.history = History._from_fields(event)
+        self.history = history_from_json(event)
 
     def _on_end(self, event: Event) -> None:
         error, self.reason = event["error"], event["error"] or event["stop_reason"]

@@ -11,7 +11,7 @@ from fitkit.inference.evaluate import Evaluator
 from fitkit.loop.hooks import Hooks
 from fitkit.parallel.consistency import agreed_stop
 from fitkit.records.events import Run
-from fitkit.records.results import Evaluation, FitResult
+from fitkit.records.results import Evaluation, FitResult, add_evaluated_sets, new_fit_result
 
 
 def named_sets(named: Any) -> dict[str, Data]:
@@ -49,8 +49,8 @@ def assess(
     except BaseException as error:
         control.fail(error)
     reason = None if len(scores) == len(evaluators) else control.interruption
-    merged = last_fit or FitResult(History(), None, None, None, *run._about)
-    merged._tests.update({name: (run.epoch, values) for name, values in scores.items()})
+    merged = last_fit or new_fit_result(History(), run.model, run.definitions)
+    add_evaluated_sets(merged, run.epoch, scores)
     result = Evaluation(scores, reason, control.error, merged.summary())
     hooks.end("on_evaluate_end", result)
     if control.error is not None:

@@ -18,7 +18,7 @@ from fitkit.loop.stop import SignalGuard
 from fitkit.loop.training_pass import TrainingPass
 from fitkit.parallel.consistency import agreed_stop
 from fitkit.records.events import Run, Steps
-from fitkit.records.results import FitResult, Scores, TrainerState
+from fitkit.records.results import FitResult, Scores, TrainerState, new_fit_result
 from fitkit.runtime.executor import Pipeline
 from fitkit.runtime.learner import Learner
 from fitkit.schedules import Schedule
@@ -94,7 +94,14 @@ class Fit:
                 self.control.fail(error.with_traceback(None) if error is self.guard.orderly_interrupt else error)
             self.settle()
             reason = None if self.state.epoch == self.run.epochs else self.control.interruption
-            result = FitResult(self.run.history, reason, self.run.best_epoch, self.control.error, *self.run._about)
+            result = new_fit_result(
+                self.run.history,
+                self.run.model,
+                self.run.definitions,
+                stop_reason=reason,
+                best_epoch=self.run.best_epoch,
+                error=self.control.error,
+            )
             self.hooks.end("on_fit_end", result)
         self.run._engine = None
         if self.control.error is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from fitkit.callbacks.base import Callback
 from fitkit.errors import TrainingError, warn
 from fitkit.records.events import Run
-from fitkit.records.results import Scores
+from fitkit.records.results import Scores, set_error
 
 
 class Hooks:
@@ -82,8 +82,7 @@ class Hooks:
         for callback in self._begun:
             self.attempt(self.call, callback, hook, self._run, result)
             if self._run._control.error is not result.error:
-                object.__setattr__(result, "error", self._run._control.error)
-                object.__setattr__(result, "stop_reason", None)
+                set_error(result, self._run._control.error)
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> None:
         try:

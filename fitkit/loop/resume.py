@@ -15,13 +15,13 @@ from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.logs.run_log import RunLog
 from fitkit.callbacks.monitor import Monitor
 from fitkit.errors import CheckpointError, warn
-from fitkit.history import History
+from fitkit.history import History, history_from_checkpoint, slice_history
 from fitkit.loop import drift
 from fitkit.loop.fit import Fit
 from fitkit.loop.identity import callback_defaults, differences, identity, keyed_callbacks
 from fitkit.loop.saver import FitKeeper, put_back
 from fitkit.parallel.team import Team
-from fitkit.records.results import FitResult
+from fitkit.records.results import FitResult, new_fit_result
 from fitkit.storage.checkpoint_store import Loaded
 from fitkit.storage.run_directory import RunDirectory
 
@@ -185,8 +185,16 @@ class Session:
                 "module gets its weights in the next fit."
             )
             epochs, steps = outcome["span"]
-            history = History._from_state(newest.state["history"])._part(epochs, steps, [*fit.run.scores, "lr"])
-            return FitResult(history, outcome["stop_reason"], outcome["best_epoch"], None, *fit.run._about)
+            history = slice_history(
+                history_from_checkpoint(newest.state["history"]), epochs, steps, [*fit.run.scores, "lr"]
+            )
+            return new_fit_result(
+                history,
+                fit.run.model,
+                fit.run.definitions,
+                stop_reason=outcome["stop_reason"],
+                best_epoch=outcome["best_epoch"],
+            )
         if not outcome["error"]:
             fit.control.stop(outcome["stop_reason"] or "finished")
         fit.keeper = keeper(own, read_only=True)

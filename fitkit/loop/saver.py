@@ -11,7 +11,7 @@ from flax import nnx
 
 from fitkit.adapters import load as weights
 from fitkit.errors import CheckpointError
-from fitkit.history import History
+from fitkit.history import history_to_checkpoint, restore_history, slice_history
 from fitkit.loop.fit import Fit
 from fitkit.loop.identity import keyed_callbacks
 from fitkit.parallel.arrays import is_finite
@@ -35,11 +35,13 @@ def put_back(fit: Fit, loaded: Loaded) -> None:
     weights.restore(run.module, saved["weights"], loaded.path, layout=saved.get("layout"))
     fit.learner.set_optimizer_state(saved["optimizer"])
     state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
-    vars(state.history).update(vars(History._from_state(saved["history"])))  # In place: others hold this object.
+    restore_history(state.history, saved["history"])  # In place: others hold this object.
     run.first_epoch, run.first_step, run.best_epoch = saved["first_epoch"], saved["first_step"], saved["best_epoch"]
     run.epochs, run.epoch = run.first_epoch + fit.plan.epochs - 1, state.epoch + (saved["split"] is not None)
     run.step, run.resumed = state.step, True
-    run.history = state.history._part((run.first_epoch, state.epoch), (run.first_step, state.step), [*run.scores, "lr"])
+    run.history = slice_history(
+        state.history, (run.first_epoch, state.epoch), (run.first_step, state.step), [*run.scores, "lr"]
+    )
     fit.split, fit.validated = saved["split"], saved["validated"]
     run._rate_scale, run.is_mid_epoch = saved.get("rate_scale", (1, 0)), saved.get("is_between_steps", False)
     fit.training.begin(**saved["training"])
@@ -167,7 +169,7 @@ class FitKeeper:
             "columns": stored_names(recipe.vocabulary.columns, "x"),
             "optimizer": fit.learner.get_optimizer_state(),
             **vars(state),
-            "history": state.history._to_state(),
+            "history": history_to_checkpoint(state.history),
             **{key: getattr(run, key) for key in ("first_epoch", "first_step", "best_epoch")},
             "final_reason": run._final_reason,
             "split": fit.split,

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.history import score_to_json
+from fitkit.base.scores import score_to_json
 from fitkit.parallel.arrays import is_key, to_host
 
 

@@ -9,7 +9,7 @@ from fitkit.base import jsontext
 from fitkit.base.arguments import nearest_first
 from fitkit.base.scores import VALID_PREFIX, ScoreInfo, shown
 from fitkit.base.text import counted, printable
-from fitkit.history import History
+from fitkit.history import History, history_from_json, history_to_json, mark_best_epoch
 from fitkit.records.summary import Summary, summarize
 from fitkit.render.html import card, html_table
 
@@ -76,7 +76,7 @@ class FitResult:
     _tests: dict[str, tuple[int, Scores]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        self.history._chosen_epoch = self.best_epoch
+        mark_best_epoch(self.history, self.best_epoch)
 
     def _glance(self) -> list[str]:
         """The number of epochs, the scores of the best or else the last, and why the fit stopped."""
@@ -99,6 +99,25 @@ class FitResult:
     def summary(self) -> Summary:
         """Each score's lowest and highest value, with the sets that `evaluate_all` scored after this fit."""
         return summarize(self._model, self.history, self.best_epoch, self._tests, self._definitions)
+
+
+def new_fit_result(
+    history: History,
+    model: str,
+    definitions: Mapping[str, ScoreInfo],
+    *,
+    stop_reason: str | None = None,
+    best_epoch: int | None = None,
+    error: BaseException | None = None,
+) -> FitResult:
+    """Return a result whose summary has the heading `model`, and shows scores as `definitions` says."""
+    return FitResult(history, stop_reason, best_epoch, error, _model=model, _definitions=definitions)
+
+
+def add_evaluated_sets(result: FitResult, epoch: int, sets: Mapping[str, Scores]) -> None:
+    """Add to the result's summary the scores of named sets that were evaluated after `epoch`."""
+    for name, scores in sets.items():
+        result._tests[name] = (epoch, scores)
 
 
 class Evaluation(Mapping[str, Scores]):
@@ -128,8 +147,19 @@ class Evaluation(Mapping[str, Scores]):
         """These scores, after those of the trainer's last fit, if there was one."""
         return self._summary
 
-    def _only(self) -> Scores:
-        return next(iter(self.values()), Scores({}, self.stop_reason))
+
+def only_scores(evaluation: Evaluation) -> Scores:
+    """Return the scores of an evaluation of one set. If it was stopped, they are empty and carry the reason."""
+    return next(iter(evaluation.values()), Scores({}, evaluation.stop_reason))
+
+
+def set_error(result: FitResult | Evaluation, error: BaseException | None) -> None:
+    """Record, in place, an error that came while the callbacks were ending. It replaces any stop reason.
+
+    Callbacks that ended earlier may have kept the result, so it must stay the same object, though it is frozen.
+    """
+    object.__setattr__(result, "error", error)
+    object.__setattr__(result, "stop_reason", None)
 
 
 @dataclass
@@ -143,11 +173,11 @@ class TrainerState:
 
     def to_json(self) -> str:
         """A document with a format version."""
-        return jsontext.dump("state", 1, {**vars(self), "history": self.history._to_fields()})
+        return jsontext.dump("state", 1, {**vars(self), "history": history_to_json(self.history)})
 
     @classmethod
     def from_json(cls, text: str) -> "TrainerState":
         """Read what `to_json` wrote, in this release or an earlier one."""
         fields = jsontext.load("state", 1, text)
-        history = History._from_fields(fields["history"])
+        history = history_from_json(fields["history"])
         return cls(fields["epoch"], fields["step"], float(fields["best_valid_loss"]), history)

@@ -6,6 +6,7 @@ import pytest
 from helpers import Net, blobs, quiet
 
 import fitkit as fk
+from fitkit.history import add_steps
 from fitkit.render.svg import loss_chart
 from fitkit.render.thinning import spikes
 
@@ -32,7 +33,7 @@ def test_objects_show_briefly_and_keep_labels_as_text():
 )
 def test_any_losses_give_a_small_valid_chart(losses):
     history = fk.History()
-    history.steps._extend(losses, losses)
+    add_steps(history, losses, losses)
     chart = loss_chart(history, len(losses), (0, 1), None)
     assert ElementTree.fromstring(chart).tag.endswith("svg")
     assert not re.search("nan|inf", chart)

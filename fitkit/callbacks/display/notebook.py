@@ -10,6 +10,7 @@ from tqdm import tqdm
 from fitkit.base.scores import TRAIN, shown
 from fitkit.base.text import counted, printable, table
 from fitkit.callbacks.base import Callback
+from fitkit.history import history_table
 from fitkit.records.eta import Pace, clock_time, share_done
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores, table_of_sets
@@ -78,7 +79,7 @@ class NotebookProgress(Callback):
 
         began, title = time.perf_counter(), f"{run.label}: {title}" if run.label else title
         if run.epochs:
-            header, rows = run.history._table(run.scores, run.best_epoch)
+            header, rows = history_table(run.history, run.scores, run.best_epoch)
         else:
             header, rows = table_of_sets(self._sets, run.definitions)
         scores = html_table(header, rows, "" if run.epochs else "<", bold=run.best_epoch) if rows else ""

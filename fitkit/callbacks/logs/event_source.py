@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fitkit.base import eventlog
+from fitkit.base.scores import score_to_json
 from fitkit.callbacks.base import Callback
-from fitkit.history import score_to_json
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores
 

@@ -20,7 +20,7 @@ from fitkit.base.text import printable
 from fitkit.callbacks.logs.application_log import ApplicationLog
 from fitkit.callbacks.logs.event_source import EventSource, failure_of
 from fitkit.errors import warn
-from fitkit.history import History
+from fitkit.history import History, history_to_json, replay_log
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores
 from fitkit.storage.run_directory import RunDirectory
@@ -101,8 +101,9 @@ class RunLog(EventSource):
 
     def _holds_the_history(self) -> bool:
         """The comparison also finds damage in the lines of the first release, which have no checksums."""
+        logged = History()
         try:
-            logged, damaged_lines = History._from_log(self._directory.path)
+            damaged_lines = replay_log(logged, self._directory.path)
         except (ValueError, LookupError, TypeError, AttributeError):
             return False
         return not damaged_lines and logged == self._history
@@ -155,7 +156,7 @@ class RunLog(EventSource):
             self._write_history()
 
     def _write_history(self) -> None:
-        self._write("history", **self._history._to_fields())
+        self._write("history", **history_to_json(self._history))
 
     def _write_table(self) -> None:
         """Write all of it, since a new metric changes the header."""

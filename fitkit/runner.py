@@ -17,7 +17,7 @@ from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.recorder import Recorder
-from fitkit.data.stream import Data, Stream, as_data
+from fitkit.data.stream import Data, Stream, as_data, is_one_shot
 from fitkit.data.stream_reader import training_reader
 from fitkit.errors import DataError
 from fitkit.feeds.choose import BatchSpec, source_of, steps_per_epoch
@@ -74,7 +74,7 @@ class Runner:
         self._team = self._devices.team
         self._train = as_data("train", train)
         self._valid = None if valid is None else as_data("valid", valid)
-        if isinstance(self._valid, Stream) and self._valid._is_one_shot:
+        if is_one_shot(self._valid):
             raise DataError(
                 "valid is a stream over one iterator, so each validation would see other batches. Give fk.Stream a "
                 "list of them, or the function that makes them."

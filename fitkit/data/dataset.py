@@ -171,13 +171,13 @@ class SourceDataset(Dataset):
                 f"The source, a {type(source).__name__}, must have __len__ and __getitem__, and at least one row. "
                 "For batches that can only be iterated, use fk.Stream."
             )
-        self._source, self._given_classes, self._allow_nan = source, classes, allow_nan
-        self._rows, self._count, self._columns = np.arange(len(source)), len(source), {}
-        self._example = self._read([0])
+        self._source, self._given_classes, self.allow_nan = source, classes, allow_nan
+        self.row_numbers, self._count, self._columns = np.arange(len(source)), len(source), {}
+        self._example = self.read([0])
 
-    def _read(self, rows: Any, part: int | None = None) -> Any:
+    def read(self, rows: Any, part: int | None = None) -> Any:
         """A batch, or just its x (0), y (1) or weights (2)."""
-        numbers, items = self._rows[rows].tolist(), []
+        numbers, items = self.row_numbers[rows].tolist(), []
         for number in numbers:
             try:
                 item = parts_of(self._source[number])
@@ -202,12 +202,12 @@ class SourceDataset(Dataset):
             batch._columns["x"] = tuple(map(str, labels))  # type: ignore[arg-type]
         return batch
 
-    x = property(lambda self: self._read(slice(None), 0))
-    y = property(lambda self: self._read(slice(None), 1))
-    weights = property(lambda self: self._read(slice(None), 2))
+    x = property(lambda self: self.read(slice(None), 0))
+    y = property(lambda self: self.read(slice(None), 1))
+    weights = property(lambda self: self.read(slice(None), 2))
 
     def _keep(self, rows: slice | np.ndarray) -> None:
-        self._rows = self._rows[rows]
+        self.row_numbers = self.row_numbers[rows]
 
     def _classes(self, name: str) -> Classes | None:
         if self._given_classes or not self._example._classes(name):
@@ -251,3 +251,18 @@ def _one_a_row(weights: np.ndarray) -> np.ndarray:
     if weights.size != len(weights):
         raise ShapeError(f"weights has shape {weights.shape}, but it needs one number a row: ({len(weights)},).")
     return weights.reshape(-1)
+
+
+def arrays_of(data: Dataset) -> dict[str, Any]:
+    """Return every array of a dataset by its name, such as "x['image']", "y" or "weights"."""
+    return data._arrays()
+
+
+def columns_of(data: Dataset) -> dict[str, Columns]:
+    """Return the column names of each array that came from a frame, by the array's name."""
+    return data._columns
+
+
+def check_dataset(data: Dataset, *, allow_nan: bool) -> None:
+    """Raise a DataError for values that a compiled step cannot use."""
+    data._check_values(allow_nan)

@@ -10,12 +10,11 @@ import numpy as np
 from fitkit.base.trees import is_tree, map_named, name_within, named_leaves
 from fitkit.data.arrays import is_text
 from fitkit.data.batch import Rows, describe, float32_remainder
-from fitkit.data.causes import why_not_numbers
-from fitkit.data.dataset import Dataset
-from fitkit.data.frames import Columns, in_order, only_columns
+from fitkit.data.dataset import Dataset, columns_of
+from fitkit.data.frames import Columns, in_order, only_columns, why_not_numbers
 from fitkit.data.labels import Classes, encode
 from fitkit.data.memmap import is_on_disk
-from fitkit.data.stream import Data
+from fitkit.data.stream import Data, classes_of
 from fitkit.errors import DataError, ShapeError
 
 PyTree: TypeAlias = Any
@@ -48,7 +47,7 @@ class Vocabulary:
         return self._in_order(what, "y", data.y, data)
 
     def _in_order(self, what: str, root: str, tree: PyTree, data: Dataset) -> PyTree:
-        given = data._columns
+        given = columns_of(data)
         if not given:
             return tree
 
@@ -102,9 +101,9 @@ class Encoder:
         found = {}
         for name, labels in named_leaves("y", example.y).items():
             has_labels = is_text(labels) or name in class_targets
-            if has_labels and name not in known.classes and (classes := data._classes(name)):
+            if has_labels and name not in known.classes and (classes := classes_of(data, name)):
                 found[name] = classes
-        vocabulary = Vocabulary({**found, **known.classes}, {**example._columns, **known.columns})
+        vocabulary = Vocabulary({**found, **known.classes}, {**columns_of(example), **known.columns})
         return replace(self, vocabulary=vocabulary)
 
     def rows(self, split: str, data: Dataset) -> Rows:

@@ -94,6 +94,25 @@ class Stream:
 Data = Dataset | Stream
 
 
+def classes_of(data: Data, target: str) -> Classes | None:
+    """Return the classes of the target with this name, or None if its labels are class indices already."""
+    return data._classes(target)
+
+
+def allows_nan(stream: Stream) -> bool:
+    return stream._allow_nan
+
+
+def is_per_process(data: Data) -> bool:
+    """Return whether each process reads its own share of the data."""
+    return isinstance(data, Stream) and data._per_process
+
+
+def is_one_shot(data: Data | None) -> bool:
+    """Return whether the data is an iterator that cannot be rewound, so that each batch comes only once."""
+    return isinstance(data, Stream) and data._is_one_shot
+
+
 def as_data(name: str, data: Any) -> Data:
     """Accept a `Dataset`, a `Stream` or a plain `(x, y)` pair."""
     if isinstance(data, Dataset | Stream):

@@ -18,7 +18,7 @@ from fitkit.errors import DataError, warn
 _END = object()
 
 
-class Place(NamedTuple):
+class StreamPosition(NamedTuple):
     """The position just after one of an iterator's batches.
 
     Attributes:
@@ -34,7 +34,7 @@ class Place(NamedTuple):
     first_state: int | None = None
 
 
-class Reader:
+class StreamReader:
     """Reads a stream, epoch by epoch.
 
     Prefetching runs far ahead of training. So a reader `for_training` keeps each batch until `mark_trained` has
@@ -44,13 +44,16 @@ class Reader:
 
     def __init__(self, stream: Stream, *, for_training: bool = False) -> None:
         self.stream = stream
-        self.place: Place | None = None  # That of the last batch that was trained on.
+        self.allow_nan = stream._allow_nan
+        self.per_process = stream._per_process
+        self.is_single_iterator = isinstance(stream._batches, Iterator)
+        self.position: StreamPosition | None = None  # That of the last batch that was trained on.
         self._for_training = for_training
         self._goes_on = (for_training or stream._is_one_shot) and stream._limit is not None and not stream._takes_epoch
         self._iterator: Any = None
         self._epoch = 0
-        self._last_read = Place(0, None, 0)
-        self._unused: deque[tuple[Dataset, Place]] = deque()
+        self._last_read = StreamPosition(0, None, 0)
+        self._unused: deque[tuple[Dataset, StreamPosition]] = deque()
         self._follows_place = False  # Whether the unused batches, and then the iterator, go on from `place`.
         self._example: Dataset | None = None
 
@@ -66,11 +69,11 @@ class Reader:
 
     def batches(
         self, epoch: int, done: int, is_cancelled: Callable[[], bool] = lambda: False
-    ) -> Iterator[tuple[Dataset, Place]]:
+    ) -> Iterator[tuple[Dataset, StreamPosition]]:
         """Yield the rest of an epoch, of which `done` batches were used."""
         goes_on = done or self._goes_on
         if not (goes_on and self._follows_place):
-            self._seek(epoch, self.place if goes_on else None, is_cancelled)
+            self._seek(epoch, self.position if goes_on else None, is_cancelled)
         waiting = deque(self._unused)
         if not self._for_training:
             self._unused.clear()
@@ -86,14 +89,14 @@ class Reader:
                 return
             yield item
 
-    def mark_trained(self, place: Place | None) -> None:
+    def mark_trained(self, place: StreamPosition | None) -> None:
         """Let go of the batches up to this place, which `batches` has given."""
-        while place is not None and self.place is not place:
-            self.place = self._unused.popleft()[1]
+        while place is not None and self.position is not place:
+            self.position = self._unused.popleft()[1]
 
-    def restore(self, place: Place | None, epoch: int) -> None:
+    def restore(self, place: StreamPosition | None, epoch: int) -> None:
         """Go on from a checkpoint's place, which lies in `epoch`, and warn if the stream has changed since."""
-        self.place = place
+        self.position = place
         self._follows_place = False
         if place is None:
             return
@@ -109,7 +112,7 @@ class Reader:
                 "the epoch alone: fk.Stream(lambda epoch: ...)."
             )
 
-    def _seek(self, epoch: int, place: Place | None, is_cancelled: Callable[[], bool]) -> None:
+    def _seek(self, epoch: int, place: StreamPosition | None, is_cancelled: Callable[[], bool]) -> None:
         """Make the batch after `place`, or with None the epoch's first, the next one."""
         wanted = place.read if place else 0
         position = self._unused[0][1].read - 1 if self._unused else self._last_read.read
@@ -139,9 +142,9 @@ class Reader:
         self._release()
         self._iterator = self.stream._open(epoch)
         self._epoch = epoch
-        self._last_read = Place(0, None, 0)
+        self._last_read = StreamPosition(0, None, 0)
 
-    def _read_on(self, epoch: int) -> tuple[Dataset, Place] | None:
+    def _read_on(self, epoch: int) -> tuple[Dataset, StreamPosition] | None:
         """Read the next batch. A stream that goes on from epoch to epoch begins again when it ends."""
         item = self._read()
         if item is None and self._goes_on and self._last_read.read >= (self.stream._limit or 0):
@@ -151,7 +154,7 @@ class Reader:
             self._unused.append(item)
         return item
 
-    def _read(self) -> tuple[Dataset, Place] | None:
+    def _read(self) -> tuple[Dataset, StreamPosition] | None:
         before = self._last_read
         try:
             if (item := next(self._iterator, _END)) is _END:
@@ -164,10 +167,10 @@ class Reader:
         batch._x, batch._y, batch._weights = (map_leaves(np.array, part) for part in (batch.x, batch.y, batch.weights))
         state = copy.deepcopy(self._iterator.get_state()) if can_seek(self._iterator) else None
         if before.read:
-            self._last_read = Place(before.read + 1, state, before.first, before.first_state)
+            self._last_read = StreamPosition(before.read + 1, state, before.first, before.first_state)
         else:
             checksum = checksum_of(list(batch._arrays().values()))
-            self._last_read = Place(1, state, checksum, zlib.crc32(ascii(state).encode()))
+            self._last_read = StreamPosition(1, state, checksum, zlib.crc32(ascii(state).encode()))
         return batch, self._last_read
 
     def _release(self) -> None:
@@ -184,18 +187,18 @@ class Reader:
             self._example = None
 
 
-def training_reader(stream: Stream) -> Reader:
+def training_reader(stream: Stream) -> StreamReader:
     """Trainers that share a single iterator share its reader too, so that none skips what another has read ahead."""
     if not stream._is_one_shot:
-        return Reader(stream, for_training=True)
-    stream._reader = stream._reader or Reader(stream, for_training=True)
+        return StreamReader(stream, for_training=True)
+    stream._reader = stream._reader or StreamReader(stream, for_training=True)
     return stream._reader
 
 
-def second_reader(stream: Stream, *, for_training: bool = False) -> Reader:
+def second_reader(stream: Stream, *, for_training: bool = False) -> StreamReader:
     if isinstance(stream._batches, Iterator):
         raise DataError(
             "This needs a pass of its own over the training stream, which is a single iterator. Give fk.Stream the "
             "dataset or the function that makes it."
         )
-    return Reader(stream, for_training=for_training)
+    return StreamReader(stream, for_training=for_training)

@@ -4,7 +4,7 @@ from fitkit.data.batching import Batching
 from fitkit.data.dataset import SourceDataset
 from fitkit.data.encoder import Encoder
 from fitkit.data.stream import Data, Stream
-from fitkit.data.stream_reader import Reader
+from fitkit.data.stream_reader import StreamReader
 from fitkit.feeds.indexed import Arrays, ByIndex
 from fitkit.feeds.source import BatchSpec, Source
 from fitkit.feeds.streamed import Streamed, longest
@@ -13,10 +13,10 @@ from fitkit.parallel.team import Team
 
 
 def source_of(
-    encoder: Encoder, devices: Devices, name: str, data: Data | Reader, spec: BatchSpec, epoch: int = 1
+    encoder: Encoder, devices: Devices, name: str, data: Data | StreamReader, spec: BatchSpec, epoch: int = 1
 ) -> Source:
-    if isinstance(data, Stream | Reader):
-        return Streamed(encoder, devices, name, Reader(data) if isinstance(data, Stream) else data, epoch, spec)
+    if isinstance(data, Stream | StreamReader):
+        return Streamed(encoder, devices, name, StreamReader(data) if isinstance(data, Stream) else data, epoch, spec)
     if isinstance(data, SourceDataset):
         return ByIndex(encoder, devices, name, data, spec)
     return Arrays(encoder, devices, name, data, spec)

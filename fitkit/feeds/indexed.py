@@ -82,12 +82,12 @@ class Arrays(_Indexed):
 class ByIndex(_Indexed):
     def __init__(self, encoder: Encoder, devices: Devices, name: str, data: SourceDataset, spec: BatchSpec) -> None:
         self._sampled = np.unique(np.linspace(0, len(data) - 1, _ROWS_IN_A_SAMPLE).astype(int))
-        super().__init__(encoder, devices, name, data, data._read(self._sampled))
-        self._data, self.allow_nan = data, data._allow_nan
+        super().__init__(encoder, devices, name, data, data.read(self._sampled))
+        self._data, self.allow_nan = data, data.allow_nan
         self._cut(len(data), spec)
 
     def _read(self, indices: np.ndarray) -> Rows:
-        return self.encoder.rows(self.name, self._data._read(indices))
+        return self.encoder.rows(self.name, self._data.read(indices))
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
         return self._feed(functools.partial(self._arrivals, epoch, done), check)
@@ -110,4 +110,4 @@ class ByIndex(_Indexed):
     @functools.cached_property
     def facts(self) -> dict[str, str]:
         """Its values may be random, as with augmentation, so only the choice of rows and their shapes count."""
-        return {f"{self.name} data": f"{described(self._data._rows)}, in batches of {self.layouts[0].leaves}"}
+        return {f"{self.name} data": f"{described(self._data.row_numbers)}, in batches of {self.layouts[0].leaves}"}

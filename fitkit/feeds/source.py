@@ -11,7 +11,7 @@ from fitkit.data.arrays import checksum_of
 from fitkit.data.batch import Rows, describe
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Encoder
-from fitkit.data.stream import Data
+from fitkit.data.stream import Data, classes_of
 from fitkit.errors import warn
 from fitkit.feeds.base import Feed, HostFeed, Layout
 from fitkit.feeds.multihost import SharedFeed
@@ -60,7 +60,7 @@ class Source:
         for target, labels in named_leaves("y", example.y).items():
             classes = self.encoder.vocabulary.classes.get(target, (0,))
             are_numbers = labels.dtype.kind in "iu" and labels.shape[-1:] != (len(classes),)
-            if isinstance(classes[0], str) and are_numbers and data._classes(target) != classes:
+            if isinstance(classes[0], str) and are_numbers and classes_of(data, target) != classes:
                 warn(
                     f"The {describe(name, 'targets')} are numbers, but the model's classes have names. They are read "
                     f"as places in [{some(classes)}]. If your numbering is another, pass the names."

@@ -9,9 +9,10 @@ from typing import Any
 from fitkit.base.scores import TRAIN
 from fitkit.data.arrays import checksum_of
 from fitkit.data.batch import Rows, describe
+from fitkit.data.dataset import arrays_of
 from fitkit.data.encoder import Encoder
-from fitkit.data.stream import Stream
-from fitkit.data.stream_reader import Place, Reader, second_reader
+from fitkit.data.stream import Stream, is_per_process
+from fitkit.data.stream_reader import StreamPosition, StreamReader, second_reader
 from fitkit.errors import DataError
 from fitkit.feeds.base import Feed, HostBatch, Layout, Origin
 from fitkit.feeds.multihost import STREAM_ADVICE, JoinedFeed, joined_across
@@ -22,7 +23,7 @@ from fitkit.parallel.team import Team
 
 def longest(stream: Stream, team: Team) -> int | None:
     """The batches in an epoch, which lasts until every process's own stream has ended."""
-    if not stream._per_process:
+    if not is_per_process(stream):
         return stream.steps_per_epoch
     lengths = team.gather("the streams' lengths", stream.steps_per_epoch or 0)
     return int(lengths.max()) if lengths.all() else None
@@ -32,12 +33,12 @@ class Streamed(Source):
     _advice = STREAM_ADVICE
 
     def __init__(
-        self, encoder: Encoder, devices: Devices, name: str, reader: Reader, epoch: int, spec: BatchSpec
+        self, encoder: Encoder, devices: Devices, name: str, reader: StreamReader, epoch: int, spec: BatchSpec
     ) -> None:
         super().__init__(encoder, devices, name, reader.stream, reader.peek(epoch))
         group = spec.accumulate
-        self._reader, self._group, self.allow_nan = reader, group, reader.stream._allow_nan
-        self._is_joined = reader.stream._per_process and not devices.team.is_alone
+        self._reader, self._group, self.allow_nan = reader, group, reader.allow_nan
+        self._is_joined = reader.per_process and not devices.team.is_alone
         self.batches = longest(reader.stream, devices.team)
         if self._is_joined:
             self._join()
@@ -88,7 +89,7 @@ class Streamed(Source):
                 check(batch)
 
         if self._is_joined:
-            return JoinedFeed(devices, self.rows, self._reader.place, produce, check_each)
+            return JoinedFeed(devices, self.rows, self._reader.position, produce, check_each)
         return self._feed(produce, check_each)
 
     def mark_trained(self, place: Any) -> None:
@@ -99,9 +100,9 @@ class Streamed(Source):
         return None if self.name == TRAIN or self._is_joined else checksum_of(self.rows)
 
     def sample_again(self) -> int | None:
-        if isinstance(self._reader.stream._batches, Iterator):
+        if self._reader.is_single_iterator:
             return None
-        with closing(Reader(self._reader.stream)) as reader:
+        with closing(StreamReader(self._reader.stream)) as reader:
             return checksum_of(self.encoder.rows(self.name, reader.peek(1)))
 
     def again(self) -> Source:
@@ -111,7 +112,7 @@ class Streamed(Source):
     def facts(self) -> dict[str, str]:
         stream = self._reader.stream
         kind = f"{self.devices.team.size} processes' streams, {self.batches} batches" if self._is_joined else stream
-        return {f"{self.name} data": f"{kind} of {list(self.example._arrays())}"}
+        return {f"{self.name} data": f"{kind} of {list(arrays_of(self.example))}"}
 
     def require_same_everywhere(self) -> None:
         super().require_same_everywhere()
@@ -119,12 +120,12 @@ class Streamed(Source):
         self.devices.team.require_same("their data", first, STREAM_ADVICE)
 
     def get_state(self) -> Any:
-        place = self._reader.place and tuple(self._reader.place)
+        place = self._reader.position and tuple(self._reader.position)
         return self.devices.team.share("the streams' places", place) if self._is_joined else place
 
     def set_state(self, state: Any, epoch: int) -> None:
         place = state[self.devices.team.rank] if self._is_joined else state
-        self._reader.restore(place and Place(*place), epoch)
+        self._reader.restore(place and StreamPosition(*place), epoch)
 
     def close(self) -> None:
         self._reader.close()

@@ -7,7 +7,7 @@ import numpy as np
 from fitkit.analysis.importance import Importance
 from fitkit.base.arguments import seed_number, whole_number
 from fitkit.base.trees import named_leaves
-from fitkit.data.dataset import Dataset, SourceDataset
+from fitkit.data.dataset import Dataset, SourceDataset, arrays_of
 from fitkit.data.memmap import is_on_disk
 from fitkit.data.stream import Data
 from fitkit.errors import DataError
@@ -22,7 +22,7 @@ def permutation_importance(
     if (
         not isinstance(data, Dataset)
         or isinstance(data, SourceDataset)
-        or any(map(is_on_disk, data._arrays().values()))
+        or any(map(is_on_disk, arrays_of(data).values()))
     ):
         raise DataError("Shuffling a feature needs the rows in memory. Pass some of them as fk.Dataset(x, y).")
     recipe = recipe.keeping_metric(metric)

@@ -16,9 +16,9 @@ from fitkit.base import tasks
 from fitkit.base.arguments import known_name, whole_number
 from fitkit.base.trees import map_leaves, map_named, name_within
 from fitkit.data.batch import Rows
-from fitkit.data.dataset import Dataset, SourceDataset
-from fitkit.data.stream import Data, Stream
-from fitkit.data.stream_reader import Reader
+from fitkit.data.dataset import Dataset, SourceDataset, check_dataset, columns_of
+from fitkit.data.stream import Data, Stream, allows_nan, is_per_process
+from fitkit.data.stream_reader import StreamReader
 from fitkit.errors import NoTargets
 from fitkit.feeds.multihost import in_every_process
 from fitkit.feeds.resident import gather, specs_for
@@ -43,18 +43,20 @@ def pieces(data: Data, size: int) -> Generator[Dataset, None, None]:
         return
     with ExitStack() as cleanup:
         if isinstance(data, Stream):
-            batches = (batch for batch, _ in cleanup.enter_context(closing(Reader(data))).batches(1, 0))
+            allow_nan = allows_nan(data)
+            batches = (batch for batch, _ in cleanup.enter_context(closing(StreamReader(data))).batches(1, 0))
         else:
-            batches = (data._read(slice(start, start + size)) for start in range(0, len(data), size))
+            allow_nan = data.allow_nan
+            batches = (data.read(slice(start, start + size)) for start in range(0, len(data), size))
         for batch in batches:
-            batch._check_values(data._allow_nan)
+            check_dataset(batch, allow_nan=allow_nan)
             yield batch
 
 
 def inputs_of(recipe: Recipe, data: Data, size: int, *, as_given: bool = False) -> Iterator[Any]:
     """Each piece's, the same in every process."""
     own = (piece.x if as_given else recipe.vocabulary.inputs("inputs", piece) for piece in pieces(data, size))
-    return in_every_process(recipe.devices, own, is_joined=isinstance(data, Stream) and data._per_process)
+    return in_every_process(recipe.devices, own, is_joined=is_per_process(data))
 
 
 def first_piece(data: Data) -> Dataset:
@@ -140,7 +142,7 @@ def get_preds(recipe: Recipe, name: str, data: Data, batch_size: int, with_x: bo
             data.x,
             recipe.vocabulary.targets("targets", data),
             data.weights,
-            data._columns.get("x"),
+            columns_of(data).get("x"),
         )
     x, y, weights = (map_leaves(np.array, part) for part in (x if with_x else None, y, weights))
     fields = {"outputs": outputs, "preds": outputs, "decoded": outputs, "targets": y, "x": x, "weights": weights}

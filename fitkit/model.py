@@ -7,12 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from flax import linen, nnx
-
-from fitkit.adapters import load as weights
-from fitkit.adapters.filters import resolve_scales, scale_of_each
-from fitkit.adapters.linen import LinenModule, lacks_variables
-from fitkit.adapters.nnx import take_apart
+from fitkit.adapters import adapter_for
+from fitkit.adapters.base import LoadReport
+from fitkit.adapters.filters import resolve_scales
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
@@ -51,30 +48,24 @@ class CompiledModel:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._paths_at_compile = frozenset(nnx.to_flat_state(nnx.state(recipe.module)).paths)
 
     @property
     def module(self) -> Any:
         """The module that was passed, not a copy. A Linen module is wrapped in an NNX one that holds its variables."""
-        return self._recipe.module
+        return self._recipe.adapter.module
 
     @property
     def variables(self) -> dict[str, Any]:
         """A Linen module's variables, as its `apply` takes them. They can be set too."""
-        return self._linen().get_variables()
+        return self._recipe.adapter.get_variables()
 
     @variables.setter
     def variables(self, variables: Any) -> None:
-        self._linen().set_variables(variables)
-
-    def _linen(self) -> LinenModule:
-        if not isinstance(self.module, LinenModule):
-            raise AttributeError("Only a Linen module has variables apart from it. Use nnx.state(model.module).")
-        return self.module
+        self._recipe.adapter.set_variables(variables)
 
     @contextmanager
     def _where_it_is(self) -> Iterator[Recipe]:
-        recipe = self._recipe.on(devices_of(self.module))
+        recipe = self._recipe.on(devices_of(self._recipe.adapter.arrays()))
         with recipe.devices.team.together():
             yield recipe
 
@@ -143,7 +134,7 @@ class CompiledModel:
             for name, data in sets.items():
                 evaluators.append(Evaluator(recipe, name, data, _batch_size(batch_size)))
                 recipe = evaluators[-1].split.recipe  # The first set names the classes, if no fit has.
-            run, team = Run(self.module, recipe.description), recipe.devices.team
+            run, team = Run(self.module, recipe.adapter.description), recipe.devices.team
             with team.together(run._control):
                 return assess(evaluators, run, with_displays(shown, callbacks, team.is_leader))
 
@@ -167,19 +158,14 @@ class CompiledModel:
 
         It replaces, in one move, a model that fitkit saved, and nothing else. A folder gets "model.safetensors".
         """
-        if isinstance(self.module, LinenModule):
-            self.module.get_variables()  # Refuses one that has none yet.
-        leaves = weights.named_leaves(self.module)
+        self._recipe.adapter.require_initialized()
+        leaves = self._recipe.adapter.named_arrays()
         with self._where_it_is() as recipe, recipe.devices.team.collectively("saving the model"):
             arrays = {name: to_host(leaf) for name, leaf in leaves.items()}
-        stored = StoredModel(
-            arrays, recipe.vocabulary.classes, recipe.vocabulary.columns, weights.layout_of(self.module)
-        )
+        stored = StoredModel(arrays, recipe.vocabulary.classes, recipe.vocabulary.columns, recipe.adapter.layout())
         save_model(as_path("path", path), stored, self.config.to_json())
 
-    def load(
-        self, path: str | os.PathLike[str], *, which: str | None = None, strict: bool = True
-    ) -> weights.LoadReport:
+    def load(self, path: str | os.PathLike[str], *, which: str | None = None, strict: bool = True) -> LoadReport:
         """Read a saved model, any safetensors file, or the "last" or "best" checkpoint of a run's directory.
 
         Without `which`, a directory gives the model that was saved into it, else its last checkpoint.
@@ -189,10 +175,8 @@ class CompiledModel:
         path, which = as_path("path", path), which and known_name("value of which", which, ("last", "best"))
         stored = load_model(path, which)
         strict = flag("strict", strict)
-        if lacks_variables(self.module):
-            self.module.adopt(stored.weights, stored.layout)
-        report = weights.restore(
-            self.module, stored.weights, path, strict=strict, layout=stored.layout, gathered=self._gathered_names()
+        report = self._recipe.adapter.restore(
+            stored.weights, path, layout=stored.layout, strict=strict, excuse_added=True
         )
         if not report.skipped:  # A new head has classes of its own.
             classes, columns = (
@@ -202,12 +186,6 @@ class CompiledModel:
             self._recipe = replace(self._recipe, vocabulary=Vocabulary(classes, columns))
         return report
 
-    def _gathered_names(self) -> set[str]:
-        """Return the names of the arrays, other than weights, that the module's calls have added since `compile`."""
-        if isinstance(self.module, LinenModule):  # Its variables arrive after `compile`, and calls add none.
-            return set()
-        return weights.unlearned_names(self.module, excluding=self._paths_at_compile)
-
     def export(self, path: str | os.PathLike[str], x: Any) -> None:
         """Write `predict` as a `jax.export` function for any number of rows like `x`'s. Needs the `export` extra."""
         with self._where_it_is() as recipe, recipe.devices.tracing():
@@ -215,11 +193,11 @@ class CompiledModel:
 
     def summary(self, x: Any) -> str:
         """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""
-        return layer_table(self._recipe.on(devices_of(self.module)), self._example(x))
+        return layer_table(self._recipe.on(devices_of(self._recipe.adapter.arrays())), self._example(x))
 
     def __repr__(self) -> str:
         config = self.config
-        return f"CompiledModel({self._recipe.module_name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
+        return f"CompiledModel({self._recipe.adapter.name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
 
     def _facts(self) -> dict[str, object]:
         config, classes = self.config, self._recipe.vocabulary.classes
@@ -234,7 +212,7 @@ class CompiledModel:
         }
 
     def _repr_html_(self) -> str:
-        return card("CompiledModel", self._recipe.description, name_value_table(self._facts()))
+        return card("CompiledModel", self._recipe.adapter.description, name_value_table(self._facts()))
 
 
 def _named(value: Any) -> str:
@@ -289,18 +267,7 @@ def compile(
     >>> model.config.weight_decay
     0.01
     """
-    if isinstance(module, linen.Module):
-        module = LinenModule(module, variables)
-    elif variables is not None:
-        raise TypeError("variables is for a Linen module. An NNX module holds its own; see nnx.update.")
-    if forward is not None and not callable(forward):
-        raise TypeError(f"forward is {forward!r}, but it must be a function of (module, x, train).")
-    if not isinstance(module, nnx.Module) or not (callable(module) or forward):
-        found = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
-        raise TypeError(
-            f"compile needs an instance of flax.nnx.Module or flax.linen.Module that has __call__, but got {found}. "
-            "Build one first, as in nnx.Linear(4, 3, rngs=nnx.Rngs(0))."
-        )
+    adapter = adapter_for(module, variables, forward)
     heads = with_metrics(resolve_heads(loss, loss_weights), metrics)
     updates = resolve_optimizer(optimizer, lr, weight_decay, grad_clip)
     options: dict[str, Any] = {
@@ -311,7 +278,7 @@ def compile(
         "ema": None if ema is None else number_within("ema", ema, 1e-6, 0.999999),
         "augment": resolve_augment(augment),
     }
-    if not lacks_variables(module):  # Else the first fit checks them.
-        take_apart(module, trainable)
-        scale_of_each(module, options["lr_scales"])
-    return CompiledModel(Recipe(module, heads, updates, flag("rewrite_ops", rewrite_ops), forward, **options))
+    if adapter.is_initialized:  # Else the first fit checks them.
+        adapter.split(trainable)
+        adapter.lr_scale_of_each(options["lr_scales"])
+    return CompiledModel(Recipe(adapter, heads, updates, flag("rewrite_ops", rewrite_ops), **options))

@@ -70,7 +70,7 @@ class Runner:
                 f"Trainer needs a compiled model, but got a {type(model).__name__}. "
                 "Use fk.Trainer(fk.compile(module, loss=...), train)."
             )
-        self._model, self._devices = model, choose_devices(devices, shard, model.module)
+        self._model, self._devices = model, choose_devices(devices, shard, model._recipe.adapter.arrays())
         self._team = self._devices.team
         self._train = as_data("train", train)
         self._valid = None if valid is None else as_data("valid", valid)
@@ -203,7 +203,7 @@ class Runner:
         """Call it with the `_busy` lock held, which it releases."""
         try:
             with interrupter_for_run(self._interrupter) as control:
-                about = (self._model._recipe.description, self._label, self.directory)
+                about = (self._model._recipe.adapter.description, self._label, self.directory)
                 place = (self._state.epoch, self._state.step)
                 with self._team.together(control):
                     yield Run(self._model.module, *about, *place, _control=control, _shared=self._interrupter)
@@ -215,7 +215,7 @@ class Runner:
             recipe = self._informed_recipe()
             evaluators = [self._evaluator(recipe, name, data) for name, data in sets.items()]
             if not self._busy.acquire(blocking=False):  # From a callback: it fires no hook, and no stop is for it.
-                return assess(evaluators, Run(recipe.module, recipe.description), [])
+                return assess(evaluators, Run(recipe.adapter.module, recipe.adapter.description), [])
             return self._assess(recipe, evaluators, last_fit)
 
     def _assess(self, recipe: Recipe, evaluators: list[Evaluator], last_fit: FitResult | None) -> Evaluation:
@@ -247,7 +247,7 @@ class Runner:
             self._require_same_settings(int(epochs), schedule, own)
             self._last_fit, learner = None, Learner(self._training_split(**changes), self._optimizer_state, self._seed)
             recipe = learner.split.recipe
-            run.model, run._continues = recipe.description, "body" in changes
+            run.model, run._continues = recipe.adapter.description, "body" in changes
             run.settings = {**self._settings(recipe), "epochs": int(epochs), **schedule.describe()}
             validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
             self._model._recipe = replace(self._model._recipe, vocabulary=recipe.vocabulary)

@@ -9,10 +9,8 @@ from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX a
 
 # isort: split
 import numpy as np
-from flax import nnx
 
-from fitkit.adapters import load as weights
-from fitkit.adapters.linen import LinenModule
+from fitkit.adapters.nnx import make_rngs
 from fitkit.base.extras import optional
 from fitkit.base.tasks import probabilities
 from fitkit.data.dataset import Dataset
@@ -61,8 +59,8 @@ class _Estimator(BaseEstimator):
         wanted = [p for p in inspect.signature(self.build).parameters.values() if p.name not in more]
         takes_rngs = any(p.name == "rngs" for p in wanted)
         count = sum(p.default is p.empty and p.kind < p.KEYWORD_ONLY and p.name != "rngs" for p in wanted)
-        given = (features, outputs, nnx.Rngs(seed))[:count]
-        module = self.build(*given, **more, **({"rngs": nnx.Rngs(seed)} if takes_rngs else {}))
+        given = (features, outputs, make_rngs(seed))[:count]
+        module = self.build(*given, **more, **({"rngs": make_rngs(seed)} if takes_rngs else {}))
         settings = {"optimizer": self.optimizer, "lr": self.lr, "weight_decay": self.weight_decay}
         loss = copy.copy(self.loss or self._default_loss)
         if isinstance(by_label := getattr(loss, "class_weight", None), dict):
@@ -102,8 +100,8 @@ class _Estimator(BaseEstimator):
         """For joblib's workers and `copy`: the weights as arrays, without the compiled programs."""
         state = dict(super().__getstate__())
         if "model_" in state:
-            state["model_"] = {name: to_host(leaf) for name, leaf in weights.named_leaves(self.model_.module).items()}
-            state["_layout"] = weights.layout_of(self.model_.module)
+            state["model_"] = {name: to_host(leaf) for name, leaf in self.model_._recipe.adapter.named_arrays().items()}
+            state["_layout"] = self.model_._recipe.adapter.layout()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -111,9 +109,7 @@ class _Estimator(BaseEstimator):
         if "model_" in state:
             layout = self.__dict__.pop("_layout", None)
             self.model_ = self._compiled()
-            if isinstance(self.model_.module, LinenModule):
-                self.model_.module.adopt(state["model_"], layout)
-            weights.restore(self.model_.module, state["model_"], "The estimator's state", layout=layout)
+            self.model_._recipe.adapter.restore(state["model_"], "The estimator's state", layout=layout)
 
 
 class Classifier(ClassifierMixin, _Estimator):

@@ -5,9 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from flax import nnx
-
-from fitkit.adapters.filters import predicate
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.analysis.sweep import RateSweep
@@ -139,7 +136,7 @@ class Trainer(Runner):
         lengths = [known_length("fine_tune", self._steps_in(count)) for count in (head_epochs, epochs)]
         cycles = [OneCycle.checked(steps, peak, _PCT_START, _DIV, _DIV_FINAL, _MOMS) for steps in lengths]
         body = head, number_within("body_scale", body_scale, 0)
-        alone = head if recipe.trainable is None else nnx.All(predicate(head), predicate(recipe.trainable))
+        alone = head if recipe.trainable is None else recipe.adapter.intersect(head, recipe.trainable)
         epoch, step = self._state.epoch + 1, self._state.step + 1
         result = self._fit(head_epochs, cycles[0], callbacks, trainable=alone)
         if result.stop_reason is None or result.stop_reason.startswith(STOPPED_EARLY):
@@ -150,7 +147,7 @@ class Trainer(Runner):
 
     def lr_find(self, start_lr: float = 1e-7, end_lr: float = 10.0, steps: int = 100) -> RateSweep:
         """Train a copy of the model at a rate that grows at each step, until the loss blows up. It leaves no trace."""
-        recipe = replace(self._recipe().keeping_metric(), module=nnx.clone(self._model.module), ema=None)
+        recipe = replace(self._recipe().keeping_metric(), adapter=self._recipe().adapter.clone(), ema=None)
         recipe.optimizer.require_rate("lr_find")
         start = positive_number("start_lr", start_lr)
         schedule = Sweep(
@@ -159,7 +156,9 @@ class Trainer(Runner):
         data = second_reader(self._train, for_training=True) if isinstance(self._train, Stream) else self._train
         with interrupter_for_run(self._interrupter) as control, self._team.together(control):
             self._require_same_settings(schedule.steps, schedule, [])
-            return sweep(self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.module, _control=control))
+            return sweep(
+                self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.adapter.module, _control=control)
+            )
 
     def get_preds(self, data: Any = None, *, with_x: bool = False, tta: int = 0) -> Predictions:
         """Return predictions for `data`, by default the validation set, in the data's order."""
@@ -202,7 +201,9 @@ class Trainer(Runner):
         rows = ", ".join(f"{name}: {_size(data)}" for name, data in sets.items() if data is not None)
         done = f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}"
         own = {"data": rows, "batch size": self._batch_size, "trained": done, "directory": self.directory}
-        return card("Trainer", self._model._recipe.description, name_value_table({**self._model._facts(), **own}))
+        return card(
+            "Trainer", self._model._recipe.adapter.description, name_value_table({**self._model._facts(), **own})
+        )
 
     def _default_data(self) -> Data:
         if self._valid is None:

@@ -5,15 +5,11 @@ from typing import Any
 
 from flax import nnx
 
+from fitkit.adapters.base import Path, dotted
 from fitkit.base.arguments import number_within
 from fitkit.base.text import some
 
-Path = tuple[Any, ...]
 Predicate = Callable[[Path, Any], bool]
-
-
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
 
 
 def predicate(chosen: Any) -> Predicate:
@@ -57,10 +53,3 @@ def resolve_scales(scales: Any) -> tuple[tuple[Any, float], ...]:
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError(f'lr_scales is {scales!r}, but it must pair filters with factors, as {{"body": 0.1}} does.')
     return tuple((chosen, number_within(f"lr_scales[{chosen!r}]", factor, 0)) for chosen, factor in pairs)
-
-
-def scale_of_each(module: Any, scales: tuple[tuple[Any, float], ...]) -> dict[Path, float]:
-    """The first filter that matches counts."""
-    return {
-        path: factor for chosen, factor in scales[::-1] for path in matching(module, "A filter of lr_scales", chosen)
-    }

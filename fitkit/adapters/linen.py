@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from flax import core, linen, nnx, traverse_util
 
-from fitkit.adapters.load import Layout
+from fitkit.adapters import modes, shape_errors
 from fitkit.adapters.modes import mode_flags
+from fitkit.adapters.nnx import NnxAdapter
 from fitkit.parallel.arrays import is_key
 from fitkit.parallel.codec import decode, encode
+from fitkit.storage.named_arrays import Layout
 
 _KINDS = {"params": nnx.Param, "batch_stats": nnx.BatchStat, "cache": nnx.Cache, "perturbations": nnx.Perturbation}
 
@@ -57,7 +59,7 @@ class LinenModule(nnx.Module):
             )
         return {name: _map_variables(lambda held: held[...], getattr(self, name)) for name in self.collections}
 
-    def _stored_structure(self) -> dict[str, Any]:
+    def stored_structure(self) -> dict[str, Any]:
         """Return, as JSON, what `adopt` cannot tell from the arrays and their dotted paths."""
         key_impls = {}
 
@@ -166,8 +168,46 @@ def _nest_by_dots(names: Iterable[str]) -> dict[str, Any]:
     return tree
 
 
-def lacks_variables(module: Any) -> bool:
-    return isinstance(module, LinenModule) and module.collections is None
+class LinenAdapter(NnxAdapter):
+    def __init__(self, module: Any, variables: Any = None, forward: Any = None) -> None:
+        if isinstance(module, linen.Module):
+            module, variables = LinenModule(module, variables), None
+        super().__init__(module, variables, forward)
+
+    @staticmethod
+    def accepts(module: object) -> bool:
+        return isinstance(module, linen.Module | LinenModule)
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.module.collections is not None
+
+    def initialize(self, x: Any, seed: int, what: str, rows: int) -> None:
+        try:
+            self.module.initialize(lambda own, x: modes.call(own, x, True, None, None, self._forward), x, seed)
+        except Exception as error:
+            if better := shape_errors.explain(error, self.module, what, x, rows):
+                raise better from error
+            raise
+
+    def require_initialized(self) -> None:
+        self.module.get_variables()
+
+    def get_variables(self) -> dict[str, Any]:
+        return self.module.get_variables()
+
+    def set_variables(self, variables: Any) -> None:
+        self.module.set_variables(variables)
+
+    def layout(self) -> Layout:
+        return {**super().layout(), **self.module.stored_structure()}
+
+    def restore(
+        self, stored: Any, source: Any, *, layout: Any = None, strict: bool = True, excuse_added: bool = False
+    ) -> Any:
+        if not self.is_initialized:
+            self.module.adopt(stored, layout)
+        return super().restore(stored, source, layout=layout, strict=strict)
 
 
 def _map_variables(function: Any, *trees: Any) -> Any:

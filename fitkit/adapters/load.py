@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,29 +11,14 @@ import numpy as np
 from flax import nnx
 
 from fitkit import compat
+from fitkit.adapters.base import LoadReport
 from fitkit.errors import ShapeError
 from fitkit.parallel.arrays import is_key, put, sharding_of
-
-Layout = Mapping[str, Any]
+from fitkit.storage.named_arrays import Layout, describe, dtype_of, owner_of, stream_names
 
 _LEARNED = (nnx.Param, nnx.BatchStat)
 _ATTENTION_CACHE = ("cached_key", "cached_value", "cache_index")
 _TUPLE_ITEM = re.compile(r"(.+?)(\.\d+)+", re.DOTALL)
-
-
-@runtime_checkable
-class _BuiltFromArrays(Protocol):
-    """A module that can take its structure from what was stored, as the wrapper of a Linen module does."""
-
-    def _stored_structure(self) -> dict[str, Any]: ...
-
-
-@dataclass(frozen=True)
-class LoadReport:
-    """The paths that were loaded, and for each of the others the reason why not."""
-
-    loaded: tuple[str, ...]
-    skipped: Mapping[str, str]
 
 
 def named_leaves(module: nnx.Module, *filters: nnx.filterlib.Filter) -> dict[str, Any]:
@@ -63,46 +47,14 @@ def unlearned_names(module: nnx.Module, excluding: Collection[tuple[Any, ...]] =
     return set(named_leaves(module, lambda path, value: not isinstance(value, _LEARNED) and path not in excluding))
 
 
-def layout_of(module: nnx.Module) -> dict[str, Any]:
-    """Return, as JSON, what loading needs to know beyond the arrays. docs/formats.md has the fields."""
-    structure = module._stored_structure() if isinstance(module, _BuiltFromArrays) else {}
-    return {"gathered": sorted(unlearned_names(module)), **structure}
-
-
-def _dtype_of(leaf: Any) -> np.dtype:
-    """Return the dtype in which JAX would compute with this array or Python scalar."""
-    return jax.dtypes.canonicalize_dtype(leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype)
-
-
-def describe(leaf: Any) -> str:
-    """Return the dtype and the shape, as in "float32 (8, 3)". For a random key, they are those of its raw data."""
-    if is_key(leaf):
-        leaf = jax.eval_shape(jax.random.key_data, leaf)
-    return f"{_dtype_of(leaf)} {np.shape(leaf)}"
-
-
 def _fits(stored: Any, own: Any) -> bool:
     if describe(stored) == describe(own):
         return True
     if is_key(stored) or is_key(own):
         return False
-    source, target = _dtype_of(stored), _dtype_of(own)
+    source, target = dtype_of(stored), dtype_of(own)
     both_float = jnp.issubdtype(source, jnp.floating) and jnp.issubdtype(target, jnp.floating)
     return both_float and np.shape(stored) == np.shape(own) and source.itemsize < target.itemsize
-
-
-def _owner(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def stream_names(stored: Mapping[str, Any]) -> set[str]:
-    """Return the names that look like a random stream's: an unsigned "key" and "count" with one owner."""
-    found = set()
-    for name in stored:
-        pair = f"{_owner(name)}.key", f"{_owner(name)}.count"
-        if name in pair and all(part in stored and describe(stored[part]).startswith("uint32") for part in pair):
-            found.add(name)
-    return found
 
 
 def _guess_gathered(stored: Mapping[str, Any], required: Collection[str]) -> set[str]:
@@ -127,7 +79,7 @@ def _converted(stored: Any, own: Any) -> Any:
         return np.array(stored, own.dtype)[()]
     if not isinstance(own, jax.Array) and np.asarray(stored).dtype == np.asarray(own).dtype:
         return np.asarray(stored).item()  # A JAX array would hold only 32 bits of a Python number.
-    return put(np.asarray(stored, _dtype_of(own)), sharding_of(own))
+    return put(np.asarray(stored, dtype_of(own)), sharding_of(own))
 
 
 def restore(
@@ -174,8 +126,8 @@ def restore(
 
     # A cache's index means nothing without its keys, and neither does a stream's count.
     for group in (transient_names(module), named_leaves(module, nnx.RngState).keys()):
-        misfit_owners = {_owner(name) for name in group if name in stored and name not in fitting}
-        fitting -= {name for name in group if _owner(name) in misfit_owners}
+        misfit_owners = {owner_of(name) for name in group if name in stored and name not in fitting}
+        fitting -= {name for name in group if owner_of(name) in misfit_owners}
 
     leaves = [_converted(stored[name], leaf) if name in fitting else leaf for name, leaf in own.items()]
     nnx.update(module, jax.tree.unflatten(jax.tree.structure(nnx.state(module)), leaves))

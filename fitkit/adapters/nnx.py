@@ -1,170 +1,338 @@
-"""Between the user's mutable module and the flat arrays of a pure step."""
+"""The adapter for Flax NNX modules, which hold their own arrays and are trained in place."""
 
+import copy
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
 
 from fitkit import compat
-from fitkit.adapters import modes
-from fitkit.adapters.filters import Path, frozen_owners, matching
-from fitkit.parallel.arrays import put, sharding_of
+from fitkit.adapters import filters, load, modes, shape_errors
+from fitkit.adapters.base import (
+    Blueprint,
+    Filter,
+    ForwardFunction,
+    LayerObserver,
+    Leaf,
+    LoadReport,
+    ModelAdapter,
+    ModelCopy,
+    Module,
+    Path,
+    PyTree,
+    StreamKeys,
+    Weights,
+    same_type,
+    spec_of,
+)
+from fitkit.base.arguments import known_name
+from fitkit.errors import ShapeError
+from fitkit.parallel.arrays import local_parts, put, sharding_of
+from fitkit.storage.named_arrays import Layout
+
+_NOT_RANDOM = nnx.Not(nnx.RngState)
+_HAS_NO_VARIABLES = "Only a Linen module has variables apart from it. Use nnx.state(model.module)."
 
 
-class Weights(NamedTuple):
-    """Flat arrays: what the optimizer changes, and the rest, such as statistics and frozen parameters."""
+class _Group(NamedTuple):
+    """One kind of a module's arrays: the state that they were flattened from, and the shape and dtype of each."""
 
-    params: list[Any]
-    variables: list[Any]
+    structure: PyTreeDef
+    specs: list[jax.ShapeDtypeStruct]
 
+    @classmethod
+    def of(cls, state: nnx.State[str, Leaf]) -> Self:
+        leaves, structure = jax.tree.flatten(state)
+        return cls(structure, [spec_of(leaf) for leaf in leaves])
 
-class Groups(NamedTuple):
-    """Something for each kind of a module's arrays."""
+    def state(self, leaves: Sequence[Leaf]) -> nnx.State[str, Leaf]:
+        """Return the state with these leaves in it."""
+        return jax.tree.unflatten(self.structure, leaves)
 
-    params: Any
-    keys: Any
-    counts: Any
-    variables: Any
-
-
-def changed_among(variables: list[Any], before: list[Any]) -> dict[int, Any]:
-    """Inside a trace: those that a call has assigned to, by their place."""
-    return {place: new for place, new in enumerate(variables) if new is not before[place]}
-
-
-def with_changes(variables: list[Any], changed: dict[int, Any]) -> list[Any]:
-    return [changed.get(place, old) for place, old in enumerate(variables)]
+    def holders(self) -> list[tuple[Path, nnx.Variable[Leaf]]]:
+        """Return, for each array, the path of the Variable that holds it, and that Variable."""
+        flat = nnx.to_flat_state(self.state(self.specs))
+        return [(path, variable) for path, variable in flat for _ in jax.tree.leaves(variable)]
 
 
-def spec_of(value: Any) -> jax.ShapeDtypeStruct:
-    kind = jax.typeof(value)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+class NnxCopy(ModelCopy):
+    """A merged copy of an NNX module, with its mode flags set."""
+
+    def __init__(self, blueprint: "NnxBlueprint", weights: Weights, train: bool, stream_keys: StreamKeys) -> None:
+        self._blueprint = blueprint
+        self._variables_before = weights.variables
+        self._train = train
+        self._stream_keys = stream_keys
+        self.module = blueprint.merge(weights, stream_keys)
+        modes.set_mode(self.module, train)
+        modes.pin(self.module, blueprint.frozen_layers)
+
+    def call(self, x: PyTree, method: str | None = None) -> PyTree:
+        return modes.call(self.module, x, self._train, lambda: self._stream_keys(0), method, self._blueprint.forward)
+
+    def variables(self) -> list[Leaf]:
+        blueprint = self._blueprint
+        group = blueprint.variables
+        if not group.specs:
+            return []
+        # The call may have added Variables, as `sow` does. Looking each one up by its path leaves those out.
+        found = dict(jax.tree.leaves_with_path(nnx.state(self.module)))
+        expected = jax.tree.leaves_with_path(group.state(group.specs))
+        variables = [same_type(jax.tree_util.keystr(keys), found[keys], spec) for keys, spec in expected]
+        for index, path in enumerate(blueprint.variable_paths):
+            if path[:-1] in blueprint.frozen_layers:
+                variables[index] = self._variables_before[index]
+        return variables
+
+    def watching(self, observer: LayerObserver) -> AbstractContextManager[None]:
+        return modes.watching(self.module, observer)
+
+    def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:
+        return shape_errors.explain(error, self.module, what, x, rows)
+
+    def batch_norm_momenta(self) -> dict[Path, float]:
+        return modes.momenta(self.module)
+
+    def measure_batch_statistics(self) -> None:
+        modes.for_statistics(self.module)
 
 
-def _is_trainable(path: Any, value: Any) -> bool:
-    is_param = isinstance(value, nnx.Param)
-    return is_param and all(jnp.issubdtype(spec_of(leaf).dtype, jnp.inexact) for leaf in jax.tree.leaves(value))
+@dataclass(frozen=True)
+class NnxBlueprint(Blueprint):
+    """An NNX module's graph, and the structure of each kind of its arrays.
+
+    Attributes:
+        graph: The layers and their static attributes.
+        params: The parameters that train.
+        stream_keys: The keys of the random streams.
+        stream_counts: The counters of the random streams.
+        variables: All other arrays.
+        frozen_layers: The layers whose running statistics stay as they are.
+        forward: The user's own way to call the module, if there is one.
+    """
+
+    copy_type: ClassVar[type[NnxCopy]] = NnxCopy
+
+    graph: nnx.GraphDef[nnx.Module]
+    params: _Group
+    stream_keys: _Group
+    stream_counts: _Group
+    variables: _Group
+    frozen_layers: frozenset[Path]
+    forward: ForwardFunction | None = field(compare=False)
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.params.specs, self.variables.specs)
+
+    @functools.cached_property
+    def param_paths(self) -> list[Path]:
+        return [path for path, _ in self.params.holders()]
+
+    @functools.cached_property
+    def variable_paths(self) -> list[Path]:
+        return [path for path, _ in self.variables.holders()]
+
+    @property
+    def partition_specs(self) -> list[PartitionSpec | None]:
+        return [_annotation_of(variable) for _, variable in self.params.holders() + self.variables.holders()]
+
+    @property
+    def param_structure(self) -> PyTreeDef:
+        return self.params.structure
+
+    def named_params(self, params: list[Leaf]) -> PyTree:
+        return compat.as_pure(self.params.state(params))
+
+    def statistics_indices(self, batch_norm: Path) -> tuple[int, int]:
+        paths = self.variable_paths
+        return paths.index((*batch_norm, "mean")), paths.index((*batch_norm, "var"))
+
+    def build(self, weights: Weights, train: bool, stream_keys: StreamKeys) -> ModelCopy:
+        return self.copy_type(self, weights, train, stream_keys)
+
+    def merge(self, weights: Weights, stream_keys: StreamKeys) -> nnx.Module:
+        """Return a new module with these arrays, whose random streams start afresh from `stream_keys`."""
+        keys = [_keys_like(spec, stream_keys(number)) for number, spec in enumerate(self.stream_keys.specs, 1)]
+        counts = [jnp.zeros(spec.shape, spec.dtype) for spec in self.stream_counts.specs]
+        return nnx.merge(
+            self.graph,
+            self.params.state(weights.params),
+            self.stream_keys.state(keys),
+            self.stream_counts.state(counts),
+            self.variables.state(weights.variables),
+            copy=True,
+        )
 
 
-def _as_array(leaf: Any) -> jax.Array:
+class NnxAdapter(ModelAdapter):
+    """Trains an NNX module in place: `module` is always the object that the user passed."""
+
+    blueprint_type: ClassVar[type[NnxBlueprint]] = NnxBlueprint
+
+    def __init__(
+        self, module: Module, variables: Mapping[str, PyTree] | None = None, forward: ForwardFunction | None = None
+    ) -> None:
+        if variables is not None:
+            raise TypeError("variables is for a Linen module. An NNX module holds its own; see nnx.update.")
+        self.module = module
+        self._forward = forward
+        self._initial_paths = frozenset(nnx.to_flat_state(nnx.state(module)).paths)
+
+    @staticmethod
+    def accepts(module: object) -> bool:
+        """Return whether this adapter is for the library that `module` was built with."""
+        return isinstance(module, nnx.Module)
+
+    @property
+    def name(self) -> str:
+        return self._user_class().__name__
+
+    def _user_class(self) -> type:
+        return modes.kind_of(self.module)
+
+    def param_sizes(self) -> dict[Path, int]:
+        params = nnx.to_flat_state(nnx.state(self.module, nnx.Param))
+        return {path: sum(np.size(leaf) for leaf in jax.tree.leaves(param)) for path, param in params}
+
+    def layer_types(self) -> dict[Path, str]:
+        return {path: type(layer).__name__ for path, layer in modes.layers(self.module)}
+
+    def method_name(self, method: str | Callable[..., PyTree]) -> str:
+        name = getattr(method, "__name__", method)
+        if isinstance(name, str) and callable(getattr(self.module, name, None)):
+            return name
+        return known_name("method", name, _methods_written_for(self._user_class()))
+
+    def has_fresh_statistics(self, batch_norm: Path) -> bool:
+        statistics = dict(nnx.to_flat_state(nnx.state(self.module, nnx.BatchStat)))
+        mean = statistics[*batch_norm, "mean"].get_value()
+        return not np.any(local_parts(mean))
+
+    def clone(self) -> Self:
+        twin = copy.copy(self)
+        twin.module = nnx.clone(self.module)
+        return twin
+
+    def get_variables(self) -> dict[str, PyTree]:
+        raise AttributeError(_HAS_NO_VARIABLES)
+
+    def set_variables(self, variables: Mapping[str, PyTree]) -> None:
+        raise AttributeError(_HAS_NO_VARIABLES)
+
+    def split(self, trainable: Filter | None = None) -> tuple[Blueprint, Weights]:
+        chosen = None if trainable is None else self.matching("trainable", trainable)
+
+        def trains(path: Path, variable: object) -> bool:
+            return (chosen is None or path in chosen) and _is_differentiable(variable)
+
+        graph, params, keys, counts, variables = nnx.split(self.module, trains, nnx.RngKey, nnx.RngState, ...)
+        blueprint = self.blueprint_type(
+            graph=graph,
+            params=_Group.of(params),
+            stream_keys=_Group.of(keys),
+            stream_counts=_Group.of(counts),
+            variables=_Group.of(variables),
+            frozen_layers=frozenset() if chosen is None else filters.frozen_owners(self.module, chosen),
+            forward=self._forward,
+        )
+        return blueprint, Weights(_flat_arrays(params), _flat_arrays(variables))
+
+    def write_back(self, blueprint: Blueprint, weights: Weights) -> None:
+        assert isinstance(blueprint, NnxBlueprint)
+        nnx.update(self.module, blueprint.params.state(weights.params), blueprint.variables.state(weights.variables))
+
+    def matching(self, what: str, chosen: Filter) -> set[Path]:
+        return filters.matching(self.module, what, chosen)
+
+    def intersect(self, first: Filter, second: Filter) -> Filter:
+        return nnx.All(filters.predicate(first), filters.predicate(second))
+
+    def arrays(self) -> list[Leaf]:
+        return jax.tree.leaves(nnx.state(self.module, _NOT_RANDOM))
+
+    def set_arrays(self, arrays: Sequence[Leaf]) -> None:
+        current, structure = jax.tree.flatten(nnx.state(self.module, _NOT_RANDOM))
+        placed = []
+        for new, old in zip(arrays, current, strict=True):
+            sharding = sharding_of(old)
+            placed.append(new if sharding is None else put(new, sharding))
+        nnx.update(self.module, jax.tree.unflatten(structure, placed))
+
+    def named_arrays(self) -> dict[str, Leaf]:
+        return load.named_leaves(self.module)
+
+    def named_weights(self) -> dict[str, Leaf]:
+        return load.named_leaves(self.module, _NOT_RANDOM)
+
+    def named_params(self) -> dict[str, Leaf]:
+        return load.named_leaves(self.module, nnx.Param)
+
+    def transient_names(self) -> set[str]:
+        return load.transient_names(self.module)
+
+    def layout(self) -> Layout:
+        return {"gathered": sorted(load.unlearned_names(self.module))}
+
+    def restore(
+        self,
+        stored: Mapping[str, Leaf],
+        source: PathLike[str] | str,
+        *,
+        layout: Layout | None = None,
+        strict: bool = True,
+        excuse_added: bool = False,
+    ) -> LoadReport:
+        added = load.unlearned_names(self.module, excluding=self._initial_paths) if excuse_added else set()
+        return load.restore(self.module, stored, source, strict=strict, layout=layout, gathered=added)
+
+
+def make_rngs(seed: int) -> nnx.Rngs:
+    """Return the random streams that the constructors of NNX layers take."""
+    return nnx.Rngs(seed)
+
+
+def _methods_written_for(module_type: type) -> list[str]:
+    """Return the names of a class's methods, without special ones and without those that it inherits from Flax."""
+    names = []
+    for base in module_type.__mro__:
+        if not base.__module__.startswith(("flax.", "builtins")):
+            names += [name for name, value in vars(base).items() if callable(value) and not name.startswith("__")]
+    return names
+
+
+def _is_differentiable(variable: object) -> bool:
+    if not isinstance(variable, nnx.Param):
+        return False
+    return all(jnp.issubdtype(spec_of(leaf).dtype, jnp.inexact) for leaf in jax.tree.leaves(variable))
+
+
+def _flat_arrays(state: nnx.State[str, Leaf]) -> list[jax.Array]:
+    return [_as_array(leaf) for leaf in jax.tree.leaves(state)]
+
+
+def _as_array(leaf: Leaf) -> jax.Array:
+    """Return a JAX array without a weak type, which would change after the first step and cause a second compile."""
     if isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type:
         return leaf
     return jax.device_put(np.asarray(leaf, spec_of(leaf).dtype))
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """A module without its arrays. Random streams are not carried: each call derives them from its key."""
-
-    graph: Any
-    trees: Groups
-    specs: Groups
-    frozen: frozenset[Path] = frozenset()  # The layers whose statistics stay as they are.
-
-    @staticmethod
-    def _owners(tree: Any, specs: list[Any]) -> list[tuple[Path, Any]]:
-        flat = nnx.to_flat_state(jax.tree.unflatten(tree, specs))
-        return [(path, variable) for path, variable in flat for _ in jax.tree.leaves(variable)]
-
-    @functools.cached_property
-    def owners(self) -> list[tuple[Path, Any]]:
-        """The path and the Variable of each of the weights."""
-        return self._owners(self.trees.params, self.specs.params) + self._owners(
-            self.trees.variables, self.specs.variables
-        )
-
-    @functools.cached_property
-    def param_paths(self) -> list[Path]:
-        return [path for path, _ in self._owners(self.trees.params, self.specs.params)]
-
-    @functools.cached_property
-    def variable_paths(self) -> list[Path]:
-        return [path for path, _ in self._owners(self.trees.variables, self.specs.variables)]
-
-    @property
-    def weights(self) -> Weights:
-        return Weights(self.specs.params, self.specs.variables)
-
-    def named_params(self, params: list[Any]) -> Any:
-        """The parameters by path, as `nnx.Optimizer` gives them to Optax, so that masks work."""
-        return compat.as_pure(jax.tree.unflatten(self.trees.params, params))
-
-    def build(self, weights: Weights, train: bool, key_of: Callable[[int], jax.Array]) -> Any:
-        """Make a copy of the module inside a trace. Stream i gets `key_of(i)`, counting from 1."""
-        keys = [_keys_like(spec, key_of(number)) for number, spec in enumerate(self.specs.keys, 1)]
-        counts = [jnp.zeros(spec.shape, spec.dtype) for spec in self.specs.counts]
-        leaves = (weights.params, keys, counts, weights.variables)
-        module = nnx.merge(self.graph, *map(jax.tree.unflatten, self.trees, leaves), copy=True)
-        modes.set_mode(module, train)
-        modes.pin(module, self.frozen)
-        return module
-
-    def variables_of(self, module: Any, before: list[Any]) -> list[Any]:
-        """Read the variables of a built copy back, leaving out any that the call added."""
-        specs = self.specs.variables
-        if not specs:
-            return []
-        found = dict(jax.tree.leaves_with_path(nnx.state(module)))
-        paths = [path for path, _ in jax.tree.leaves_with_path(jax.tree.unflatten(self.trees.variables, specs))]
-        after = [same_type(jax.tree_util.keystr(p), found[p], spec) for p, spec in zip(paths, specs, strict=True)]
-        return [
-            old if path[:-1] in self.frozen else new
-            for path, old, new in zip(self.variable_paths, before, after, strict=True)
-        ]
-
-
-def same_type(name: str, value: Any, like: Any) -> Any:
-    """Keep a value that is carried from step to step in the shape and type that it came in."""
-    found = spec_of(value)
-    if found.shape != like.shape or (found.dtype != like.dtype and not _can_cast(found.dtype, like.dtype)):
-        raise TypeError(
-            f"{name} is {like.dtype}{list(like.shape)} before a step but {found.dtype}{list(found.shape)} after "
-            "it. Create it with the shape and type that it will keep."
-        )
-    return value if found.dtype == like.dtype else jnp.asarray(value).astype(like.dtype)
-
-
-def _can_cast(source: Any, target: Any) -> bool:
-    return jnp.issubdtype(target, jnp.inexact) or not jnp.issubdtype(source, jnp.inexact)
-
-
 def _keys_like(spec: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
+    """Return one key, or an array of keys for a stream that was split, as those of scanned layers are."""
     return jax.random.split(key, spec.shape) if spec.shape else key
 
 
-def take_apart(module: Any, trainable: Any = None) -> tuple[Blueprint, Weights]:
-    """The arrays are the module's own: copy them before donating."""
-    chosen = None if trainable is None else matching(module, "trainable", trainable)
-
-    def trains(path: Path, value: Any) -> bool:
-        return (chosen is None or path in chosen) and _is_trainable(path, value)
-
-    graph, *states = nnx.split(module, trains, nnx.RngKey, nnx.RngState, ...)
-    leaves, trees = zip(*map(jax.tree.flatten, states), strict=True)
-    arrays, specs = Groups(*leaves), Groups(*([*map(spec_of, group)] for group in leaves))
-    blueprint = Blueprint(
-        graph, Groups(*trees), specs, frozenset() if chosen is None else frozen_owners(module, chosen)
-    )
-    return blueprint, Weights([*map(_as_array, arrays.params)], [*map(_as_array, arrays.variables)])
-
-
-def write_back(module: Any, blueprint: Blueprint, weights: Weights) -> None:
-    params = jax.tree.unflatten(blueprint.trees.params, weights.params)
-    nnx.update(module, params, jax.tree.unflatten(blueprint.trees.variables, weights.variables))
-
-
-def learned_arrays(module: Any) -> list[Any]:
-    """All but the random streams."""
-    return jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState)))
-
-
-def set_learned_arrays(module: Any, arrays: list[Any]) -> None:
-    """Each goes where the one that it replaces is."""
-    now, layout = jax.tree.flatten(nnx.state(module, nnx.Not(nnx.RngState)))
-    pairs = zip(arrays, map(sharding_of, now), strict=True)
-    nnx.update(module, jax.tree.unflatten(layout, [array if own is None else put(array, own) for array, own in pairs]))
+def _annotation_of(variable: nnx.Variable[Leaf]) -> PartitionSpec | None:
+    if not compat.has_sharding_annotation(variable):
+        return None
+    return jax.tree.leaves(nnx.get_partition_spec(variable))[0]

@@ -9,7 +9,7 @@ import flax
 import jax
 from flax import nnx
 
-from fitkit.adapters.filters import dotted
+from fitkit.adapters.base import dotted
 from fitkit.adapters.modes import kind_of, layers
 from fitkit.base.tasks import Shape
 from fitkit.errors import DataError, ShapeError

@@ -5,13 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
-from fitkit.adapters.filters import Path, dotted
-from fitkit.adapters.nnx import Weights, take_apart, write_back
+from fitkit.adapters.base import ModelAdapter, Path, Weights, dotted
 from fitkit.data.batch import Rows
 from fitkit.errors import warn
-from fitkit.parallel.arrays import local_parts, put, sharding_of
+from fitkit.parallel.arrays import put, sharding_of
 from fitkit.runtime.executor import Call
 from fitkit.runtime.preflight import Split
 from fitkit.runtime.reading_pass import ReadingPass
@@ -19,10 +17,9 @@ from fitkit.runtime.reading_pass import ReadingPass
 _MOST_INITIAL_SHARE = 0.05
 
 
-def warn_if_too_short(module: Any, momenta: dict[Path, float], batches: int) -> None:
+def warn_if_too_short(adapter: ModelAdapter, momenta: dict[Path, float], batches: int) -> None:
     """Statistics that have moved before, as a pretrained model's, are no concern."""
-    statistics = dict(nnx.to_flat_state(nnx.state(module, nnx.BatchStat)))
-    fresh = {path: m for path, m in momenta.items() if not np.any(local_parts(statistics[*path, "mean"].get_value()))}
+    fresh = {path: m for path, m in momenta.items() if adapter.has_fresh_statistics(path)}
     for path, momentum in sorted(fresh.items(), key=lambda item: -item[1])[:1]:
         if momentum**batches > _MOST_INITIAL_SHARE:
             warn(
@@ -42,8 +39,7 @@ class Recalibrator:
     def _compile(self) -> None:
         probe = self._split.probe(train=True)
         forward, self._blueprint = replace(probe.forward, measures_statistics=True), probe.forward.blueprint
-        paths = self._blueprint.variable_paths
-        self._places = [(paths.index((*path, "mean")), paths.index((*path, "var"))) for path in probe.momenta]
+        self._places = [self._blueprint.statistics_indices(path) for path in probe.momenta]
 
         def statistics(variables: list[Any]) -> Any:
             return [(variables[mean], variables[variance]) for mean, variance in self._places]
@@ -55,7 +51,7 @@ class Recalibrator:
 
     def __call__(self, most_batches: int) -> None:
         recipe = self._split.recipe
-        blueprint, weights = take_apart(recipe.module, recipe.trainable)
+        blueprint, weights = recipe.adapter.split(recipe.trainable)
         if blueprint != self._blueprint:
             self._compile()
         counts: list[int] = []
@@ -73,4 +69,4 @@ class Recalibrator:
             variance = np.average(variances + (means - mean) ** 2, 0, counts)
             for place, value in zip(places, (mean, variance), strict=True):
                 variables[place] = put(value.astype(variables[place].dtype), sharding_of(variables[place]))
-        write_back(recipe.module, blueprint, Weights(weights.params, variables))
+        recipe.adapter.write_back(blueprint, Weights(weights.params, variables))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.adapters.nnx import Weights, take_apart
+from fitkit.adapters.base import Weights
 from fitkit.data.batch import Rows
 from fitkit.data.stream import Data
 from fitkit.errors import ShapeError
@@ -113,10 +113,10 @@ class Evaluator:
         The first `reported` steps are not passed to `on_steps`, because an interrupted run did that.
         """
         split, source = self.split, self.split.source
-        blueprint, weights = take_apart(split.recipe.module)
+        blueprint, weights = split.recipe.adapter.split()
         if blueprint != self.probe.forward.blueprint:
             self.probe, self._pass = split.probe(train=False), None
-        require_same_weights(split.recipe.devices.team, split.recipe.module)
+        require_same_weights(split.recipe.devices.team, split.recipe.adapter.named_weights)
         meter = Meter(split.recipe.devices.memory_in_use)
         tally, done, kept = Tally(split.recipe.metrics, split.name), 0, []
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.adapters.nnx import take_apart
 from fitkit.base.extras import optional
 from fitkit.base.files import write_ours
 from fitkit.data.batch import Rows
@@ -22,7 +21,7 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 
 def export(recipe: Recipe, path: Path, x: Any) -> None:
     optional("flatbuffers", "export")
-    blueprint, weights = take_apart(recipe.module)
+    blueprint, weights = recipe.adapter.split()
     weights = jax.tree.map(lambda array: put(array, None), weights)
     forward, example = Forward(recipe, blueprint, "", count_of(x)), specs_for(Rows(x), 2).x
 

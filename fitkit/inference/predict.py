@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.adapters.modes import kind_of
-from fitkit.adapters.nnx import Weights, take_apart
+from fitkit.adapters.base import Weights
 from fitkit.analysis.prediction_data import PredictionData
 from fitkit.analysis.predictions import Predictions, predictions_from
 from fitkit.base import tasks
-from fitkit.base.arguments import known_name, whole_number
+from fitkit.base.arguments import whole_number
 from fitkit.base.trees import map_leaves, map_named, name_within
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset, SourceDataset, check_dataset, columns_of
@@ -64,26 +63,16 @@ def first_piece(data: Data) -> Dataset:
         return next(all_pieces)
 
 
-def method_name(module: Any, method: Any) -> str:
-    owner = kind_of(module)
-    own = [kind for kind in owner.__mro__ if not kind.__module__.startswith(("flax.", "builtins"))]
-    names = [name for kind in own for name, value in vars(kind).items() if callable(value) and name[:2] != "__"]
-    name = getattr(method, "__name__", method)
-    return (
-        name if isinstance(name, str) and callable(getattr(module, name, None)) else known_name("method", name, names)
-    )
-
-
 def predict(recipe: Recipe, data: Data, batch_size: int, method: Any = None) -> Any:
     """All batches have one size, a power of two for short inputs, so few programs serve all lengths.
 
     The last is filled up by repeating its rows, which cannot affect the others in evaluation mode.
     """
-    method = None if method is None else method_name(recipe.module, method)
+    method = None if method is None else recipe.adapter.method_name(method)
     programs: dict[str, Any] = {}
     parts: list[Any] = []
     team = recipe.devices.team
-    require_same_weights(team, recipe.module)
+    require_same_weights(team, recipe.adapter.named_weights)
     for x in inputs_of(recipe, data, batch_size):
         initialize(recipe, x)
         count = count_of(x)
@@ -103,7 +92,7 @@ def predict(recipe: Recipe, data: Data, batch_size: int, method: Any = None) -> 
 
 
 def _program(recipe: Recipe, x: Any, size: int, method: str | None) -> tuple[Any, Any]:
-    (blueprint, weights), devices = take_apart(recipe.module), recipe.devices
+    (blueprint, weights), devices = recipe.adapter.split(), recipe.devices
     stored = weight_specs(devices, blueprint, weights)
     forward = Forward(recipe, blueprint, "", count_of(x), method=method, stored=stored)
 

@@ -5,11 +5,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
-from fitkit.adapters import modes
-from fitkit.adapters.filters import dotted
-from fitkit.adapters.nnx import Weights, take_apart
+from fitkit.adapters.base import Weights, dotted
 from fitkit.base.text import Text, table
 from fitkit.data.batch import Rows
 from fitkit.feeds.resident import specs_for
@@ -20,7 +17,7 @@ from fitkit.step.recipe import Recipe
 
 def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, str]]:
     """The output shapes and the type of each layer that an abstract run calls."""
-    blueprint, _ = take_apart(recipe.module)
+    blueprint, _ = recipe.adapter.split()
     specs = (blueprint.weights, specs_for(Rows(x), count_of(x)).x)
     checked = Forward(recipe, blueprint, "", count_of(x))
     jax.eval_shape(lambda weights, x: checked.outputs(weights, x, 0, 0), *specs)
@@ -28,13 +25,13 @@ def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, st
     kinds: dict[Any, str] = {}
 
     def run(weights: Weights, x: Any) -> None:
-        module = blueprint.build(weights, False, jax.random.key)
+        model = blueprint.build(weights, False, jax.random.key)
 
         def see(path: Any, kind: str, result: Any) -> None:
             kinds[path], shapes[path] = kind, ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(result))
 
-        with modes.watching(module, see):
-            modes.call(module, x, False, lambda: jax.random.key(0), None, recipe.forward)
+        with model.watching(see):
+            model.call(x)
 
     jax.eval_shape(run, *specs)
     return shapes, kinds
@@ -43,14 +40,14 @@ def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, st
 def layer_table(recipe: Recipe, x: Any) -> Text:
     with recipe.devices.tracing():
         shapes, called = _output_shapes(recipe, x)
-    kinds = {path: type(layer).__name__ for path, layer in modes.layers(recipe.module)} | called
+    kinds = recipe.adapter.layer_types() | called
     counts: Counter[tuple[Any, ...]] = Counter()
-    for path, variable in nnx.to_flat_state(nnx.state(recipe.module, nnx.Param)):
+    for path, count in recipe.adapter.param_sizes().items():
         owner = next(path[:end] for end in range(len(path), -1, -1) if path[:end] in kinds)
-        counts[owner] += sum(np.size(leaf) for leaf in jax.tree.leaves(variable))
+        counts[owner] += count
     paths = [*(path for path in counts if path not in shapes), *shapes]
     rows = [(dotted(path) or "(model)", kinds[path], shapes.get(path, ""), f"{counts[path]:,}") for path in paths]
-    _, weights = take_apart(recipe.module)
+    _, weights = recipe.adapter.split()
     others = sum(array.size for array in weights.variables)
     size = sum(array.nbytes for array in jax.tree.leaves(weights))
     layers = table(

@@ -6,10 +6,8 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
-from fitkit.adapters.filters import dotted
-from fitkit.adapters.load import named_leaves, transient_names
+from fitkit.adapters.base import dotted
 from fitkit.base.text import some
 from fitkit.data.arrays import checksum_of
 from fitkit.errors import warn
@@ -31,8 +29,10 @@ def starting_point(fit: Fit) -> dict[str, Any]:
 
 
 def _frozen_weights(fit: Fit) -> dict[str, Any]:
-    constants = {dotted(path) for path in fit.learner.probe.constant_paths} - transient_names(fit.run.module)
-    return {name: array for name, array in named_leaves(fit.run.module).items() if name in constants}
+    constants = {
+        dotted(path) for path in fit.learner.probe.constant_paths
+    } - fit.learner.split.recipe.adapter.transient_names()
+    return {name: array for name, array in fit.learner.split.recipe.adapter.named_arrays().items() if name in constants}
 
 
 def warn_of_other_frozen_weights(
@@ -43,7 +43,7 @@ def warn_of_other_frozen_weights(
     if "frozen" in recorded:
         suspects = {name: a for name, a in suspects.items() if now["frozen"][name] != recorded["frozen"].get(name)}
     else:  # The first release recorded none, and callbacks may have changed the variables that are not parameters.
-        parameters = named_leaves(fit.run.module, nnx.Param)
+        parameters = fit.learner.split.recipe.adapter.named_params()
         suspects = {name: array for name, array in suspects.items() if name in parameters}
     changed = []
     with fit.team.collectively("the frozen weights"):

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.adapters.filters import dotted
-from fitkit.adapters.load import describe, named_leaves, transient_names
+from fitkit.adapters.base import dotted
 from fitkit.base import jsontext
 from fitkit.callbacks.base import Callback
 from fitkit.loop.fit import Fit
 from fitkit.parallel.codec import stored_names
+from fitkit.storage.named_arrays import describe
 from fitkit.storage.run_directory import versions
 
 TRACES = {
@@ -78,8 +78,8 @@ def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> d
         "classes": stored_names(recipe.vocabulary.classes, "y"),
     }
     facts["64-bit mode"] = jax.dtypes.canonicalize_dtype(float) == np.float64
-    transient = transient_names(recipe.module)
-    arrays = {name: leaf for name, leaf in named_leaves(recipe.module).items() if name not in transient}
+    transient = recipe.adapter.transient_names()
+    arrays = {name: leaf for name, leaf in recipe.adapter.named_arrays().items() if name not in transient}
     facts |= {f"model {name}": describe(leaf) for name, leaf in arrays.items()}
     if recipe.trainable is not None or fit.learner.rate_scales:
         paths = map(dotted, fit.learner.probe.forward.blueprint.param_paths)

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.adapters import modes
-from fitkit.adapters.filters import Path, dotted
-from fitkit.adapters.nnx import Weights
+from fitkit.adapters.base import Path, Weights, dotted
 from fitkit.base.text import some
 from fitkit.data.batch import Rows
 from fitkit.losses.sums import count_of
@@ -60,9 +58,9 @@ def _in_batch(
         return all(bool((abs(np.asarray(a)) <= largest).all()) for a in arrays if jnp.issubdtype(a.dtype, jnp.floating))
 
     calls.clear()
-    module = forward.blueprint.build(weights, True, forward.keys(*keys))
-    with modes.watching(module, lambda path, kind, result: calls.append((path, kind, is_sound(result)))):
-        modes.call(module, batch.x, True, lambda: forward.keys(*keys)(0), None, forward.recipe.forward)
+    model = forward.blueprint.build(weights, True, forward.keys(*keys))
+    with model.watching(lambda path, kind, result: calls.append((path, kind, is_sound(result)))):
+        model.call(batch.x)
 
     def objective(params: Any) -> Any:
         outputs, _ = forward.outputs(Weights(jax.tree.leaves(params), weights.variables), batch.x, *keys)

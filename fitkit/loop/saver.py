@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from flax import nnx
 
-from fitkit.adapters import load as weights
 from fitkit.errors import CheckpointError
 from fitkit.history import history_to_checkpoint, restore_history, slice_history
 from fitkit.loop.fit import Fit
@@ -32,7 +30,7 @@ class Policy(Protocol):
 def put_back(fit: Fit, loaded: Loaded) -> None:
     """Restore all but the callbacks, whose state is set after they have begun."""
     saved, run, state = loaded.state, fit.run, fit.state
-    weights.restore(run.module, saved["weights"], loaded.path, layout=saved.get("layout"))
+    fit.learner.split.recipe.adapter.restore(saved["weights"], loaded.path, layout=saved.get("layout"))
     fit.learner.set_optimizer_state(saved["optimizer"])
     state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
     restore_history(state.history, saved["history"])  # In place: others hold this object.
@@ -81,7 +79,9 @@ class FitKeeper:
         self._merits = [abouts[path]["merit"] for path in best_first(abouts) if abouts[path]["monitor"] == self.monitor]
         if self.loaded:  # What on_fit_begin does to the module was done before the checkpoint too.
             saved = self.loaded.state
-            weights.restore(self.fit.run.module, saved["weights"], self.loaded.path, layout=saved.get("layout"))
+            self.fit.learner.split.recipe.adapter.restore(
+                saved["weights"], self.loaded.path, layout=saved.get("layout")
+            )
         for key, callback in self._callbacks.items():
             if self.loaded and key in self.loaded.state["callbacks"]:  # A tracker may have been added since.
                 self.fit.hooks.call(callback, "set_state", self.loaded.state["callbacks"][key])
@@ -158,13 +158,15 @@ class FitKeeper:
     def _snapshots(self) -> list[Snapshot]:
         """One, or none if a callback has left parameters that are not finite."""
         fit, run, state, began = self.fit, self.fit.run, self.fit.state, time.perf_counter()
-        if self._team.any("a snapshot", not all(map(is_finite, weights.named_leaves(run.module, nnx.Param).values()))):
+        if self._team.any(
+            "a snapshot", not all(map(is_finite, self.fit.learner.split.recipe.adapter.named_params().values()))
+        ):
             return []
         recipe = fit.learner.split.recipe
         saved = {
             "fits": self.fits,
-            "weights": weights.named_leaves(run.module),
-            "layout": weights.layout_of(run.module),
+            "weights": self.fit.learner.split.recipe.adapter.named_arrays(),
+            "layout": self.fit.learner.split.recipe.adapter.layout(),
             "classes": stored_names(recipe.vocabulary.classes, "y"),
             "columns": stored_names(recipe.vocabulary.columns, "x"),
             "optimizer": fit.learner.get_optimizer_state(),

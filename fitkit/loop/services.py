@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fitkit.adapters.nnx import learned_arrays, set_learned_arrays
 from fitkit.errors import warn
 from fitkit.inference.batch_norm import Recalibrator, warn_if_too_short
 from fitkit.parallel.arrays import copied
@@ -21,10 +20,10 @@ class Services:
         self._recipe.optimizer.require_rate(purpose)
 
     def weights(self) -> list[Any]:
-        return learned_arrays(self._recipe.module)
+        return self._recipe.adapter.arrays()
 
     def set_weights(self, weights: list[Any]) -> None:
-        set_learned_arrays(self._recipe.module, weights)
+        self._recipe.adapter.set_arrays(weights)
 
     def learned_state(self) -> Any:
         return self.weights(), copied(self._learner.get_optimizer_state())
@@ -44,4 +43,4 @@ class Services:
     def check_length(self, epochs: int, callbacks: Sequence[Any]) -> None:
         batches = self._learner.split.source.batches
         if batches and not any(callback._recalibrates for callback in callbacks):
-            warn_if_too_short(self._recipe.module, self._learner.probe.momenta, epochs * batches)
+            warn_if_too_short(self._recipe.adapter, self._learner.probe.momenta, epochs * batches)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from fitkit.base.arguments import known_name, whole_number
@@ -15,9 +14,9 @@ from fitkit.parallel.devices import OWN_AXIS, Devices
 from fitkit.parallel.team import ALONE, everyone
 
 
-def choose_devices(devices: Any, shard: str, module: Any) -> Devices:
+def choose_devices(devices: Any, shard: str, arrays: list[Any]) -> Devices:
     shard = known_name("value of shard", shard, ("data", "fsdp"))
-    own = next((mesh for mesh in _meshes_of(module) if mesh.axis_names != (OWN_AXIS,)), None)
+    own = next((mesh for mesh in _meshes_of(arrays) if mesh.axis_names != (OWN_AXIS,)), None)
     if devices is None:
         current = jax.sharding.get_mesh()
         everything = [shards.default_device()] if jax.config.values["jax_default_device"] else jax.devices()
@@ -28,17 +27,17 @@ def choose_devices(devices: Any, shard: str, module: Any) -> Devices:
     return _on(own if own and set(listed) == set(own.devices.flat) else Mesh(np.array(listed), (OWN_AXIS,)), shard)
 
 
-def devices_of(module: Any) -> Devices:
+def devices_of(arrays: list[Any]) -> Devices:
     """Those that hold the module's arrays, with nothing to be moved."""
-    if not (meshes := _meshes_of(module)):
+    if not (meshes := _meshes_of(arrays)):
         return Devices()
-    is_split = meshes[0].axis_names == (OWN_AXIS,) and any(map(shards.is_split, jax.tree.leaves(nnx.state(module))))
+    is_split = meshes[0].axis_names == (OWN_AXIS,) and any(map(shards.is_split, arrays))
     return _on(meshes[0], "fsdp" if is_split else "data")
 
 
-def _meshes_of(module: Any) -> list[Mesh]:
+def _meshes_of(arrays: list[Any]) -> list[Mesh]:
     """Those of the arrays that are split come first."""
-    leaves = sorted(jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngState))), key=shards.is_split, reverse=True)
+    leaves = sorted(arrays, key=shards.is_split, reverse=True)
     return [own.mesh for own in map(shards.sharding_of, leaves) if isinstance(own, NamedSharding)]  # type: ignore[misc]
 
 

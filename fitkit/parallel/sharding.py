@@ -1,15 +1,11 @@
 """Where each of a module's arrays, and of the optimizer's, lies among the devices."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import jax
-from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fitkit import compat
-from fitkit.adapters.filters import dotted
-from fitkit.adapters.nnx import Blueprint, Weights
 from fitkit.base.text import some
 from fitkit.errors import warn
 from fitkit.parallel import arrays as shards
@@ -18,26 +14,41 @@ from fitkit.parallel.devices import OWN_AXIS, Devices
 _LEAST_BYTES_TO_MENTION = 1 << 22
 
 
+class WeightLayout(Protocol):
+    """What is known about a model's arrays without their values. The lists go by the leaves of `weights`."""
+
+    @property
+    def weights(self) -> Any:
+        """A pytree with the shape and dtype of each array."""
+
+    @property
+    def names(self) -> list[str]:
+        """The dotted path of each array."""
+
+    @property
+    def partition_specs(self) -> list[PartitionSpec | None]:
+        """The mesh axes that the user annotated each array with, if any."""
+
+
 def _on(spec: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding)
 
 
-def _chosen_by_the_user(devices: Devices, variable: Any, array: Any) -> PartitionSpec | None:
+def _chosen_by_the_user(devices: Devices, annotation: PartitionSpec | None, array: Any) -> PartitionSpec | None:
     sharding = shards.sharding_of(array)
     if shards.is_split(array) and isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != (OWN_AXIS,):
         return sharding.spec
-    is_annotated = devices.user_mesh and compat.has_sharding_annotation(variable)
-    return jax.tree.leaves(nnx.get_partition_spec(variable))[0] if is_annotated else None
+    return annotation if devices.home else None
 
 
-def weight_specs(devices: Devices, blueprint: Blueprint, weights: Weights) -> Weights:
+def weight_specs(devices: Devices, blueprint: WeightLayout, weights: Any) -> Any:
     """The blueprint's, each with its sharding."""
     if devices.mesh is None:
         return blueprint.weights
     arrays, layout = jax.tree.flatten(weights)
     specs = [
-        _on(array, devices.for_weight(dotted(path), array.shape, _chosen_by_the_user(devices, variable, array)))
-        for (path, variable), array in zip(blueprint.owners, arrays, strict=True)
+        _on(array, devices.for_weight(name, array.shape, _chosen_by_the_user(devices, annotation, array)))
+        for name, annotation, array in zip(blueprint.names, blueprint.partition_specs, arrays, strict=True)
     ]
     return jax.tree.unflatten(layout, specs)
 
@@ -57,12 +68,12 @@ def placed(arrays: Any, specs: Any, *, copy: bool = False) -> Any:
     return jax.tree.map(lambda array, spec: shards.put(array, spec.sharding, copy=copy), arrays, specs)
 
 
-def warn_if_left_whole(devices: Devices, blueprint: Blueprint, specs: Weights) -> None:
+def warn_if_left_whole(devices: Devices, blueprint: WeightLayout, specs: Any) -> None:
     if devices.shard != "fsdp" or devices.num_batch_shards == 1:
         return
-    pairs = list(zip(blueprint.owners, jax.tree.leaves(specs), strict=True))
-    sizes = {dotted(path): math.prod(spec.shape) * spec.dtype.itemsize for (path, _), spec in pairs}
-    whole = [dotted(path) for (path, _), spec in pairs if spec.sharding.is_fully_replicated]
+    pairs = list(zip(blueprint.names, jax.tree.leaves(specs), strict=True))
+    sizes = {name: math.prod(spec.shape) * spec.dtype.itemsize for name, spec in pairs}
+    whole = [name for name, spec in pairs if spec.sharding.is_fully_replicated]
     if (size := sum(map(sizes.__getitem__, whole))) > max(
         _LEAST_BYTES_TO_MENTION, sum(sizes.values()) / devices.num_batch_shards
     ):

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.adapters.filters import matching, scale_of_each
-from fitkit.adapters.nnx import Weights, spec_of, take_apart, write_back
+from fitkit.adapters.base import Weights, spec_of
 from fitkit.errors import CheckpointError, warn
 from fitkit.feeds.base import Block
 from fitkit.loop.nan_replay import first_fault
@@ -46,7 +45,7 @@ class Learner:
 
     def __init__(self, split: Split, optimizer_state: OptimizerState, seed: int) -> None:
         self.split, self._optimizer_state, self._seed = split, optimizer_state, np.uint32(seed)
-        self._recipe, self._module = split.recipe, split.recipe.module
+        self._recipe, self._adapter = split.recipe, split.recipe.adapter
         self._carry: Carry | None = None
         self._devices, self.is_ruined = split.recipe.devices, False
         self._inspect()
@@ -62,9 +61,9 @@ class Learner:
         self._blueprint = blueprint = self.probe.forward.blueprint
         self._setting = jax.ShapeDtypeStruct((len(SETTINGS),), jax.dtypes.canonicalize_dtype(float))
         params, recipe = blueprint.weights.params, self._recipe
-        scales = scale_of_each(self._module, recipe.lr_scales)
+        scales = self._adapter.lr_scale_of_each(recipe.lr_scales)
         if recipe.body:
-            head, factor = matching(self._module, "head", recipe.body[0]), recipe.body[1]
+            head, factor = self._adapter.matching("head", recipe.body[0]), recipe.body[1]
             scales = {path: scales.get(path, 1.0) * (1 if path in head else factor) for path in blueprint.param_paths}
         self.rate_scales = tuple(scales.get(path, 1.0) for path in blueprint.param_paths) if scales else None
 
@@ -78,7 +77,7 @@ class Learner:
         self._state_tree: Any = jax.tree.structure(state)
         self._state_shapes = [*map(spec_of, jax.tree.leaves(state))]
         self._kept_shapes = self._state_shapes + ([] if recipe.ema is None else params)
-        self._layout = (blueprint.trees.params, tuple(params), tuple(self._state_shapes))
+        self._layout = (blueprint.param_structure, tuple(params), tuple(self._state_shapes))
         if state.average:  # By their paths, the averages are known to lie as the parameters do.
             state = state._replace(average=state.average._replace(params=blueprint.named_params(state.average.params)))
         self._state_specs = state_specs(self._devices, state, blueprint.named_params(self.probe.weights.params))
@@ -125,11 +124,11 @@ class Learner:
 
     def load(self, step: int, settings: np.ndarray) -> None:
         """Read the module, with any edits."""
-        blueprint, weights = take_apart(self._module, self._recipe.trainable)
+        blueprint, weights = self._adapter.split(self._recipe.trainable)
         if blueprint != self._blueprint:
             self._inspect()
             self.compile()
-        require_same_weights(self._devices.team, self._module)
+        require_same_weights(self._devices.team, self._adapter.named_weights)
         weights, count = placed(weights, self.probe.weights, copy=True), len(self._state_specs)
         if (leaves := self.get_optimizer_state()) is None:
             state = placed(self._first_state(weights.params, settings), self._state_specs, copy=True)
@@ -179,7 +178,7 @@ class Learner:
     def find_fault(self, batch: Any, step: int) -> tuple[str | None, str]:
         """Replay a step that failed: from the carry, which has not moved since, or else from the module's weights."""
         assert self._carry is not None
-        weights = take_apart(self._module, self._recipe.trainable)[1] if self.is_ruined else self._carry.weights
+        weights = self._adapter.split(self._recipe.trainable)[1] if self.is_ruined else self._carry.weights
         weights = jax.tree.map(lambda array: put(array, None), weights)
         about = (self.split.source.batch_size, self._seed, np.uint32(step - 1))
         return first_fault(self.probe.forward, weights, batch, *about, self._carry.weights.params)
@@ -203,8 +202,8 @@ class Learner:
             return
         weights, average = carry.weights, self._state_tree.unflatten(carry.state).average
         shown = weights.params if average is None else [*map(_like, average.params, weights.params)]
-        write_back(
-            self._module, self._blueprint, jax.tree.map(self._devices.to_user_mesh, weights._replace(params=shown))
+        self._adapter.write_back(
+            self._blueprint, jax.tree.map(self._devices.to_user_mesh, weights._replace(params=shown))
         )
         self._optimizer_state.layout = self._layout
         self._optimizer_state.leaves = carry.state + (weights.params if average else [])

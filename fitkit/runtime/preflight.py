@@ -7,11 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.adapters import modes
-from fitkit.adapters.filters import Path
-from fitkit.adapters.linen import lacks_variables
-from fitkit.adapters.nnx import Weights, changed_among, spec_of, take_apart
-from fitkit.adapters.shape_errors import explain
+from fitkit.adapters.base import Path, Weights, changed_among, spec_of
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import named_arrays
 from fitkit.data.arrays import check_values, check_weights
@@ -55,16 +51,11 @@ class Probe:
 
 def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
     """A Linen module gets its variables from the first data that it meets."""
-    if not lacks_variables(recipe.module):
+    if recipe.adapter.is_initialized:
         return
     rows = gather(Rows(x), np.arange(min(2, count_of(x)))).x
-    try:
-        with recipe.devices.tracing():
-            recipe.module.initialize(lambda own, x: modes.call(own, x, True, None, None, recipe.forward), rows, seed)
-    except Exception as error:
-        if better := explain(error, recipe.module, describe(split, "inputs"), rows, count_of(x)):
-            raise better from error
-        raise
+    with recipe.devices.tracing():
+        recipe.adapter.initialize(rows, seed, describe(split, "inputs"), count_of(x))
 
 
 class Split:
@@ -79,7 +70,7 @@ class Split:
     def probe(self, *, train: bool) -> Probe:
         """Trace the module, loss and metrics on one batch, and check the rows at hand against the outputs."""
         source, devices = self.source, self.recipe.devices
-        blueprint, weights = take_apart(self.recipe.module, self.recipe.trainable if train else None)
+        blueprint, weights = self.recipe.adapter.split(self.recipe.trainable if train else None)
         forward = Forward(self.recipe, blueprint, self.name, len(source.example) if source.is_whole else None, train)
 
         moving: set[int] = set()
@@ -121,14 +112,14 @@ class Split:
 
         check(source.rows)
         fingerprint = Fingerprint(traced, will_differentiate=train)
-        key = (fingerprint.key, blueprint.trees.params, train, self.recipe.accumulate if train else 1)
+        key = (fingerprint.key, blueprint.param_structure, train, self.recipe.accumulate if train else 1)
         owners = {blueprint.variable_paths[place][:-1] for place in moving}
         momenta = {path: momentum for path, momentum in forward.momenta.items() if path in owners}
         convolutions = has_convolution(traced.jaxpr), covers_all_convolutions(traced.jaxpr)
         specs = weight_specs(devices, blueprint, weights)
         forward = replace(forward, stored=specs)  # Only now, so that the digest is the same on any devices.
         if not devices.team.is_alone:
-            require_same_weights(devices.team, self.recipe.module)
+            require_same_weights(devices.team, self.recipe.adapter.named_weights)
             facts = {"the trace": fingerprint.digest(), "shardings": [s.sharding.spec for s in jax.tree.leaves(specs)]}
             devices.team.require_same("what the model, loss and metrics compute", facts, SAME_SCRIPT, ValueError)
         constants = frozenset(path for place, path in enumerate(blueprint.variable_paths) if place not in moving)

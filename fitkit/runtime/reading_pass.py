@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fitkit.adapters.nnx import Weights
+from fitkit.adapters.base import Weights
 from fitkit.data.batch import Rows
 from fitkit.parallel.sharding import placed
 from fitkit.runtime.executor import Call, FusedStep, Pipeline

@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.adapters import modes
-from fitkit.adapters.nnx import Blueprint, Weights, changed_among, with_changes
-from fitkit.adapters.shape_errors import explain
+from fitkit.adapters.base import Blueprint, Weights, changed_among, with_changes
 from fitkit.data.batch import Rows, describe
 from fitkit.errors import DataError, NoTargets, ShapeError
 from fitkit.losses.base import RowLosses
@@ -103,17 +101,17 @@ class Forward:
         return outputs, with_changes(weights.variables, changed)
 
     def _call(self, weights: Weights, x: Any, key_of: Callable[[int], jax.Array]) -> tuple[Any, list[Any]]:
-        module = self.blueprint.build(weights, self.train, key_of)
+        model = self.blueprint.build(weights, self.train, key_of)
         if self.measures_statistics:
-            modes.for_statistics(module)
+            model.measure_batch_statistics()
         what, count = describe(self.split, "inputs"), count_of(x)
         try:
-            outputs = modes.call(module, x, self.train, lambda: key_of(0), self.method, self.recipe.forward)
+            outputs = model.call(x, self.method)
         except Exception as error:
-            if better := explain(error, module, what, x, self.rows or count):
+            if better := model.explain(error, what, x, self.rows or count):
                 raise better from error
             raise
-        self.momenta.update(modes.momenta(module) if self.train else {})
+        self.momenta.update(model.batch_norm_momenta() if self.train else {})
         for leaf in jax.tree.leaves(outputs) or [outputs]:
             if getattr(leaf, "shape", ())[:1] != (count,):
                 raise ShapeError(
@@ -122,7 +120,7 @@ class Forward:
                     "for a reshape, squeeze or mean that takes in the first axis, or for a missing channel axis "
                     "(x[..., None])."
                 )
-        return outputs, self.blueprint.variables_of(module, weights.variables) if self.train else weights.variables
+        return outputs, model.variables() if self.train else weights.variables
 
     def losses(self, head: Head, outputs: Any, y: Any) -> RowLosses:
         assert head.loss is not None

@@ -4,12 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
-import numpy as np
-from flax import nnx
-
-from fitkit.adapters.modes import kind_of
-from fitkit.base.text import counted
+from fitkit.adapters.base import ModelAdapter
 from fitkit.data.encoder import Encoder, Vocabulary
 from fitkit.metrics.base import Metric
 from fitkit.metrics.names import check_distinct
@@ -22,11 +17,10 @@ from fitkit.step.supervised import Head, with_metrics
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    module: Any
+    adapter: ModelAdapter
     heads: tuple[Head, ...]
     optimizer: Optimizer
     rewrite_ops: bool = True
-    forward: Callable[..., Any] | None = None
     precision: str = "float32"
     accumulate: int = 1
     trainable: Any = None
@@ -65,12 +59,3 @@ class Recipe:
     @property
     def encoder(self) -> Encoder:
         return Encoder(self.vocabulary, tuple(head.target_spec for head in self.heads))
-
-    @property
-    def description(self) -> str:
-        count = sum(np.size(leaf) for leaf in jax.tree.leaves(nnx.state(self.module, nnx.Param)))
-        return f"{self.module_name} with {counted(count, 'parameter')}"
-
-    @property
-    def module_name(self) -> str:
-        return kind_of(self.module).__name__

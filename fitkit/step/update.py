@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fitkit.adapters.nnx import Weights, changed_among, same_type, with_changes
+from fitkit.adapters.base import Weights, changed_among, same_type, with_changes
 from fitkit.data.batch import Rows
 from fitkit.data.batching import Batching
 from fitkit.losses.sums import count_of

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.adapters.load import Layout, stream_names
 from fitkit.base import jsontext
 from fitkit.base.files import write_ours
 from fitkit.base.run_files import CHECKPOINTS, SETTINGS, checkpoints_in
@@ -18,6 +17,7 @@ from fitkit.errors import CheckpointError, warn
 from fitkit.parallel.codec import dtype_from, dtype_name, names_from, stored_names
 from fitkit.storage import tensor_file
 from fitkit.storage.checkpoint_store import CheckpointStore, best_first
+from fitkit.storage.named_arrays import Layout, stream_names
 from fitkit.storage.run_directory import versions
 
 _VERSION = 1

@@ -23,6 +23,7 @@ from stored_runs import Sower, classifier
 import fitkit as fk
 from fitkit.adapters import load as weights
 from fitkit.sklearn import Classifier
+from fitkit.storage.named_arrays import describe
 
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),
@@ -186,7 +187,7 @@ def test_a_random_module_comes_back_from_a_run_in_a_random_directory(tmp_path, s
     assert not compiled(target).load(path).skipped
     expected, found = weights.named_leaves(source), weights.named_leaves(target)
     for name, leaf in found.items():
-        assert weights.describe(leaf) == weights.describe(expected[name])
+        assert describe(leaf) == describe(expected[name])
         assert np.array_equal(*(fk.shards.to_host(array) for array in (leaf, expected[name]))), name
 
 

@@ -1,4 +1,4 @@
-"""What fitkit raises and warns. Stops are not errors: a stopped fit returns."""
+"""The errors that fitkit raises, and its warning. A stop is not an error: a stopped fit returns."""
 
 import logging
 import math
@@ -9,11 +9,14 @@ from sys import _getframe
 
 
 class DataError(ValueError):
-    """The data cannot be used as it is. Raised before step 1, or for a stream or a source before its batch."""
+    """The data cannot be used as it is.
+
+    Arrays are checked before step 1. The batches of a stream or a source are checked as they come, before their step.
+    """
 
 
 class ShapeError(DataError):
-    """Inputs do not fit the model, or its outputs do not fit the targets."""
+    """The inputs do not fit the model, or its outputs do not fit the targets."""
 
 
 class NoTargets(DataError):
@@ -21,32 +24,56 @@ class NoTargets(DataError):
 
 
 class TrainingError(RuntimeError):
-    """A run failed after it had begun."""
+    """A fit or an evaluation failed after it had begun. This is the base class of the errors that say how."""
 
 
 class NonFiniteLossError(TrainingError):
-    """The loss or its gradient turned NaN or infinite at `step`, which counts from 1, at the rate `lr`.
+    """The loss or its gradient became NaN or infinite.
 
-    `rows` are the batch's places in the training set, if it has places. `layer` is the path of the first layer whose
-    output or gradient was not finite, if one's was.
+    Args:
+        message: What happened, and what to try.
+        step: The step at which it happened, counted from 1.
+        lr: The learning rate of that step.
+        rows: The indices of the batch's rows in the training set, or None for a stream.
+
+    Attributes:
+        layer: The path of the first layer whose output or gradient was not finite, or None if none was found.
     """
 
     def __init__(self, message: str, step: int = 0, lr: float = math.nan, rows: list[int] | None = None) -> None:
         super().__init__(message)
-        self.step, self.lr, self.rows = step, lr, rows
+        self.step = step
+        self.lr = lr
+        self.rows = rows
         self.layer: str | None = None
 
 
 class MetricError(TrainingError):
-    """Metrics failed on `split`. `metric` names the first, and `metrics` all of them."""
+    """One or more metrics raised an exception.
+
+    Args:
+        message: What happened.
+        metrics: The names of all the metrics that failed.
+        split: The name of the set that they were scoring, such as "valid".
+
+    Attributes:
+        metric: The name of the first metric that failed.
+    """
 
     def __init__(self, message: str, metrics: tuple[str, ...] = ("",), split: str = "") -> None:
         super().__init__(message)
-        self.metric, self.metrics, self.split = metrics[0], metrics, split
+        self.metric = metrics[0]
+        self.metrics = metrics
+        self.split = split
 
 
 class SyncError(TrainingError):
-    """The results of steps on `split` could not be read from the device."""
+    """The results of steps could not be read from the device.
+
+    Args:
+        message: What happened.
+        split: The name of the set that the steps ran on, such as "train".
+    """
 
     def __init__(self, message: str, split: str = "") -> None:
         super().__init__(message)
@@ -54,7 +81,12 @@ class SyncError(TrainingError):
 
 
 class WorkerError(TrainingError):
-    """Another process died or raised. `failures` says what is known of each, by index, or under None if not which."""
+    """Another process of a multi-process run died or raised an exception.
+
+    Args:
+        message: What happened.
+        failures: What is known of each failure, keyed by process index. The key is None if the process is unknown.
+    """
 
     def __init__(self, message: str, failures: Mapping[int | None, str] | None = None) -> None:
         super().__init__(message)
@@ -62,7 +94,12 @@ class WorkerError(TrainingError):
 
 
 class CheckpointError(TrainingError):
-    """What is at `path` could not be saved, is damaged, is too new, or belongs to a different run."""
+    """A run or a model could not be saved, or a stored one is damaged, too new, or belongs to a different run.
+
+    Args:
+        message: What happened, and what to try.
+        path: The file or folder in question.
+    """
 
     def __init__(self, message: str, path: Path | None = None) -> None:
         super().__init__(message)
@@ -70,15 +107,19 @@ class CheckpointError(TrainingError):
 
 
 class FitWarning(UserWarning):
-    """Something is doubtful, but the run can go on."""
+    """Something may be wrong, but the run can go on."""
 
 
 def warn(message: str) -> None:
-    """Give a `FitWarning` that points at the caller's own line."""
+    """Give a `FitWarning` that points at the first line of the call stack outside fitkit, and log it."""
     package = Path(__file__).parent
-    frame, level = _getframe(), 1
+    frame = _getframe()
+    stack_level = 1
     while frame.f_back and package in Path(frame.f_code.co_filename).parents:
-        frame, level = frame.f_back, level + 1
-    if (logger := logging.getLogger("fitkit")).handlers:
+        frame = frame.f_back
+        stack_level += 1
+
+    logger = logging.getLogger("fitkit")
+    if logger.handlers:  # Without a handler, `logging` would print the message a second time.
         logger.warning("%s", message)
-    warnings.warn(message, FitWarning, stacklevel=level)
+    warnings.warn(message, FitWarning, stacklevel=stack_level)

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fitkit.base.arguments import known_name, nearest_first
-from fitkit.base.eventlog import describe_damage, log_in, read_events
+from fitkit.base.eventlog import Event, describe_damage, log_in, read_events
 from fitkit.base.extras import optional
-from fitkit.base.scores import VALID_PREFIX, ScoreInfo, score_from_json, score_to_json, scores_from_json
+from fitkit.base.jsontext import JsonValue
+from fitkit.base.scores import VALID_PREFIX, ScoreInfo, ScoreValue, score_from_json, score_to_json, scores_from_json
 from fitkit.base.text import abridged, counted
 from fitkit.errors import warn
 from fitkit.render.html import card, html_table
@@ -60,7 +61,7 @@ class StepHistory(Mapping[str, np.ndarray]):
         return f"StepHistory(loss and lr of {len(self._columns['loss']):,} steps)"
 
 
-class History(Mapping[str, list[Any]]):
+class History(Mapping[str, list[ScoreValue]]):
     """A mapping from `"loss"`, `"val_loss"`, each metric's name and `"lr"` to one value for each finished epoch.
 
     A value is a float, or a string for a metric that gives text. A metric that was added later is NaN for the
@@ -78,11 +79,11 @@ class History(Mapping[str, list[Any]]):
     def __init__(self) -> None:
         self.epochs: list[int] = []
         self.steps = StepHistory()
-        self._columns: dict[str, list[Any]] = {}
-        self.validations: dict[int, dict[str, Any]] = {}
+        self._columns: dict[str, list[ScoreValue]] = {}
+        self.validations: dict[int, dict[str, ScoreValue]] = {}
         self._chosen_epoch: int | None = None
 
-    def __getitem__(self, name: str) -> list[Any]:
+    def __getitem__(self, name: str) -> list[ScoreValue]:
         if name not in self._columns:
             held = f"It has {nearest_first(name, self)}" if self._columns else "No epoch has ended yet"
             raise KeyError(f"The history has no {name!r}. {held}.")
@@ -116,7 +117,7 @@ class History(Mapping[str, list[Any]]):
         pandas = optional("pandas", "pandas")
         return pandas.DataFrame(self._columns, index=pandas.Index(self.epochs, name="epoch"))
 
-    def plot(self, *names: str, ax: "Axes | Sequence[Axes] | None" = None) -> Any:
+    def plot(self, *names: str, ax: "Axes | Sequence[Axes] | np.ndarray | None" = None) -> np.ndarray:
         """Draw a panel for the loss, each numeric metric and the learning rate, and return the Matplotlib axes.
 
         The best epoch is marked. In a fit's history it is the fit's `best_epoch`. In a trainer's whole history it is
@@ -196,7 +197,7 @@ def keep_first_steps(history: History, count: int) -> None:
         del column[count:]
 
 
-def add_epoch(history: History, epoch: int, scores: Mapping[str, Any]) -> None:
+def add_epoch(history: History, epoch: int, scores: Mapping[str, ScoreValue]) -> None:
     """Append a finished epoch. NaN stands for a score that this epoch, or an earlier one, lacks."""
     for name in scores:
         history._columns.setdefault(name, [math.nan] * len(history.epochs))
@@ -205,7 +206,7 @@ def add_epoch(history: History, epoch: int, scores: Mapping[str, Any]) -> None:
     history.epochs.append(epoch)
 
 
-def add_validation(history: History, step: int, scores: Mapping[str, Any]) -> None:
+def add_validation(history: History, step: int, scores: Mapping[str, ScoreValue]) -> None:
     """Record a validation within an epoch. The names in `scores` do not have the prefix `val_` yet."""
     history.validations[step] = {VALID_PREFIX + name: value for name, value in scores.items()}
 
@@ -272,13 +273,13 @@ def history_from_checkpoint(saved: Mapping[str, Any]) -> History:
 # The form in JSON, for `TrainerState.to_json` and the event log
 
 
-def history_to_json(history: History) -> dict[str, Any]:
+def history_to_json(history: History) -> dict[str, JsonValue]:
     """Return the history as fields for a JSON document. Step values are little-endian float32 in base64."""
     steps = {name: base64.b64encode(values.astype("<f4").tobytes()).decode() for name, values in history.steps.items()}
     return {**_scores_to_json(history), "steps": steps}
 
 
-def _scores_to_json(history: History) -> dict[str, Any]:
+def _scores_to_json(history: History) -> dict[str, JsonValue]:
     scores = {name: [score_to_json(value) for value in column] for name, column in history._columns.items()}
     validations = [
         [step, {name: score_to_json(value) for name, value in validation.items()}]
@@ -287,12 +288,12 @@ def _scores_to_json(history: History) -> dict[str, Any]:
     return {"epochs": list(history.epochs), "scores": scores, "validations": validations}
 
 
-def history_from_json(fields: Mapping[str, Any]) -> History:
+def history_from_json(fields: Mapping[str, JsonValue]) -> History:
     """Return a new history from what `history_to_json` returned."""
     return history_from_checkpoint(_json_to_checkpoint(fields))
 
 
-def _json_to_checkpoint(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _json_to_checkpoint(fields: Mapping[str, JsonValue]) -> dict[str, Any]:
     return {
         "epochs": fields["epochs"],
         "scores": {name: [score_from_json(value) for value in column] for name, column in fields["scores"].items()},
@@ -323,7 +324,7 @@ def replay_log(history: History, directory: str | os.PathLike[str]) -> list[int]
     return damaged_lines
 
 
-def _add_logged_step(history: History, event: Mapping[str, Any], *, after_damage: bool) -> None:
+def _add_logged_step(history: History, event: Event, *, after_damage: bool) -> None:
     """Append a "step" event. After damage to the log, NaN stands for the steps that are missing before it."""
     if after_damage:
         missing = event["step"] - 1 - count_steps(history)

@@ -1,25 +1,27 @@
-"""Optional packages, imported on first use."""
+"""Optional packages, which are imported on first use."""
 
 import importlib
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 
-def _missing(module: str, extra: str, why: object) -> ImportError:
-    return ImportError(
-        f"This needs the package {module.split('.')[0]}, which could not be imported ({why}). "
-        f'In your clone of fitkit, run: pip install ".[{extra}]"'
-    )
-
-
-def optional(module: str, extra: str) -> Any:
+def optional(module: str, extra: str) -> ModuleType:
+    """Import and return `module`, or raise an `ImportError` that says to install fitkit's extra `extra`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise _missing(module, extra, error) from error
+        raise _missing_package_error(module, extra, reason=str(error)) from error
 
 
 def require(module: str, extra: str) -> None:
-    """Check that it is installed, without the cost of importing it."""
+    """Raise as `optional` does if `module` is not installed, without the cost of importing it."""
     if importlib.util.find_spec(module) is None:
-        raise _missing(module, extra, "it is not installed")
+        raise _missing_package_error(module, extra, reason="it is not installed")
+
+
+def _missing_package_error(module: str, extra: str, reason: str) -> ImportError:
+    package = module.split(".")[0]
+    return ImportError(
+        f"This needs the package {package}, which could not be imported ({reason}). "
+        f'In your clone of fitkit, run: pip install ".[{extra}]"'
+    )

@@ -1,16 +1,32 @@
-"""The names in a run's directory, for its writer and its readers."""
+"""The names of the files and folders in a run's directory, shared by its writer and its readers."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-SETTINGS, EVENTS, EPOCHS, APPLICATION_LOG = "run.json", "events.jsonl", "epochs.csv", "fitkit.log"
-CHECKPOINTS, LOCK = "checkpoints", ".fitkit.lock"
+SETTINGS = "run.json"
+EVENTS = "events.jsonl"
+EPOCHS = "epochs.csv"
+APPLICATION_LOG = "fitkit.log"
+CHECKPOINTS = "checkpoints"
+LOCK = ".fitkit.lock"
+
+# The suffix of a checkpoint's folder once it has been found damaged and set aside.
 DAMAGED = ".damaged"
-_CHECKPOINT = re.compile(rf"(\d{{6,}})-step-(\d+)({re.escape(DAMAGED)})?")
+
+_CHECKPOINT_NAME = re.compile(rf"(?P<number>\d{{6,}})-step-(?P<step>\d+)(?P<damaged>{re.escape(DAMAGED)})?")
 
 
 class Entry(NamedTuple):
+    """A checkpoint's folder, and what its name tells.
+
+    Attributes:
+        number: Its position among the run's checkpoints, in the order of saving.
+        step: The number of training steps that had been done when it was saved.
+        path: The folder.
+        is_set_aside: Whether it has been renamed as damaged.
+    """
+
     number: int
     step: int
     path: Path
@@ -18,13 +34,19 @@ class Entry(NamedTuple):
 
 
 def checkpoint_name(number: int, step: int) -> str:
+    """Return the name of a checkpoint's folder, such as "000002-step-700"."""
     return f"{number:06d}-step-{step}"
 
 
 def checkpoints_in(folder: Path) -> list[Entry]:
-    """Oldest first."""
+    """Return the checkpoints in `folder`, oldest first. A folder that does not exist has none."""
     try:
-        matches = [(_CHECKPOINT.fullmatch(path.name), path) for path in folder.iterdir()]
+        paths = list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(Entry(int(match[1]), int(match[2]), path, bool(match[3])) for match, path in matches if match)
+    entries = []
+    for path in paths:
+        match = _CHECKPOINT_NAME.fullmatch(path.name)
+        if match:
+            entries.append(Entry(int(match["number"]), int(match["step"]), path, is_set_aside=bool(match["damaged"])))
+    return sorted(entries)

@@ -1,50 +1,75 @@
-"""The names of splits, and how scores are keyed and shown."""
+"""The names of splits, and how scores are keyed, shown and stored. A score is the value of the loss or of a metric."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
+from fitkit.base.jsontext import JsonValue
 from fitkit.base.text import printable
 
-TRAIN, VALID, TEST = "train", "valid", "test"
+TRAIN = "train"
+VALID = "valid"
+TEST = "test"
+
+# A history keys a validation score by this prefix and the score's name, as in "val_loss".
 VALID_PREFIX = "val_"
+
+# A float, or a string for a metric that gives text. The union would make users narrow it before any arithmetic.
+ScoreValue: TypeAlias = Any
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
 class ScoreInfo:
-    """How to read a score. `higher_is_better` is None when the direction is unknown."""
+    """How to read a score.
+
+    Attributes:
+        name: The name of the loss or the metric.
+        higher_is_better: The direction in which the score improves, or None if that is unknown.
+        format: The format specification for showing it, such as ".4f".
+    """
 
     name: str
     higher_is_better: bool | None = None
     format: str = ".4f"
 
-    def show(self, value: Any) -> str:
+    def show(self, value: ScoreValue) -> str:
+        """Return the value as text. A number too small or too large for a fixed-point format gets an exponent."""
         if isinstance(value, str):
             return value
         fixed_point_misleads = self.format.endswith("f") and value != 0 and not 1e-3 <= abs(value) < 1e6
         return format(value, ".3e" if fixed_point_misleads else self.format)
 
 
-def by_history_key(by_split: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    valid = {VALID_PREFIX + name: value for name, value in by_split.get(VALID, {}).items()}
-    return {**by_split.get(TRAIN, {}), **valid}
+def by_history_key(by_split: Mapping[str, Mapping[str, _Value]]) -> dict[str, _Value]:
+    """Merge the training and the validation entries under the keys of a history, such as "loss" and "val_loss"."""
+    merged = dict(by_split.get(TRAIN, {}))
+    for name, value in by_split.get(VALID, {}).items():
+        merged[VALID_PREFIX + name] = value
+    return merged
 
 
-def shown(scores: Mapping[str, Any], definitions: Mapping[str, ScoreInfo]) -> list[str]:
+def shown(scores: Mapping[str, ScoreValue], definitions: Mapping[str, ScoreInfo]) -> list[str]:
+    """Return a text such as "loss 0.1234" for each score that has a definition, in the definitions' order."""
     return [printable(f"{key} {info.show(scores[key])}") for key, info in definitions.items() if key in scores]
 
 
-def score_to_json(value: Any) -> Any:
-    """Wrap a text score, so that the text "NaN" and the number stay apart."""
+def score_to_json(value: ScoreValue) -> JsonValue:
+    """Return a score as strict JSON holds it. Text is wrapped, so that the text "nan" and the number stay apart."""
     if isinstance(value, str):
         return {"text": value}
-    return float(value) if math.isfinite(value) else str(float(value))
+    if math.isfinite(value):
+        return float(value)
+    return str(float(value))
 
 
-def score_from_json(value: Any) -> Any:
+def score_from_json(value: JsonValue) -> ScoreValue:
+    """Return the score that `score_to_json` was given."""
     return value["text"] if isinstance(value, dict) else float(value)
 
 
-def scores_from_json(scores: Mapping[str, Any]) -> dict[str, Any]:
+def scores_from_json(scores: Mapping[str, JsonValue]) -> dict[str, ScoreValue]:
+    """Return the mapping with `score_from_json` applied to each value."""
     return {name: score_from_json(value) for name, value in scores.items()}

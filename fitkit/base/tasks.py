@@ -1,47 +1,67 @@
-"""What a model's outputs mean, and how they become probabilities and labels. NumPy only."""
+"""What a model's outputs mean, and how they become probabilities and labels. This needs NumPy only."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 Task = Literal["multiclass", "binary", "multilabel", "regression"]
 Shape = tuple[int, ...]
 
+# A NumPy or a JAX array. This layer may not import JAX to name its type.
+AnyArray: TypeAlias = Any
+
 
 def without_trailing_ones(shape: Shape) -> Shape:
+    """Return the shape without its trailing axes of length 1. The first axis, of the rows, always stays."""
     while len(shape) > 1 and shape[-1] == 1:
         shape = shape[:-1]
     return tuple(shape)
 
 
 def same_but_for_trailing_ones(first: Shape, second: Shape) -> bool:
+    """Return whether two shapes differ at most in trailing axes of length 1, as (8,) and (8, 1) do."""
     return without_trailing_ones(first) == without_trailing_ones(second)
 
 
 def yes_or_no_task(output_shape: Shape) -> Task:
-    """A row of several logits is a set of labels; in any other shape each logit is a case of its own."""
-    return "multilabel" if len(output_shape) == 2 and output_shape[1] > 1 else "binary"
+    """Return the task of outputs under a sigmoid loss.
+
+    A row of several logits is a set of labels. In any other shape, each logit is a binary case of its own.
+    """
+    has_several_logits_per_row = len(output_shape) == 2 and output_shape[1] > 1
+    return "multilabel" if has_several_logits_per_row else "binary"
 
 
-def is_real(targets: Any, ignore_index: int) -> Any:
-    """Compared in 32 bits, since -1 would wrap around in a smaller type."""
-    return targets.astype(np.int32 if targets.dtype.kind in "biu" else np.float32) != ignore_index
+def is_real(targets: AnyArray, ignore_index: int) -> AnyArray:
+    """Return a mask that is True for each target that counts, and False where it equals `ignore_index`."""
+    # The comparison is in 32 bits, since -1 would wrap around in a type such as uint8.
+    dtype = np.int32 if targets.dtype.kind in "biu" else np.float32
+    return targets.astype(dtype) != ignore_index
 
 
-def real_positions(arrays: Sequence[Any], targets: np.ndarray, ignore_index: int) -> list[Any]:
-    """Each position that is not ignored as a row. The arrays have a value for each row, position or class."""
-    real = is_real(targets, ignore_index).ravel()
+def real_positions(arrays: Sequence[np.ndarray | None], targets: np.ndarray, ignore_index: int) -> list[AnyArray]:
+    """Return the arrays with one row for each position, such as a token, whose target is not `ignore_index`.
+
+    Args:
+        arrays: Arrays with one value for each row, for each position, or for each class at each position. A value
+            for a row is repeated at the row's positions. None stays None.
+        targets: The target of each position.
+        ignore_index: The target that marks a position to leave out.
+    """
+    mask = is_real(targets, ignore_index).ravel()
+    num_positions = len(mask)
 
     def select(array: np.ndarray) -> np.ndarray:
-        if array.size > len(real):
-            return array.reshape(len(real), -1)[real]
-        return np.repeat(array.ravel(), len(real) // array.size)[real]
+        if array.size > num_positions:
+            return array.reshape(num_positions, -1)[mask]
+        return np.repeat(array.ravel(), num_positions // array.size)[mask]
 
     return [None if array is None else select(array) for array in arrays]
 
 
 def probabilities(task: Task, outputs: np.ndarray) -> np.ndarray:
+    """Return the softmax of multiclass logits, or the sigmoid of other logits. Regression outputs stay as they are."""
     if task == "regression":
         return outputs
     logits = outputs.astype(np.result_type(outputs.dtype, np.float32), copy=False)
@@ -52,14 +72,25 @@ def probabilities(task: Task, outputs: np.ndarray) -> np.ndarray:
         return odds / odds.sum(-1, keepdims=True)
 
 
-def decode(task: Task, outputs: np.ndarray, classes: tuple[Any, ...] | None, like: Shape | None) -> np.ndarray:
-    """The answers in the user's terms; in the shape `like` where only trailing axes of 1 differ."""
-    if task == "regression":
-        decoded = outputs
-    else:
-        decoded = outputs.argmax(-1) if task == "multiclass" else (outputs > 0).astype(np.int64)
-        if task == "binary":
-            decoded = decoded.reshape(without_trailing_ones(decoded.shape))
-        if classes is not None:
-            decoded = np.array(classes)[decoded]
-    return decoded.reshape(like) if like and same_but_for_trailing_ones(decoded.shape, like) else decoded
+def decode(task: Task, outputs: np.ndarray, classes: tuple[object, ...] | None, like: Shape | None) -> np.ndarray:
+    """Return the predicted labels, or for regression the outputs.
+
+    Args:
+        task: What the outputs mean.
+        outputs: The model's raw outputs.
+        classes: The label of each class index. With None the labels are the indices.
+        like: The targets' shape. The result takes it if they differ only in trailing axes of length 1.
+    """
+    decoded = outputs if task == "regression" else _predicted_labels(task, outputs, classes)
+    if like and same_but_for_trailing_ones(decoded.shape, like):
+        return decoded.reshape(like)
+    return decoded
+
+
+def _predicted_labels(task: Task, logits: np.ndarray, classes: tuple[object, ...] | None) -> np.ndarray:
+    indices = logits.argmax(-1) if task == "multiclass" else (logits > 0).astype(np.int64)
+    if task == "binary":
+        indices = indices.reshape(without_trailing_ones(indices.shape))
+    if classes is None:
+        return indices
+    return np.array(classes)[indices]

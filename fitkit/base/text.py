@@ -2,48 +2,81 @@
 
 from collections.abc import Callable, Sequence
 
+# The mark that stands for text or rows that were left out.
 GAP = "…"
+
+_LONGEST_WHOLE_TABLE = 12
+_ROWS_KEPT_AT_START = 3
+_ROWS_KEPT_AT_END = 6
 
 
 class Text(str):
-    """A string that a notebook or prompt shows as it is, without quotes."""
+    """A string that a notebook or a prompt shows as it is, without quotes."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def printable(text: object) -> str:
+    """Return `str(text)` with each control character written as its escape sequence."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def shortened(text: object, longest: int, *, keep_end: bool = False) -> str:
-    text = printable(text)
-    return text if len(text) <= longest else GAP + text[1 - longest :] if keep_end else text[: longest - 1] + GAP
+    """Return printable text of at most `longest` characters. It loses its end, or with `keep_end` its start."""
+    whole = printable(text)
+    if len(whole) <= longest:
+        return whole
+    if keep_end:
+        return GAP + whole[1 - longest :]
+    return whole[: longest - 1] + GAP
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> str:
-    """Lay out columns; `align` has a "<" or ">" for each."""
+    """Return the header and the rows as lines of padded columns. `align` has a "<" or ">" for each column."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
-        for row in cells
-    )
+    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        padded = [f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+    """Return the number with its noun, as in "1 step" or "1,200 steps"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def some(names: Sequence[object], most: int = 10) -> str:
-    return ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
+    """Return the reprs of the first `most` names, joined by commas, and "..." if there are more."""
+    listed = ", ".join(repr(name) for name in names[:most])
+    return f"{listed}, ..." if len(names) > most else listed
 
 
 def abridged(count: int, row: Callable[[int], Sequence[object]], keep: int | None = None) -> list[Sequence[object]]:
-    """Rows of a table: all of a few, else the first, the last and number `keep`, with a mark in each gap."""
-    shown = range(count) if count <= 12 else sorted({0, 1, 2, keep or 0, *range(count - 6, count)})
+    """Return the rows of a table. A long table keeps only its first and last few, with a marker row in each gap.
+
+    Args:
+        count: The number of rows in the whole table.
+        row: A function that returns the cells of the row at an index.
+        keep: The index of one more row that must be shown.
+    """
+    if count <= _LONGEST_WHOLE_TABLE:
+        indices = set(range(count))
+    else:
+        indices = {*range(_ROWS_KEPT_AT_START), *range(count - _ROWS_KEPT_AT_END, count)}
+        if keep is not None:
+            indices.add(keep)
+
     rows: list[Sequence[object]] = []
-    for before, number in zip([-1, *shown], shown, strict=False):
-        cells = row(number)
-        rows += [[GAP, *[""] * (len(cells) - 1)], cells] if number > before + 1 else [cells]
+    previous = -1
+    for index in sorted(indices):
+        cells = row(index)
+        if index > previous + 1:
+            blanks = [""] * (len(cells) - 1)
+            rows.append([GAP, *blanks])
+        rows.append(cells)
+        previous = index
     return rows

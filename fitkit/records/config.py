@@ -4,13 +4,33 @@ from dataclasses import asdict, dataclass
 
 from fitkit.base import jsontext
 
+_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Config:
-    """What `fk.compile` was given, with defaults filled in. Functions and filters appear by name.
+    """The settings that `fk.compile` was given, as plain values with the defaults filled in.
 
-    `lr` is None for a ready Optax transformation, and `weight_decay` for any optimizer of the user's own:
-    fitkit does not set them there.
+    It is a record, found at `model.config`. Functions and filters appear by name, so it cannot rebuild the model.
+
+    Args:
+        loss: The name of the loss. With several outputs it lists each one's weight and loss.
+        optimizer: The name of the optimizer.
+        metrics: The names of the metrics.
+        lr: The default learning rate. It is None for a ready Optax transformation, whose rate fitkit does not set.
+        weight_decay: The weight decay. It is None for any optimizer of the user's own.
+        grad_clip: The global norm to which gradients are clipped, or None for no clipping.
+        precision: The type in which matrix products are computed.
+        rewrite_ops: Whether fitkit may replace operations that are slow on a CPU by faster equivalents.
+        accumulate: The number of batches whose gradients are combined into one optimizer step.
+        ema: The decay of the exponential moving average of the weights, or None for no average.
+        trainable: The filter of the parameters that train, or None if all do.
+        lr_scales: The filters that scale the learning rate, each with its factor, or None.
+        augment: The names of the augmentations, or None.
+
+    >>> config = Config("mse", "adamw", metrics=("mae",), lr=1e-3, weight_decay=0.01, grad_clip=None)
+    >>> Config.from_json(config.to_json()) == config
+    True
     """
 
     loss: str
@@ -28,11 +48,16 @@ class Config:
     augment: str | None = None
 
     def to_json(self) -> str:
-        """A document with a format version."""
-        return jsontext.dump("config", 1, asdict(self))
+        """Return the settings as a JSON document with a format version."""
+        return jsontext.dump("config", _VERSION, asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "Config":
-        """Read what `to_json` wrote, in this release or an earlier one."""
-        fields = jsontext.load("config", 1, text)
-        return cls(**{**fields, "metrics": tuple(fields["metrics"])})
+        """Return the settings that a JSON document holds.
+
+        Args:
+            text: What `to_json` returned, in this release or an earlier one.
+        """
+        fields = jsontext.load("config", _VERSION, text)
+        fields["metrics"] = tuple(fields["metrics"])
+        return cls(**fields)

@@ -1,70 +1,110 @@
-"""The lowest and highest value of each score."""
+"""A run's summary: the lowest and the highest value of each score."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import NamedTuple
 
-from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX, ScoreInfo
+from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX, ScoreInfo, ScoreValue
 from fitkit.base.text import Text, counted, printable, table
 from fitkit.history import History
 
+_HEADER = ("split", "score", "lowest", "epoch", "highest", "epoch")
+
 
 class Extremes(NamedTuple):
-    """A text score has its last value as both. The epochs are None if every value was NaN."""
+    """The lowest and the highest value of one score on one split, each with its epoch.
+
+    A text score has its last value as both. The epochs are None if every value was NaN.
+    """
 
     split: str
     score: str
-    lowest: Any
+    lowest: ScoreValue
     lowest_epoch: int | None
-    highest: Any
+    highest: ScoreValue
     highest_epoch: int | None
 
 
 class Summary(Text):
-    """A table as text. `rows` has the same in numbers."""
+    """A table of each score's lowest and highest value, as text.
+
+    Attributes:
+        rows: The same table in numbers.
+    """
 
     rows: list[Extremes]
-
-
-def _extremes(split: str, score: str, values: Sequence[Any], epochs: Sequence[int]) -> Extremes:
-    if isinstance(values[-1], str):
-        return Extremes(split, score, values[-1], epochs[-1], values[-1], epochs[-1])
-    pairs = [
-        pair for pair in zip(values, epochs, strict=True) if not isinstance(pair[0], str) and not math.isnan(pair[0])
-    ]
-    lowest, highest = (pick(pairs, key=lambda pair: pair[0], default=(math.nan, None)) for pick in (min, max))
-    return Extremes(split, score, *lowest, *highest)
-
-
-def _training_rows(history: History) -> Iterator[Extremes]:
-    for key in sorted(history, key=lambda key: key.startswith(VALID_PREFIX)):
-        if key != "lr":
-            split = VALID if key.startswith(VALID_PREFIX) else TRAIN
-            yield _extremes(split, key.removeprefix(VALID_PREFIX), history[key], history.epochs)
 
 
 def summarize(
     model: str,
     history: History,
     best_epoch: int | None,
-    tests: Mapping[str, tuple[int, Mapping[str, Any]]],
+    tests: Mapping[str, tuple[int, Mapping[str, ScoreValue]]],
     definitions: Mapping[str, ScoreInfo],
 ) -> Summary:
-    """`tests` maps a set's name to the epoch after which it was scored, and its scores."""
-    rows = list(_training_rows(history))
+    """Return the summary of a fit and of the evaluations that followed it.
+
+    Args:
+        model: A description of the model, for the heading.
+        history: The fit's history. It is empty if there were only evaluations.
+        best_epoch: The fit's best epoch, if it has one.
+        tests: For the name of each evaluated set, the epoch after which it was evaluated, and its scores.
+        definitions: How to show each score, keyed by its name without `val_`.
+    """
+    rows = _history_rows(history)
     for name, (epoch, scores) in tests.items():
-        split = f"{name} (evaluated)" if history.epochs and name in (TRAIN, VALID) else name
+        name_is_taken = bool(history.epochs) and name in (TRAIN, VALID)
+        split = f"{name} (evaluated)" if name_is_taken else name
         rows += [_extremes(split, score, [value], [epoch]) for score, value in scores.items()]
-    heading = printable(model)
-    if epochs := history.epochs:
-        span = f" ({epochs[0]} to {epochs[-1]})" if epochs[0] > 1 and len(epochs) > 1 else ""
-        heading += f"; {counted(len(epochs), 'epoch')}{span}" + (f", best {best_epoch}" if best_epoch else "")
 
-    def cells(row: Extremes) -> list[Any]:
-        show = definitions.get(row.score, ScoreInfo(row.score)).show
-        return [*row[:2], show(row.lowest), row.lowest_epoch or "", show(row.highest), row.highest_epoch or ""]
-
-    lines = table(("split", "score", "lowest", "epoch", "highest", "epoch"), [*map(cells, rows)], "<<>>>>")
-    summary = Summary(f"{heading}\n{lines}" if rows else heading)
+    text = _heading(model, history.epochs, best_epoch)
+    if rows:
+        text += "\n" + table(_HEADER, [_cells(row, definitions) for row in rows], align="<<>>>>")
+    summary = Summary(text)
     summary.rows = rows
     return summary
+
+
+def _history_rows(history: History) -> list[Extremes]:
+    """Return a row for each training score, and then one for each validation score."""
+    train_rows = []
+    valid_rows = []
+    for key, values in history.items():
+        if key.startswith(VALID_PREFIX):
+            valid_rows.append(_extremes(VALID, key.removeprefix(VALID_PREFIX), values, history.epochs))
+        elif key != "lr":
+            train_rows.append(_extremes(TRAIN, key, values, history.epochs))
+    return train_rows + valid_rows
+
+
+def _extremes(split: str, score: str, values: Sequence[ScoreValue], epochs: Sequence[int]) -> Extremes:
+    if isinstance(values[-1], str):
+        return Extremes(split, score, values[-1], epochs[-1], values[-1], epochs[-1])
+    numbers = [(value, epoch) for value, epoch in zip(values, epochs, strict=True) if _is_number(value)]
+    if not numbers:
+        return Extremes(split, score, math.nan, None, math.nan, None)
+    lowest, lowest_epoch = min(numbers, key=itemgetter(0))
+    highest, highest_epoch = max(numbers, key=itemgetter(0))
+    return Extremes(split, score, lowest, lowest_epoch, highest, highest_epoch)
+
+
+def _is_number(value: ScoreValue) -> bool:
+    return not isinstance(value, str) and not math.isnan(value)
+
+
+def _heading(model: str, epochs: Sequence[int], best_epoch: int | None) -> str:
+    heading = printable(model)
+    if not epochs:
+        return heading
+    heading += f"; {counted(len(epochs), 'epoch')}"
+    if epochs[0] > 1 and len(epochs) > 1:
+        heading += f" ({epochs[0]} to {epochs[-1]})"
+    if best_epoch:
+        heading += f", best {best_epoch}"
+    return heading
+
+
+def _cells(row: Extremes, definitions: Mapping[str, ScoreInfo]) -> list[object]:
+    show = definitions.get(row.score, ScoreInfo(row.score)).show
+    return [row.split, row.score, show(row.lowest), row.lowest_epoch or "", show(row.highest), row.highest_epoch or ""]

@@ -1,36 +1,45 @@
-"""Random changes to training batches, for `compile(augment=)`. Each is a function `(key, x, y) -> (x, y)`.
+"""Random changes to training batches, for `fk.compile(augment=...)`.
 
-They run on the device, and take arrays with the rows first and the channels last. A list applies them in order.
+An augmentation is a function `(key, x, y) -> (x, y)` that runs on the device, inside the training step. Those here
+take arrays with the rows first and the channels last. A list of augmentations is applied in order.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fitkit.base.arguments import flag, number_within, positive_number, whole_number
+from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
-from fitkit.losses.sums import as_float
+from fitkit.losses.sums import along_rows, as_float
 
 __all__ = ["crop", "cutmix", "flip", "mixup", "noise"]
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """One that `mixes` rows needs targets that can be averaged."""
+    """A built-in augmentation: a function `(key, x, y) -> (x, y)`, with what the training step must know about it.
+
+    Attributes:
+        name: The name with its settings. It is the repr, which checkpoints store and compare.
+        function: The change itself.
+        min_ndim: The fewest axes that the inputs may have.
+        mixes: Whether it blends rows, and so needs targets that can be averaged.
+        moves_targets: Whether it moves the targets' positions along with the inputs'.
+    """
 
     name: str
-    function: Callable[[jax.Array, jax.Array, Any], tuple[Any, Any]]
-    least_axes: int = 1
+    function: Callable[[jax.Array, jax.Array, PyTree], tuple[jax.Array, PyTree]]
+    min_ndim: int = 1
     mixes: bool = False
     moves_targets: bool = False
 
-    def __call__(self, key: jax.Array, x: Any, y: Any = None) -> tuple[Any, Any]:
-        if getattr(x, "ndim", 0) < self.least_axes:
+    def __call__(self, key: jax.Array, x: PyTree, y: PyTree = None) -> tuple[jax.Array, PyTree]:
+        if getattr(x, "ndim", 0) < self.min_ndim:
             raise ShapeError(
-                f"{self.name} needs one array of at least {self.least_axes} axes, with the channels last, but the "
+                f"{self.name} needs one array of at least {self.min_ndim} axes, with the channels last, but the "
                 f"inputs are {jax.tree.map(jnp.shape, x)}. Reshape them, or call it from a function of your own."
             )
         return self.function(key, jnp.asarray(x), y)
@@ -39,93 +48,162 @@ class Augmentation:
         return self.name
 
 
-def _by_row(values: jax.Array, like: jax.Array) -> jax.Array:
-    return values.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def _also(change: Callable[[jax.Array], jax.Array], x: jax.Array, y: Any, targets: bool) -> tuple[Any, Any]:
-    return change(x), jax.tree.map(change, y) if targets else y
-
-
 def flip(axis: int = 2, *, p: float = 0.5, targets: bool = False) -> Augmentation:
-    """Mirror each row with probability `p`; by default images from left to right. `targets` flips masks too."""
-    axis, p, targets = whole_number("axis", axis), number_within("p", p, 0, 1), flag("targets", targets)
+    """Return an augmentation that mirrors randomly chosen rows.
 
-    def apply(key: jax.Array, x: jax.Array, y: Any) -> tuple[Any, Any]:
-        chosen = jax.random.bernoulli(key, p, x.shape[:1])
-        return _also(lambda array: jnp.where(_by_row(chosen, array), jnp.flip(array, axis), array), x, y, targets)
+    Args:
+        axis: The axis to reverse, where 0 is that of the rows. The default mirrors images of shape
+            (rows, height, width, channels) from left to right.
+        p: The probability that a row is mirrored.
+        targets: Whether to mirror the targets too, as segmentation masks need.
 
-    return Augmentation(f"flip(axis={axis}, p={p:g})", apply, axis + 1, moves_targets=targets)
+    >>> flip(axis=1)
+    flip(axis=1, p=0.5)
+    """
+    axis = whole_number("axis", axis)
+    p = number_within("p", p, 0, 1)
+    moves_targets = flag("targets", targets)
+
+    def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:
+        is_flipped = jax.random.bernoulli(key, p, x.shape[:1])
+
+        def flip_rows(array: jax.Array) -> jax.Array:
+            return jnp.where(along_rows(is_flipped, array), jnp.flip(array, axis), array)
+
+        x = flip_rows(x)
+        if moves_targets:
+            y = jax.tree.map(flip_rows, y)
+        return x, y
+
+    return Augmentation(f"flip(axis={axis}, p={p:g})", apply, min_ndim=axis + 1, moves_targets=moves_targets)
 
 
 def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
-    """Pad the axes between rows and channels with zeros, and cut out a random piece of the old size."""
-    padding, targets = whole_number("padding", padding), flag("targets", targets)
+    """Return an augmentation that pads each row with zeros and cuts out a random piece of the original size.
 
-    def apply(key: jax.Array, x: jax.Array, y: Any) -> tuple[Any, Any]:
-        space = x.ndim - 2
-        starts = jax.random.randint(key, (len(x), space), 0, 2 * padding + 1)
+    It acts on all spatial axes, which are those between the rows and the channels.
 
-        def shift(row: jax.Array, start: jax.Array) -> jax.Array:
-            rest = row.ndim - space
-            padded = jnp.pad(row, [(padding, padding)] * space + [(0, 0)] * rest)
-            return jax.lax.dynamic_slice(padded, jnp.pad(start, (0, rest)), row.shape)
+    Args:
+        padding: The number of zeros on each side, which is also the largest shift.
+        targets: Whether to shift the targets too, as segmentation masks need.
+    """
+    padding = whole_number("padding", padding)
+    moves_targets = flag("targets", targets)
 
-        return _also(lambda array: jax.vmap(shift)(array, starts), x, y, targets)
+    def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:
+        spatial_ndim = x.ndim - 2
+        corners = jax.random.randint(key, (len(x), spatial_ndim), 0, 2 * padding + 1)
 
-    return Augmentation(f"crop(padding={padding})", apply, 3, moves_targets=targets)
+        def crop_row(row: jax.Array, corner: jax.Array) -> jax.Array:
+            channel_ndim = row.ndim - spatial_ndim  # A mask may have no axis of channels.
+            padded = jnp.pad(row, [(padding, padding)] * spatial_ndim + [(0, 0)] * channel_ndim)
+            start = jnp.pad(corner, (0, channel_ndim))
+            return jax.lax.dynamic_slice(padded, start, row.shape)
+
+        def crop_rows(array: jax.Array) -> jax.Array:
+            return jax.vmap(crop_row)(array, corners)
+
+        x = crop_rows(x)
+        if moves_targets:
+            y = jax.tree.map(crop_rows, y)
+        return x, y
+
+    return Augmentation(f"crop(padding={padding})", apply, min_ndim=3, moves_targets=moves_targets)
 
 
 def noise(std: float = 0.1) -> Augmentation:
-    """Add Gaussian noise."""
+    """Return an augmentation that adds Gaussian noise to the inputs.
+
+    Args:
+        std: The standard deviation of the noise.
+    """
     std = number_within("std", std, 0)
-    return Augmentation(f"noise(std={std:g})", lambda key, x, y: (x + std * jax.random.normal(key, x.shape), y))
 
+    def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:
+        return x + std * jax.random.normal(key, x.shape), y
 
-def _shares_and_partners(key: jax.Array, alpha: float, count: int) -> tuple[jax.Array, jax.Array]:
-    """Each row keeps the larger share."""
-    first, second = jax.random.split(key)
-    shares = jax.random.beta(first, alpha, alpha, (count,))
-    return jnp.maximum(shares, 1 - shares), jax.random.permutation(second, count)
-
-
-def _blend(tree: Any, shares: jax.Array, partners: jax.Array) -> Any:
-    def blend(array: jax.Array) -> jax.Array:
-        return _by_row(shares, array) * array + _by_row(1 - shares, array) * array[partners]
-
-    return jax.tree.map(lambda array: blend(as_float(array)), tree)
+    return Augmentation(f"noise(std={std:g})", apply)
 
 
 def mixup(alpha: float = 0.2) -> Augmentation:
-    """Blend each row and its target with another's. Under a named loss, class numbers become one-hot first."""
+    """Return an augmentation that blends each row, and its target, with another row of the batch.
+
+    Under a built-in loss of several classes, the labels become one-hot vectors first. The data can have no row
+    weights, and the loss no `ignore_index`.
+
+    Args:
+        alpha: The parameter of the Beta(alpha, alpha) distribution of the blend. Larger values mix more strongly.
+    """
     alpha = positive_number("alpha", alpha)
 
-    def apply(key: jax.Array, x: jax.Array, y: Any) -> tuple[Any, Any]:
-        return _blend((x, y), *_shares_and_partners(key, alpha, len(x)))
+    def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:
+        own_shares, partners = _draw_partners(key, alpha, len(x))
+        return _blend((x, y), own_shares, partners)
 
     return Augmentation(f"mixup(alpha={alpha:g})", apply, mixes=True)
 
 
 def cutmix(alpha: float = 1.0) -> Augmentation:
-    """Paste a box from another row into each, and blend their targets by its area."""
+    """Return an augmentation that pastes into each row a box from another row of the batch.
+
+    The two rows' targets are blended by the area of the box. A target that is a mask is cut as its image is. The
+    data can have no row weights, and the loss no `ignore_index`.
+
+    Args:
+        alpha: The parameter of the Beta(alpha, alpha) distribution of the area. Larger values give larger boxes, up
+            to half of the image.
+    """
     alpha = positive_number("alpha", alpha)
 
-    def apply(key: jax.Array, x: jax.Array, y: Any) -> tuple[Any, Any]:
-        (first, second), space = jax.random.split(key), x.shape[1:-1]
-        shares, partners = _shares_and_partners(first, alpha, len(x))
-        side, inside = _by_row((1 - shares) ** (1 / len(space)), x), jnp.ones((len(x), *space, 1), bool)
-        for axis, corners in enumerate(jax.random.uniform(second, (len(space), len(x))), 1):
-            places = (jax.lax.broadcasted_iota(jnp.float32, inside.shape, axis) + 0.5) / x.shape[axis]
-            start = _by_row(corners, x) * (1 - side)
-            inside &= (places >= start) & (places < start + side)
+    def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:
+        partner_key, box_key = jax.random.split(key)
+        own_shares, partners = _draw_partners(partner_key, alpha, len(x))
+        in_box = _draw_boxes(box_key, 1 - own_shares, x)
+        spatial_shape = x.shape[1:-1]
 
-        def target(array: jax.Array) -> jax.Array:
-            if array.shape[1 : 1 + len(space)] == space and array.ndim > 2:  # A mask is cut as its image is.
-                return jnp.where(
-                    inside.reshape(*inside.shape[:-1], *[1] * (array.ndim - x.ndim + 1)), array[partners], array
-                )
-            return _blend(array, 1 - inside.reshape(len(x), -1).mean(1), partners)
+        def mix_target(target: jax.Array) -> jax.Array:
+            is_mask = target.ndim > 2 and target.shape[1 : 1 + len(spatial_shape)] == spatial_shape
+            if is_mask:
+                channel_ndim = target.ndim - 1 - len(spatial_shape)
+                box_shape = in_box.shape[:-1] + (1,) * channel_ndim
+                return jnp.where(in_box.reshape(box_shape), target[partners], target)
+            box_areas = in_box.reshape(len(x), -1).mean(1)
+            return _blend(target, 1 - box_areas, partners)
 
-        return jnp.where(inside, x[partners], x), jax.tree.map(target, y)
+        mixed = jnp.where(in_box, x[partners], x)
+        return mixed, jax.tree.map(mix_target, y)
 
-    return Augmentation(f"cutmix(alpha={alpha:g})", apply, 3, mixes=True)
+    return Augmentation(f"cutmix(alpha={alpha:g})", apply, min_ndim=3, mixes=True)
+
+
+def _draw_partners(key: jax.Array, alpha: float, num_rows: int) -> tuple[jax.Array, jax.Array]:
+    """Return the share of itself that each row keeps, which is at least half, and the row that it is mixed with."""
+    share_key, partner_key = jax.random.split(key)
+    shares = jax.random.beta(share_key, alpha, alpha, (num_rows,))
+    own_shares = jnp.maximum(shares, 1 - shares)
+    return own_shares, jax.random.permutation(partner_key, num_rows)
+
+
+def _draw_boxes(key: jax.Array, areas: jax.Array, x: jax.Array) -> jax.Array:
+    """Return a mask like `x`, with one channel, that is True in a random box of each row's given share of area."""
+    spatial_shape = x.shape[1:-1]
+    side = along_rows(areas ** (1 / len(spatial_shape)), x)
+    in_box = jnp.ones((len(x), *spatial_shape, 1), bool)
+    offsets_by_axis = jax.random.uniform(key, (len(spatial_shape), len(x)))
+    for axis, offsets in enumerate(offsets_by_axis, start=1):
+        pixel_centres = (jax.lax.broadcasted_iota(jnp.float32, in_box.shape, axis) + 0.5) / x.shape[axis]
+        start = along_rows(offsets, x) * (1 - side)
+        in_box &= (pixel_centres >= start) & (pixel_centres < start + side)
+    return in_box
+
+
+def _blend(tree: PyTree, own_shares: jax.Array, partners: jax.Array) -> PyTree:
+    """Return the weighted mean of each row and its partner, for every array in `tree`."""
+
+    def blend_array(array: jax.Array) -> jax.Array:
+        array = as_float(array)
+        own_part = along_rows(own_shares, array) * array
+        partner_part = along_rows(1 - own_shares, array) * array[partners]
+        return own_part + partner_part
+
+    return jax.tree.map(blend_array, tree)

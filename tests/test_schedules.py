@@ -1,3 +1,5 @@
+"""Learning rate schedules: the built-in ones, and users' functions."""
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -8,17 +10,22 @@ from fitkit.schedules import OneCycle
 from fitkit.tracing.host_eval import vectorize
 
 
-def test_one_cycle_has_the_documented_rates_and_applies_them():
+def test_one_cycle_applies_the_documented_learning_rates():
     trainer = level_trainer(rows=25)
     rates = trainer.fit_one_cycle(4, 1.0).history.steps["lr"]
     assert rates[[0, 10, 25, 50, 99]] == pytest.approx([0.04, 0.371672, 1, 0.750003, 0.000448581], rel=1e-5)
     assert trainer.model.module.weight[...] == pytest.approx(-rates.sum())
+
+
+def test_a_schedule_lasts_for_one_fit():
+    trainer = level_trainer(rows=25)
+    rates = trainer.fit_one_cycle(4, 1.0).history.steps["lr"]
     assert np.array_equal(trainer.fit_one_cycle(4, 1.0).history.steps["lr"], rates)
     assert trainer.fit(1).history["lr"] == [1.0]
 
 
 @pytest.mark.parametrize("pct_start", [0, 0.25, 1])
-def test_one_cycle_is_finite_and_positive_for_any_length(pct_start):
+def test_one_cycle_stays_within_its_bounds_for_any_length(pct_start):
     for steps in [*range(1, 40), 10**6]:
         rates, momenta = OneCycle.checked(steps, 1e-3, pct_start, 25, 1e5, (0.95, 0.85, 0.95)).values(np.arange(steps))
         assert np.all((rates.astype(np.float32) > 0) & (rates <= 1.000001e-3))

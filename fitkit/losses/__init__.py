@@ -1,4 +1,8 @@
-"""Losses with settings. The plain ones go by name, and any function of (outputs, targets) is a loss too."""
+"""Losses that have settings.
+
+Pass one as `fk.compile(loss=...)`. A loss with its default settings can be given by name, such as "cross_entropy",
+and any function of `(outputs, targets)` is a loss too.
+"""
 
 from fitkit.losses.classification import BinaryCrossEntropy, BinaryFocal, CrossEntropy, Focal
 from fitkit.losses.regression import Huber

@@ -1,12 +1,13 @@
-"""Losses of logits."""
+"""Losses for classification. All of them take logits, not probabilities."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from fitkit.base.arguments import number_within, positive_number, whole_number
 from fitkit.base.tasks import Shape, is_real, same_but_for_trailing_ones, yes_or_no_task
@@ -16,58 +17,41 @@ from fitkit.errors import DataError, ShapeError
 from fitkit.losses.base import Loss
 from fitkit.losses.sums import as_float
 
-
-def _at_targets(values: jax.Array, targets: jax.Array, shape: Shape) -> jax.Array:
-    """Each position's value for its class, or the mean under its soft target. `shape` is that of the logits."""
-    if targets.shape == shape:
-        return jnp.where(targets > 0, as_float(targets) * values, 0).sum(-1)
-    # A comparison, unlike a gather, has a gradient with no scatter.
-    labels = targets.reshape(*shape[:-1], 1).astype(jnp.int32)
-    return jnp.where(labels == jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1), values, 0).sum(-1)
+Label = Any  # A class as the user names it: a number or text.
+ClassWeights = Mapping[Label, float] | Iterable[float]
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    return -_at_targets(jax.nn.log_softmax(logits), targets, logits.shape)
-
-
-def _checked_index(value: Any) -> int | None:
-    return None if value is None else whole_number("ignore_index", value, least=-(2**31), most=2**31 - 1)
-
-
-def _checked_weights(weights: Any) -> Any:
-    if isinstance(weights, str):
-        raise ValueError(
-            f"class_weight is {weights!r}, but it must be a list or a dict of numbers. To balance the classes, give "
-            "each the inverse of its share of the rows."
-        )
-    if weights is None:
-        return None
-    pairs = weights.items() if isinstance(weights, Mapping) else enumerate(weights)
-    checked = {np.asarray(key).item(): number_within(f"class_weight[{key!r}]", value, 0) for key, value in pairs}
-    return checked if isinstance(weights, Mapping) else list(checked.values())
-
-
-def _power_of(doubt: jax.Array, gamma: float) -> jax.Array:
-    """Below a gamma of 1, the gradient at 0 would be infinite."""
-    return jnp.maximum(doubt, jnp.finfo(doubt.dtype).eps) ** gamma
+    """Return the plain cross-entropy at each position. The targets are class numbers or probabilities."""
+    return -_select_target(jax.nn.log_softmax(logits), targets, logits.shape)
 
 
 class CrossEntropy(Loss):
-    """Of logits with the classes on the last axis, for a row or for each of its positions.
+    """The softmax cross-entropy, for choosing one class among several.
 
-    `class_weight` is a list in the classes' order, or a dict by label in which the others weigh 1. It does not reach
-    the metrics. Positions labelled `ignore_index` are left out of the loss and the metrics. The loss of a batch or a
-    set is sum(w * loss) / sum(w) over all its positions.
+    The model returns logits with the classes on the last axis, for each row or for each of its positions. The
+    targets are labels, one-hot vectors or probabilities. The loss of a batch or of a whole set is
+    `sum(weight * loss) / sum(weight)` over all its positions.
+
+    Args:
+        label_smoothing: The share of each target, from 0 to 1, that is spread evenly over all classes.
+        class_weight: How much each class counts: a list in the order of the classes, or a dict by label, in which
+            a missing class has the weight 1. The metrics do not use it.
+        ignore_index: A label, such as that of padding, whose positions are left out of the loss and the metrics.
 
     >>> CrossEntropy(label_smoothing=0.1, ignore_index=-1)
     cross_entropy(label_smoothing=0.1, ignore_index=-1)
     """
 
-    plain_name, kind = "cross_entropy", "multiclass"
+    plain_name = "cross_entropy"
+    kind = "multiclass"
 
-    def __init__(self, *, label_smoothing: float = 0.0, class_weight: Any = None, ignore_index: int | None = None):
+    def __init__(
+        self, *, label_smoothing: float = 0.0, class_weight: ClassWeights | None = None, ignore_index: int | None = None
+    ) -> None:
         self.label_smoothing = number_within("label_smoothing", label_smoothing, 0, 1)
-        self.class_weight, self.ignore_index = _checked_weights(class_weight), _checked_index(ignore_index)
+        self.class_weight = _checked_class_weight(class_weight)
+        self.ignore_index = _checked_ignore_index(ignore_index)
 
     def check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
         found = f"The model returns {outputs} but the {what} are {targets}."
@@ -84,92 +68,135 @@ class CrossEntropy(Loss):
                 "the outputs' shape. Change the model's last layer or the targets."
             )
 
-    def _of_each_class(self, logits: jax.Array) -> jax.Array:
-        return jax.nn.log_softmax(logits)
-
-    def _positions(self, outputs: jax.Array, targets: jax.Array, classes: Classes | None) -> tuple[jax.Array, Any]:
+    def _position_losses(
+        self, outputs: jax.Array, targets: jax.Array, classes: Classes | None
+    ) -> tuple[jax.Array, jax.Array | None]:
         weights = None
         if self.ignore_index is not None:
-            real = is_real(targets.reshape(outputs.shape[:-1]), self.ignore_index)
-            outputs, weights = jnp.where(real[..., None], outputs, 0), as_float(real)
+            counted = is_real(targets.reshape(outputs.shape[:-1]), self.ignore_index)
+            outputs = jnp.where(counted[..., None], outputs, 0)
+            weights = as_float(counted)
         if self.class_weight is not None:
-            own = _at_targets(jnp.asarray(self._weights_in_order(outputs.shape[-1], classes)), targets, outputs.shape)
-            weights = own if weights is None else own * weights
-        values = self._of_each_class(outputs)
-        losses = -_at_targets(values, targets, outputs.shape)
+            class_weights = _in_class_order(self.class_weight, outputs.shape[-1], classes)
+            target_weights = _select_target(jnp.asarray(class_weights), targets, outputs.shape)
+            weights = target_weights if weights is None else target_weights * weights
+        log_probs = self._log_probs(outputs)
+        losses = -_select_target(log_probs, targets, outputs.shape)
         if self.label_smoothing:
-            losses = (1 - self.label_smoothing) * losses - self.label_smoothing * values.mean(-1)
+            losses = (1 - self.label_smoothing) * losses - self.label_smoothing * log_probs.mean(-1)
         return losses, weights
 
-    def _weights_in_order(self, count: int, classes: Classes | None) -> list[float]:
-        weights, names = self.class_weight, classes or range(count)
-        if isinstance(weights, list):
-            if len(weights) != count:
-                raise DataError(f"class_weight has {len(weights)} entries, but the model has {count} classes.")
-            return weights
-        if unknown := [key for key in weights if key not in names]:
-            raise DataError(f"class_weight names {some(unknown)}, but the classes are {some(names)}. Correct its keys.")
-        return [weights.get(name, 1.0) for name in names]
+    def _log_probs(self, logits: jax.Array) -> jax.Array:
+        """Return each class's log-probability, times any factor that a subclass applies."""
+        return jax.nn.log_softmax(logits)
 
 
 class Focal(CrossEntropy):
-    """Cross-entropy times (1 - p) ** gamma, so that what is already learned counts less."""
+    """The focal loss: the cross-entropy times `(1 - p) ** gamma`, where `p` is the right class's probability.
+
+    Rows that the model already gets right count less, which helps when a few classes dominate. The outputs and
+    targets are those of `CrossEntropy`.
+
+    Args:
+        gamma: How strongly easy rows are discounted. 0 gives the cross-entropy.
+        class_weight: How much each class counts: a list in the order of the classes, or a dict by label, in which
+            a missing class has the weight 1. The metrics do not use it.
+        ignore_index: A label, such as that of padding, whose positions are left out of the loss and the metrics.
+
+    >>> Focal(gamma=1)
+    focal(gamma=1.0)
+    """
 
     plain_name = "focal"
 
-    def __init__(self, gamma: float = 2.0, *, class_weight: Any = None, ignore_index: int | None = None) -> None:
+    def __init__(
+        self, gamma: float = 2.0, *, class_weight: ClassWeights | None = None, ignore_index: int | None = None
+    ) -> None:
         self.gamma = number_within("gamma", gamma, 0)
         super().__init__(class_weight=class_weight, ignore_index=ignore_index)
 
-    def _of_each_class(self, logits: jax.Array) -> jax.Array:
-        logs = jax.nn.log_softmax(logits)
-        return _power_of(-jnp.expm1(logs), self.gamma) * logs
+    def _log_probs(self, logits: jax.Array) -> jax.Array:
+        log_probs = jax.nn.log_softmax(logits)
+        return _focal_factor(-jnp.expm1(log_probs), self.gamma) * log_probs
 
 
 class BinaryCrossEntropy(Loss):
-    """Of one logit for a row, for each of its labels or for each pixel.
+    """The sigmoid cross-entropy, for answers of yes or no.
 
-    `pos_weight`, a number or one for each label, multiplies the loss of the positives.
+    The model returns one logit for each row, for each of its labels or for each pixel. The targets have the same
+    shape, and are labels or probabilities.
+
+    Args:
+        label_smoothing: The share of each target, from 0 to 1, that is replaced by one half.
+        pos_weight: A factor for the loss of the positives: one number, or one for each label.
+        ignore_index: A target value whose positions are left out of the loss and the metrics. It cannot be used
+            with several labels to a row.
+
+    >>> BinaryCrossEntropy(pos_weight=3)
+    binary_cross_entropy(pos_weight=[3.0])
     """
 
-    plain_name, kind = "binary_cross_entropy", "binary"
+    plain_name = "binary_cross_entropy"
+    kind = "binary"
 
-    def __init__(self, *, label_smoothing: float = 0.0, pos_weight: Any = None, ignore_index: int | None = None):
+    def __init__(
+        self, *, label_smoothing: float = 0.0, pos_weight: ArrayLike | None = None, ignore_index: int | None = None
+    ) -> None:
         self.label_smoothing = number_within("label_smoothing", label_smoothing, 0, 1)
-        self.pos_weight = (
-            None if pos_weight is None else [positive_number("pos_weight", w) for w in np.ravel(pos_weight)]
-        )
-        self.ignore_index = _checked_index(ignore_index)
+        self.pos_weight = _checked_pos_weight(pos_weight)
+        self.ignore_index = _checked_ignore_index(ignore_index)
 
     def check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
         super().check_shapes(what, outputs, targets)
-        labels = outputs[-1] if len(outputs) > 1 else 1
-        if self.pos_weight and len(self.pos_weight) not in (1, labels):
-            raise ShapeError(f"pos_weight has {len(self.pos_weight)} entries, but the model returns {labels} labels.")
+        num_labels = outputs[-1] if len(outputs) > 1 else 1
+        if self.pos_weight and len(self.pos_weight) not in (1, num_labels):
+            raise ShapeError(
+                f"pos_weight has {len(self.pos_weight)} entries, but the model returns {num_labels} labels."
+            )
         if self.ignore_index is not None and yes_or_no_task(outputs) == "multilabel":
             raise ShapeError(
                 f"Outputs of shape {outputs} are several labels a row, among which none can be ignored. If they are "
                 "the positions of a sequence, give the outputs a last axis of 1."
             )
 
-    def _of(self, logits: jax.Array, chances: jax.Array) -> jax.Array:
-        if self.pos_weight is None:
-            return optax.sigmoid_binary_cross_entropy(logits, chances)
-        positive = jnp.asarray(self.pos_weight) * chances * jax.nn.log_sigmoid(logits)
-        return -positive - (1 - chances) * jax.nn.log_sigmoid(-logits)
-
-    def _positions(self, outputs: jax.Array, targets: jax.Array, classes: Any) -> tuple[jax.Array, Any]:
-        chances, real = as_float(targets).reshape(outputs.shape), None
+    def _position_losses(
+        self, outputs: jax.Array, targets: jax.Array, classes: Classes | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        targets = as_float(targets).reshape(outputs.shape)
+        counted = None
         if self.ignore_index is not None:
-            real = is_real(chances, self.ignore_index)
-            outputs, chances = jnp.where(real, outputs, 0), jnp.where(real, chances, 0)
+            counted = is_real(targets, self.ignore_index)
+            outputs = jnp.where(counted, outputs, 0)
+            targets = jnp.where(counted, targets, 0)
         if self.label_smoothing:
-            chances = (1 - self.label_smoothing) * chances + self.label_smoothing / 2
-        return self._of(outputs, chances), None if real is None else as_float(real)
+            targets = (1 - self.label_smoothing) * targets + self.label_smoothing / 2
+        losses = self._elementwise(outputs, targets)
+        weights = None if counted is None else as_float(counted)
+        return losses, weights
+
+    def _elementwise(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        """Return the loss of each logit, given the probability that its answer is yes."""
+        if self.pos_weight is None:
+            return optax.sigmoid_binary_cross_entropy(logits, targets)
+        positive_term = jnp.asarray(self.pos_weight) * targets * jax.nn.log_sigmoid(logits)
+        return -positive_term - (1 - targets) * jax.nn.log_sigmoid(-logits)
 
 
 class BinaryFocal(BinaryCrossEntropy):
-    """The focal loss of single logits. With `alpha`, positives are multiplied by it and negatives by 1 - alpha."""
+    """The focal loss for answers of yes or no: the sigmoid cross-entropy times `(1 - p) ** gamma`.
+
+    Here `p` is the probability of the right answer. The outputs and targets are those of `BinaryCrossEntropy`.
+
+    Args:
+        gamma: How strongly easy cases are discounted. 0 gives the cross-entropy.
+        alpha: If given, the loss of the positives is multiplied by `alpha`, and that of the negatives by
+            `1 - alpha`.
+        ignore_index: A target value whose positions are left out of the loss and the metrics. It cannot be used
+            with several labels to a row.
+
+    >>> BinaryFocal(alpha=0.25)
+    binary_focal(alpha=0.25)
+    """
 
     plain_name = "binary_focal"
 
@@ -178,7 +205,66 @@ class BinaryFocal(BinaryCrossEntropy):
         self.alpha = None if alpha is None else number_within("alpha", alpha, 0, 1)
         super().__init__(ignore_index=ignore_index)
 
-    def _of(self, logits: jax.Array, chances: jax.Array) -> jax.Array:
-        doubt = chances * jax.nn.sigmoid(-logits) + (1 - chances) * jax.nn.sigmoid(logits)
-        balance = 1 if self.alpha is None else self.alpha * chances + (1 - self.alpha) * (1 - chances)
-        return balance * _power_of(doubt, self.gamma) * super()._of(logits, chances)
+    def _elementwise(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+        error_probs = targets * jax.nn.sigmoid(-logits) + (1 - targets) * jax.nn.sigmoid(logits)
+        balance = 1 if self.alpha is None else self.alpha * targets + (1 - self.alpha) * (1 - targets)
+        return balance * _focal_factor(error_probs, self.gamma) * super()._elementwise(logits, targets)
+
+
+def _select_target(class_values: jax.Array, targets: jax.Array, logits_shape: Shape) -> jax.Array:
+    """Return each position's value for its target class, or the values' mean under its target probabilities."""
+    if targets.shape == logits_shape:
+        return jnp.where(targets > 0, as_float(targets) * class_values, 0).sum(-1)
+    # A comparison, unlike a gather, has a gradient with no scatter.
+    labels = targets.reshape(*logits_shape[:-1], 1).astype(jnp.int32)
+    class_numbers = jax.lax.broadcasted_iota(jnp.int32, logits_shape, len(logits_shape) - 1)
+    return jnp.where(labels == class_numbers, class_values, 0).sum(-1)
+
+
+def _focal_factor(error_probs: jax.Array, gamma: float) -> jax.Array:
+    """Return `error_probs ** gamma`, keeping the base above 0, where a gamma below 1 has an infinite gradient."""
+    return jnp.maximum(error_probs, jnp.finfo(error_probs.dtype).eps) ** gamma
+
+
+def _in_class_order(
+    class_weight: list[float] | dict[Label, float], num_classes: int, classes: Classes | None
+) -> list[float]:
+    """Return one weight for each of the model's classes."""
+    if isinstance(class_weight, list):
+        if len(class_weight) != num_classes:
+            raise DataError(f"class_weight has {len(class_weight)} entries, but the model has {num_classes} classes.")
+        return class_weight
+    labels = classes or range(num_classes)
+    unknown = [label for label in class_weight if label not in labels]
+    if unknown:
+        raise DataError(f"class_weight names {some(unknown)}, but the classes are {some(labels)}. Correct its keys.")
+    return [class_weight.get(label, 1.0) for label in labels]
+
+
+def _checked_class_weight(class_weight: ClassWeights | None) -> list[float] | dict[Label, float] | None:
+    """Return the weights, and their labels, as plain Python values, whose repr is the same in every NumPy."""
+    if class_weight is None:
+        return None
+    if isinstance(class_weight, str):
+        raise ValueError(
+            f"class_weight is {class_weight!r}, but it must be a list or a dict of numbers. To balance the classes, "
+            "give each the inverse of its share of the rows."
+        )
+    if isinstance(class_weight, Mapping):
+        return {
+            np.asarray(label).item(): number_within(f"class_weight[{label!r}]", weight, 0)
+            for label, weight in class_weight.items()
+        }
+    return [number_within(f"class_weight[{index}]", weight, 0) for index, weight in enumerate(class_weight)]
+
+
+def _checked_pos_weight(pos_weight: ArrayLike | None) -> list[float] | None:
+    if pos_weight is None:
+        return None
+    return [positive_number("pos_weight", weight) for weight in np.ravel(pos_weight)]
+
+
+def _checked_ignore_index(ignore_index: int | None) -> int | None:
+    if ignore_index is None:
+        return None
+    return whole_number("ignore_index", ignore_index, least=-(2**31), most=2**31 - 1)

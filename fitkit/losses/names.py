@@ -1,19 +1,24 @@
-"""From what users write in `loss=` to loss objects."""
-
-from typing import Any
+"""Turns what users pass as `loss=` into a `Loss`."""
 
 from fitkit.base.arguments import known_name
 from fitkit.losses.base import FromFunction, Loss
 from fitkit.losses.classification import BinaryCrossEntropy, BinaryFocal, CrossEntropy, Focal
 from fitkit.losses.regression import AbsoluteError, Huber, SquaredError
+from fitkit.losses.rowwise import RowFunction
 
-_KINDS = (CrossEntropy, BinaryCrossEntropy, SquaredError, AbsoluteError, Huber, Focal, BinaryFocal)
-_NAMED = {kind.plain_name: kind for kind in _KINDS}
+LossLike = str | Loss | RowFunction
+
+_CLASSES = (CrossEntropy, BinaryCrossEntropy, SquaredError, AbsoluteError, Huber, Focal, BinaryFocal)
+_CLASS_BY_NAME = {loss_class.plain_name: loss_class for loss_class in _CLASSES}
 
 
-def resolve_loss(loss: Any) -> Loss:
+def resolve_loss(loss: LossLike) -> Loss:
+    """Return the `Loss` for a name, a function of `(outputs, targets)` or a loss object."""
     if isinstance(loss, Loss):
         return loss
     if isinstance(loss, type):
         raise TypeError(f"A loss must be an object, but got the class {loss.__name__}. Add the parentheses.")
-    return FromFunction(loss) if callable(loss) else _NAMED[known_name("loss", loss, _NAMED)]()
+    if callable(loss):
+        return FromFunction(loss)
+    name = known_name("loss", loss, _CLASS_BY_NAME)
+    return _CLASS_BY_NAME[name]()

@@ -1,102 +1,149 @@
-"""Calling a user's function of (outputs, targets) without letting shapes broadcast by accident."""
+"""Calls a user's function of `(outputs, targets)` without letting their shapes broadcast by accident.
+
+With outputs of shape (n, 1) and targets of shape (n,), `outputs - targets` silently gives (n, n): it pairs every row
+with every other. Yet `outputs[:, 0] - targets` needs exactly those shapes. Only a trace tells which kind a function
+is, so this module traces it with and without trailing axes of 1, and picks the shapes that pair the fewest rows.
+"""
 
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from fitkit.base.tasks import Shape, same_but_for_trailing_ones, without_trailing_ones
+from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 from fitkit.tracing.jaxpr import equations, shape_of
 
-RowFunction = Callable[[Any, Any], Any]
+RowFunction = Callable[[PyTree, PyTree], PyTree]
+_ShapePair = tuple[Shape, Shape]  # The shape of the outputs, then that of the targets.
 
-# A row count that no other axis is likely to have, so the rows can be followed through a trace.
-_TELLTALE_ROWS = 7919
+# A row count that no other axis is likely to have, so that the rows can be followed through a trace.
+_MARKER_ROWS = 7919
+
+# What a function raises when it is given shapes that it was not written for.
+_SHAPE_FAILURES = (TypeError, ValueError, IndexError, AssertionError)
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
+    """Return a callable's name, looking through `functools.partial`. A callable object goes by its class's name."""
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def call_aligned(function: RowFunction, outputs: Any, targets: Any) -> Any:
-    """Call `function`, adding or dropping trailing axes of 1 only if it cannot take the shapes as they are.
-
-    `outputs - targets` on (n, 1) and (n,) silently gives (n, n), while `outputs[:, 0] - targets` needs just
-    those shapes. Only a trace of the function tells which kind it is.
-    """
+def call_aligned(function: RowFunction, outputs: PyTree, targets: PyTree) -> PyTree:
+    """Call `function`, adding or dropping trailing axes of 1 only if it cannot take the shapes as they are."""
     if not (hasattr(outputs, "shape") and hasattr(targets, "shape")):
         return _call_on_trees(function, outputs, targets)
-    given = (outputs.shape, targets.shape)
     if outputs.shape == targets.shape == without_trailing_ones(outputs.shape):
         return function(outputs, targets)
-    squeezed = (without_trailing_ones(outputs.shape), without_trailing_ones(targets.shape))
-    widened = [(outputs.shape, outputs.shape)] if same_but_for_trailing_ones(*given) else []
-    pairings, failure = {}, None
-    for shapes in dict.fromkeys([given, *widened, (given[0], squeezed[1]), squeezed]):
+
+    pairings: dict[_ShapePair, int] = {}
+    failures: list[Exception] = []
+    for shapes in _candidate_shapes(outputs.shape, targets.shape):
         try:
-            pairings[shapes] = _row_pairings(function, shapes, (outputs.dtype, targets.dtype))
-        except (TypeError, ValueError, IndexError, AssertionError) as error:
-            failure = failure or error
+            pairings[shapes] = _try_shapes(function, outputs, targets, shapes)
+        except _SHAPE_FAILURES as error:
+            failures.append(error)
         if pairings.get(shapes) == 0:
             break
-    if pairings:
-        output_shape, target_shape = min(pairings, key=pairings.__getitem__)
-        return function(outputs.reshape(output_shape), targets.reshape(target_shape))
-    # A function written for one batch size fails above yet works; so does a mismatch hidden by chance.
-    if "broadcast_to" not in str(failure) and len(outputs) not in (1, *outputs.shape[1:], *targets.shape[1:]):
+    if not pairings:
+        return _call_unaligned(function, outputs, targets, failures[0])
+    output_shape, target_shape = min(pairings, key=lambda shapes: pairings[shapes])
+    return function(outputs.reshape(output_shape), targets.reshape(target_shape))
+
+
+def _candidate_shapes(outputs: Shape, targets: Shape) -> list[_ShapePair]:
+    """Return the distinct ways to shape the two arrays, the least changed first."""
+    candidates = [(outputs, targets)]
+    if same_but_for_trailing_ones(outputs, targets):
+        candidates.append((outputs, outputs))
+    candidates.append((outputs, without_trailing_ones(targets)))
+    candidates.append((without_trailing_ones(outputs), without_trailing_ones(targets)))
+    return list(dict.fromkeys(candidates))
+
+
+def _try_shapes(function: RowFunction, outputs: jax.Array, targets: jax.Array, shapes: _ShapePair) -> int:
+    """Return how many operations pair every row with every other at these shapes. Raise if the shapes do not fit."""
+    output_shape, target_shape = shapes
+    output_spec = jax.ShapeDtypeStruct(output_shape, outputs.dtype)
+    target_spec = jax.ShapeDtypeStruct(target_shape, targets.dtype)
+    jaxpr = _trace_with_marker_rows(function, output_spec, target_spec)
+    if not same_but_for_trailing_ones(output_shape, target_shape) and _subtracts_its_arguments(jaxpr):
+        raise TypeError("it subtracts one from the other. If that broadcast is meant, use jnp.broadcast_to.")
+    return _count_row_pairings(jaxpr)
+
+
+def _call_unaligned(function: RowFunction, outputs: jax.Array, targets: jax.Array, failure: Exception) -> PyTree:
+    """Call a function whose every trace failed, if that is safe. Otherwise explain `failure`, the first of them.
+
+    A function written for one batch size fails with the marker rows, yet works on the real batch. But so does a
+    true mismatch, when the number of rows happens to be 1 or the size of another axis.
+    """
+    is_refused_broadcast = "broadcast_to" in str(failure)
+    may_match_by_chance = len(outputs) in (1, *outputs.shape[1:], *targets.shape[1:])
+    if not is_refused_broadcast and not may_match_by_chance:
         try:
             return function(outputs, targets)
-        except (TypeError, ValueError, IndexError, AssertionError) as error:
+        except _SHAPE_FAILURES as error:
             failure = error
     if isinstance(failure, jax.errors.JAXTypeError):
         raise failure
-    reason = str(failure).replace(str(_TELLTALE_ROWS), "rows")
+    reason = str(failure).replace(str(_MARKER_ROWS), "rows")
     raise ShapeError(
         f"{name_of(function)} cannot compare outputs of shape {outputs.shape} with targets of shape "
         f"{targets.shape}: {reason}\nChange the model's last layer, the targets or the function."
     ) from failure
 
 
-def _call_on_trees(function: RowFunction, *trees: Any) -> Any:
-    """Drop all trailing axes of 1 if, and only if, that pairs fewer rows with each other."""
-    squeezed = jax.tree.map(lambda leaf: leaf.reshape(without_trailing_ones(leaf.shape)), trees)
-    if jax.tree.map(jnp.shape, squeezed) != jax.tree.map(jnp.shape, trees):
-        with contextlib.suppress(TypeError, ValueError, IndexError, AssertionError):
-            given, other = (_count_pairings(_trace_rows(function, *arguments)) for arguments in (trees, squeezed))
-            trees = squeezed if other < given else trees
-    return function(*trees)
+def _call_on_trees(function: RowFunction, outputs: PyTree, targets: PyTree) -> PyTree:
+    """Call `function` on pytrees, dropping all trailing axes of 1 only if that pairs fewer rows with each other."""
+    squeezed_outputs = _squeeze(outputs)
+    squeezed_targets = _squeeze(targets)
+    given_shapes = jax.tree.map(jnp.shape, (outputs, targets))
+    squeezed_shapes = jax.tree.map(jnp.shape, (squeezed_outputs, squeezed_targets))
+    should_squeeze = False
+    if squeezed_shapes != given_shapes:
+        with contextlib.suppress(*_SHAPE_FAILURES):
+            given = _trace_with_marker_rows(function, outputs, targets)
+            squeezed = _trace_with_marker_rows(function, squeezed_outputs, squeezed_targets)
+            should_squeeze = _count_row_pairings(squeezed) < _count_row_pairings(given)
+    if should_squeeze:
+        return function(squeezed_outputs, squeezed_targets)
+    return function(outputs, targets)
 
 
-def _trace_rows(function: RowFunction, *arguments: Any) -> Any:
-    specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((_TELLTALE_ROWS, *leaf.shape[1:]), leaf.dtype), arguments)
-    return jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))(*specs).jaxpr
+def _squeeze(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.reshape(without_trailing_ones(leaf.shape)), tree)
 
 
-def _row_pairings(function: RowFunction, shapes: tuple[Shape, Shape], dtypes: tuple[Any, Any]) -> int:
-    """Count the operations that pair every row with every other."""
-    jaxpr = _trace_rows(function, *map(jax.ShapeDtypeStruct, shapes, dtypes))
-    if not same_but_for_trailing_ones(*shapes) and _subtracts_its_arguments(jaxpr):
-        raise TypeError("it subtracts one from the other. If that broadcast is meant, use jnp.broadcast_to.")
-    return _count_pairings(jaxpr)
+def _trace_with_marker_rows(function: RowFunction, outputs: PyTree, targets: PyTree) -> core.Jaxpr:
+    def with_marker_rows(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((_MARKER_ROWS, *leaf.shape[1:]), leaf.dtype)
+
+    output_specs, target_specs = jax.tree.map(with_marker_rows, (outputs, targets))
+    # JAX caches traces by function. A new lambda keeps the user's function, which may be unhashable, out of that.
+    trace = jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))
+    return trace(output_specs, target_specs).jaxpr
 
 
-def _count_pairings(jaxpr: Any) -> int:
+def _count_row_pairings(jaxpr: core.Jaxpr) -> int:
+    """Count the intermediate arrays that have the rows on more than one axis."""
     results = (result for equation in equations(jaxpr) for result in equation.outvars)
-    return sum(shape_of(result).count(_TELLTALE_ROWS) > 1 for result in results)
+    return sum(shape_of(result).count(_MARKER_ROWS) > 1 for result in results)
 
 
-def _subtracts_its_arguments(jaxpr: Any) -> bool:
-    origin = {id(var): place for place, var in enumerate(jaxpr.invars)}
+def _subtracts_its_arguments(jaxpr: core.Jaxpr) -> bool:
+    """Return whether one argument is subtracted from the other, with nothing but casts before that."""
+    argument_of = {id(var): position for position, var in enumerate(jaxpr.invars)}
     for equation in jaxpr.eqns:
-        sources = [origin.get(id(var)) for var in equation.invars]
-        if equation.primitive.name == "convert_element_type" and sources[0] is not None:
-            origin[id(equation.outvars[0])] = sources[0]
-        if equation.primitive.name == "sub" and set(sources) == {0, 1}:
+        arguments = [argument_of.get(id(var)) for var in equation.invars]
+        if equation.primitive.name == "convert_element_type" and arguments[0] is not None:
+            argument_of[id(equation.outvars[0])] = arguments[0]
+        if equation.primitive.name == "sub" and set(arguments) == {0, 1}:
             return True
     return False

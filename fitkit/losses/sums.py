@@ -1,51 +1,77 @@
-"""From a function's values to a batch's sum, in float32 at least."""
-
-from typing import Any
+"""Reduces the values of a loss or a metric to a batch's sum, in float32 or wider."""
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 
-_ROWS_PER_SUM = 1024
+_ROWS_PER_BLOCK = 1024
 
 
-def count_of(tree: Any) -> int:
-    """The rows of a batch."""
+def count_of(tree: PyTree) -> int:
+    """Return the number of rows in a batch."""
     return jax.tree.leaves(tree)[0].shape[0]
 
 
-def as_float(values: Any) -> jax.Array:
-    values = jnp.asarray(values)
-    return values.astype(jnp.result_type(values.dtype, jnp.float32))
+def as_float(values: ArrayLike) -> jax.Array:
+    """Return `values` as float32, unless they are wider floats already."""
+    array = jnp.asarray(values)
+    return array.astype(jnp.result_type(array.dtype, jnp.float32))
 
 
-def per_row(what: str, values: Any, rows: int) -> jax.Array:
-    """Average all axes but the first. A scalar stays one: it is the batch's mean."""
+def along_rows(row_values: jax.Array, like: jax.Array) -> jax.Array:
+    """Reshape one value per row so that it broadcasts over the other axes of `like`."""
+    trailing_ones = (1,) * (like.ndim - 1)
+    return row_values.reshape(-1, *trailing_ones)
+
+
+def per_row(what: str, values: ArrayLike, rows: int) -> jax.Array:
+    """Return the mean over all axes but the first. A scalar is taken to be the batch's mean, and stays a scalar.
+
+    Args:
+        what: The loss or metric that gave the values, as the subject of an error message.
+        values: What it returned.
+        rows: The number of rows in the batch.
+    """
     if not (hasattr(values, "shape") or isinstance(values, int | float)):
         raise TypeError(f"{what} returned a {type(values).__name__}, but it must return one number per row.")
-    values = as_float(values)
-    if values.ndim and len(values) != rows:
+    array = as_float(values)
+    if array.ndim > 0 and len(array) != rows:
         raise ShapeError(
-            f"{what} returned shape {values.shape} for a batch of {rows} rows. "
+            f"{what} returned shape {array.shape} for a batch of {rows} rows. "
             f"It must return one value per row, ({rows},), or their mean."
         )
-    return values.mean(tuple(range(1, values.ndim))) if values.ndim > 1 else values
+    if array.ndim <= 1:
+        return array
+    return array.mean(tuple(range(1, array.ndim)))
 
 
 def accurate_sum(values: jax.Array) -> jax.Array:
-    """Sum over the first axis in blocks, so that float32 rounding does not grow with the batch."""
-    while len(values) > _ROWS_PER_SUM:
-        values = jnp.pad(values, [(0, -len(values) % _ROWS_PER_SUM)] + [(0, 0)] * (values.ndim - 1))
-        values = jax.lax.optimization_barrier(values.reshape(-1, _ROWS_PER_SUM, *values.shape[1:]).sum(1))
+    """Sum over the first axis in blocks, so that float32's rounding error does not grow with the batch."""
+    while len(values) > _ROWS_PER_BLOCK:
+        missing_rows = -len(values) % _ROWS_PER_BLOCK
+        padded = jnp.pad(values, [(0, missing_rows)] + [(0, 0)] * (values.ndim - 1))
+        block_sums = padded.reshape(-1, _ROWS_PER_BLOCK, *padded.shape[1:]).sum(1)
+        # Without the barrier, the compiler may merge the two sums into one.
+        values = jax.lax.optimization_barrier(block_sums)
     return values.sum(0)
 
 
 def weighted_sum(what: str, values: jax.Array, weights: jax.Array | None, rows: int) -> jax.Array:
-    """Sum the result of `per_row` over the batch. Rows of weight 0 count for nothing."""
+    """Sum the result of `per_row` over the batch. A row of weight 0 adds nothing, even if its value is NaN.
+
+    Args:
+        what: The loss or metric that gave the values, as the subject of an error message.
+        values: One value for each row, or their mean.
+        weights: One weight for each row, or None if all are 1.
+        rows: The number of rows in the batch.
+    """
+    is_batch_mean = values.ndim == 0
     if weights is None:
-        return accurate_sum(values) if values.ndim else values * rows
-    if values.ndim == 0:
+        return values * rows if is_batch_mean else accurate_sum(values)
+    if is_batch_mean:
         raise ShapeError(
             f"{what} returns one number for the whole batch, so the row weights cannot be applied. "
             "Return one value per row: leave out the final mean."

@@ -1,4 +1,8 @@
-"""Scores beside the loss. Each is that of the whole set, honours row weights, and is NaN where undefined."""
+"""Metrics: the scores that are reported beside the loss.
+
+Pass them, or their names, as `fk.compile(metrics=[...])`. Each gives the score of the whole set, not a mean of the
+batches' scores. Each honours row weights, and is NaN where it is undefined.
+"""
 
 from fitkit.metrics.base import Batch, Metric, from_rows
 from fitkit.metrics.classification import Accuracy, Hamming, Perplexity, TopK

@@ -1,4 +1,4 @@
-"""The metric protocol: sums over a batch on the device, added up in float64 on the host."""
+"""The interface of a metric: each batch gives sums on the device, and the host adds them up in float64."""
 
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -6,29 +6,41 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fitkit.base.tasks import Task, is_real
 from fitkit.losses.rowwise import RowFunction, call_aligned, name_of
-from fitkit.losses.sums import accurate_sum, as_float, count_of, per_row, weighted_sum
+from fitkit.losses.sums import accurate_sum, along_rows, as_float, count_of, per_row, weighted_sum
 
+# What a metric measures of one batch, and what it has added up on the host. Checkpoints store the keys of the totals.
+Sums = dict[str, Any]  # Arrays or numbers. A narrower type would refuse a user's dict[str, jax.Array].
 Totals = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One batch as a metric sees it, inside the compiled step. Text labels arrive as class numbers."""
+    """One batch as `Metric.measure` sees it, inside the compiled step.
+
+    Args:
+        outputs: What the model returned. For a classifier these are logits.
+        targets: The targets. Text labels arrive as class numbers.
+        task: How to read the outputs: "multiclass", "binary", "multilabel" or "regression".
+    """
 
     outputs: jax.Array
     targets: jax.Array
     task: Task
+    # These are hidden from users' metrics. The built-in ones read them through the three functions below.
     _weights: jax.Array | None = None
     _remainder: jax.Array | None = None
-    _predicted: jax.Array | None = None  # Class numbers that overrule the outputs, as after a threshold.
+    _predicted: jax.Array | None = None
 
     @property
     def weights(self) -> jax.Array:
-        """One weight per row; ones if the data has none."""
-        return jnp.ones(count_of(self.outputs)) if self._weights is None else self._weights
+        """The weight of each row. All are 1 if the data has no weights."""
+        if self._weights is None:
+            return jnp.ones(count_of(self.outputs))
+        return self._weights
 
 
 def given_weights(batch: Batch) -> jax.Array | None:
@@ -48,10 +60,12 @@ def given_predictions(batch: Batch) -> jax.Array | None:
 
 def by_position(batch: Batch, ignore_index: int) -> Batch:
     """Return a batch with each position as a row of its own, whose weight is 0 if its label is `ignore_index`."""
-    real = is_real(batch.targets, ignore_index).ravel()
-    outputs = batch.outputs.reshape(len(real), -1) if batch.task == "multiclass" else batch.outputs.ravel()
-    weights = jnp.repeat(batch.weights, len(real) // len(batch.outputs)) * real
-    return Batch(outputs, jnp.where(real, batch.targets.ravel(), 0), batch.task, weights)
+    counted = is_real(batch.targets, ignore_index).ravel()
+    num_positions = len(counted)
+    outputs = batch.outputs.reshape(num_positions, -1) if batch.task == "multiclass" else batch.outputs.ravel()
+    weights = jnp.repeat(batch.weights, num_positions // len(batch.outputs)) * counted
+    targets = jnp.where(counted, batch.targets.ravel(), 0)
+    return Batch(outputs, targets, batch.task, weights)
 
 
 @dataclass(frozen=True)
@@ -72,9 +86,15 @@ class MetricTraits:
 
 
 class Metric:
-    """A score of a whole set. Subclasses give `name`, `measure` and `compute`, and keep no state.
+    """The base class of all metrics. Subclass it for a score that is not a mean over the rows.
 
-    `higher_is_better` is None if neither is. `format` shows the score in displays.
+    A subclass sets `name`, and defines `measure` and `compute`. It keeps no state: `measure` returns each batch's
+    sums, fitkit adds them up, and `compute` turns the totals into the score of the whole set.
+
+    Attributes:
+        name: The score's name in the history and in displays.
+        higher_is_better: Whether a higher score is better, or None if neither direction is.
+        format: The format specification with which displays show the score.
 
     >>> class Bias(Metric):
     ...     name = "bias"
@@ -89,16 +109,29 @@ class Metric:
     format: str = ".4f"
     _fitkit_traits = MetricTraits()  # Named so that no attribute of a user's subclass collides with it.
 
-    def measure(self, batch: Batch) -> dict[str, Any]:
-        """Return this batch's sums, as arrays whose shapes do not depend on the number of rows. Traced."""
+    def measure(self, batch: Batch) -> Sums:
+        """Return one batch's sums by name, in shapes that do not depend on the number of rows. JAX traces it.
+
+        Args:
+            batch: The outputs, targets and row weights.
+        """
         raise NotImplementedError
 
     def merge(self, totals: Totals | None, batches: Totals) -> Totals:
-        """Return new totals, given the old ones and further batches' sums stacked on a first axis."""
+        """Return the totals after further batches. The default adds; override it to keep a maximum, for example.
+
+        Args:
+            totals: The totals so far, or None before the first batch.
+            batches: The results of `measure` for one or more batches, stacked on a first axis, in float64.
+        """
         return {key: add_in_order(None if totals is None else totals[key], sums) for key, sums in batches.items()}
 
     def compute(self, totals: Totals) -> float | str:
-        """Turn the totals into the score, with NumPy. NaN means undefined."""
+        """Return the score, which is NaN if it is undefined. It runs on the host, with NumPy.
+
+        Args:
+            totals: The last result of `merge`.
+        """
         raise NotImplementedError
 
 
@@ -108,24 +141,13 @@ def traits_of(metric: Metric) -> MetricTraits:
 
 
 def class_traits(*tasks: Task) -> MetricTraits:
-    """Return the traits of a metric of classes that can score these tasks."""
+    """Return the traits of a classification metric that can score these tasks."""
     return MetricTraits(tasks, needs_arrays=True, needs_classes=True)
 
 
-def add_in_order(total: np.ndarray | None, values: np.ndarray) -> np.ndarray:
-    """Add one at a time, so that the grouping of steps into calls changes no bit."""
-    return np.cumsum(values if total is None else np.concatenate([total[None], values]), axis=0)[-1].copy()
-
-
-def as_score(value: Any) -> float | str:
-    if isinstance(value, str):
-        return str(value)
-    if np.size(value) != 1 or value is None:
-        raise TypeError(f"a score is one number or a string, but it gave {value!r}")
-    return float(np.reshape(value, ()))
-
-
 class BuiltIn(Metric):
+    """The base class of fitkit's own metrics, each of which takes a `name` to replace its usual one."""
+
     _fitkit_traits = MetricTraits(needs_arrays=True)
 
     def __init__(self, *, name: str | None = None) -> None:
@@ -136,46 +158,90 @@ class BuiltIn(Metric):
 
 
 class ClassMetric(BuiltIn):
+    """The base class of metrics for classification."""
+
     higher_is_better = True
     _fitkit_traits = class_traits("binary", "multiclass", "multilabel")
 
 
-def column_sums(values: jax.Array, batch: Batch) -> jax.Array:
-    """The weighted sum over all axes but the last."""
-    values = as_float(values)
-    if batch._weights is not None:
-        weights = batch._weights.reshape(-1, *[1] * (values.ndim - 1))
-        values = jnp.where(weights > 0, values * weights, 0)
-    return accurate_sum(values.reshape(-1, values.shape[-1]))
-
-
 class RowMean(BuiltIn):
-    """A metric that is the weighted mean of a value per row."""
+    """The base class of metrics that are the weighted mean of a value for each row."""
 
-    def rows(self, batch: Batch) -> Any:
+    def rows(self, batch: Batch) -> jax.Array:
+        """Return the value of each row. Any further axes are averaged."""
         raise NotImplementedError
 
-    def measure(self, batch: Batch) -> dict[str, Any]:
-        what, count = f"The metric {self.name}", count_of(batch.outputs)
-        total = weighted_sum(what, per_row(what, self.rows(batch), count), batch._weights, count)
-        return {"sum": total, "weight": count if batch._weights is None else accurate_sum(batch._weights)}
+    def measure(self, batch: Batch) -> Sums:
+        what = f"The metric {self.name}"
+        num_rows = count_of(batch.outputs)
+        weights = given_weights(batch)
+        values = per_row(what, self.rows(batch), num_rows)
+        total = weighted_sum(what, values, weights, num_rows)
+        total_weight = num_rows if weights is None else accurate_sum(weights)
+        return {"sum": total, "weight": total_weight}
 
     def compute(self, totals: Totals) -> float:
         return float(totals["sum"] / totals["weight"])
 
 
 class _FromRows(RowMean):
+    """The metric that `from_rows` returns."""
+
     _fitkit_traits = MetricTraits()
 
     def __init__(self, function: RowFunction, name: str, higher_is_better: bool | None, format: str) -> None:
-        self._function, self.name, self.higher_is_better, self.format = function, name, higher_is_better, format
+        self._function = function
+        self.name = name
+        self.higher_is_better = higher_is_better
+        self.format = format
 
-    def rows(self, batch: Batch) -> Any:
+    def rows(self, batch: Batch) -> jax.Array:
         return call_aligned(self._function, batch.outputs, batch.targets)
 
 
 def from_rows(
     function: RowFunction, name: str | None = None, higher_is_better: bool | None = None, *, format: str = ".4f"
 ) -> Metric:
-    """The weighted mean of a traceable `function(outputs, targets)` that gives a value per row."""
+    """Return a metric that is the weighted mean of a value for each row.
+
+    Args:
+        function: A function of `(outputs, targets)` that JAX can trace, and that returns a value for each row.
+        name: The score's name. The default is the function's name.
+        higher_is_better: Whether a higher score is better, or None if neither direction is.
+        format: The format specification with which displays show the score.
+
+    >>> def is_close(outputs, targets):
+    ...     return abs(outputs - targets) < 0.5
+    >>> from_rows(is_close, higher_is_better=True, format=".1%").name
+    'is_close'
+    """
     return _FromRows(function, name or name_of(function), higher_is_better, format)
+
+
+def column_sums(values: jax.Array, batch: Batch) -> jax.Array:
+    """Return the sum over all axes but the last, weighted by the batch's row weights."""
+    values = as_float(values)
+    weights = given_weights(batch)
+    if weights is not None:
+        weights = along_rows(weights, values)
+        values = jnp.where(weights > 0, values * weights, 0)
+    return accurate_sum(values.reshape(-1, values.shape[-1]))
+
+
+def add_in_order(total: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    """Return `total` plus the sum of `values` over their first axis.
+
+    They are added one at a time, so the result is the same bit for bit however the steps were grouped into calls.
+    """
+    if total is not None:
+        values = np.concatenate([total[None], values])
+    return np.cumsum(values, axis=0)[-1].copy()
+
+
+def as_score(value: ArrayLike | str | None) -> float | str:
+    """Return what a metric computed as a plain float or string."""
+    if isinstance(value, str):
+        return str(value)
+    if value is None or np.size(value) != 1:
+        raise TypeError(f"a score is one number or a string, but it gave {value!r}")
+    return float(np.reshape(value, ()))

@@ -1,4 +1,4 @@
-"""Metrics of classes that are a mean over the rows."""
+"""Classification metrics that are a mean over the rows."""
 
 import jax
 import jax.numpy as jnp
@@ -11,35 +11,61 @@ from fitkit.metrics.base import Batch, ClassMetric, RowMean, Totals, class_trait
 
 
 def predicted_and_actual(batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """Class numbers for a multiclass task, else booleans; both in one shape."""
-    outputs, targets, given = batch.outputs, batch.targets, given_predictions(batch)
+    """Return the predicted and the actual answers in one shape: class numbers if multiclass, and otherwise booleans."""
+    outputs = batch.outputs
+    targets = batch.targets
+    given = given_predictions(batch)
     if batch.task != "multiclass":
-        return (outputs if given is None else given.reshape(outputs.shape)) > 0, targets.reshape(outputs.shape) > 0.5
-    actual = targets.argmax(-1) if targets.shape == outputs.shape else targets.reshape(outputs.shape[:-1])
-    return outputs.argmax(-1) if given is None else given.reshape(actual.shape), actual.astype(jnp.int32)
+        scores = outputs if given is None else given.reshape(outputs.shape)
+        return scores > 0, targets.reshape(outputs.shape) > 0.5
+    is_one_hot = targets.shape == outputs.shape
+    actual = targets.argmax(-1) if is_one_hot else targets.reshape(outputs.shape[:-1])
+    predicted = outputs.argmax(-1) if given is None else given.reshape(actual.shape)
+    return predicted, actual.astype(jnp.int32)
 
 
 class Accuracy(RowMean, ClassMetric):
-    """The share of right answers. A multi-label row is right only if all its labels are."""
+    """The share of answers that are right. A row with several labels is right only if all of them are.
+
+    Args:
+        name: The score's name. The default is "accuracy".
+    """
 
     name = "accuracy"
 
     def rows(self, batch: Batch) -> jax.Array:
         predicted, actual = predicted_and_actual(batch)
-        return (predicted == actual).all(-1) if batch.task == "multilabel" else predicted == actual
+        is_right = predicted == actual
+        return is_right.all(-1) if batch.task == "multilabel" else is_right
 
 
 class Hamming(RowMean, ClassMetric):
-    """The share of labels that are wrong: scikit-learn's `hamming_loss`."""
+    """The share of labels that are wrong, as scikit-learn's `hamming_loss` gives it.
 
-    name, higher_is_better = "hamming", False
+    Args:
+        name: The score's name. The default is "hamming".
+    """
+
+    name = "hamming"
+    higher_is_better = False
 
     def rows(self, batch: Batch) -> jax.Array:
-        return jnp.not_equal(*predicted_and_actual(batch))
+        predicted, actual = predicted_and_actual(batch)
+        return jnp.not_equal(predicted, actual)
 
 
 class TopK(RowMean, ClassMetric):
-    """How often the class is among the `k` highest outputs. As in scikit-learn, a tie goes to the later class."""
+    """The share of rows whose class is among the `k` highest outputs.
+
+    As in scikit-learn, a tie goes to the later class.
+
+    Args:
+        k: How many of the highest outputs count as an answer.
+        name: The score's name. The default is "top_" followed by `k`.
+
+    >>> TopK(3)
+    TopK(name='top_3')
+    """
 
     _fitkit_traits = class_traits("multiclass")
 
@@ -48,16 +74,27 @@ class TopK(RowMean, ClassMetric):
         super().__init__(name=name or f"top_{k}")
 
     def rows(self, batch: Batch) -> jax.Array:
-        outputs, actual = batch.outputs, predicted_and_actual(batch)[1][..., None]
-        own = jnp.take_along_axis(outputs, actual, -1)
-        ahead = (outputs > own) | ((outputs == own) & (jnp.arange(outputs.shape[-1]) > actual))
-        return (ahead.sum(-1) < self.k) & ~jnp.isnan(own[..., 0])
+        logits = batch.outputs
+        _, actual = predicted_and_actual(batch)
+        actual = actual[..., None]
+        actual_logit = jnp.take_along_axis(logits, actual, -1)
+        is_higher = logits > actual_logit
+        wins_tie = (logits == actual_logit) & (jnp.arange(logits.shape[-1]) > actual)
+        num_ahead = (is_higher | wins_tie).sum(-1)
+        # No class compares as higher than NaN, which would otherwise rank first.
+        return (num_ahead < self.k) & ~jnp.isnan(actual_logit[..., 0])
 
 
 class Perplexity(RowMean, ClassMetric):
-    """The exponential of the mean cross-entropy of all positions."""
+    """The exponential of the mean cross-entropy over all positions.
 
-    name, higher_is_better, format = "perplexity", False, ".2f"
+    Args:
+        name: The score's name. The default is "perplexity".
+    """
+
+    name = "perplexity"
+    higher_is_better = False
+    format = ".2f"
     _fitkit_traits = class_traits("multiclass")
 
     def rows(self, batch: Batch) -> jax.Array:

@@ -1,15 +1,17 @@
-"""Metrics of each class's hits, predictions and cases."""
+"""Classification metrics that follow from each class's counts of hits, predictions and actual cases."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from fitkit.base.arguments import known_name, positive_number
 from fitkit.errors import DataError
-from fitkit.metrics.base import Batch, ClassMetric, Totals, class_traits, column_sums
+from fitkit.metrics.base import Batch, ClassMetric, Sums, Totals, class_traits, column_sums
 from fitkit.metrics.classification import predicted_and_actual
+
+AVERAGES = ("binary", "micro", "macro", "weighted")
 
 
 class ClassCounts(NamedTuple):
@@ -38,113 +40,204 @@ class ClassCounts(NamedTuple):
         return (1 + beta**2) * self.hits / (beta**2 * self.actual + self.predicted)
 
 
-class _Counts(ClassMetric):
-    def measure(self, batch: Batch) -> dict[str, Any]:
+def _class_counts(totals: Totals) -> ClassCounts:
+    return ClassCounts(totals["hits"], totals["predicted"], totals["actual"])
+
+
+class _CountMetric(ClassMetric):
+    """A metric whose sums are the `ClassCounts` of each class or label."""
+
+    def measure(self, batch: Batch) -> Sums:
         predicted, actual = predicted_and_actual(batch)
         if batch.task != "multilabel":
-            classes = jnp.arange(batch.outputs.shape[-1] if batch.task == "multiclass" else 2)
-            predicted, actual = predicted[..., None] == classes, actual[..., None] == classes
-        marks = {"hits": predicted & actual, "predicted": predicted, "actual": actual}
-        counts = {key: column_sums(values, batch) for key, values in marks.items()}
-        return {**counts, "multilabel": batch.task == "multilabel"}
+            classes = jnp.arange(_num_classes(batch))
+            predicted = predicted[..., None] == classes
+            actual = actual[..., None] == classes
+        return {
+            "hits": column_sums(predicted & actual, batch),
+            "predicted": column_sums(predicted, batch),
+            "actual": column_sums(actual, batch),
+            "multilabel": batch.task == "multilabel",
+        }
 
 
-class _Averaged(_Counts):
-    """A ratio for each class. In a mean over classes, one whose ratio is 0/0 counts as 0, as in scikit-learn."""
+def _num_classes(batch: Batch) -> int:
+    """Return the number of classes or labels that are counted."""
+    return 2 if batch.task == "binary" else batch.outputs.shape[-1]
+
+
+class _AveragedMetric(_CountMetric):
+    """A ratio of each class's counts, averaged over the classes.
+
+    As in scikit-learn, a class whose ratio is 0/0 counts as 0 in a mean, and the macro mean leaves out the classes
+    that neither occur nor are predicted.
+    """
 
     def __init__(self, *, average: str | None = None, name: str | None = None) -> None:
-        self.average = average and known_name("average", average, ("binary", "micro", "macro", "weighted"))
-        super().__init__(name=name or (f"{self.name}_{average}" if average else None))
+        self.average = average
+        if average:
+            known_name("average", average, AVERAGES)
+            name = name or f"{self.name}_{average}"
+        super().__init__(name=name)
 
-    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
+    def _ratio(self, counts: ClassCounts) -> np.ndarray:
+        """Return the score of each element of `counts`."""
         raise NotImplementedError
 
-    def measure(self, batch: Batch) -> dict[str, Any]:
-        counts = super().measure(batch)
-        if self.average == "binary" and (counts["multilabel"] or len(counts["hits"]) != 2):
+    def measure(self, batch: Batch) -> Sums:
+        sums = super().measure(batch)
+        num_classes = _num_classes(batch)
+        if self.average == "binary" and (batch.task == "multilabel" or num_classes != 2):
             raise DataError(
-                f'The metric {self.name!r} has average="binary", but there are {len(counts["hits"])} classes or '
+                f'The metric {self.name!r} has average="binary", but there are {num_classes} classes or '
                 'labels. Use "macro", "micro" or "weighted".'
             )
-        return counts
+        return sums
 
     def compute(self, totals: Totals) -> float:
-        hits, predicted, actual = counts = np.array([totals["hits"], totals["predicted"], totals["actual"]])
-        average = self.average or ("binary" if len(hits) == 2 and not totals["multilabel"] else "macro")
-        if average in ("binary", "micro"):
-            return float(self._ratio(*(counts[:, 1] if average == "binary" else counts.sum(1))))
-        ratios = self._ratio(hits, predicted, actual)
-        shares = actual if average == "weighted" else (predicted + actual > 0) | bool(totals["multilabel"])
-        return math.nan if np.isnan(ratios).all() else float(np.nansum(ratios * shares) / shares.sum())
+        counts = _class_counts(totals)
+        is_multilabel = bool(totals["multilabel"])
+        has_two_classes = len(counts.hits) == 2 and not is_multilabel
+        average = self.average or ("binary" if has_two_classes else "macro")
+        if average == "binary":
+            positives = ClassCounts(counts.hits[1], counts.predicted[1], counts.actual[1])
+            return float(self._ratio(positives))
+        if average == "micro":
+            pooled = ClassCounts(counts.hits.sum(), counts.predicted.sum(), counts.actual.sum())
+            return float(self._ratio(pooled))
+        ratios = self._ratio(counts)
+        if np.isnan(ratios).all():
+            return math.nan
+        is_included = (counts.predicted + counts.actual > 0) | is_multilabel
+        class_weights = counts.actual if average == "weighted" else is_included
+        return float(np.nansum(ratios * class_weights) / class_weights.sum())
 
 
-class Precision(_Averaged):
-    """`average` is "binary", "micro", "macro" or "weighted"; by default binary for two classes, else macro."""
+class Precision(_AveragedMetric):
+    """The share of a class's predictions that are right.
+
+    Args:
+        average: How the classes are combined. "binary" scores the positive class alone, "micro" pools the counts of
+            all classes, "macro" is the mean of their scores, and "weighted" weights that mean by their numbers of
+            cases. The default is "binary" for two classes, and "macro" for more classes or several labels.
+        name: The score's name. The default is "precision", followed by any `average`.
+
+    >>> Precision(average="macro")
+    Precision(name='precision_macro')
+    """
 
     name = "precision"
 
-    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return ClassCounts(hits, predicted, actual).precision()
+    def _ratio(self, counts: ClassCounts) -> np.ndarray:
+        return counts.precision()
 
 
-class Recall(_Averaged):
-    """Averaged as `Precision` is."""
+class Recall(_AveragedMetric):
+    """The share of a class's actual cases that are found.
+
+    Args:
+        average: How the classes are combined. "binary" scores the positive class alone, "micro" pools the counts of
+            all classes, "macro" is the mean of their scores, and "weighted" weights that mean by their numbers of
+            cases. The default is "binary" for two classes, and "macro" for more classes or several labels.
+        name: The score's name. The default is "recall", followed by any `average`.
+    """
 
     name = "recall"
 
-    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return ClassCounts(hits, predicted, actual).recall()
+    def _ratio(self, counts: ClassCounts) -> np.ndarray:
+        return counts.recall()
 
 
-class FBeta(_Averaged):
-    """F1 by default; a larger `beta` favours recall. Averaged as `Precision` is."""
+class FBeta(_AveragedMetric):
+    """The F-score: a harmonic mean of precision and recall. The default is F1.
+
+    Args:
+        beta: How many times as much recall counts as precision.
+        average: How the classes are combined. "binary" scores the positive class alone, "micro" pools the counts of
+            all classes, "macro" is the mean of their scores, and "weighted" weights that mean by their numbers of
+            cases. The default is "binary" for two classes, and "macro" for more classes or several labels.
+        name: The score's name. The default is "f" followed by `beta` and any `average`.
+
+    >>> FBeta(2, average="weighted")
+    FBeta(name='f2_weighted')
+    """
 
     def __init__(self, beta: float = 1.0, *, average: str | None = None, name: str | None = None) -> None:
         self.beta = positive_number("beta", beta)
         self.name = f"f{self.beta:g}"
         super().__init__(average=average, name=name)
 
-    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return ClassCounts(hits, predicted, actual).f_score(self.beta)
+    def _ratio(self, counts: ClassCounts) -> np.ndarray:
+        return counts.f_score(self.beta)
 
 
-class Dice(_Averaged):
-    """Twice the overlap over the two areas, of all pixels of the set. Averaged as `Precision` is."""
+class Dice(_AveragedMetric):
+    """The Dice coefficient: twice the overlap of the predicted and the actual area, divided by the sum of the two.
+
+    The areas are those of all pixels in the set, so it equals their F1 score.
+
+    Args:
+        average: How the classes are combined. "binary" scores the positive class alone, "micro" pools the counts of
+            all classes, "macro" is the mean of their scores, and "weighted" weights that mean by their numbers of
+            cases. The default is "binary" for two classes, and "macro" for more classes or several labels.
+        name: The score's name. The default is "dice", followed by any `average`.
+    """
 
     name = "dice"
 
-    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return 2 * hits / (actual + predicted)
+    def _ratio(self, counts: ClassCounts) -> np.ndarray:
+        return counts.f_score()
 
 
-class IoU(_Averaged):
-    """Overlap over union, of all pixels of the set: the Jaccard score. Averaged as `Precision` is."""
+class IoU(_AveragedMetric):
+    """The intersection over union, or Jaccard score, of the predicted and the actual area of all pixels in the set.
+
+    Args:
+        average: How the classes are combined. "binary" scores the positive class alone, "micro" pools the counts of
+            all classes, "macro" is the mean of their scores, and "weighted" weights that mean by their numbers of
+            cases. The default is "binary" for two classes, and "macro" for more classes or several labels.
+        name: The score's name. The default is "iou", followed by any `average`.
+    """
 
     name = "iou"
 
-    def _ratio(self, hits: Any, predicted: Any, actual: Any) -> Any:
-        return hits / (actual + predicted - hits)
+    def _ratio(self, counts: ClassCounts) -> np.ndarray:
+        union = counts.actual + counts.predicted - counts.hits
+        return counts.hits / union
 
 
-class BalancedAccuracy(_Counts):
-    """The mean recall of the classes that occur."""
+class BalancedAccuracy(_CountMetric):
+    """The mean recall of the classes that occur, so that a rare class counts as much as a common one.
+
+    Args:
+        name: The score's name. The default is "balanced_accuracy".
+    """
 
     name = "balanced_accuracy"
     _fitkit_traits = class_traits("binary", "multiclass")
 
     def compute(self, totals: Totals) -> float:
-        occurs = totals["actual"] > 0
-        return float((totals["hits"] / totals["actual"])[occurs].sum() / occurs.sum())
+        counts = _class_counts(totals)
+        occurs = counts.actual > 0
+        return float(counts.recall()[occurs].sum() / occurs.sum())
 
 
-class Matthews(_Counts):
-    """The correlation of predicted and actual classes; undefined if either is constant."""
+class Matthews(_CountMetric):
+    """The Matthews correlation of the predicted and the actual classes. It is NaN if either is constant.
+
+    Args:
+        name: The score's name. The default is "matthews".
+    """
 
     name = "matthews"
     _fitkit_traits = class_traits("binary", "multiclass")
 
     def compute(self, totals: Totals) -> float:
-        predicted, actual = (totals[key] / totals[key].sum() for key in ("predicted", "actual"))
-        spread = (1 - predicted @ predicted) * (1 - actual @ actual)
-        covariance = totals["hits"].sum() / totals["actual"].sum() - predicted @ actual
-        return float(covariance / np.sqrt(spread)) if spread > 0 else math.nan
+        counts = _class_counts(totals)
+        predicted_shares = counts.predicted / counts.predicted.sum()
+        actual_shares = counts.actual / counts.actual.sum()
+        covariance = counts.hits.sum() / counts.actual.sum() - predicted_shares @ actual_shares
+        variance_product = (1 - predicted_shares @ predicted_shares) * (1 - actual_shares @ actual_shares)
+        if variance_product > 0:
+            return float(covariance / np.sqrt(variance_product))
+        return math.nan

@@ -1,38 +1,50 @@
-"""Edit distances between predicted and actual sequences."""
+"""Metrics of the edit distance between predicted and actual sequences."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
 from fitkit.errors import ShapeError
-from fitkit.metrics.base import Batch, ClassMetric, class_traits
+from fitkit.losses.classification import Label
+from fitkit.metrics.base import Batch, ClassMetric, Sums, class_traits
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
+
+ToText = Callable[[list[Label]], str]
 
 
 def edit_distance(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
-    numbers: dict[Hashable, int] = {}
-    symbols = np.array([numbers.setdefault(symbol, len(numbers)) for symbol in second], int)
-    distances = places = np.arange(len(second) + 1)
+    """Return the Levenshtein distance: the fewest insertions, deletions and substitutions between two sequences."""
+    codes: dict[Hashable, int] = {}
+    second_codes = np.array([codes.setdefault(symbol, len(codes)) for symbol in second], int)
+    prefix_lengths = np.arange(len(second) + 1)
+    # distances[n] is the distance from the symbols of `first` that were read so far to second[:n].
+    distances = prefix_lengths
     for symbol in first:
-        replaced = distances[:-1] + (symbols != numbers.get(symbol, -1))
-        best = np.append(distances[0] + 1, np.minimum(distances[1:] + 1, replaced))
-        distances = np.minimum.accumulate(best - places) + places  # Any run of insertions at once.
+        by_substitution = distances[:-1] + (second_codes != codes.get(symbol, -1))
+        by_deletion = distances + 1
+        best = np.append(by_deletion[0], np.minimum(by_deletion[1:], by_substitution))
+        # A running minimum allows for runs of insertions of any length, with no inner loop.
+        distances = np.minimum.accumulate(best - prefix_lengths) + prefix_lengths
     return int(distances[-1])
 
 
 class _ErrorRate(WholeSetMetric, ClassMetric):
+    """The edit distances of all rows, divided by the length of all actual sequences."""
+
     higher_is_better = False
     _fitkit_traits = class_traits("multiclass")
 
-    def __init__(self, to_text: Callable[[list[Any]], str] | None = None, *, pad: Any = None, name: str | None = None):
-        self.to_text, self.pad = to_text, pad
+    def __init__(self, to_text: ToText | None = None, *, pad: Label | None = None, name: str | None = None) -> None:
+        self.to_text = to_text
+        self.pad = pad
         super().__init__(name=name)
 
-    def _units(self, text: str) -> Sequence[str]:
+    def _split(self, text: str) -> Sequence[str]:
+        """Return the units of `text` whose edits are counted."""
         raise NotImplementedError
 
-    def measure(self, batch: Batch) -> dict[str, Any]:
+    def measure(self, batch: Batch) -> Sums:
         if batch.outputs.ndim != 3:
             raise ShapeError(
                 f"The model returns {batch.outputs.shape}, but the metric {self.name!r} needs (rows, length, classes)."
@@ -40,38 +52,69 @@ class _ErrorRate(WholeSetMetric, ClassMetric):
         return {}
 
     def score(self, rows: WholeSet) -> float:
-        are_characters = rows.classes is not None and all(len(c) <= 1 or c == self.pad for c in rows.classes)
-        to_text = self.to_text or (None if rows.classes is None else ("" if are_characters else " ").join)
+        targets = rows.targets.argmax(-1) if rows.is_one_hot else rows.targets
+        actual = self._sequences(targets, rows)
+        predicted = self._sequences(rows.decoded, rows)
+        edits = [edit_distance(guess, truth) for guess, truth in zip(predicted, actual, strict=True)]
+        weights = rows.float_weights()
+        total_length = weights @ [len(sequence) for sequence in actual]
+        if not total_length:
+            return math.nan
+        return float(weights @ edits / total_length)
 
-        def units(labels: np.ndarray, truth: np.ndarray) -> Sequence[Hashable]:
-            real = slice(None) if rows.ignore_index is None else truth.ravel() != rows.ignore_index
-            kept = [label for label in labels.ravel()[real].tolist() if label != self.pad]
-            return self._units(to_text(kept)) if to_text else kept
+    def _sequences(self, labels: np.ndarray, rows: WholeSet) -> list[Sequence[Hashable]]:
+        """Return the units of each row of `labels`, without padding and ignored positions."""
+        to_text = self.to_text or self._default_to_text(rows.classes)
+        sequences: list[Sequence[Hashable]] = []
+        for row_labels, row_targets in zip(labels, rows.encoded, strict=True):
+            counted = row_labels.ravel()
+            if rows.ignore_index is not None:
+                counted = counted[row_targets.ravel() != rows.ignore_index]
+            kept = [label for label in counted.tolist() if label != self.pad]
+            sequences.append(self._split(to_text(kept)) if to_text else kept)
+        return sequences
 
-        actual = [*map(units, rows.targets.argmax(-1) if rows.is_one_hot else rows.targets, rows.encoded)]
-        edits = [*map(edit_distance, map(units, rows.decoded, rows.encoded), actual)]
-        weights = np.ones(len(actual)) if rows.weights is None else rows.weights.astype(np.float64)
-        length = weights @ [*map(len, actual)]
-        return float(weights @ edits / length) if length else float("nan")
+    def _default_to_text(self, classes: tuple[str, ...] | None) -> ToText | None:
+        """Return the function that joins text labels, or None if the labels are numbers."""
+        if classes is None:
+            return None
+        are_characters = all(len(label) <= 1 or label == self.pad for label in classes)
+        separator = "" if are_characters else " "
+        return separator.join
 
 
 class CharErrorRate(_ErrorRate):
-    """All edits over all actual characters.
+    """The character error rate: the edits that correct all rows, divided by the number of actual characters.
 
-    A row's labels, less any `pad`, become text through `to_text`. Without it, text labels are joined, and each
-    class number counts as one character.
+    The model returns logits of shape (rows, length, classes). Training sets are not scored.
+
+    Args:
+        to_text: A function from a row's list of labels to its text. Without it, text labels are joined, and each
+            class number counts as one character.
+        pad: A label that is dropped from the predicted and the actual rows before they are compared.
+        name: The score's name. The default is "cer".
     """
 
     name = "cer"
 
-    def _units(self, text: str) -> Sequence[str]:
+    def _split(self, text: str) -> Sequence[str]:
         return text
 
 
 class WordErrorRate(_ErrorRate):
-    """As `CharErrorRate`, for words between white space. Without text, each class number counts as one word."""
+    """The word error rate: the edits of whole words that correct all rows, divided by the number of actual words.
+
+    The model returns logits of shape (rows, length, classes). White space separates the words. Training sets are
+    not scored.
+
+    Args:
+        to_text: A function from a row's list of labels to its text. Without it, text labels are joined, and each
+            class number counts as one word.
+        pad: A label that is dropped from the predicted and the actual rows before they are compared.
+        name: The score's name. The default is "wer".
+    """
 
     name = "wer"
 
-    def _units(self, text: str) -> Sequence[str]:
+    def _split(self, text: str) -> Sequence[str]:
         return text.split()

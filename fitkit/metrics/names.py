@@ -1,16 +1,23 @@
-"""From what users write in `metrics=` to metric objects."""
+"""Turns what users pass in `metrics=` into `Metric` objects, and checks their names."""
 
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from fitkit import metrics
 from fitkit.base.arguments import known_name
 from fitkit.base.scores import VALID_PREFIX
+from fitkit.losses.rowwise import RowFunction
 from fitkit.metrics.base import Metric, from_rows
+from fitkit.metrics.confusion import AVERAGES
 
-_AVERAGED: dict[str, Callable[..., Metric]] = {
+MetricLike = str | Metric | RowFunction
+_Constructor = Callable[..., Metric]
+
+_TOP_K_NAME = re.compile(r"top_?(?P<k>\d+)(_accuracy)?")
+
+# These names may be followed by an average, as in "f1_macro".
+_AVERAGED: dict[str, _Constructor] = {
     "precision": metrics.Precision,
     "recall": metrics.Recall,
     "f1": metrics.FBeta,
@@ -18,47 +25,41 @@ _AVERAGED: dict[str, Callable[..., Metric]] = {
     "dice": metrics.Dice,
     "iou": metrics.IoU,
 }
-_NAMED: dict[str, Callable[..., Metric]] = {
-    **{kind.name: kind for name in metrics.__all__ if hasattr(kind := getattr(metrics, name), "name")},
-    "top_5": metrics.TopK,
-    **_AVERAGED,
-    **{
-        f"{name}_{average}": partial(kind, average=average)
-        for name, kind in _AVERAGED.items()
-        for average in ("binary", "micro", "macro", "weighted")
-    },
-}
 
 
-def resolve_metric(metric: Any) -> Metric:
+def _constructors_by_name() -> dict[str, _Constructor]:
+    exported = [getattr(metrics, name) for name in metrics.__all__]
+    constructors = {value.name: value for value in exported if hasattr(value, "name")}
+    constructors["top_5"] = metrics.TopK  # Any k is accepted. This entry shows the form in error messages.
+    constructors.update(_AVERAGED)
+    for name, constructor in _AVERAGED.items():
+        for average in AVERAGES:
+            constructors[f"{name}_{average}"] = partial(constructor, average=average)
+    return constructors
+
+
+_CONSTRUCTORS = _constructors_by_name()
+
+
+def resolve_metric(metric: MetricLike) -> Metric:
+    """Return the `Metric` for a name, a function of `(outputs, targets)` or a metric object."""
     if isinstance(metric, type):
         raise TypeError(f"A metric must be an object, but got the class {metric.__name__}. Add the parentheses.")
     if isinstance(metric, Metric):
-        return _checked(metric)
+        _check_attributes(metric)
+        return metric
     if callable(metric):
-        if str(getattr(getattr(metric, "func", metric), "__module__", "")).startswith("sklearn."):
+        if _is_from_sklearn(metric):
             raise TypeError(f"scikit-learn's functions cannot be traced. Wrap it: fk.metrics.from_numpy({metric!r}).")
         return from_rows(metric)
-    if isinstance(metric, str) and (top := re.fullmatch(r"top_?(\d+)(_accuracy)?", metric)):
-        return metrics.TopK(int(top[1]), name=metric)
-    return _NAMED[known_name("metric", metric, _NAMED)]()
-
-
-def _checked(metric: Metric) -> Metric:
-    owner = type(metric).__name__
-    if not isinstance(getattr(metric, "name", None), str) or not metric.name:
-        raise ValueError(f"The metric {owner} has no name. Set its `name` to a string.")
-    if metric.higher_is_better not in (True, False, None):
-        raise ValueError(f"{owner}.higher_is_better is {metric.higher_is_better!r}, but must be True, False or None.")
-    try:
-        format(1.0, metric.format)
-    except (TypeError, ValueError):
-        raise ValueError(f'{owner}.format is {metric.format!r}, but it must format a float, as ".2%" does.') from None
-    return metric
+    if isinstance(metric, str) and (match := _TOP_K_NAME.fullmatch(metric)):
+        return metrics.TopK(int(match["k"]), name=metric)
+    name = known_name("metric", metric, _CONSTRUCTORS)
+    return _CONSTRUCTORS[name]()
 
 
 def check_distinct(names: Iterable[str]) -> None:
-    """Refuse names that would overwrite one another in the history."""
+    """Raise `ValueError` for score names that would overwrite one another in the history."""
     taken = {"loss", "lr", "epoch"}
     for name in names:
         if name in taken or name.startswith(VALID_PREFIX):
@@ -67,3 +68,25 @@ def check_distinct(names: Iterable[str]) -> None:
                 f"'epoch', and must not begin with {VALID_PREFIX!r}. Rename it; a function goes by its __name__."
             )
         taken.add(name)
+
+
+def _is_from_sklearn(function: RowFunction) -> bool:
+    unwrapped = getattr(function, "func", function)  # It may be a functools.partial.
+    return str(getattr(unwrapped, "__module__", "")).startswith("sklearn.")
+
+
+def _check_attributes(metric: Metric) -> None:
+    """Raise `ValueError` unless the attributes that a user's subclass sets can be used."""
+    class_name = type(metric).__name__
+    if not isinstance(getattr(metric, "name", None), str) or not metric.name:
+        raise ValueError(f"The metric {class_name} has no name. Set its `name` to a string.")
+    if metric.higher_is_better not in (True, False, None):
+        raise ValueError(
+            f"{class_name}.higher_is_better is {metric.higher_is_better!r}, but must be True, False or None."
+        )
+    try:
+        format(1.0, metric.format)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'{class_name}.format is {metric.format!r}, but it must format a float, as ".2%" does.'
+        ) from None

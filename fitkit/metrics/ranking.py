@@ -1,4 +1,4 @@
-"""Exact areas under curves, from every row's score."""
+"""Metrics that are the area under a curve. They are exact, because they sort the scores of all rows."""
 
 import math
 
@@ -10,59 +10,95 @@ from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 
 
 def ranked_columns(rows: WholeSet) -> tuple[np.ndarray, np.ndarray]:
-    """Scores and truths, with a column for each class that is ranked against the rest."""
-    outputs, targets = rows.outputs.astype(np.float64), rows.encoded
+    """Return the scores, and which cases are positive, with a column for each class that is ranked against the rest.
+
+    Two classes give one column, which is that of the second class.
+    """
+    outputs = rows.outputs.astype(np.float64)
+    targets = rows.encoded
     if rows.task != "multiclass":
-        width = outputs.shape[1] if rows.task == "multilabel" else 1
-        return outputs.reshape(-1, width), targets.reshape(-1, width) > 0.5
-    classes = outputs.shape[-1]
-    actual = (targets.argmax(-1) if rows.is_one_hot else targets).reshape(-1, 1)
-    outputs = outputs.reshape(-1, classes)
-    if classes == 2:  # Logits keep apart what probabilities would round to 1.
-        return outputs[:, 1:] - outputs[:, :1], actual == 1
-    return tasks.probabilities(rows.task, outputs), actual == np.arange(classes)
+        num_labels = outputs.shape[1] if rows.task == "multilabel" else 1
+        return outputs.reshape(-1, num_labels), targets.reshape(-1, num_labels) > 0.5
+    num_classes = outputs.shape[-1]
+    logits = outputs.reshape(-1, num_classes)
+    actual = targets.argmax(-1) if rows.is_one_hot else targets
+    actual = actual.reshape(-1, 1)
+    if num_classes == 2:
+        # The logits' difference keeps apart the confident rows whose probabilities would all round to 1.
+        return logits[:, 1:] - logits[:, :1], actual == 1
+    return tasks.probabilities(rows.task, logits), actual == np.arange(num_classes)
 
 
 def positives_by_threshold(
     scores: np.ndarray, truths: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The weight of the true and of the false positives at each distinct score, falling; and those scores."""
+    """Return the weight of the true positives and of the false positives at each threshold, and the thresholds.
+
+    The thresholds are the distinct scores, from the highest down. `truths` says which cases are positive.
+    """
     order = np.argsort(-scores)
-    scores, truths, weights = scores[order], truths[order].astype(bool), weights[order]
-    ends = np.append(scores[1:] != scores[:-1], True)
-    return np.cumsum(weights * truths)[ends], np.cumsum(weights * ~truths)[ends], scores[ends]
+    scores = scores[order]
+    is_positive = truths[order].astype(bool)
+    weights = weights[order]
+    is_last_of_tie = np.append(scores[1:] != scores[:-1], True)
+    true_positives = np.cumsum(weights * is_positive)[is_last_of_tie]
+    false_positives = np.cumsum(weights * ~is_positive)[is_last_of_tie]
+    return true_positives, false_positives, scores[is_last_of_tie]
 
 
-class _Area(WholeSetMetric, ClassMetric):
+class _AreaMetric(WholeSetMetric, ClassMetric):
+    """The mean, over the classes or labels, of the area under a curve."""
+
     def area(self, true: np.ndarray, false: np.ndarray) -> float:
+        """Return one class's area, given its true and its false positives from `positives_by_threshold`."""
         raise NotImplementedError
 
     def score(self, rows: WholeSet) -> float:
-        if not len((rows := rows.without_ignored()).outputs):
+        rows = rows.without_ignored()
+        num_rows = len(rows.outputs)
+        if num_rows == 0:
             return math.nan
         scores, truths = ranked_columns(rows)
-        weights = np.ones(len(rows.outputs)) if rows.weights is None else rows.weights.astype(np.float64)
-        weights = np.repeat(weights, len(scores) // len(weights))
-        counts = weights > 0
-        if np.isnan(scores[counts]).any():
+        positions_per_row = len(scores) // num_rows
+        weights = np.repeat(rows.float_weights(), positions_per_row)
+        counted = weights > 0
+        if np.isnan(scores[counted]).any():
             return math.nan
-        pairs = zip(scores[counts].T, truths[counts].T, strict=True)
-        return float(np.mean([self.area(*positives_by_threshold(*pair, weights[counts])[:2]) for pair in pairs]))
+        areas = []
+        for class_scores, class_truths in zip(scores[counted].T, truths[counted].T, strict=True):
+            true_positives, false_positives, _ = positives_by_threshold(class_scores, class_truths, weights[counted])
+            areas.append(self.area(true_positives, false_positives))
+        return float(np.mean(areas))
 
 
-class AUROC(_Area):
-    """The area under the ROC curve; for several classes or labels, the mean of each against the rest."""
+class AUROC(_AreaMetric):
+    """The area under the ROC curve: the probability that a positive case scores higher than a negative one.
+
+    For several classes or labels, it is the mean of each against the rest. Training sets are not scored.
+
+    Args:
+        name: The score's name. The default is "auroc".
+    """
 
     name = "auroc"
 
     def area(self, true: np.ndarray, false: np.ndarray) -> float:
-        return float(np.trapezoid(np.append(0, true) / true[-1], np.append(0, false) / false[-1]))
+        true_positive_rate = np.append(0, true) / true[-1]
+        false_positive_rate = np.append(0, false) / false[-1]
+        return float(np.trapezoid(true_positive_rate, false_positive_rate))
 
 
-class AveragePrecision(_Area):
-    """The mean precision over the steps of recall, averaged as `AUROC` is."""
+class AveragePrecision(_AreaMetric):
+    """The area under the precision-recall curve: each threshold's precision, weighted by its gain in recall.
+
+    For several classes or labels, it is the mean of each against the rest. Training sets are not scored.
+
+    Args:
+        name: The score's name. The default is "average_precision".
+    """
 
     name = "average_precision"
 
     def area(self, true: np.ndarray, false: np.ndarray) -> float:
-        return float(np.sum(np.diff(true, prepend=0) * true / (true + false)) / true[-1])
+        newly_found = np.diff(true, prepend=0)
+        return float(np.sum(newly_found * true / (true + false)) / true[-1])

@@ -1,9 +1,8 @@
-"""Metrics that need every row at once. They run on the host, for validation and test sets only."""
+"""Metrics that need every row at once. They run on the host, and for validation and test sets only."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +10,26 @@ from fitkit.base import tasks
 from fitkit.base.arguments import known_name
 from fitkit.errors import DataError
 from fitkit.losses.rowwise import name_of
-from fitkit.metrics.base import Batch, BuiltIn, given_weights
+from fitkit.metrics.base import Batch, BuiltIn, Sums, given_weights
+
+# A function of (targets, predictions), and perhaps of sample_weight, as scikit-learn's metrics are.
+ScoreFunction = Callable[..., float | str]
 
 
 @dataclass(frozen=True, eq=False)
 class WholeSet:
-    """`targets` are the user's own, and `encoded` has numbers in place of text labels."""
+    """The outputs and targets of all rows of a set, on the host.
+
+    Attributes:
+        outputs: What the model returned. For a classifier these are logits.
+        targets: The targets as the user gave them.
+        encoded: The targets with class numbers in place of text labels.
+        weights: The row weights, or None if the data has none.
+        task: How to read the outputs.
+        classes: The text label of each class number, or None if the labels are numbers.
+        given_decoded: Answers that overrule the outputs, as after a chosen threshold.
+        ignore_index: The label of the positions that do not count, if there is one.
+    """
 
     outputs: np.ndarray
     targets: np.ndarray
@@ -27,38 +40,56 @@ class WholeSet:
     given_decoded: np.ndarray | None = None
     ignore_index: int | None = None
 
-    def without_ignored(self) -> "WholeSet":
-        if self.ignore_index is None:
-            return self
-        arrays = (self.outputs, self.targets, self.encoded, self.weights, self.given_decoded)
-        outputs, targets, encoded, weights, decoded = tasks.real_positions(arrays, self.encoded, self.ignore_index)
-        return WholeSet(outputs, targets, encoded, weights, self.task, self.classes, decoded)
-
     @property
     def decoded(self) -> np.ndarray:
+        """The model's answers in the user's terms, such as text labels."""
         if self.given_decoded is not None:
             return self.given_decoded.copy()
         return tasks.decode(self.task, self.outputs, self.classes, self.targets.shape)
 
     @property
     def is_one_hot(self) -> bool:
+        """Whether the targets have a value for each class, in place of a label."""
         return self.task == "multiclass" and self.targets.shape == self.outputs.shape
+
+    def float_weights(self) -> np.ndarray:
+        """Return the row weights in float64. All are 1 if the data has no weights."""
+        if self.weights is None:
+            return np.ones(len(self.outputs))
+        return self.weights.astype(np.float64)
+
+    def without_ignored(self) -> "WholeSet":
+        """Return a set with a row for each position that is not ignored, or this set if it has no `ignore_index`."""
+        if self.ignore_index is None:
+            return self
+        arrays = (self.outputs, self.targets, self.encoded, self.weights, self.given_decoded)
+        outputs, targets, encoded, weights, decoded = tasks.real_positions(arrays, self.encoded, self.ignore_index)
+        return WholeSet(outputs, targets, encoded, weights, self.task, self.classes, decoded)
 
 
 class WholeSetMetric(BuiltIn):
-    def measure(self, batch: Batch) -> dict[str, Any]:
+    """The base class of metrics that cannot be added up batch by batch. They define `score`, not `compute`."""
+
+    def measure(self, batch: Batch) -> Sums:
+        """Return no sums. A subclass may check the batch here, so that a mistake shows before training begins."""
         return {}
 
     def score(self, rows: WholeSet) -> float | str:
+        """Return the score of the whole set, which is NaN if it is undefined."""
         raise NotImplementedError
 
 
 class _FromNumpy(WholeSetMetric):
-    def __init__(self, function: Callable[..., Any], on: str, name: str, higher_is_better: bool | None, format: str):
-        self._function, self._on = function, on
-        self.name, self.higher_is_better, self.format = name, higher_is_better, format
+    """The metric that `from_numpy` returns."""
 
-    def measure(self, batch: Batch) -> dict[str, Any]:
+    def __init__(self, function: ScoreFunction, on: str, name: str, higher_is_better: bool | None, format: str) -> None:
+        self._function = function
+        self._on = on
+        self.name = name
+        self.higher_is_better = higher_is_better
+        self.format = format
+
+    def measure(self, batch: Batch) -> Sums:
         if given_weights(batch) is not None:
             try:
                 inspect.signature(self._function).bind(None, None, sample_weight=None)
@@ -71,28 +102,52 @@ class _FromNumpy(WholeSetMetric):
 
     def score(self, rows: WholeSet) -> float | str:
         rows = rows.without_ignored()
-        values = rows.decoded if self._on == "decoded" else rows.outputs
-        values = values.astype(np.float64) if values.dtype.kind in "fV" else values
-        values = tasks.probabilities(rows.task, values) if self._on == "preds" else values
-        targets = rows.targets.argmax(-1) if rows.is_one_hot and self._on == "decoded" else rows.targets.copy()
-        if tasks.same_but_for_trailing_ones(values.shape, targets.shape):
-            values, targets = (a.reshape(tasks.without_trailing_ones(a.shape)) for a in (values, targets))
-        weights = {} if rows.weights is None else {"sample_weight": rows.weights.astype(np.float64)}
-        return self._function(targets, values, **weights)
+        predictions = self._predictions(rows)
+        needs_labels = rows.is_one_hot and self._on == "decoded"
+        targets = rows.targets.argmax(-1) if needs_labels else rows.targets.copy()
+        if tasks.same_but_for_trailing_ones(predictions.shape, targets.shape):
+            shape = tasks.without_trailing_ones(targets.shape)
+            predictions = predictions.reshape(shape)
+            targets = targets.reshape(shape)
+        if rows.weights is None:
+            return self._function(targets, predictions)
+        return self._function(targets, predictions, sample_weight=rows.float_weights())
+
+    def _predictions(self, rows: WholeSet) -> np.ndarray:
+        """Return the function's second argument, with any floats as float64."""
+        predictions = rows.decoded if self._on == "decoded" else rows.outputs
+        if predictions.dtype.kind in "fV":  # NumPy gives bfloat16 the kind "V".
+            predictions = predictions.astype(np.float64)
+        if self._on == "preds":
+            return tasks.probabilities(rows.task, predictions)
+        return predictions
 
 
 def from_numpy(
-    function: Callable[..., Any],
+    function: ScoreFunction,
     name: str | None = None,
     higher_is_better: bool | None = None,
     *,
     on: str = "decoded",
     format: str = ".4f",
 ) -> WholeSetMetric:
-    """A metric that calls `function(targets, decoded)` once for a whole validation or test set.
+    """Return a metric that calls a NumPy function, such as one of scikit-learn's, once for a whole set.
 
-    `on="preds"` passes probabilities instead, and `on="outputs"` the raw outputs. Row weights are passed as
-    `sample_weight`. The result may be a number or text.
+    It scores validation and test sets, but not training sets.
+
+    Args:
+        function: A function of `(targets, predictions)` that returns a number or text. If the data has row weights,
+            they are passed as `sample_weight`.
+        name: The score's name. The default is the function's name.
+        higher_is_better: Whether a higher score is better, or None if neither direction is.
+        on: What the predictions are: "decoded" for labels or values, "preds" for probabilities, or "outputs" for
+            what the model returned.
+        format: The format specification with which displays show the score.
+
+    >>> def worst_error(targets, predictions):
+    ...     return abs(targets - predictions).max()
+    >>> from_numpy(worst_error, higher_is_better=False).name
+    'worst_error'
     """
     if not callable(function):
         raise TypeError(f"from_numpy needs a function of (targets, decoded), but got {function!r}.")

@@ -1,3 +1,5 @@
+"""The named losses against references, and how users' loss functions are called and averaged."""
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,9 +16,9 @@ SOFTMAX = np.exp(LOGITS) / np.exp(LOGITS).sum(1, keepdims=True)
 
 
 def evaluate(loss, x, y, weights=None, batch_size=4, **options):
-    return fk.compile(Identity(), loss=loss, **options).evaluate(
-        fk.Dataset(x, y, weights=weights), batch_size=batch_size
-    )
+    """Return the scores of a model whose outputs are `x`."""
+    model = fk.compile(Identity(), loss=loss, **options)
+    return model.evaluate(fk.Dataset(x, y, weights=weights), batch_size=batch_size)
 
 
 @pytest.mark.parametrize(
@@ -28,9 +30,11 @@ def test_cross_entropy_takes_every_form_of_label(targets):
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(LABELS, LOGITS.argmax(1)))
 
 
-def test_the_other_named_losses_agree_with_numpy():
+@pytest.mark.parametrize("name", ["mse", "mae", "huber", "binary_cross_entropy", "cross_entropy"])
+def test_a_named_loss_agrees_with_numpy(name):
     targets = SOFTMAX[::-1]
-    gap, sigmoid = abs(LOGITS - targets), 1 / (1 + np.exp(-LOGITS))
+    gap = abs(LOGITS - targets)
+    sigmoid = 1 / (1 + np.exp(-LOGITS))
     expected = {
         "mse": gap**2,
         "mae": gap,
@@ -38,8 +42,7 @@ def test_the_other_named_losses_agree_with_numpy():
         "binary_cross_entropy": -targets * np.log(sigmoid) - (1 - targets) * np.log(1 - sigmoid),
         "cross_entropy": -(targets * np.log(SOFTMAX)).sum(1),
     }
-    for name, values in expected.items():
-        assert evaluate(name, LOGITS, targets)["loss"] == pytest.approx(values.mean(), rel=1e-5), name
+    assert evaluate(name, LOGITS, targets)["loss"] == pytest.approx(expected[name].mean(), rel=1e-5)
 
 
 def test_sequence_labels_are_averaged_over_positions():
@@ -69,8 +72,14 @@ def test_a_trailing_axis_of_one_is_aligned(loss):
 def test_a_trailing_axis_of_the_targets_is_aligned_too():
     assert evaluate(lambda o, t: (o - t) ** 2, [1.0, 2.0, 3.0], [[1], [2], [3]])["loss"] == 0
     assert evaluate(lambda o, t: (o[:, 0] - t) ** 2, [[1.0], [2], [3]], [[1], [2], [3]])["loss"] == 0
+
+
+def test_a_trailing_axis_is_not_broadcast_over_wider_targets():
     with pytest.raises(fk.ShapeError, match=r"\(4, 1\).*\(4, 3\)"):
         evaluate(lambda o, t: (o - t) ** 2, np.ones((4, 1)), np.ones((4, 3), int))
+
+
+def test_a_column_of_labels_suits_a_loss_of_integer_labels():
     loss = optax.softmax_cross_entropy_with_integer_labels
     scores = evaluate(loss, LOGITS, LABELS[:, None], metrics=["accuracy"])
     assert scores["accuracy"] == pytest.approx(np.mean(LOGITS.argmax(1) == LABELS))
@@ -90,7 +99,7 @@ def test_short_last_batch_counts_by_rows(batch_size, loss):
     assert history["loss"] == history["val_loss"] == pytest.approx([2.0])
 
 
-def test_row_weights_reach_the_loss_and_the_metrics():
+def test_row_weights_reach_every_score():
     def hits(outputs, targets):
         return targets
 
@@ -116,4 +125,7 @@ def test_extra_terms_are_logged():
 
 def test_binary_accuracy_reads_logits():
     assert evaluate("binary_cross_entropy", [[0.2], [-0.2]], [1, 0])["accuracy"] == 1
+
+
+def test_a_multi_label_row_is_right_only_if_all_its_labels_are():
     assert evaluate("binary_cross_entropy", [[1.0, -1], [1, 1]], [[1, 0], [1, 0]])["accuracy"] == 0.5

@@ -1,37 +1,49 @@
-"""HTML for notebooks, in which users' text stays text. It sets no colours, so it suits light and dark themes."""
+"""HTML for notebooks. Users' text is always escaped, and no colours are set, so it suits light and dark themes."""
 
 import html
 from collections.abc import Mapping, Sequence
 
 from fitkit.base.text import shortened
 
-_LONGEST_TEXT = 200
+_MAX_TEXT_LENGTH = 200
 
 
 def escape(text: object) -> str:
-    """A dollar sign gets an element of its own, since notebooks typeset what lies between two of them."""
-    return html.escape(shortened(text, _LONGEST_TEXT)).replace("$", "<span>$</span>")
+    """Return `text`, shortened if it is long, as HTML that a notebook shows literally."""
+    escaped = html.escape(shortened(text, _MAX_TEXT_LENGTH))
+    # Notebooks typeset what lies between two dollar signs, unless each is in an element of its own.
+    return escaped.replace("$", "<span>$</span>")
 
 
 def html_table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str = "", bold: object = None) -> str:
-    """`align` has a "<" for each column on the left. The row whose first cell is `bold` stands out."""
+    """Return a table as HTML.
 
-    def line(cells: Sequence[object], tag: str, is_bold: bool = False) -> str:
-        sides = (' style="text-align:left"' if side == "<" else "" for side in align.ljust(len(cells), ">"))
-        texts = (f"<b>{escape(cell)}</b>" if is_bold else escape(cell) for cell in cells)
-        return (
-            "<tr>" + "".join(f"<{tag}{side}>{text}</{tag}>" for side, text in zip(sides, texts, strict=True)) + "</tr>"
-        )
-
-    head = f"<thead>{line(header, 'th')}</thead>" if header else ""
-    body = "".join(line(row, "td", bold is not None and row[0] == bold) for row in rows)
+    Args:
+        header: The names of the columns. If it is empty, the table has no header row.
+        rows: The cells of each row, which are shown as text.
+        align: A "<" or ">" for each of the leading columns. The other columns are aligned to the right.
+        bold: The row whose first cell equals this value is shown in bold.
+    """
+    head = f"<thead>{_table_row(header, 'th', align)}</thead>" if header else ""
+    body = "".join(_table_row(row, "td", align, is_bold=bold is not None and row[0] == bold) for row in rows)
     return f'<table style="margin:4px 0;text-align:right">{head}<tbody>{body}</tbody></table>'
 
 
-def card(title: str, remark: str = "", body: str = "") -> str:
-    """`body` is HTML already."""
-    return f'<div class="tex2jax_ignore mathjax_ignore"><div><b>{escape(title)}</b> {escape(remark)}</div>{body}</div>'
+def _table_row(cells: Sequence[object], tag: str, align: str, *, is_bold: bool = False) -> str:
+    elements = []
+    for cell, side in zip(cells, align.ljust(len(cells), ">"), strict=True):
+        style = ' style="text-align:left"' if side == "<" else ""
+        text = f"<b>{escape(cell)}</b>" if is_bold else escape(cell)
+        elements.append(f"<{tag}{style}>{text}</{tag}>")
+    return f"<tr>{''.join(elements)}</tr>"
 
 
 def name_value_table(values: Mapping[str, object]) -> str:
-    return html_table((), [(name, value) for name, value in values.items() if value is not None], "<<")
+    """Return an HTML table with a row for each name and its value. Values that are None are left out."""
+    rows = [(name, value) for name, value in values.items() if value is not None]
+    return html_table(header=(), rows=rows, align="<<")
+
+
+def card(title: str, remark: str = "", body: str = "") -> str:
+    """Return a block with a bold title and a remark above `body`. Only `body` is taken as HTML."""
+    return f'<div class="tex2jax_ignore mathjax_ignore"><div><b>{escape(title)}</b> {escape(remark)}</div>{body}</div>'

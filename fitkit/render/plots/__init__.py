@@ -1,1 +1,4 @@
-"""Drawing with matplotlib, which is imported on first use. The functions take plain arrays and return axes."""
+"""Drawing with Matplotlib, which is imported on first use.
+
+Each `plot_*` function takes the user's axes (or None, for a new figure) and plain arrays. It returns the axes.
+"""

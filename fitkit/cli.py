@@ -1,4 +1,4 @@
-"""The `fitkit` command. It imports no JAX."""
+"""The `fitkit` command, with its subcommands `watch` and `summary`. It imports no JAX."""
 
 import argparse
 import os
@@ -16,14 +16,33 @@ from fitkit.dashboard.terminal import has_a_terminal
 from fitkit.dashboard.view import RunView
 from fitkit.version import __version__
 
+_SECONDS_BETWEEN_POLLS = 0.5
+_EXIT_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, or with those of this process, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "watch":
+            return _watch(options.directories)
+        return _summarize(options.directory, as_json=options.json)
+    except (KeyboardInterrupt, BrokenPipeError):
+        return _EXIT_INTERRUPTED
+    except (OSError, ValueError, ImportError) as error:
+        print(f"fitkit: {printable(error)}", file=sys.stderr)
+        return 1
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fitkit", description="Look at the runs that fk.Trainer(directory=...) logs.")
     parser.add_argument("--version", action="version", version=f"fitkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+
     about = "Show live or finished runs in the dashboard. Quitting leaves them alone."
     watch = commands.add_parser("watch", help=about, description=f"{about} Without a terminal, print each epoch.")
     watch.add_argument("directories", nargs="+", metavar="DIR", help="a run's directory; several are overlaid")
+
     about = "Print the lowest and highest value of each of a run's scores."
     summary = commands.add_parser("summary", help=about, description=about)
     summary.add_argument("directory", metavar="DIR", help="a run's directory")
@@ -31,78 +50,100 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(view: RunView) -> str:
-    reason = f": {printable(view.reason)}" if view.reason else ""
-    return f"{view.summary()}\n{view.outcome or 'starting'} at step {view.run.step:,}{reason}".lstrip()
-
-
-def _tell_damage(followers: Sequence[Follower]) -> None:
-    for follower in followers:
-        if follower.damage:
-            print(f"fitkit: {printable(follower.damage)}", file=sys.stderr)
-
-
-def _summarize(directory: str, as_json: bool) -> int:
+def _summarize(directory: str, *, as_json: bool) -> int:
     follower = Follower(directory)
     follower.catch_up()
-    view, run = follower.view, follower.view.run
-    fields = {"status": view.outcome, "reason": view.reason, "label": run.label, "model": run.model, "step": run.step}
-    fields |= {"epochs": len(view.history.epochs), "best_epoch": run.best_epoch}
-    rows = [row._asdict() for row in view.summary().rows]
-    print(jsontext.dump("summary", 1, {**fields, "scores": rows}, indent=2) if as_json else _report(view))
-    _tell_damage([follower])
+    print(_json_report(follower.view) if as_json else _text_report(follower.view))
+    _print_damage([follower])
     return 0
-
-
-def _print_epochs(followers: Sequence[Follower]) -> None:
-    printed = dict.fromkeys(followers, 0)
-    while printed:
-        for follower, count in list(printed.items()):
-            follower.catch_up()
-            view, columns = follower.view, dict(follower.view.history)
-            name = f"{printable(view.name)}  " if len(followers) > 1 else ""
-            for place, epoch in list(enumerate(view.history.epochs))[count:]:
-                shown = (
-                    f"{printable(k)} {view.show(k.removeprefix(VALID_PREFIX), v[place])}" for k, v in columns.items()
-                )
-                print("  ".join([f"{name}epoch {epoch}", *shown]), flush=True)
-            printed[follower] = len(view.history.epochs)
-            if view.outcome != "running":
-                print(name + _report(view), flush=True)
-                del printed[follower]
-        time.sleep(0.5 if printed else 0)
 
 
 def _watch(directories: Sequence[str]) -> int:
     followers = [Follower(directory) for directory in directories]
-    shared = os.path.commonpath([Path(directory).resolve().parent for directory in directories])
-    for follower, directory in zip(followers, directories, strict=True):
-        follower.view.name = str(Path(directory).resolve().relative_to(shared))
-        follower.poll()  # A foreign log is refused before the screen opens.
-    if not has_a_terminal():
-        _print_epochs(followers)
-        _tell_damage(followers)
-        return 0
+    for follower, name in zip(followers, _short_names(directories), strict=True):
+        follower.view.name = name
+        follower.poll()  # A log that is not fitkit's is refused before the screen opens.
+    if has_a_terminal():
+        return _show_dashboard(followers)
+    _print_until_ended(followers)
+    _print_damage(followers)
+    return 0
+
+
+def _short_names(directories: Sequence[str]) -> list[str]:
+    """Return the path of each directory from the deepest folder that holds them all."""
+    paths = [Path(directory).resolve() for directory in directories]
+    common_parent = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(common_parent)) for path in paths]
+
+
+def _show_dashboard(followers: Sequence[Follower]) -> int:
     for module in ("textual", "textual_plot"):
         require(module, "dashboard")
     from fitkit.dashboard.watching import Watcher
 
     watcher = Watcher(followers)
     watcher.run()
-    _tell_damage(followers)
+    _print_damage(followers)
     if watcher.failure:
         raise watcher.failure
     return watcher.return_code or 0
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
-    try:
-        return (
-            _watch(options.directories) if options.command == "watch" else _summarize(options.directory, options.json)
-        )
-    except (KeyboardInterrupt, BrokenPipeError):
-        return 130
-    except (OSError, ValueError, ImportError) as error:
-        print(f"fitkit: {printable(error)}", file=sys.stderr)
-        return 1
+def _print_until_ended(followers: Sequence[Follower]) -> None:
+    """Print a line for each epoch as it ends and a report for each run as it ends, until all have ended."""
+    epochs_printed = dict.fromkeys(followers, 0)
+    running = list(followers)
+    while running:
+        for follower in running:
+            follower.catch_up()
+            view = follower.view
+            prefix = f"{printable(view.name)}  " if len(followers) > 1 else ""
+            for line in _epoch_lines(view, start=epochs_printed[follower]):
+                print(prefix + line, flush=True)
+            epochs_printed[follower] = len(view.history.epochs)
+            if view.outcome != "running":
+                print(prefix + _text_report(view), flush=True)
+        running = [follower for follower in running if follower.view.outcome == "running"]
+        if running:
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+
+
+def _epoch_lines(view: RunView, start: int) -> list[str]:
+    """Return a line of scores for each epoch of the history, from index `start` on."""
+    columns = dict(view.history)
+    lines = []
+    for index, epoch in enumerate(view.history.epochs[start:], start):
+        fields = [f"epoch {epoch}"]
+        for key, column in columns.items():
+            value = view.format_value(key.removeprefix(VALID_PREFIX), column[index])
+            fields.append(f"{printable(key)} {value}")
+        lines.append("  ".join(fields))
+    return lines
+
+
+def _text_report(view: RunView) -> str:
+    status = f"{view.outcome or 'starting'} at step {view.run.step:,}"
+    if view.reason:
+        status += f": {printable(view.reason)}"
+    return f"{view.summary()}\n{status}".lstrip()
+
+
+def _json_report(view: RunView) -> str:
+    fields = {
+        "status": view.outcome,
+        "reason": view.reason,
+        "label": view.run.label,
+        "model": view.run.model,
+        "step": view.run.step,
+        "epochs": len(view.history.epochs),
+        "best_epoch": view.run.best_epoch,
+        "scores": [row._asdict() for row in view.summary().rows],
+    }
+    return jsontext.dump("summary", 1, fields, indent=2)
+
+
+def _print_damage(followers: Sequence[Follower]) -> None:
+    for follower in followers:
+        if follower.damage:
+            print(f"fitkit: {printable(follower.damage)}", file=sys.stderr)

@@ -1,11 +1,12 @@
-"""The screen and its keys."""
+"""The layout of the dashboard's screen, and its keys."""
 
 import asyncio
 import os
 import signal
 import time
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from enum import Enum
+from typing import ClassVar
 
 from rich.text import Text
 from textual.app import App, ComposeResult
@@ -20,14 +21,34 @@ from fitkit.dashboard.chart import Chart
 from fitkit.dashboard.series import RECENT_STEPS
 from fitkit.dashboard.view import RunView
 
-MODES = ("whole run", "recent steps", "by split")
 _SECONDS_PER_FRAME = 0.1
-# The plot is the dear part of a frame, so it waits while this process has used more than its share of a core.
-_SHARE_OF_A_CORE = 0.12
+_SCORES_WIDTH = 23
+_TAB_ID_PREFIX = "metric-"
+
+# The plot is the costly part of a frame. It is put off while this process has used more than this share of a core
+# since the last plot, though never for longer than the delay below.
+_MAX_CPU_SHARE = 0.12
+_MAX_PLOT_DELAY_SECONDS = 1
+
+
+class Mode(Enum):
+    """The ways to show the selected metric. The values are their captions."""
+
+    WHOLE_RUN = "whole run"
+    RECENT_STEPS = "recent steps"
+    BY_SPLIT = "by split"
 
 
 class Board(App[None]):
-    """Shows `views`. Subclasses bring them up to date in `poll`, and say what leaving means."""
+    """The screen that shows one or more runs. Subclasses bring the views up to date in `poll`.
+
+    Attributes:
+        views: The runs that are shown.
+        metrics: The metrics that have a tab, in the order of the tabs.
+        metric: The metric whose tab is selected.
+        mode: How that metric is shown.
+        is_log: Whether the plot has a logarithmic y axis.
+    """
 
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = None
@@ -60,93 +81,73 @@ class Board(App[None]):
     def __init__(self, views: Sequence[RunView]) -> None:
         # In its ANSI mode Textual drops colours for NO_COLOR. Otherwise it turns them grey, and fails on the chart.
         super().__init__(ansi_color="NO_COLOR" in os.environ)
-        self.views, self.animation_level = views, "none"
+        self.animation_level = "none"
+        self.views = views
         self.metrics: list[str] = []
-        self.metric, self.mode, self.is_log = "loss", 0, False
-        self._shown: dict[str, Text] = {}
-        self._is_plot_stale, self._plotted_at = False, (0.0, 0.0)
+        self.metric = "loss"
+        self.mode = Mode.WHOLE_RUN
+        self.is_log = False
+        self._panel_texts: dict[str, Text] = {}
+        self._is_plot_stale = False
+        self._wall_time_at_plot = 0.0
+        self._cpu_time_at_plot = 0.0
 
     def poll(self) -> bool:
-        """Return whether a view has changed."""
+        """Bring the views up to date, and return whether any has changed. It is called once per frame."""
         return False
 
+    def show_output(self, text: Text) -> None:
+        """Append text to the output panel, which is hidden until it has some."""
+        self._output_panel.display = True
+        self.call_after_refresh(self._output_panel.write, text)
+
     def compose(self) -> ComposeResult:
-        self._texts = {name: Static(id=name) for name in ("heading", "table", "legend", "scores", "bars")}
-        self._tabs, self._chart, self.output = Tabs(), Chart(), RichLog(max_lines=2000, wrap=True, min_width=20)
-        self._side = VerticalScroll(self._texts["scores"], id="side")
-        self._tabs.can_focus = self.output.can_focus = self._side.can_focus = False
-        self.output.border_title = "output"
-        self._plot_area = Vertical(self._chart, self._texts["table"], self._texts["legend"])
-        yield from (self._texts["heading"], self._tabs, Horizontal(self._plot_area, self._side, id="middle"))
-        yield from (self._texts["bars"], self.output, Footer())
+        self._panels = {name: Static(id=name) for name in ("heading", "table", "legend", "scores", "bars")}
+        self._tabs = Tabs()
+        self._chart = Chart()
+        self._plot_area = Vertical(self._chart, self._panels["table"], self._panels["legend"])
+        self._side = VerticalScroll(self._panels["scores"], id="side")
+        self._output_panel = RichLog(max_lines=2000, wrap=True, min_width=20)
+        self._output_panel.border_title = "output"
+        for widget in (self._tabs, self._side, self._output_panel):
+            widget.can_focus = False  # With the focus, it would take the arrow keys.
+
+        yield self._panels["heading"]
+        yield self._tabs
+        yield Horizontal(self._plot_area, self._side, id="middle")
+        yield self._panels["bars"]
+        yield self._output_panel
+        yield Footer()
 
     def on_mount(self) -> None:
         if not self.is_headless:
-            for number in (signal.SIGTERM, signal.SIGHUP):
-                asyncio.get_running_loop().add_signal_handler(number, self.exit)
-        self.set_interval(_SECONDS_PER_FRAME, self._frame)
-        self.call_after_refresh(self.redraw)
+            for signal_number in (signal.SIGTERM, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(signal_number, self.exit)
+        self.set_interval(_SECONDS_PER_FRAME, self._draw_frame)
+        self.call_after_refresh(self._redraw)
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self.redraw)
+        self.call_after_refresh(self._redraw)
 
-    async def _frame(self) -> None:
-        if self.poll():
-            self._is_plot_stale = True
-            await self._draw_texts()
-        waited, used = time.monotonic() - self._plotted_at[0], time.process_time() - self._plotted_at[1]
-        if self._is_plot_stale and (used <= _SHARE_OF_A_CORE * waited or waited > 1):
-            self._draw_plot()
-
-    async def redraw(self) -> None:
-        await self._draw_texts()
+    def on_tabs_tab_activated(self, event: Tabs.TabActivated) -> None:
+        index = int(str(event.tab.id).removeprefix(_TAB_ID_PREFIX))
+        self.metric = self.metrics[index]
         self._draw_plot()
 
-    def _show(self, name: str, text: Text) -> None:
-        if (before := self._shown.get(name)) != text:
-            self._shown[name] = text
-            self._texts[name].update(text, layout=before is None or before.plain.count("\n") != text.plain.count("\n"))
+    def action_metric(self, direction: int) -> None:
+        if direction > 0:
+            self._tabs.action_next_tab()
+        else:
+            self._tabs.action_previous_tab()
 
-    async def _draw_texts(self) -> None:
-        width = self.size.width - 2
-        self._show("heading", panels.heading(self.views, width))
-        self._show("scores", panels.scores(self.views, 23))
-        self._show("bars", panels.bars(self.views, width))
-        for metric in dict.fromkeys(name for view in self.views for name in view.metrics()):
-            if metric not in self.metrics:
-                self.metrics.append(metric)
-                await self._tabs.add_tab(Tab(Content(printable(metric)[:24]), id=f"metric-{len(self.metrics) - 1}"))
-
-    def _draw_plot(self) -> None:
-        self._is_plot_stale, self._plotted_at = False, (time.monotonic(), time.process_time())
-        is_recent, is_table = self.mode == 1, self.mode == 2
-        curves = list(panels.curves_of(self.views, self.metric, by_epoch=is_table, recent=is_recent))
-        room, mode = self._plot_area.size, MODES[self.mode] + (", log" if self.is_log and not is_table else "")
-        self._show("legend", panels.legend([] if is_table else curves, mode, room.width - 2))
-        self._chart.display, self._texts["table"].display = (
-            not is_table and min(room.width - 14, room.height - 6) > 0,
-            is_table,
-        )
-        if is_table:
-            self._show("table", panels.by_split(curves, self.metric, room.width - 4))
-        elif self._chart.display:
-            since = max(0, max(view.run.step for view in self.views) - RECENT_STEPS) if is_recent else None
-            self._chart.draw(curves, since, self.is_log)
-
-    def on_tabs_tab_activated(self, event: Any) -> None:
-        self.metric = self.metrics[int(event.tab.id.removeprefix("metric-"))]
-        self._draw_plot()
-
-    def action_metric(self, by: int) -> None:
-        (self._tabs.action_next_tab if by > 0 else self._tabs.action_previous_tab)()
-
-    def action_mode(self, by: int) -> None:
-        self.mode = (self.mode + by) % len(MODES)
+    def action_mode(self, direction: int) -> None:
+        modes = list(Mode)
+        self.mode = modes[(modes.index(self.mode) + direction) % len(modes)]
         self._draw_plot()
         self.call_after_refresh(self._draw_plot)  # The chart has no size until it has been laid out again.
 
-    def action_page(self, by: int) -> None:
-        self._side.scroll_relative(y=by * self._side.size.height)
+    def action_page(self, direction: int) -> None:
+        self._side.scroll_relative(y=direction * self._side.size.height)
 
     def action_log_scale(self) -> None:
         self.is_log = not self.is_log
@@ -154,3 +155,69 @@ class Board(App[None]):
 
     def action_interrupt(self) -> None:
         self.exit(return_code=128 + signal.SIGINT)
+
+    async def _draw_frame(self) -> None:
+        if self.poll():
+            self._is_plot_stale = True
+            await self._draw_texts()
+        if self._is_plot_stale and self._can_afford_plot():
+            self._draw_plot()
+
+    def _can_afford_plot(self) -> bool:
+        wall_seconds = time.monotonic() - self._wall_time_at_plot
+        cpu_seconds = time.process_time() - self._cpu_time_at_plot
+        return cpu_seconds <= _MAX_CPU_SHARE * wall_seconds or wall_seconds > _MAX_PLOT_DELAY_SECONDS
+
+    async def _redraw(self) -> None:
+        await self._draw_texts()
+        self._draw_plot()
+
+    async def _draw_texts(self) -> None:
+        width = self.size.width - 2
+        self._update_panel("heading", panels.heading(self.views, width))
+        self._update_panel("scores", panels.scores(self.views, _SCORES_WIDTH))
+        self._update_panel("bars", panels.progress_bars(self.views, width))
+        for metric in [metric for view in self.views for metric in view.metrics()]:
+            if metric not in self.metrics:
+                tab = Tab(Content(printable(metric)[:24]), id=f"{_TAB_ID_PREFIX}{len(self.metrics)}")
+                self.metrics.append(metric)
+                await self._tabs.add_tab(tab)
+
+    def _draw_plot(self) -> None:
+        self._is_plot_stale = False
+        self._wall_time_at_plot = time.monotonic()
+        self._cpu_time_at_plot = time.process_time()
+        if self.mode is Mode.BY_SPLIT:
+            self._draw_table()
+        else:
+            self._draw_chart()
+
+    def _draw_table(self) -> None:
+        width = self._plot_area.size.width
+        curves = panels.curves_of(self.views, self.metric, by_epoch=True, recent=False)
+        self._update_panel("legend", panels.legend([], self.mode.value, width - 2))
+        self._chart.display = False
+        self._panels["table"].display = True
+        self._update_panel("table", panels.split_table(curves, self.metric, width - 4))
+
+    def _draw_chart(self) -> None:
+        width, height = self._plot_area.size
+        is_recent = self.mode is Mode.RECENT_STEPS
+        curves = panels.curves_of(self.views, self.metric, by_epoch=False, recent=is_recent)
+        caption = f"{self.mode.value}, log" if self.is_log else self.mode.value
+        self._update_panel("legend", panels.legend(curves, caption, width - 2))
+        has_room = width > 14 and height > 6
+        self._chart.display = has_room
+        self._panels["table"].display = False
+        if has_room:
+            last_step = max(view.run.step for view in self.views)
+            since = max(0, last_step - RECENT_STEPS) if is_recent else None
+            self._chart.draw(curves, since, self.is_log)
+
+    def _update_panel(self, name: str, text: Text) -> None:
+        previous = self._panel_texts.get(name)
+        if text == previous:
+            return
+        self._panel_texts[name] = text
+        height_changed = previous is None or previous.plain.count("\n") != text.plain.count("\n")
+        self._panels[name].update(text, layout=height_changed)

@@ -1,4 +1,4 @@
-"""Keeping a view up to date with a run's directory, which is only read."""
+"""Keeping a view up to date with the log in a run's directory, which is only ever read."""
 
 import os
 import time
@@ -10,83 +10,110 @@ from fitkit.dashboard.view import RunView
 from fitkit.records.eta import Pace
 
 _BYTES_PER_POLL = 1 << 22
-_QUIET_SECONDS = 1.5
+_SECONDS_BETWEEN_DIRECTORY_CHECKS = 1.5
+
+# The end of what has been read is kept, to notice that the log has been rewritten. A resumed run repeats its steps
+# byte for byte, so it must reach back to an event that has a time.
+_TAIL_LINES = 1100
+_TAIL_BYTES = 80_000
 
 
 class Follower:
+    """Reads a run's event log as it grows, and starts again if the log is cut back.
+
+    Attributes:
+        view: The state of the run, as far as the log has been read.
+    """
+
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._path = eventlog.log_in(directory)
         self.view = RunView(self._path.parent)
-        self._offset, self._lines, self._last_read = 0, 0, b""
-        self._looked_at = -_QUIET_SECONDS
-        self.is_behind = True
-        self._damaged_lines: list[int] = []
+        self._directory_checked_at = -_SECONDS_BETWEEN_DIRECTORY_CHECKS
+        self._rewind()
 
     @property
     def damage(self) -> str | None:
-        """What is wrong with the part of the log that has been read, in words."""
+        """A description of the damaged lines that have been read, or None if there were none."""
         return eventlog.describe_damage(self._path, self._damaged_lines) if self._damaged_lines else None
 
     def poll(self) -> bool:
-        """Take in some of what is new, and return whether there was any."""
-        was_behind, was_dead = self.is_behind, self.view.outcome == "died"
-        lines = self._new_lines()
-        numbered, self._lines = enumerate(lines, self._lines + 1), self._lines + len(lines)
-        try:
-            self.view.feed(eventlog.parse(numbered, self._path, self._damaged_lines))
-        except (KeyError, TypeError) as error:
-            foreign = f"{self._path} has an event that fitkit did not write ({error!r})."
-            raise ValueError(self.damage or foreign) from error
-        if was_behind or was_dead:  # The times of earlier events may lie before a break.
+        """Read a bounded amount of what is new, and return whether the view has changed."""
+        is_pace_stale = self._is_behind or self.view.outcome == "died"
+        lines = self._read_new_lines()
+        self._feed(lines)
+        if is_pace_stale:  # The run may have had a break since the earlier events, so their times would mislead.
             self.view.pace = Pace()
-        if self.is_behind or time.monotonic() - self._looked_at < _QUIET_SECONDS:
+
+        if self._is_behind or time.monotonic() - self._directory_checked_at < _SECONDS_BETWEEN_DIRECTORY_CHECKS:
             return bool(lines)
-        self._looked_at = time.monotonic()
-        return self.view.look_for_checkpoints() | bool(lines or self._has_died())
+        self._directory_checked_at = time.monotonic()
+        has_new_checkpoint = self.view.refresh_checkpoint()
+        if lines:
+            return True
+        has_died = self._mark_if_dead()
+        return has_new_checkpoint or has_died
 
     def catch_up(self) -> None:
+        """Read the log to its end."""
         self.poll()
-        while self.is_behind:
+        while self._is_behind:
             self.poll()
-        self._has_died()
+        self._mark_if_dead()
 
-    def _new_lines(self) -> list[bytes]:
+    def _rewind(self) -> None:
+        self._offset = 0
+        self._line_count = 0
+        self._tail = b""
+        self._is_behind = True
+        self._damaged_lines: list[int] = []
+
+    def _read_new_lines(self) -> list[bytes]:
         try:
             with self._path.open("rb") as file:
-                file.seek(self._offset - len(self._last_read))
-                if file.read(len(self._last_read)) != self._last_read:  # A resume or a new run has cut it back.
+                file.seek(self._offset - len(self._tail))
+                if file.read(len(self._tail)) != self._tail:  # A resume or a new run has cut the log back.
                     self.view.reset()
-                    self._damaged_lines.clear()
-                    self._offset, self._lines, self._last_read, self.is_behind = 0, 0, b"", True
+                    self._rewind()
                     return []
                 lines = file.readlines(_BYTES_PER_POLL)
         except FileNotFoundError:
             lines = []
-        lines = [line for line in lines if line.endswith(b"\n")]
-        size = sum(map(len, lines))
-        self._offset, self.is_behind = self._offset + size, size >= _BYTES_PER_POLL
-        # Enough to reach back to an event with a time, since a resumed run repeats its steps to the byte.
-        self._last_read = (self._last_read + b"".join(lines[-1100:]))[-80_000:]
-        return lines
+        whole_lines = [line for line in lines if line.endswith(b"\n")]
+        size = sum(map(len, whole_lines))
+        self._offset += size
+        self._is_behind = size >= _BYTES_PER_POLL
+        self._tail = (self._tail + b"".join(whole_lines[-_TAIL_LINES:]))[-_TAIL_BYTES:]
+        return whole_lines
 
-    def _has_died(self) -> bool:
-        """The run has not ended, yet no process holds the directory."""
+    def _feed(self, lines: list[bytes]) -> None:
+        numbered_lines = enumerate(lines, self._line_count + 1)
+        self._line_count += len(lines)
+        try:
+            self.view.feed(eventlog.parse(numbered_lines, self._path, self._damaged_lines))
+        except (KeyError, TypeError) as error:
+            foreign = f"{self._path} has an event that fitkit did not write ({error!r})."
+            raise ValueError(self.damage or foreign) from error
+
+    def _mark_if_dead(self) -> bool:
+        """Mark the run as dead, and return True, if it has not ended and yet no process holds its directory."""
         if self.view.outcome != "running" or _is_locked(self._path.with_name(LOCK)):
             return False
-        if self._path.exists() and b"\n" in _after(self._path, self._offset):
+        if self._has_unread_line():  # It may have ended properly since the log was last read.
             return False
-        self.view.outcome, self.view.reason = "died", 'its process is gone; if_exists="resume" goes on with it'
+        self.view.outcome = "died"
+        self.view.reason = 'its process is gone; if_exists="resume" goes on with it'
         return True
 
-
-def _after(path: Path, offset: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.readline()
+    def _has_unread_line(self) -> bool:
+        if not self._path.exists():
+            return False
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            return file.readline().endswith(b"\n")
 
 
 def _is_locked(path: Path) -> bool:
-    import fcntl
+    import fcntl  # Windows does not have it.
 
     try:
         with path.open("rb") as file:

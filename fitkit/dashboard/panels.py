@@ -1,6 +1,6 @@
-"""The dashboard's texts. Users' names only ever enter as plain segments, never as markup."""
+"""The text panels of the dashboard. Users' names enter them only as plain text, never as markup."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rich.text import Text
@@ -8,140 +8,213 @@ from rich.text import Text
 from fitkit.base.scores import TRAIN, VALID
 from fitkit.base.text import printable, shortened, table
 from fitkit.dashboard.series import Series
-from fitkit.dashboard.view import RunView
+from fitkit.dashboard.view import RunView, ScoreValue
 from fitkit.records.eta import clock_time
 
-# A bright and a faint shade of each.
-_PALETTE = [
-    ("#5fb3ff", "#2a4d6e"),
-    ("#ffa040", "#6e4a22"),
-    ("#6fdc8c", "#2f5c3b"),
-    ("#f584e0", "#653960"),
-    ("#f5e663", "#66602c"),
-    ("#56e0d8", "#285e5b"),
-    ("#ff7b72", "#6b3734"),
-    ("#b8a4ff", "#4d466b"),
-]
-_MARKS = "─•◆■▲▼★+"
-_OUTCOMES = {"running": "#5fb3ff", "finished": "#6fdc8c", "stopped": "#f5e663", "interrupted": "#f5e663"}
+
+class CurveStyle(NamedTuple):
+    """How one split of one run is drawn. The marker tells it from the others on a screen without colour."""
+
+    colour: str
+    faint_colour: str
+    marker: str
 
 
 class Curve(NamedTuple):
-    """`mark` tells it from the others where there is no colour."""
+    """One metric of one split of one run."""
 
     name: str
     series: Series
-    colour: str
-    faint: str
-    mark: str
+    style: CurveStyle
     view: RunView
 
 
-def _numbered(views: Sequence[RunView]) -> dict[tuple[int, str], int]:
-    pairs = [(number, split) for number, view in enumerate(views) for split in (TRAIN, VALID)]
-    pairs += [(number, split) for number, view in enumerate(views) for split in view.splits()]
-    return {pair: place % len(_PALETTE) for place, pair in enumerate(dict.fromkeys(pairs))}
+PLAIN_LINE = "─"
+_STYLES = (
+    CurveStyle("#5fb3ff", "#2a4d6e", PLAIN_LINE),
+    CurveStyle("#ffa040", "#6e4a22", "•"),
+    CurveStyle("#6fdc8c", "#2f5c3b", "◆"),
+    CurveStyle("#f584e0", "#653960", "■"),
+    CurveStyle("#f5e663", "#66602c", "▲"),
+    CurveStyle("#56e0d8", "#285e5b", "▼"),
+    CurveStyle("#ff7b72", "#6b3734", "★"),
+    CurveStyle("#b8a4ff", "#4d466b", "+"),
+)
+_FIRST_TEST_STYLE = _STYLES[2]
+_OUTCOME_COLOURS = {"running": "#5fb3ff", "finished": "#6fdc8c", "stopped": "#f5e663", "interrupted": "#f5e663"}
+_FAILURE_COLOUR = "#ff7b72"
+_MAX_TABLE_POINTS = 4096
 
 
-def curves_of(views: Sequence[RunView], metric: str, **which: bool) -> Iterator[Curve]:
-    places = _numbered(views)
-    for number, view in enumerate(views):
-        for split, series in view.curves(metric, **which).items():
-            name, place = (
-                f"{shortened(view.name, 16, keep_end=True)} {split}" if len(views) > 1 else split,
-                places[number, split],
-            )
-            yield Curve(printable(name), series, *_PALETTE[place], _MARKS[place], view)
+def curves_of(views: Sequence[RunView], metric: str, *, by_epoch: bool, recent: bool) -> list[Curve]:
+    """Return the curves of `metric` in every run and split. `RunView.curves` explains the options."""
+    styles = _assign_styles(views)
+    curves = []
+    for view in views:
+        for split, series in view.curves(metric, by_epoch=by_epoch, recent=recent).items():
+            name = f"{shortened(view.name, 16, keep_end=True)} {split}" if len(views) > 1 else split
+            curves.append(Curve(printable(name), series, styles[view, split], view))
+    return curves
 
 
-def _lines(lines: Sequence[Text]) -> Text:
-    return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
-
-
-def _state(view: RunView) -> Text:
-    run = view.run
-    parts = [f"epoch {run.epoch}/{run.epochs}"] if run.epochs else []
-    parts += [f"step {run.step:,}"] if run.step else []
-    colour = _OUTCOMES.get(view.outcome or "running", "#ff7b72")
-    return Text.assemble((f" {shortened(view.activity, 30)} ", f"bold reverse {colour}"), "  ", " · ".join(parts))
+def _assign_styles(views: Sequence[RunView]) -> dict[tuple[RunView, str], CurveStyle]:
+    # Training and validation come first, so that they keep their styles when other splits appear.
+    keys = [(view, split) for view in views for split in (TRAIN, VALID)]
+    keys += [(view, split) for view in views for split in view.splits()]
+    return {key: _STYLES[index % len(_STYLES)] for index, key in enumerate(dict.fromkeys(keys))}
 
 
 def heading(views: Sequence[RunView], width: int) -> Text:
+    """Return the top of the screen: the status of one run in detail, or a line for each of several."""
     if len(views) > 1:
-        return _lines([Text.assemble((f"{shortened(v.name, 24, keep_end=True)}  ", "bold"), _state(v)) for v in views])
-    view, facts = views[0], []
-    if (best := view.run.best_epoch) in view.history.epochs:
-        losses = view.history.get("val_loss")
-        loss = f" (val_loss {view.show('loss', losses[view.history.epochs.index(best)])})" if losses else ""
-        facts.append(f"best: epoch {best}{loss}")
+        lines = []
+        for view in views:
+            name = shortened(view.name, 24, keep_end=True)
+            lines.append(Text.assemble((f"{name}  ", "bold"), _status(view)))
+        return _join_lines(lines)
+
+    view = views[0]
+    first_line = _status(view)
+    room = width - len(first_line)
+    title = shortened(view.run.label or view.run.model, max(2, room - 2))
+    first_line.append(title.rjust(room), "bold")
+    lines = [first_line]
+    if view.reason:
+        lines.append(Text(printable(view.reason), _outcome_colour(view)))
+    lines.append(Text(" · ".join(_milestones(view)), "dim"))
+    return _join_lines(lines)
+
+
+def _status(view: RunView) -> Text:
+    run = view.run
+    position = []
+    if run.kind == "fit":
+        position.append(f"epoch {run.epoch}/{run.epochs}")
+    if run.step:
+        position.append(f"step {run.step:,}")
+    badge = (f" {shortened(view.activity, 30)} ", f"bold reverse {_outcome_colour(view)}")
+    return Text.assemble(badge, "  ", " · ".join(position))
+
+
+def _outcome_colour(view: RunView) -> str:
+    return _OUTCOME_COLOURS.get(view.outcome or "running", _FAILURE_COLOUR)
+
+
+def _milestones(view: RunView) -> list[str]:
+    """Return a few words on the best epoch and on the newest checkpoint, where they apply."""
+    milestones = []
+    best_epoch = view.run.best_epoch
+    if best_epoch in view.history.epochs:
+        best = f"best: epoch {best_epoch}"
+        if losses := view.history.get("val_loss"):
+            best_loss = losses[view.history.epochs.index(best_epoch)]
+            best += f" (val_loss {view.format_value('loss', best_loss)})"
+        milestones.append(best)
     if view.directory:
-        facts.append("no checkpoint yet" if view.checkpoint is None else f"checkpoint: step {view.checkpoint:,}")
-    first = _state(view)
-    title = shortened(view.run.label or view.run.model, max(2, width - len(first) - 2))
-    first.append(title.rjust(width - len(first)), "bold")
-    reason = [Text(printable(view.reason), _OUTCOMES.get(str(view.outcome), "#ff7b72"))] if view.reason else []
-    return _lines([first, *reason, Text(" · ".join(facts), "dim")])
+        step = view.checkpoint_step
+        milestones.append("no checkpoint yet" if step is None else f"checkpoint: step {step:,}")
+    return milestones
 
 
 def scores(views: Sequence[RunView], width: int) -> Text:
-    lines, places = [], _numbered(views)
-    for number, view in enumerate(views):
-        lines += [Text(shortened(view.name, width, keep_end=True), "bold underline")] if len(views) > 1 else []
-        for split in (*(view.splits() if view.run.epochs else reversed(view.splits())), ""):
-            if values := view.latest.get(split):
-                style = f"bold {_PALETTE[places[number, split]][0]}" if split else "bold"
-                lines.append(Text(printable(split or "now"), style))
-                for name, value in values.items():
-                    shown = view.show(name, value)
-                    name = shortened(name, max(8, width - len(shown) - 2))
-                    lines.append(Text.assemble((f" {name} ", "dim"), shown.rjust(width - len(name) - 2)))
-    return _lines(lines)
+    """Return the side panel, which has the newest scores of each split and then the gauges."""
+    styles = _assign_styles(views)
+    lines = []
+    for view in views:
+        if len(views) > 1:
+            lines.append(Text(shortened(view.name, width, keep_end=True), "bold underline"))
+        splits = view.splits()
+        if view.run.kind == "evaluation":
+            splits.reverse()  # The set that is being scored comes first.
+        for split in splits:
+            if values := view.latest_scores.get(split):
+                lines.append(Text(printable(split), f"bold {styles[view, split].colour}"))
+                lines += _value_lines(view, values, width)
+        if view.gauges:
+            lines.append(Text("now", "bold"))
+            lines += _value_lines(view, view.gauges, width)
+    return _join_lines(lines)
+
+
+def _value_lines(view: RunView, values: Mapping[str, ScoreValue], width: int) -> list[Text]:
+    lines = []
+    for metric, value in values.items():
+        text = view.format_value(metric, value)
+        name = shortened(metric, max(8, width - len(text) - 2))
+        lines.append(Text.assemble((f" {name} ", "dim"), text.rjust(width - len(name) - 2)))
+    return lines
+
+
+def progress_bars(views: Sequence[RunView], width: int) -> Text:
+    """Return a progress bar for each run. A single run also gets one for its current pass."""
+    if len(views) > 1:
+        return _join_lines([_run_bar(view, view.name, width) for view in views])
+    view = views[0]
+    lines = []
+    if view.split is not None:
+        lines.append(_pass_bar(view, view.split, width))
+    lines.append(_run_bar(view, "run", width))
+    return _join_lines(lines)
+
+
+def _pass_bar(view: RunView, split: str, width: int) -> Text:
+    total = view.run.splits[split].steps
+    share = view.steps_done / total if total else 0
+    style = _assign_styles([view]).get((view, split), _FIRST_TEST_STYLE)
+    return _bar(split, share, f"{view.steps_done}/{total or '?'}", width, style.colour)
+
+
+def _run_bar(view: RunView, name: str, width: int) -> Text:
+    remark = ""
+    if view.outcome == "running" and view.pace.seconds_left is not None:
+        remark = f"{clock_time(view.pace.seconds_left)} left"
+    return _bar(name, view.share_done, remark, width, "#d0d0d0")
 
 
 def _bar(name: str, share: float, remark: str, width: int, colour: str) -> Text:
-    room = max(4, width - 34)
-    filled = round(min(max(share, 0), 1) * room)
-    parts = [("━" * filled, colour), ("─" * (room - filled), "#484848"), f" {min(share, 1):4.0%} {remark}"]
-    return Text.assemble(f"{shortened(name, 11):<12}", *parts)  # type: ignore[arg-type]
+    share = min(share, 1)
+    length = max(4, width - 34)
+    filled = round(max(share, 0) * length)
+    return Text.assemble(
+        f"{shortened(name, 11):<12}",
+        ("━" * filled, colour),
+        ("─" * (length - filled), "#484848"),
+        f" {share:4.0%} {remark}",
+    )
 
 
-def bars(views: Sequence[RunView], width: int) -> Text:
-    lines = []
-    for view in views:
-        if len(views) == 1 and view.split is not None:
-            total, colour = view.run.splits[view.split].steps, _PALETTE[_numbered(views).get((0, view.split), 2)][0]
-            lines.append(
-                _bar(view.split, view.done / total if total else 0, f"{view.done}/{total or '?'}", width, colour)
-            )
-        left = view.pace.seconds_left if view.outcome == "running" else None
-        remark = "" if left is None else f"{clock_time(left)} left"
-        lines.append(_bar("run" if len(views) == 1 else view.name, view.share, remark, width, "#d0d0d0"))
-    return _lines(lines)
-
-
-def legend(curves: Sequence[Curve], mode: str, width: int) -> Text:
-    lines = [Text.assemble((mode, "dim"))]
+def legend(curves: Sequence[Curve], caption: str, width: int) -> Text:
+    """Return the caption, followed by the marker and name of each curve, wrapped to `width`."""
+    lines = [Text.assemble((caption, "dim"))]
     for curve in curves:
-        entry = Text(f"{curve.mark} {shortened(curve.name, 30)}", curve.colour)
+        entry = Text(f"{curve.style.marker} {shortened(curve.name, 30)}", curve.style.colour)
         if len(lines[-1]) + 2 + len(entry) > width:
             lines.append(Text.assemble(entry))
         else:
             lines[-1].append("  ").append(entry)
-    return _lines(lines)
+    return _join_lines(lines)
 
 
-def by_split(curves: Sequence[Curve], metric: str, width: int) -> Text:
-    """Each split's last, lowest and highest value, and a bar for the last."""
-    points = [curve.series.points(4096) for curve in curves]
-    lasts = [curve.series.points(4096, since=0).mean[-1] for curve in curves]
-    rows = [
-        [shortened(c.name, 22), *(c.view.show(metric, value) for value in (last, p.low.min(), p.high.max()))]
-        for c, p, last in zip(curves, points, lasts, strict=True)
-    ]
-    head, *texts = table(("split", "last", "lowest", "highest"), rows, "<>>>").split("\n")
-    room, longest = max(0, width - len(head) - 4), max(map(abs, lasts), default=1) or 1
-    lines = [
-        Text(f"{text}  {'█' * round(room * abs(last) / longest)}", curve.colour)
-        for text, curve, last in zip(texts, curves, lasts, strict=True)
-    ]
-    return _lines([Text(head, "bold"), *lines])
+def split_table(curves: Sequence[Curve], metric: str, width: int) -> Text:
+    """Return a table of the last, lowest and highest value of each curve, with a bar for the last."""
+    last_values = []
+    rows = []
+    for curve in curves:
+        whole = curve.series.points(_MAX_TABLE_POINTS)
+        last = curve.series.points(_MAX_TABLE_POINTS, since=0).mean[-1]  # Only the recent values are exact.
+        cells = [curve.view.format_value(metric, value) for value in (last, whole.low.min(), whole.high.max())]
+        last_values.append(last)
+        rows.append([shortened(curve.name, 22), *cells])
+    header, *row_texts = table(("split", "last", "lowest", "highest"), rows, "<>>>").split("\n")
+
+    max_length = max(0, width - len(header) - 4)
+    largest = max(map(abs, last_values), default=1) or 1
+    lines = [Text(header, "bold")]
+    for row_text, curve, last in zip(row_texts, curves, last_values, strict=True):
+        bar = "█" * round(max_length * abs(last) / largest)
+        lines.append(Text(f"{row_text}  {bar}", curve.style.colour))
+    return _join_lines(lines)
+
+
+def _join_lines(lines: Sequence[Text]) -> Text:
+    return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)

@@ -1,12 +1,12 @@
-"""What is known of a run from its events so far."""
+"""The state of a run, rebuilt from its events."""
 
 import base64
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,172 +19,279 @@ from fitkit.records.eta import Pace, share_done
 from fitkit.records.events import Run, SplitInfo
 from fitkit.records.summary import Summary, summarize
 
-RATE, SPEED, MEMORY, DEVICE_MEMORY = "lr", "rows/s", "memory MB", "device MB"
-_MEASURES = {RATE: ".3g", SPEED: ",.0f", MEMORY: ",.0f", DEVICE_MEMORY: ",.0f"}
-_EPOCHS_FOR_A_CURVE = 4
-
+# A JSON object, whose "event" field names its kind.
 Event = dict[str, Any]
+Outcome = Literal["running", "finished", "stopped", "failed", "interrupted", "died"]
+ScoreValue = float | str
+_SeriesByMetricAndSplit = dict[tuple[str, str], Series]
+
+# Gauges are plotted like scores, but describe the process and not the model.
+_LEARNING_RATE = "lr"
+_SPEED = "rows/s"
+_MEMORY = "memory MB"
+_DEVICE_MEMORY = "device MB"
+_GAUGE_FORMATS = {_LEARNING_RATE: ".3g", _SPEED: ",.0f", _MEMORY: ",.0f", _DEVICE_MEMORY: ",.0f"}
+
+_MIN_EPOCHS_FOR_A_CURVE = 4
 
 
 class RunView:
-    """`outcome` is "running", "finished", "stopped", "failed", "interrupted" or "died"; None before the first event."""
+    """Everything that is known of one trainer's fits and evaluations from the events so far.
+
+    Attributes:
+        name: What tells this run from others on the same screen.
+        directory: The run's directory, if it has one.
+        run: The position and the splits of the current fit or evaluation. It has no module.
+        pace: The estimate of the time that is left.
+        history: The scores of the epochs that have ended.
+        outcome: Whether the run goes on, or how it ended. It is None before the first event.
+        reason: Why the run stopped, failed or died.
+        split: The split of the current pass, or None before the first one.
+        steps_done: The number of steps of the current pass that have run.
+        latest_scores: The newest scores of each split.
+        gauges: The newest learning rate, speed and memory use.
+        checkpoint_step: The step of the newest checkpoint, if there is one.
+    """
 
     def __init__(self, directory: Path | None = None) -> None:
-        self.name, self.directory = "", directory
+        self.name = ""
+        self.directory = directory
         self.reset()
 
     def reset(self) -> None:
-        self.run, self.pace, self.history = Run(None), Pace(), History()
-        self.outcome: str | None = None
+        """Forget all events."""
+        self.run = Run(None)
+        self.pace = Pace()
+        self.history = History()
+        self.outcome: Outcome | None = None
         self.reason: str | None = None
         self.split: str | None = None
-        self.done = 0
-        self._end_of_fit: tuple[str, str | None] = "finished", None
-        self.definitions: dict[str, ScoreInfo] = {}
-        self.latest: dict[str, dict[str, Any]] = defaultdict(dict)
-        self.tests: dict[str, tuple[int, dict[str, Any]]] = {}
-        self.checkpoint: int | None = None
-        self._ends: dict[tuple[str, str], Series] = defaultdict(Series)
-        self._running: dict[tuple[str, str], Series] = defaultdict(Series)
+        self.steps_done = 0
+        self.latest_scores: dict[str, dict[str, ScoreValue]] = defaultdict(dict)
+        self.gauges: dict[str, float] = {}
+        self.checkpoint_step: int | None = None
+        self._fit_outcome: Outcome = "finished"
+        self._fit_reason: str | None = None
+        self._definitions: dict[str, ScoreInfo] = {}
+        # For each evaluated set, the epoch after which it was scored, and its scores.
+        self._evaluations: dict[str, tuple[int, dict[str, ScoreValue]]] = {}
+        self._whole_pass_series: _SeriesByMetricAndSplit = defaultdict(Series)
+        self._running_series: _SeriesByMetricAndSplit = defaultdict(Series)
+
+    @property
+    def share_done(self) -> float:
+        """The share of the run that is done, from 0 to 1."""
+        if self.outcome == "finished":
+            return 1.0
+        if self.split is None:
+            return 0.0
+        return share_done(self.run, self.split, self.steps_done)
+
+    @property
+    def activity(self) -> str:
+        """What the run is doing, such as "training", or how it ended."""
+        if self.outcome is None:
+            return "starting"
+        if self.outcome != "running":
+            return self.outcome
+        if self.split is None:
+            return "starting"
+        if self.run.kind == "fit":
+            return {TRAIN: "training", VALID: "validating"}[self.split]
+        return f"testing {self.split}"
+
+    def splits(self) -> list[str]:
+        """Return the training split, and then the others in the order in which they first had scores."""
+        return [split for split in dict.fromkeys([TRAIN, *self.latest_scores]) if split]
+
+    def metrics(self) -> list[str]:
+        """Return "loss", and the names of the scores and gauges that have numbers to plot."""
+        plottable = {"loss"}
+        for all_series in (self._whole_pass_series, self._running_series):
+            plottable.update(metric for (metric, _), series in all_series.items() if series.count)
+        return [name for name in dict.fromkeys(["loss", *self._definitions, *_GAUGE_FORMATS]) if name in plottable]
+
+    def curves(self, metric: str, *, by_epoch: bool = False, recent: bool = False) -> dict[str, Series]:
+        """Return the series of `metric` for each split that has one.
+
+        A split may have both running values and the scores of whole passes. The running values are chosen for the
+        loss, for a view of the `recent` steps, and while there are few epochs, but never with `by_epoch`.
+        """
+        curves = {}
+        for split in self.splits():
+            whole_passes = self._whole_pass_series.get((metric, split), Series())
+            running = self._running_series.get((metric, split), Series())
+            wants_detail = recent or metric == "loss" or whole_passes.count < _MIN_EPOCHS_FOR_A_CURVE
+            prefers_running = wants_detail and not by_epoch
+            if running.count and (prefers_running or not whole_passes.count):
+                curves[split] = running
+            elif whole_passes.count:
+                curves[split] = whole_passes
+        return curves
+
+    def format_value(self, metric: str, value: ScoreValue) -> str:
+        """Return a value of a score or a gauge as printable text."""
+        info = self._definitions.get(metric) or ScoreInfo(metric, format=_GAUGE_FORMATS.get(metric, ".4f"))
+        return printable(info.show(value))
+
+    def summary(self) -> Summary:
+        """Return the table of the lowest and highest value of each score."""
+        return summarize(self.run.model, self.history, self.run.best_epoch, self._evaluations, self._definitions)
+
+    def refresh_checkpoint(self) -> bool:
+        """Look for the newest checkpoint in the run's directory, and return whether it has changed."""
+        checkpoints = checkpoints_in(self.directory / CHECKPOINTS) if self.directory else []
+        steps = [checkpoint.step for checkpoint in checkpoints if not checkpoint.is_set_aside]
+        previous = self.checkpoint_step
+        self.checkpoint_step = steps[-1] if steps else None
+        return self.checkpoint_step != previous
 
     def feed(self, events: Iterable[Event]) -> None:
-        steps: list[Event] = []
+        """Apply events in order. Each goes to the method `_on_<kind>`, and those of unknown kinds are ignored."""
+        # A log has an event for every step. They are added in blocks, which is much faster.
+        step_events: list[Event] = []
         for event in events:
-            if event["event"] == "step":
-                steps.append(event)
+            kind = event["event"]
+            if kind == "step":
+                step_events.append(event)
                 continue
-            self._add_single_steps(steps)
-            if handle := getattr(self, f"_on_{event['event']}", None):
-                handle(event)
-        self._add_single_steps(steps)
-
-    def _add_single_steps(self, steps: list[Event]) -> None:
-        if steps:
-            self._add_steps(steps[0]["step"], *(np.array([float(s[key]) for s in steps]) for key in ("loss", "lr")))
-            steps.clear()
-
-    def _on_steps(self, event: Event) -> None:
-        self._add_steps(event["first"], *(np.frombuffer(base64.b64decode(event[k]), "<f4") for k in ("loss", "lr")))
-
-    def _add_steps(self, first: int, losses: np.ndarray, rates: np.ndarray) -> None:
-        numbers = np.arange(first, first + len(losses))
-        self._running["loss", TRAIN].add(numbers, losses)
-        self._running[RATE, TRAIN].add(numbers, rates)
-        self.run.step = first + len(losses) - 1
-        self.done += len(losses) if self.split == TRAIN else 0
-        if not math.isnan(rates[-1]):
-            self.latest[""][RATE] = float(rates[-1])
+            self._add_step_events(step_events)
+            step_events.clear()
+            if handler := getattr(self, f"_on_{kind}", None):
+                handler(event)
+        self._add_step_events(step_events)
 
     def _on_begin(self, event: Event) -> None:
         is_fit = event["kind"] == "fit"
-        if is_fit and event["first_epoch"] <= max(self.history.epochs, default=0):  # Another trainer's.
-            self.reset()
-        splits = {
-            name: SplitInfo(info["rows"], info["steps"], {k: ScoreInfo(**score) for k, score in info["scores"].items()})
-            for name, info in event["splits"].items()
-        }
-        run = self.run
-        run.model, run.label, run.splits, run.epochs = event["model"], event["label"], splits, event.get("epochs", 0)
+        if is_fit and event["first_epoch"] <= max(self.history.epochs, default=0):
+            self.reset()  # One trainer's epochs only count up, so this fit is another trainer's.
+        self.run.splits = {name: _split_info(fields) for name, fields in event["splits"].items()}
+        self.run.model = event["model"]
+        self.run.label = event["label"]
+        self.run.epochs = event.get("epochs", 0)
         if is_fit:
-            run.step, run.best_epoch = event["step"], None
-            run.epoch = run.first_epoch = event["first_epoch"]
-        self.definitions |= run.definitions
-        self.outcome, self.reason, self.split, self.pace = "running", None, None, Pace()
-        self.directory = Path(event["directory"]) if event.get("directory") else self.directory
+            self.run.step = event["step"]
+            self.run.first_epoch = event["first_epoch"]
+            self.run.epoch = event["first_epoch"]
+            self.run.best_epoch = None
+        self._definitions |= self.run.definitions
+        self.outcome = "running"
+        self.reason = None
+        self.split = None
+        self.pace = Pace()
+        if event.get("directory"):
+            self.directory = Path(event["directory"])
 
     def _on_split_begin(self, event: Event) -> None:
-        self.outcome, self.split, self.done = "running", event["split"], 0
-        self.run.epoch = event["epoch"] if self.run.epochs else self.run.epoch
+        self.outcome = "running"
+        self.split = event["split"]
+        self.steps_done = 0
+        if self.run.kind == "fit":
+            self.run.epoch = event["epoch"]
+
+    def _on_steps(self, event: Event) -> None:
+        self._add_steps(event["first"], _decode_floats(event["loss"]), _decode_floats(event["lr"]))
 
     def _on_progress(self, event: Event) -> None:
-        self.outcome, self.split, self.done = "running", event["split"], event["done"]
-        if self.run.epochs:
+        split = event["split"]
+        self.outcome = "running"
+        self.split = split
+        self.steps_done = event["done"]
+        if self.run.kind == "fit":
             self.run.epoch = event.get("epoch", self.run.epoch)
             self.run.best_epoch = event.get("best_epoch", self.run.best_epoch)
-        self.pace.report(self.share, event["time"])
-        scores, trains = scores_from_json(event["scores"]), self.split == TRAIN and self.run.epochs
-        self.latest[event["split"]] |= scores
-        megabytes = {MEMORY: event["memory"], DEVICE_MEMORY: event["device_memory"]}
-        usage = {SPEED: event["rows_per_second"], **{k: v / 1e6 for k, v in megabytes.items() if v is not None}}
-        self.latest[""] |= usage
-        running = {name: value for name, value in scores.items() if trains and name != "loss"}
-        self._add(self._running, event["split"], running | usage)
+        self.pace.report(self.share_done, event["time"])
+
+        scores = scores_from_json(event["scores"])
+        self.latest_scores[split] |= scores
+        if self.run.kind == "fit" and split == TRAIN:
+            # The curve of the loss already has a value for every step.
+            metrics = {name: value for name, value in scores.items() if name != "loss"}
+        else:
+            metrics = {}
+        gauges = _gauges(event)
+        self.gauges |= gauges
+        _add_values(self._running_series, split, self.run.step, metrics | gauges)
 
     def _on_split_end(self, event: Event) -> None:
-        split, scores = event["split"], scores_from_json(event["scores"])
-        self.latest[split] = scores
-        self.done = (split == self.split and self.run.splits[split].steps) or self.done
-        if split == TRAIN and self.done:  # A stream's first pass tells its length.
-            self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=self.done)}
-        self._add(self._ends, split, scores, event.get("step"))
-        if not self.run.epochs:
-            self.tests[split] = (self.run.epoch, scores)
+        split = event["split"]
+        scores = scores_from_json(event["scores"])
+        self.latest_scores[split] = scores
+        if split == self.split:
+            self.steps_done = self.run.splits[split].steps or self.steps_done
+        if split == TRAIN and self.steps_done:  # The length of a stream is known only after its first pass.
+            self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=self.steps_done)}
+        _add_values(self._whole_pass_series, split, event.get("step") or self.run.step, scores)
+        if self.run.kind == "evaluation":
+            self._evaluations[split] = (self.run.epoch, scores)
 
     def _on_epoch_end(self, event: Event) -> None:
         add_epoch(self.history, event["epoch"], scores_from_json(event["scores"]))
         self.run.best_epoch = event.get("best_epoch", self.run.best_epoch)
         if self.split is not None:
-            self.pace.report(self.share, event["time"])
+            self.pace.report(self.share_done, event["time"])
 
     def _on_history(self, event: Event) -> None:
         self.history = history_from_json(event)
 
     def _on_end(self, event: Event) -> None:
-        error, self.reason = event["error"], event["error"] or event["stop_reason"]
-        if error and error.startswith(("KeyboardInterrupt", "Terminated")):
-            self.outcome, self.reason = "interrupted", None
-        else:
-            self.outcome = "failed" if error else "finished" if self.reason is None else "stopped"
-        if self.run.epochs:
-            self.run.step, self.run.best_epoch = event["step"], event["best_epoch"]
-            self._end_of_fit = self.outcome, self.reason
-        elif self.outcome == "finished":  # An evaluation does not finish a fit that was stopped.
-            self.outcome, self.reason = self._end_of_fit
+        outcome, reason = _outcome_and_reason(event)
+        if self.run.kind == "fit":
+            self.run.step = event["step"]
+            self.run.best_epoch = event["best_epoch"]
+            self._fit_outcome = outcome
+            self._fit_reason = reason
+        elif outcome == "finished":  # An evaluation does not finish a fit that was stopped.
+            outcome = self._fit_outcome
+            reason = self._fit_reason
+        self.outcome = outcome
+        self.reason = reason
 
-    def _add(self, into: dict[Any, Series], split: str, values: dict[str, Any], step: int | None = None) -> None:
-        for name, value in values.items():
-            if not isinstance(value, str):
-                into[name, split].add(step or self.run.step, value)
+    def _add_step_events(self, events: Sequence[Event]) -> None:
+        if events:
+            losses = np.array([float(event["loss"]) for event in events])
+            learning_rates = np.array([float(event["lr"]) for event in events])
+            self._add_steps(events[0]["step"], losses, learning_rates)
 
-    def look_for_checkpoints(self) -> bool:
-        """Return whether there is a new one."""
-        found = checkpoints_in(self.directory / CHECKPOINTS) if self.directory else []
-        steps = [entry.step for entry in found if not entry.is_set_aside]
-        before, self.checkpoint = self.checkpoint, steps[-1] if steps else None
-        return before != self.checkpoint
+    def _add_steps(self, first_step: int, losses: np.ndarray, learning_rates: np.ndarray) -> None:
+        steps = np.arange(first_step, first_step + len(losses))
+        self._running_series["loss", TRAIN].add(steps, losses)
+        self._running_series[_LEARNING_RATE, TRAIN].add(steps, learning_rates)
+        self.run.step = first_step + len(losses) - 1
+        if self.split == TRAIN:
+            self.steps_done += len(losses)
+        if not math.isnan(learning_rates[-1]):
+            self.gauges[_LEARNING_RATE] = float(learning_rates[-1])
 
-    @property
-    def share(self) -> float:
-        if self.outcome == "finished" or self.split is None:
-            return float(self.outcome == "finished")
-        return share_done(self.run, self.split, self.done)
 
-    @property
-    def activity(self) -> str:
-        if self.outcome != "running" or self.split is None:
-            return "starting" if self.outcome in (None, "running") else str(self.outcome)
-        return {TRAIN: "training", VALID: "validating"}[self.split] if self.run.epochs else f"testing {self.split}"
+def _add_values(series: _SeriesByMetricAndSplit, split: str, step: int, values: Mapping[str, ScoreValue]) -> None:
+    for metric, value in values.items():
+        if not isinstance(value, str):
+            series[metric, split].add(step, value)
 
-    def metrics(self) -> list[str]:
-        """The names of all that has numbers to plot."""
-        plotted = {name for table in (self._ends, self._running) for (name, _), series in table.items() if series.count}
-        return [name for name in dict.fromkeys(["loss", *self.definitions, *_MEASURES]) if name in plotted | {"loss"}]
 
-    def curves(self, metric: str, *, by_epoch: bool = False, recent: bool = False) -> dict[str, Series]:
-        """By split. A running score stands in for the epochs' own while there are few of them."""
-        found = {}
-        for split in self.latest.keys() | {TRAIN}:
-            ends, running = (table.get((metric, split), Series()) for table in (self._ends, self._running))
-            is_detailed = recent or metric == "loss" or ends.count < _EPOCHS_FOR_A_CURVE
-            found[split] = running if running.count and (not ends.count or (is_detailed and not by_epoch)) else ends
-        return {split: found[split] for split in self.splits() if found[split].count}
+def _split_info(fields: Mapping[str, Any]) -> SplitInfo:
+    scores = {name: ScoreInfo(**score) for name, score in fields["scores"].items()}
+    return SplitInfo(fields["rows"], fields["steps"], scores)
 
-    def splits(self) -> list[str]:
-        return [split for split in dict.fromkeys([TRAIN, *self.latest]) if split]
 
-    def show(self, metric: str, value: Any) -> str:
-        info = self.definitions.get(metric) or ScoreInfo(metric, format=_MEASURES.get(metric, ".4f"))
-        return printable(info.show(value))
+def _decode_floats(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<f4")
 
-    def summary(self) -> Summary:
-        return summarize(self.run.model, self.history, self.run.best_epoch, self.tests, self.definitions)
+
+def _gauges(progress: Event) -> dict[str, float]:
+    gauges = {_SPEED: progress["rows_per_second"]}
+    for name, field in ((_MEMORY, "memory"), (_DEVICE_MEMORY, "device_memory")):
+        if progress[field] is not None:
+            gauges[name] = progress[field] / 1e6
+    return gauges
+
+
+def _outcome_and_reason(end: Event) -> tuple[Outcome, str | None]:
+    if error := end["error"]:
+        if error.startswith(("KeyboardInterrupt", "Terminated")):
+            return "interrupted", None
+        return "failed", error
+    if end["stop_reason"] is not None:
+        return "stopped", end["stop_reason"]
+    return "finished", None

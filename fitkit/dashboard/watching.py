@@ -1,4 +1,4 @@
-"""The dashboard of runs that other processes write."""
+"""The screen of `fitkit watch`. It is apart from `following`, which must work without Textual."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,12 @@ from fitkit.dashboard.following import Follower
 
 
 class Watcher(Board):
+    """The screen for runs that other processes write. Leaving it does not affect them.
+
+    Attributes:
+        failure: The error that closed the screen, if a log could not be read.
+    """
+
     def __init__(self, followers: Sequence[Follower]) -> None:
         super().__init__([follower.view for follower in followers])
         self._followers = followers
@@ -14,8 +20,9 @@ class Watcher(Board):
 
     def poll(self) -> bool:
         try:
-            return max(follower.poll() for follower in self._followers)
+            changes = [follower.poll() for follower in self._followers]
         except (OSError, ValueError) as error:
             self.failure = error
             self.exit()
             return False
+        return any(changes)

@@ -1,4 +1,4 @@
-"""The full-screen dashboard, as a callback."""
+"""The callback that opens the full-screen dashboard and sends it the events of a run."""
 
 import atexit
 import base64
@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 import time
-from typing import Any, Self
+from types import TracebackType
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from fitkit.base.extras import require
 from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX
 from fitkit.base.text import printable
 from fitkit.callbacks.base import Callback
-from fitkit.callbacks.display.notebook import in_notebook
+from fitkit.callbacks.display.notebook import in_notebook, steps_per_epoch
 from fitkit.callbacks.display.terminal import plain_display
 from fitkit.callbacks.logs.event_source import EventSource, tagged
 from fitkit.dashboard.process import DashboardProcess
@@ -27,53 +28,33 @@ from fitkit.records.results import Evaluation, FitResult, Scores
 from fitkit.records.summary import Summary
 
 _SECONDS_BETWEEN_PROGRESS_EVENTS = 0.05
-_STEPS_PER_EVENT = 1 << 16
+_SECONDS_BETWEEN_INTERRUPTS = 0.3
+_MAX_STEPS_PER_EVENT = 1 << 16
+_ESSENTIAL_EVENTS = ('{"event":"begin"', '{"event":"end"')
 
 
-class _Feed(EventSource):
-    def __init__(self, process: DashboardProcess) -> None:
-        self._process, self._progress_at = process, 0.0
+class _Report(NamedTuple):
+    """What is printed about a run once the screen has closed."""
 
-    def _append(self, lines: str) -> None:
-        self._process.send(lines, may_drop=not lines.startswith(('{"event":"begin"', '{"event":"end"')))
-
-    def on_fit_begin(self, run: Run) -> None:
-        self._write_begin(run, directory=run.directory and str(run.directory))
-        if run.resumed:
-            self._write_steps(run.first_step, run.history.steps["loss"], run.history.steps["lr"])
-            columns = dict(run.history)
-            steps = run.splits[TRAIN].steps or (run.step + 1 - run.first_step) // max(1, len(run.history.epochs))
-            for place, epoch in enumerate(run.history.epochs):
-                scores = tagged({key: column[place] for key, column in columns.items()})
-                step = run.first_step - 1 + (place + 1) * steps
-                for split, info in run.splits.items():
-                    own = {name: scores.get(VALID_PREFIX * (split == VALID) + name, "nan") for name in info.scores}
-                    self._write("split_end", split=split, step=step, scores=own)
-                self._write("epoch_end", epoch=epoch, scores=scores)
-
-    def on_steps(self, run: Run, steps: Steps) -> None:
-        if run.epochs and steps.split == TRAIN:
-            self._write_steps(steps.first, steps.loss, steps.lr)
-        if (now := time.monotonic()) - self._progress_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
-            self._progress_at = now
-            self._write_progress(run, steps)
-
-    def _write_steps(self, first: int, *lines: np.ndarray) -> None:
-        for start in range(0, len(lines[0]), _STEPS_PER_EVENT):
-            parts = (line[start : start + _STEPS_PER_EVENT].astype("<f4").tobytes() for line in lines)
-            loss, lr = (base64.b64encode(part).decode() for part in parts)
-            self._write("steps", first=first + start, loss=loss, lr=lr)
-
-    def on_fit_end(self, run: Run, result: FitResult) -> None:
-        self._write_end(run, result)
+    stop_reason: str | None
+    summary: Summary
 
 
 class Dashboard(Callback):
-    """A full-screen view of training and evaluation, for `progress=`. Needs the `dashboard` extra.
+    """A full-screen view of training and evaluation, to pass as `progress=`. It needs the `dashboard` extra.
 
-    It opens with the first run, and spans all that follow until `close()`, the end of its `with` block or the end
-    of the program; an error closes it at once. With `persistent=True`, closing waits for the user to leave.
-    Without a terminal it gives the plain display.
+    The screen opens with the first run. It stays open for all that follow, until `close()`, the end of its `with`
+    block or the end of the program. An error closes it at once. Without a terminal, and in a notebook, it shows
+    what `progress=True` shows.
+
+    Args:
+        persistent: Whether closing waits until the user leaves the screen.
+
+    Example:
+        >>> with fk.Dashboard(persistent=True) as dashboard:  # doctest: +SKIP
+        ...     trainer = fk.Trainer(model, train_data, valid_data, progress=dashboard)
+        ...     trainer.fit(10)
+        ...     trainer.evaluate_all({"test": test_data})
     """
 
     is_observer = True
@@ -82,72 +63,31 @@ class Dashboard(Callback):
         for module in ("textual", "textual_plot"):
             require(module, "dashboard")
         self.persistent = flag("persistent", persistent)
-        self._spans_runs, self._was_dismissed = True, False
         self._process: DashboardProcess | None = None
+        self._was_dismissed = False  # The screen ended by itself, and must not reopen before `close()`.
         self._run: Run | None = None
-        self._summaries: list[tuple[str | None, Summary]] = []
+        self._reports: list[_Report] = []
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        self._close(lingers=kind is None)
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._close(may_wait=error_type is None)
 
     def close(self) -> None:
-        """Give the terminal back, and print what the program wrote meanwhile and the summary."""
-        self._close(lingers=True)
-
-    def _close_at_exit(self) -> None:
-        self._close(lingers=not hasattr(sys, "last_value"))
-
-    def _close(self, *, lingers: bool) -> None:
-        process, self._process, self._was_dismissed = self._process, None, False
-        atexit.unregister(self._close_at_exit)
-        try:
-            if process and lingers and self.persistent:
-                process.send('{"event":"linger"}\n')
-                process.has_ended.wait()
-        finally:
-            if process:
-                process.close()
-            summaries, self._summaries = self._summaries, []
-            for reason, summary in summaries:
-                print(summary if reason is None else f"stopped: {printable(reason)}\n{summary}", flush=True)
-                logging.getLogger("fitkit").info("summary\n%s", summary)
-
-    def _obey(self, command: str) -> None:
-        if (run := self._run) is None:
-            return
-        if command == "stop":
-            run.stop("stopped from the dashboard")
-            return
-        run.fail(KeyboardInterrupt())
-        for _ in range(2):  # If it is held up, in a callback say, it takes Ctrl-C twice.
-            time.sleep(0.3)
-            if self._run is run and self._thread is threading.main_thread():
-                signal.pthread_kill(self._thread.ident or 0, signal.SIGINT)
+        """Give the terminal back, and print what the program wrote meanwhile and the summary of each run."""
+        self._close(may_wait=True)
 
     def on_fit_begin(self, run: Run) -> None:
-        self._notice_an_end()
+        self._fall_back_if_screen_ended()
         if self._process is None and not self._was_dismissed and has_a_terminal() and not in_notebook():
-            try:
-                self._process = DashboardProcess.start(self._obey)
-            except OSError as error:
-                warn(f"The dashboard could not start ({error}). Training goes on with the plain display.")
-            atexit.register(self._close_at_exit)
-        self._run, self._thread = run, threading.current_thread()
-        self._display = _Feed(self._process) if self._process else plain_display()
+            self._open()
+        self._run = run
+        self._run_thread = threading.current_thread()
+        self._display = _EventSender(self._process) if self._process else plain_display()
         self._display.on_fit_begin(run)
-
-    def _notice_an_end(self) -> None:
-        if (process := self._process) and process.has_ended.is_set():
-            self._close(lingers=False)
-            self._was_dismissed = True
-            if self._run:
-                self._display = plain_display()
-                self._display.on_fit_begin(self._run)
-            if not process.was_left:
-                warn("The dashboard's process has ended unexpectedly. Training goes on with the plain display.")
 
     def on_epoch_begin(self, run: Run) -> None:
         self._display.on_epoch_begin(run)
@@ -156,7 +96,7 @@ class Dashboard(Callback):
         self._display.on_split_begin(run, split)
 
     def on_steps(self, run: Run, steps: Steps) -> None:
-        self._notice_an_end()
+        self._fall_back_if_screen_ended()
         self._display.on_steps(run, steps)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
@@ -168,7 +108,7 @@ class Dashboard(Callback):
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         self._run = None
         self._display.on_fit_end(run, result)
-        self._ended(result)
+        self._finish_run(result)
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)
@@ -176,17 +116,150 @@ class Dashboard(Callback):
     def on_evaluate_end(self, run: Run, result: Evaluation) -> None:
         self._run = None
         self._display.on_evaluate_end(run, result)
-        self._ended(result)
+        self._finish_run(result)
 
-    def _ended(self, result: FitResult | Evaluation) -> None:
-        if self._process and result.error is None:
-            reason, summary = result.stop_reason, result.summary()
-            if isinstance(result, Evaluation) and self._summaries and _includes(summary, self._summaries[-1][1]):
-                reason = self._summaries.pop()[0] or reason
-            self._summaries.append((reason, summary))
-        if result.error is not None or not self._spans_runs:
-            self._close(lingers=result.error is None)
+    def _open(self) -> None:
+        try:
+            self._process = DashboardProcess.start(self._handle_command)
+        except OSError as error:
+            warn(f"The dashboard could not start ({error}). Training goes on with the plain display.")
+        atexit.register(self._close_at_exit)
+
+    def _handle_command(self, command: str) -> None:
+        """Stop or kill the current run, as the user asked on the screen. This runs in another thread."""
+        run = self._run
+        if run is None:
+            return
+        if command == "stop":
+            run.stop("stopped from the dashboard")
+            return
+        run.fail(KeyboardInterrupt())
+        # A run that is stuck, in a callback for example, ends only at a second Ctrl-C.
+        for _ in range(2):
+            time.sleep(_SECONDS_BETWEEN_INTERRUPTS)
+            if self._run is run and self._run_thread is threading.main_thread():
+                signal.pthread_kill(self._run_thread.ident or 0, signal.SIGINT)
+
+    def _fall_back_if_screen_ended(self) -> None:
+        """Go on with the plain display if the user has left the screen or its process has died."""
+        process = self._process
+        if process is None or not process.has_ended.is_set():
+            return
+        self._close(may_wait=False)
+        self._was_dismissed = True
+        if self._run is not None:
+            self._display = plain_display()
+            self._display.on_fit_begin(self._run)
+        if not process.was_left_by_user:
+            warn("The dashboard's process has ended unexpectedly. Training goes on with the plain display.")
+
+    def _finish_run(self, result: FitResult | Evaluation) -> None:
+        if result.error is not None:
+            self._close(may_wait=False)
+        elif self._process is not None:
+            self._add_report(result)
+
+    def _add_report(self, result: FitResult | Evaluation) -> None:
+        stop_reason = result.stop_reason
+        summary = result.summary()
+        # An evaluation's summary may repeat that of the fit before it, and then takes its place.
+        if isinstance(result, Evaluation) and self._reports and _includes(summary, self._reports[-1].summary):
+            replaced = self._reports.pop()
+            stop_reason = replaced.stop_reason or stop_reason
+        self._reports.append(_Report(stop_reason, summary))
+
+    def _close_at_exit(self) -> None:
+        has_crashed = hasattr(sys, "last_value")  # Python sets it when it prints an uncaught exception.
+        self._close(may_wait=not has_crashed)
+
+    def _close(self, *, may_wait: bool) -> None:
+        """Close the screen and print the reports. With `may_wait`, a persistent screen first waits for the user."""
+        process = self._process
+        self._process = None
+        self._was_dismissed = False
+        atexit.unregister(self._close_at_exit)
+        try:
+            if process is not None and may_wait and self.persistent:
+                process.wait_for_user()
+        finally:
+            if process is not None:
+                process.close()
+            self._print_reports()
+
+    def _print_reports(self) -> None:
+        reports = self._reports
+        self._reports = []
+        for stop_reason, summary in reports:
+            if stop_reason is not None:
+                print(f"stopped: {printable(stop_reason)}")
+            print(summary, flush=True)
+            logging.getLogger("fitkit").info("summary\n%s", summary)
+
+
+class SingleRunDashboard(Dashboard):
+    """The dashboard of `progress="dashboard"`. Nobody holds it to close it, so it closes at the end of each run."""
+
+    def _finish_run(self, result: FitResult | Evaluation) -> None:
+        super()._finish_run(result)
+        if result.error is None:
+            self.close()
+
+
+class _EventSender(EventSource):
+    """Sends the events of one run to the dashboard's process."""
+
+    def __init__(self, process: DashboardProcess) -> None:
+        self._process = process
+        self._progress_sent_at = 0.0
+
+    def on_fit_begin(self, run: Run) -> None:
+        self._write_begin(run, directory=str(run.directory) if run.directory else None)
+        if run.resumed:
+            self._write_steps(run.first_step, run.history.steps["loss"], run.history.steps["lr"])
+            self._write_past_epochs(run)
+
+    def on_steps(self, run: Run, steps: Steps) -> None:
+        if run.kind == "fit" and steps.split == TRAIN:
+            self._write_steps(steps.first, steps.loss, steps.lr)
+        now = time.monotonic()
+        if now - self._progress_sent_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
+            self._progress_sent_at = now
+            self._write_progress(run, steps)
+
+    def on_fit_end(self, run: Run, result: FitResult) -> None:
+        self._write_end(run, result)
+
+    def _append(self, lines: str) -> None:
+        self._process.send(lines, may_drop=not lines.startswith(_ESSENTIAL_EVENTS))
+
+    def _write_steps(self, first_step: int, losses: np.ndarray, learning_rates: np.ndarray) -> None:
+        for start in range(0, len(losses), _MAX_STEPS_PER_EVENT):
+            block = slice(start, start + _MAX_STEPS_PER_EVENT)
+            self._write(
+                "steps",
+                first=first_step + start,
+                loss=_encode_floats(losses[block]),
+                lr=_encode_floats(learning_rates[block]),
+            )
+
+    def _write_past_epochs(self, run: Run) -> None:
+        """Send the epochs that ended before the fit was resumed, so that their curves are shown too."""
+        columns = dict(run.history)
+        epoch_length = steps_per_epoch(run)
+        for index, epoch in enumerate(run.history.epochs):
+            scores = tagged({key: column[index] for key, column in columns.items()})
+            last_step = run.first_step - 1 + (index + 1) * epoch_length
+            for split, info in run.splits.items():
+                prefix = VALID_PREFIX if split == VALID else ""
+                split_scores = {name: scores.get(prefix + name, "nan") for name in info.scores}
+                self._write("split_end", split=split, step=last_step, scores=split_scores)
+            self._write("epoch_end", epoch=epoch, scores=scores)
+
+
+def _encode_floats(values: np.ndarray) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
 
 
 def _includes(later: Summary, earlier: Summary) -> bool:
+    """Return whether `later` has every row of `earlier`. Rows are compared as text, so that NaN equals NaN."""
     return {repr(row) for row in earlier.rows} <= {repr(row) for row in later.rows}

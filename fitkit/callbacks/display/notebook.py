@@ -3,8 +3,9 @@
 import base64
 import sys
 import time
-from typing import Any
+from typing import Protocol
 
+import numpy as np
 from tqdm import tqdm
 
 from fitkit.base.scores import TRAIN, shown
@@ -14,28 +15,44 @@ from fitkit.history import history_table
 from fitkit.records.eta import Pace, clock_time, share_done
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores, table_of_sets
+from fitkit.render import svg
 from fitkit.render.html import card, html_table
-from fitkit.render.svg import HEIGHT, WIDTH, loss_chart
 
-_SECONDS_BETWEEN_DRAWS = 0.3
-_WORK_PER_DRAWING = 100
+_MIN_SECONDS_BETWEEN_DRAWS = 0.3
+_MAX_SECONDS_BETWEEN_DRAWS = 5.0
+# Drawing should take about 1% of the time, so the next draw waits for 100 times as long as the last one took.
+_WORK_TO_DRAW_RATIO = 100
+
+
+class _DisplayHandle(Protocol):
+    """IPython's handle on an output that can be replaced."""
+
+    def update(self, bundle: dict[str, str], *, raw: bool) -> None: ...
 
 
 def in_notebook() -> bool:
-    """Spyder's console has a kernel too, but shows no HTML."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", bool)()
+    """Return whether this process is the kernel of a front end that shows HTML."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if get_ipython is None:
+        return False
+    shell = get_ipython()
+    # Spyder's console has a kernel too, but shows no HTML.
     return hasattr(shell, "kernel") and "Spyder" not in type(shell).__name__
 
 
 class NotebookProgress(Callback):
+    """Shows a progress bar, a table of scores and, for a fit, a chart of the loss."""
+
     def on_fit_begin(self, run: Run) -> None:
         self._pace = Pace()
-        self._output: Any = None
-        self._began = self._next_draw = time.perf_counter()
-        self._sets: dict[str, Scores] = {}
-        self._resumed = [f"resumed after step {run.step}"] if run.resumed else []
-        if run.epochs:
-            self._draw(run, f"epoch {max(run.epoch, run.first_epoch)}/{run.epochs}", [*self._resumed, "compiling"])
+        self._handle: _DisplayHandle | None = None
+        self._began_at = time.perf_counter()
+        self._next_draw_at = self._began_at
+        self._scores_by_split: dict[str, Scores] = {}
+        self._resume_remarks = [f"resumed after step {run.step}"] if run.resumed else []
+        if run.kind == "fit":
+            epoch = max(run.epoch, run.first_epoch)
+            self._draw(run, f"epoch {epoch}/{run.epochs}", [*self._resume_remarks, "compiling"])
         else:
             self._draw(run, "evaluating", [])
 
@@ -43,32 +60,30 @@ class NotebookProgress(Callback):
         self.on_fit_begin(run)
 
     def on_steps(self, run: Run, steps: Steps) -> None:
-        now, is_first = time.perf_counter(), not self._pace.has_begun
+        now = time.perf_counter()
+        is_due = not self._pace.has_begun or now >= self._next_draw_at
         self._pace.report(share_done(run, steps.split, steps.done), now)
-        if is_first or now >= self._next_draw:
-            left = [] if self._pace.seconds_left is None else [f"{clock_time(self._pace.seconds_left)} left"]
-            rate = f"{tqdm.format_sizeof(steps.usage.rows_per_second)} rows/s"
-            scores = shown(steps.scores, run.splits[steps.split].scores)
-            title = f"epoch {run.epoch}/{run.epochs}" if run.epochs else "evaluating"
-            self._draw(run, title, [*left, rate, f"{steps.split}: {', '.join(scores)}"])
+        if not is_due:
+            return
+        remarks = []
+        if self._pace.seconds_left is not None:
+            remarks.append(f"{clock_time(self._pace.seconds_left)} left")
+        remarks.append(f"{tqdm.format_sizeof(steps.usage.rows_per_second)} rows/s")
+        scores = shown(steps.scores, run.splits[steps.split].scores)
+        remarks.append(f"{steps.split}: {', '.join(scores)}")
+        title = f"epoch {run.epoch}/{run.epochs}" if run.kind == "fit" else "evaluating"
+        self._draw(run, title, remarks)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        self._sets[split] = scores
+        self._scores_by_split[split] = scores
 
     def on_fit_end(self, run: Run, result: FitResult | Evaluation) -> None:
-        if isinstance(result.error, KeyboardInterrupt):
-            title, remarks = "interrupted", ["the model can go on training"] if run.epochs else []
-        elif result.error is not None:
-            title, remarks = "failed", [type(result.error).__name__]
-        else:
-            done = "done" if run.epochs else "evaluated"
-            title, remarks = (done, []) if result.stop_reason is None else ("stopped", [result.stop_reason])
+        title, remarks = _describe_outcome(run, result)
         if run.resumed and not self._pace.has_begun and result.error is None:
             remarks.append("this fit had already finished; its result is from the checkpoint")
         else:
-            work = f"{counted(len(run.history.epochs), 'epoch')}, step {run.step:,}, " if run.epochs else ""
-            seconds = time.perf_counter() - self._began
-            remarks = [work + (f"{seconds:.1f} s" if seconds < 60 else clock_time(seconds)), *self._resumed, *remarks]
+            work = _describe_work(run, seconds=time.perf_counter() - self._began_at)
+            remarks = [work, *self._resume_remarks, *remarks]
         self._draw(run, title, remarks, is_last=True)
 
     def on_evaluate_end(self, run: Run, result: Evaluation) -> None:
@@ -77,41 +92,97 @@ class NotebookProgress(Callback):
     def _draw(self, run: Run, title: str, remarks: list[str], *, is_last: bool = False) -> None:
         from IPython.display import display
 
-        began, title = time.perf_counter(), f"{run.label}: {title}" if run.label else title
-        if run.epochs:
-            header, rows = history_table(run.history, run.scores, run.best_epoch)
+        began_at = time.perf_counter()
+        bundle = self._render(run, title, remarks, is_last=is_last)
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
         else:
-            header, rows = table_of_sets(self._sets, run.definitions)
-        scores = html_table(header, rows, "" if run.epochs else "<", bold=run.best_epoch) if rows else ""
-        panels = f"<div>{_chart(run, is_last)}</div><div>{scores}</div>" if run.epochs else scores
-        body = "" if is_last else _bar(self._pace.share)
-        body += f'<div style="display:flex;flex-wrap:wrap;column-gap:16px;margin-top:4px">{panels}</div>'
-        text = printable(", ".join([title, *remarks])) + (f"\n{table(header, rows, '>' * len(header))}" if rows else "")
-        bundle = {"text/html": card(title, " · ".join(remarks), body), "text/plain": text}
-        if self._output is None:
-            self._output = display(bundle, raw=True, display_id=True)
-        else:
-            self._output.update(bundle, raw=True)
+            self._handle.update(bundle, raw=True)
         now = time.perf_counter()
-        self._next_draw = now + max(_SECONDS_BETWEEN_DRAWS, _WORK_PER_DRAWING * min(now - began, 0.05))
+        pause = min(_WORK_TO_DRAW_RATIO * (now - began_at), _MAX_SECONDS_BETWEEN_DRAWS)
+        self._next_draw_at = now + max(pause, _MIN_SECONDS_BETWEEN_DRAWS)
+
+    def _render(self, run: Run, title: str, remarks: list[str], *, is_last: bool) -> dict[str, str]:
+        """Return the output as HTML and as plain text, keyed by MIME type."""
+        if run.label:
+            title = f"{run.label}: {title}"
+        if run.kind == "fit":
+            header, rows = history_table(run.history, run.scores, run.best_epoch)
+            scores = html_table(header, rows, bold=run.best_epoch) if rows else ""
+            panels = f"<div>{_chart(run, is_last=is_last)}</div><div>{scores}</div>"
+        else:
+            header, rows = table_of_sets(self._scores_by_split, run.definitions)
+            panels = html_table(header, rows, align="<", bold=run.best_epoch) if rows else ""
+
+        body = "" if is_last else _progress_bar(self._pace.share)
+        body += f'<div style="display:flex;flex-wrap:wrap;column-gap:16px;margin-top:4px">{panels}</div>'
+        text = printable(", ".join([title, *remarks]))
+        if rows:
+            text += "\n" + table(header, rows, ">" * len(header))
+        return {"text/html": card(title, " · ".join(remarks), body), "text/plain": text}
 
 
-def _bar(share: float) -> str:
+def steps_per_epoch(run: Run) -> int:
+    """Return the length of a fit's epochs. For a stream that does not tell it, this is the mean so far."""
+    if known := run.splits[TRAIN].steps:
+        return known
+    steps_done = run.step + 1 - run.first_step
+    return steps_done // max(1, len(run.history.epochs))
+
+
+def _describe_outcome(run: Run, result: FitResult | Evaluation) -> tuple[str, list[str]]:
+    """Return the title and the remarks that say how a run ended."""
+    if isinstance(result.error, KeyboardInterrupt):
+        remarks = ["the model can go on training"] if run.kind == "fit" else []
+        return "interrupted", remarks
+    if result.error is not None:
+        return "failed", [type(result.error).__name__]
+    if result.stop_reason is not None:
+        return "stopped", [result.stop_reason]
+    title = "done" if run.kind == "fit" else "evaluated"
+    return title, []
+
+
+def _describe_work(run: Run, seconds: float) -> str:
+    duration = f"{seconds:.1f} s" if seconds < 60 else clock_time(seconds)
+    if run.kind == "evaluation":
+        return duration
+    return f"{counted(len(run.history.epochs), 'epoch')}, step {run.step:,}, {duration}"
+
+
+def _progress_bar(share: float) -> str:
     return (
         '<div style="max-width:840px;margin:6px 0;border-radius:3px;background:rgba(128,128,128,.25)">'
         f'<div style="width:{share:.1%};height:6px;border-radius:3px;background:#2b8cde"></div></div>'
     )
 
 
-def _chart(run: Run, is_last: bool) -> str:
-    before = run.first_epoch - 1
-    begun = max(run.epoch - before, 1)
-    # The axis doubles as needed, so that the start of a long fit is not squeezed into a line.
-    last = before + begun if is_last else min(run.epochs, before + (1 << begun.bit_length()))
-    steps = run.splits[TRAIN].steps or max(1, (run.step + 1 - run.first_step) // max(1, len(run.history.epochs)))
-    chart = loss_chart(run.history, steps, (before, last), run.best_epoch)
-    if not (chart and is_last):
+def _chart(run: Run, *, is_last: bool) -> str:
+    """Return the chart of a fit's losses as HTML, or "" if there is nothing to draw yet."""
+    history = run.history
+    validation = None
+    if "val_loss" in history:
+        validation = (np.array(history.epochs), np.array(history["val_loss"]))
+    chart = svg.loss_chart(
+        history.steps["loss"],
+        steps_per_epoch=max(1, steps_per_epoch(run)),
+        epoch_range=_epoch_range(run, is_last=is_last),
+        validation=validation,
+        best_epoch=run.best_epoch,
+    )
+    if not chart or not is_last:
         return chart
-    # Viewers strip inline SVG from a notebook that they do not trust, while an image flickers when it is replaced.
+    # Viewers strip inline SVG from a notebook that they do not trust, so the chart that is kept is an image.
+    # The earlier ones are inline, because an image flickers when it is replaced.
     source = f"data:image/svg+xml;base64,{base64.b64encode(chart.encode()).decode()}"
-    return f'<img src="{source}" width="{WIDTH}" height="{HEIGHT}" alt="loss curves">'
+    return f'<img src="{source}" width="{svg.WIDTH}" height="{svg.HEIGHT}" alt="loss curves">'
+
+
+def _epoch_range(run: Run, *, is_last: bool) -> tuple[int, int]:
+    start = run.first_epoch - 1
+    epochs_begun = max(run.epoch - start, 1)
+    if is_last:
+        return start, start + epochs_begun
+    # The axis doubles as needed, so that the start of a long fit is not squeezed into a line.
+    next_power_of_two = 1 << epochs_begun.bit_length()
+    return start, min(run.epochs, start + next_power_of_two)

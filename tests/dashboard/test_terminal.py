@@ -1,4 +1,4 @@
-"""The dashboard in a real pseudo-terminal."""
+"""The dashboard in a real pseudo-terminal. Each session takes long to start, so a test follows one to its end."""
 
 import re
 import signal
@@ -39,7 +39,7 @@ def step_on(terminal):
     return int(re.search(r"step ([\d,]+)", terminal.text)[1].replace(",", ""))
 
 
-def test_cancel_stop_and_resume(tmp_path):
+def test_a_fit_stopped_from_the_screen_can_be_resumed(tmp_path):
     with Terminal(ENDLESS, tmp_path, "with a directory") as terminal:
         for expected in ("training", " left", "from C", "a log line", "best: epoch", "rows/s"):
             terminal.until(expected)
@@ -67,7 +67,7 @@ def test_cancel_stop_and_resume(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["kill", "kill in a callback", "ctrl-c"])
-def test_interrupts(how, tmp_path):
+def test_an_interrupt_from_the_screen_leaves_the_model_usable(how, tmp_path):
     with Terminal(ENDLESS, tmp_path, NO_COLOR=1) as terminal:
         terminal.until("a print")
         if how == "kill in a callback":
@@ -83,22 +83,26 @@ def test_interrupts(how, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["exception", "SIGTERM", "SIGTERM to both", "SIGKILL"])
-def test_the_terminal_and_the_output_come_back(how, tmp_path):
+def test_the_output_comes_back_however_the_program_ends(how, tmp_path):
     with Terminal(ENDLESS, tmp_path) as terminal:
         terminal.until("a print")
         if how == "exception":
             (tmp_path / "fail").touch()
-        for process in processes(terminal)[: {"exception": 0, "SIGTERM to both": 2}.get(how, 1)]:
-            process.send_signal(getattr(signal, how.split()[0]))
+        else:
+            program, dashboard = processes(terminal)
+            program.send_signal(signal.SIGKILL if how == "SIGKILL" else signal.SIGTERM)
+            if how == "SIGTERM to both":
+                dashboard.send_signal(signal.SIGTERM)
         assert terminal.exit_code() != 0
         terminal.until(lambda: "a print" in terminal.afterwards)
         assert ("my own fault" in terminal.afterwards) == (how == "exception")
 
 
-def test_training_outlives_a_frozen_and_a_killed_dashboard(tmp_path):
+def test_training_outlives_a_broken_dashboard(tmp_path):
     with Terminal(ENDLESS, tmp_path, "with a directory") as terminal:
         terminal.until("a print")
-        dashboard, log = processes(terminal)[1], tmp_path / "events.jsonl"
+        _, dashboard = processes(terminal)
+        log = tmp_path / "events.jsonl"
         dashboard.suspend()
         size = log.stat().st_size
         terminal.until(lambda: log.stat().st_size > size + 4_000_000)  # More steps than a socket holds.
@@ -110,7 +114,7 @@ def test_training_outlives_a_frozen_and_a_killed_dashboard(tmp_path):
         assert terminal.exit_code() == 0
 
 
-def test_a_persistent_dashboard_spans_runs_and_idles():
+def test_a_persistent_dashboard_stays_until_the_user_leaves():
     script = """
         import logging
         from helpers import *
@@ -129,13 +133,15 @@ def test_a_persistent_dashboard_spans_runs_and_idles():
         terminal.read(1.5)
         drawn = len(terminal.raw)
         terminal.read(1)
-        assert (len(terminal.raw), step_on(terminal), terminal.raw.count(b"?1049h")) == (drawn, 35, 1)
+        assert len(terminal.raw) == drawn  # An idle screen draws nothing.
+        assert step_on(terminal) == 35
+        assert terminal.raw.count(b"?1049h") == 1  # All three runs shared one screen.
         terminal.press("q")
         assert terminal.exit_code() == 0
         assert re.search(r"(?s)3 epochs \(3 to 5\).*train .*exam .*logged summary.*went on", terminal.afterwards)
 
 
-def test_watch_follows_a_run_leaves_it_alone_and_sees_it_die(tmp_path):
+def test_watch_follows_another_process_until_it_dies(tmp_path):
     training = python(ENDLESS.replace('"dashboard"', "False"), tmp_path, "with a directory")
     watch = ("import sys; from fitkit.cli import main; sys.exit(main())", "watch", tmp_path)
     try:
@@ -145,7 +151,8 @@ def test_watch_follows_a_run_leaves_it_alone_and_sees_it_die(tmp_path):
             before = step_on(terminal)
             terminal.until(lambda: step_on(terminal) > before)
             terminal.press("q")
-            assert (terminal.exit_code(), training.poll()) == (0, None)
+            assert terminal.exit_code() == 0
+            assert training.poll() is None
         with Terminal(*watch) as terminal:
             terminal.until("training")
             training.kill()

@@ -36,8 +36,10 @@ def test_labels_stay_text():
 
 
 def test_curves_are_scikit_learns_on_the_users_axes():
-    p, (_, (left, right)) = classified(2, rows=60), plt.subplots(1, 2)
-    assert (p.plot_roc(ax=left), p.plot_precision_recall(ax=right)) == (left, right)
+    p = classified(2, rows=60)
+    _, (left, right) = plt.subplots(1, 2)
+    assert p.plot_roc(ax=left) is left
+    assert p.plot_precision_recall(ax=right) is right
     false, true, _ = sk.roc_curve(p.targets, p.preds[:, 1], drop_intermediate=False)
     np.testing.assert_allclose(left.lines[0].get_data(), [false, true])
     precision, recall, _ = sk.precision_recall_curve(p.targets, p.preds[:, 1])
@@ -68,15 +70,27 @@ def test_regression_plots():
     assert p.plot_residuals(0).collections[0].get_offsets().tolist() == [[1, 0.5], [2, 2]]
 
 
-def test_a_history_is_drawn_with_the_fits_best_epoch():
-    trainer = net_trainer()
+@pytest.fixture(scope="module")
+def result():
+    return net_trainer().fit_with_early_stopping(30, 2, monitor="val_accuracy")
+
+
+def test_an_empty_history_cannot_be_drawn():
     with pytest.raises(ValueError, match="Fit first"):
-        trainer.history.plot()
-    result = trainer.fit_with_early_stopping(30, 2, monitor="val_accuracy")
-    loss, accuracy, rate = result.history.plot()
+        net_trainer().history.plot()
+
+
+def test_a_history_is_drawn_with_the_fits_best_epoch(result):
+    loss, accuracy, learning_rate = result.history.plot()
     assert list(accuracy.lines[1].get_ydata()) == result.history["val_accuracy"]
     assert loss.lines[2].get_xdata()[0] == result.best_epoch != len(result.history.epochs)
-    assert rate.lines[0].get_ydata().tolist() == result.history.steps["lr"].tolist()
+    assert learning_rate.lines[0].get_ydata().tolist() == result.history.steps["lr"].tolist()
+
+
+def test_a_history_becomes_a_data_frame_indexed_by_epoch(result):
     assert result.history.to_pandas().loc[1, "loss"] == result.history["loss"][0]
+
+
+def test_too_few_axes_are_refused(result):
     with pytest.raises(ValueError, match="needs 3 matplotlib axes"):
         result.history.plot(ax=plt.subplots()[1])

@@ -38,13 +38,20 @@ def test_a_thousand_epochs_leave_one_small_output():
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
-def test_the_notebooks_run_and_are_stored_small(path, tmp_path):
+def test_the_notebooks_are_stored_small(path):
+    assert path.stat().st_size < 400_000
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_the_notebooks_hold_no_machine_paths(path):
+    text_without_images = re.sub(r"[\w+/=]{200,}", "", path.read_text())
+    assert not re.search(r"site-packages|/(tmp|home|root|work|Users)/[\w.-]+/", text_without_images)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_the_notebooks_run(path, tmp_path):
     import nbformat
 
-    assert path.stat().st_size < 400_000
-    assert not re.search(
-        r"site-packages|/(tmp|home|root|work|Users)/[\w.-]+/", re.sub(r"[\w+/=]{200,}", "", path.read_text())
-    )
     shorter = path.read_text().replace("fit_one_cycle(4,", "fit_one_cycle(1,")
     outputs = [
         output for cell in executed(nbformat.reads(shorter, 4), tmp_path).cells for output in cell.get("outputs", ())

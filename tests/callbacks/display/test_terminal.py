@@ -5,6 +5,7 @@ import re
 import termios
 
 import pyte
+import pytest
 from helpers import hook, net_trainer, python
 
 
@@ -30,14 +31,28 @@ def test_a_metrics_name_cannot_send_control_codes(capfd):
     assert "{red}" in output
 
 
-def test_progress_can_be_off_or_the_users_own(capfd):
+def test_progress_can_be_off(capfd):
+    net_trainer(progress=False).fit(1)
+    assert capfd.readouterr().out == ""
+
+
+def test_progress_can_be_the_users_own(capfd):
     epochs = []
     net_trainer(progress=hook(on_epoch_end=lambda run, scores: epochs.append(run.epoch))).fit(2)
-    net_trainer(progress=False).fit(1)
-    assert (epochs, capfd.readouterr().out) == ([1, 2], "")
+    assert epochs == [1, 2]
+    assert capfd.readouterr().out == ""
 
 
-def test_a_terminal_shows_a_live_bar_and_keeps_only_the_lines():
+def test_without_a_terminal_the_dashboard_prints_plain_lines(capfd):
+    net_trainer(progress="dashboard").fit(2)
+    output = capfd.readouterr().out
+    assert [line[:9] for line in output.splitlines()[:2]] == ["epoch 1/2", "epoch 2/2"]
+    assert "\x1b" not in output
+
+
+@pytest.fixture(scope="module")
+def terminal_output():
+    """The bytes that a fit, with a callback that prints, writes to a terminal of 80 columns."""
     screen_end, program_end = pty.openpty()
     termios.tcsetwinsize(program_end, (24, 80))
     script = """
@@ -55,10 +70,16 @@ def test_a_terminal_shows_a_live_bar_and_keeps_only_the_lines():
             raw += chunk
     os.close(screen_end)
     assert process.wait() == 0
-    assert re.search(
-        r"epoch 2/2 +\d+%\|.+\| \d\d:\d\d left +[\d.]+k? rows/s +loss [\d.]+ +accuracy \d\.\d{4}", raw.decode()
-    )
+    return raw
+
+
+def test_a_terminal_shows_a_live_bar(terminal_output):
+    bar = r"epoch 2/2 +\d+%\|.+\| \d\d:\d\d left +[\d.]+k? rows/s +loss [\d.]+ +accuracy \d\.\d{4}"
+    assert re.search(bar, terminal_output.decode())
+
+
+def test_only_the_printed_lines_stay_on_a_terminal(terminal_output):
     screen = pyte.Screen(80, 24)
-    pyte.ByteStream(screen).feed(raw)
+    pyte.ByteStream(screen).feed(terminal_output)
     assert [line[:15].strip() for line in screen.display[:3]] == ["a print", "epoch 1/2  loss", "epoch 2/2  loss"]
     assert not any("%|" in line for line in screen.display)

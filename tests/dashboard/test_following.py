@@ -1,0 +1,27 @@
+import functools
+
+from helpers import hook, net_trainer
+
+from fitkit.dashboard.following import Follower
+
+
+def test_a_follower_sees_a_live_run(tmp_path):
+    get_follower = functools.cache(lambda: Follower(tmp_path))  # There is no log to follow before the fit begins.
+    seen = []
+
+    def look(run):
+        follower = get_follower()
+        follower.catch_up()
+        seen.append((follower.view.activity, follower.view.run.step))
+
+    net_trainer(directory=tmp_path).fit(2, callbacks=[hook(5, on_interval=look)])
+    assert seen == [("training", 5), ("training", 10)]
+
+
+def test_a_follower_starts_again_when_the_log_is_cut_back(tmp_path):
+    net_trainer(directory=tmp_path).fit(2)
+    follower = Follower(tmp_path)
+    follower.catch_up()
+    history = net_trainer(directory=tmp_path, if_exists="overwrite", seed=1).fit(3).history
+    follower.catch_up()
+    assert follower.view.history["val_loss"] == history["val_loss"]

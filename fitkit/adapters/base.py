@@ -7,10 +7,11 @@ Three types share the work:
 - A `ModelCopy` is a blueprint joined to arrays again. It is called once, inside a trace, and thrown away.
 
 To support another library, implement the three in a new file, and add a case to `adapter_for`.
+`calling`, `filters`, `load` and `shape_errors` hold the logic that does not depend on the library.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from os import PathLike
@@ -189,8 +190,8 @@ class ModelAdapter(ABC):
         """Return the name of a method of the model, given the name or the method. Raise if there is no such method."""
 
     @abstractmethod
-    def has_fresh_statistics(self, batch_norm: Path) -> bool:
-        """Return whether a BatchNorm's running statistics still have their initial values."""
+    def with_fresh_statistics(self, batch_norms: Collection[Path]) -> list[Path]:
+        """Return those of the BatchNorms whose running statistics still have their initial values."""
 
     @abstractmethod
     def clone(self) -> Self:

@@ -1,178 +1,62 @@
-"""A Flax Linen module, with its variables, as an NNX module."""
+"""The adapter for Flax Linen modules. It wraps one in an NNX module, and adds to the NNX adapter what differs.
 
-import dataclasses
-import functools
-import inspect
+A Linen module may get its variables only from the first data or from a file, and its layers exist only during a call.
+"""
+
 from collections.abc import Iterable, Mapping
-from typing import Any
+from os import PathLike
 
 import jax
-import jax.numpy as jnp
-from flax import core, linen, nnx, traverse_util
+from flax import linen, nnx
 
-from fitkit.adapters import modes, shape_errors
-from fitkit.adapters.modes import mode_flags
-from fitkit.adapters.nnx import NnxAdapter
+from fitkit.adapters import nnx_layers, nnx_modes
+from fitkit.adapters.base import ForwardFunction, Leaf, LoadReport, ModelCopy, Path, PyTree, StreamKeys, Weights
+from fitkit.adapters.linen_module import LinenModule, is_variable, set_collections
+from fitkit.adapters.nnx import NnxAdapter, NnxBlueprint, NnxCopy
 from fitkit.parallel.arrays import is_key
 from fitkit.parallel.codec import decode, encode
 from fitkit.storage.named_arrays import Layout
 
-_KINDS = {"params": nnx.Param, "batch_stats": nnx.BatchStat, "cache": nnx.Cache, "perturbations": nnx.Perturbation}
+
+class LinenCopy(NnxCopy):
+    """A copy of the wrapper. Its BatchNorms cannot be reached before a call, so it is told what to do with them."""
+
+    module: LinenModule
+
+    def __init__(self, blueprint: NnxBlueprint, weights: Weights, train: bool, stream_keys: StreamKeys) -> None:
+        super().__init__(blueprint, weights, train, stream_keys)
+        self.module.pinned = blueprint.frozen_layers
+
+    def batch_norm_momenta(self) -> dict[Path, float]:
+        return dict(self.module.momenta)
+
+    def measure_batch_statistics(self) -> None:
+        self.module.measures_statistics = True
 
 
-class LinenModule(nnx.Module):
-    """Each collection is an attribute, so a weight's path reads like "params.Dense_0.kernel"."""
+class LinenBlueprint(NnxBlueprint):
+    """The wrapper without its arrays."""
 
-    def __init__(self, module: linen.Module, variables: Any = None) -> None:
-        self.linen = nnx.static(module)
-        self.training = False
-        self.collections: tuple[str, ...] | None = None
-        self.rngs = nnx.Rngs(0)
-        # For its BatchNorms, which exist only during a call: see `modes`.
-        self.pinned: frozenset[tuple[str, ...]] = frozenset()
-        self.forgets = False
-        self.momenta: tuple[Any, ...] = ()
-        if variables is not None:
-            self.set_variables(variables)
-
-    def set_variables(self, variables: Any) -> None:
-        if not isinstance(variables, Mapping) or "params" not in variables:
-            found = f"the keys {list(variables)}" if isinstance(variables, Mapping) else f"a {type(variables).__name__}"
-            raise TypeError(f'variables has {found}, but it must be what init returns: {{"params": ..., ...}}.')
-        self._hold(core.unfreeze(linen.meta.unbox(variables)))
-
-    def _hold(self, variables: dict[str, Any]) -> None:
-        def is_sown(tree: Any) -> bool:
-            return any(isinstance(leaf, tuple) for leaf in traverse_util.flatten_dict(tree).values())
-
-        self.collections = tuple(name for name, tree in variables.items() if name in _KINDS or not is_sown(tree))
-        for name in self.collections:
-            kind = _KINDS.get(name, nnx.Variable)
-            setattr(
-                self, name, nnx.data(jax.tree.map(lambda leaf, kind=kind: kind(jnp.asarray(leaf)), variables[name]))
-            )
-
-    def get_variables(self) -> dict[str, Any]:
-        if self.collections is None:
-            raise ValueError(
-                "The Linen module has no variables yet: they are made from the data. Fit or predict first."
-            )
-        return {name: _map_variables(lambda held: held[...], getattr(self, name)) for name in self.collections}
-
-    def stored_structure(self) -> dict[str, Any]:
-        """Return, as JSON, what `adopt` cannot tell from the arrays and their dotted paths."""
-        key_impls = {}
-
-        def name_of(path: jax.tree_util.KeyPath, held: nnx.Variable[jax.Array]) -> str:
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            if is_key(held.get_value()):
-                key_impls[name] = str(jax.random.key_impl(held.get_value()))
-            return name
-
-        variables = {name: getattr(self, name) for name in self.collections or ()}
-        tree = jax.tree.map_with_path(name_of, variables, is_leaf=lambda node: isinstance(node, nnx.Variable))
-        structure: dict[str, Any] = {"key_impls": key_impls}
-        if "params" not in tree or tree != _nest_by_dots(jax.tree.leaves(tree)):
-            try:
-                structure["tree"] = encode(tree, [])
-            except TypeError:  # The variables hold a class of the user's.
-                structure["tree"] = None
-        return structure
-
-    def adopt(self, named: Mapping[str, Any], layout: Layout | None = None) -> None:
-        """Take the variables from stored arrays. Without a tree in `layout`, each dot in a name begins a dict."""
-        layout = layout or {}
-
-        def array(name: str) -> Any:
-            impl = layout.get("key_impls", {}).get(name)
-            return jax.random.wrap_key_data(named[name], impl=impl) if impl and not is_key(named[name]) else named[name]
-
-        if "tree" not in layout:
-            names = _nest_by_dots(name for name in named if not name.startswith("rngs."))
-            self.set_variables(jax.tree.map(array, names))
-        elif layout["tree"] is None:
-            raise ValueError(
-                "The stored variables hold objects other than dicts, lists and tuples, which only the Linen module "
-                "can build. Call predict once, or pass variables to compile, and then load."
-            )
-        else:
-            self._hold(jax.tree.map(array, decode(layout["tree"], [])))
-
-    def initialize(self, call: Any, x: Any, seed: int) -> None:
-        """`call(module, x)` calls a module as training will."""
-
-        def init(x: Any) -> Any:
-            stand_in = LinenModule(self.linen)
-            stand_in.training, stand_in.rngs = True, nnx.Rngs(seed)
-            call(stand_in, x)
-            return stand_in.get_variables()
-
-        self._hold(jax.jit(init)(x))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._apply("__call__", *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        module = vars(self).get("linen")
-        if (
-            name.startswith("_")
-            or hasattr(linen.Module, name)
-            or not inspect.isfunction(getattr(type(module), name, 0))
-        ):
-            raise AttributeError(f"{type(module).__name__} has no method {name!r}.")
-        return functools.partial(self._apply, name)
-
-    def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        if self.training and isinstance(layer := context.module, linen.BatchNorm) and context.method_name == "__call__":
-            path = ("batch_stats", *layer.path)
-            self.momenta += ((path, layer.momentum),)
-            if self.forgets:
-                object.__setattr__(layer, "momentum", 0.0)
-            if path in self.pinned:
-                object.__setattr__(layer, "use_running_average", None)
-                args, kwargs = args[:1], {**kwargs, "use_running_average": True}
-        return method(*args, **kwargs)
-
-    def _apply(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        flags, fields = mode_flags(self.training), {field.name for field in dataclasses.fields(self.linen)}
-        names = list(inspect.signature(getattr(type(self.linen), method)).parameters)[1 + len(args) :]
-        kwargs = {name: value for name, value in flags.items() if name in names} | kwargs
-        attributes: dict[str, Any] = {k: None if k in names else value for k, value in flags.items() if k in fields}
-        module = self.linen.clone(**attributes)
-        rngs = {"params": self.rngs()}  # Linen falls back on this stream for any other.
-        if self.collections is None:
-            outputs, variables = module.init_with_output(rngs, *args, method=method, **kwargs)
-            self._hold(core.unfreeze(linen.meta.unbox(variables)))
-            return outputs
-        changing = [name for name in self.collections if name != "params"]
-        with linen.intercept_methods(self._intercept):
-            outputs, changed = module.apply(
-                self.get_variables(), *args, method=method, rngs=rngs, mutable=changing, **kwargs
-            )
-        for name in changing if self.training else ():
-            _map_variables(lambda held, value: held.set_value(value), getattr(self, name), core.unfreeze(changed[name]))
-        return outputs
-
-
-def _nest_by_dots(names: Iterable[str]) -> dict[str, Any]:
-    """Return nested dicts that hold each name at the path that its dots spell."""
-    tree: dict[str, Any] = {}
-    for name in names:
-        *owners, last = name.split(".")
-        node = tree
-        for owner in owners:
-            if not isinstance(node.get(owner), dict):
-                node[owner] = {}
-            node = node[owner]
-        node[last] = name
-    return tree
+    def build(self, weights: Weights, train: bool, stream_keys: StreamKeys) -> ModelCopy:
+        return LinenCopy(self, weights, train, stream_keys)
 
 
 class LinenAdapter(NnxAdapter):
-    def __init__(self, module: Any, variables: Any = None, forward: Any = None) -> None:
-        if isinstance(module, linen.Module):
-            module, variables = LinenModule(module, variables), None
-        super().__init__(module, variables, forward)
+    """Trains the variables of a Linen module. `module` is the wrapper that holds them, and is changed in place."""
+
+    blueprint_type = LinenBlueprint
+    module: LinenModule
+
+    def __init__(
+        self,
+        module: linen.Module | LinenModule,
+        variables: Mapping[str, PyTree] | None = None,
+        forward: ForwardFunction | None = None,
+    ) -> None:
+        if isinstance(module, LinenModule):  # It is another compiled model's `module`.
+            super().__init__(module, variables, forward)
+        else:
+            super().__init__(LinenModule(module, variables), None, forward)
 
     @staticmethod
     def accepts(module: object) -> bool:
@@ -182,33 +66,104 @@ class LinenAdapter(NnxAdapter):
     def is_initialized(self) -> bool:
         return self.module.collections is not None
 
-    def initialize(self, x: Any, seed: int, what: str, rows: int) -> None:
+    def initialize(self, x: PyTree, seed: int, what: str, rows: int) -> None:
+        def make_variables(x: PyTree) -> dict[str, PyTree]:
+            # Calling it as training will also makes the variables that only training uses.
+            stand_in = LinenModule(self.module.linen)
+            stand_in.training = True
+            stand_in.rngs = nnx.Rngs(seed)
+            nnx_modes.call(stand_in, x, True, stand_in.rngs, forward=self._forward)
+            return stand_in.get_variables()
+
         try:
-            self.module.initialize(lambda own, x: modes.call(own, x, True, None, None, self._forward), x, seed)
+            variables = jax.jit(make_variables)(x)
         except Exception as error:
-            if better := shape_errors.explain(error, self.module, what, x, rows):
-                raise better from error
+            if clearer := nnx_layers.explain(error, self.module, what, x, rows):
+                raise clearer from error
             raise
+        set_collections(self.module, variables)
 
     def require_initialized(self) -> None:
-        self.module.get_variables()
+        self.module.get_variables()  # It raises if there are none.
 
-    def get_variables(self) -> dict[str, Any]:
+    def get_variables(self) -> dict[str, PyTree]:
         return self.module.get_variables()
 
-    def set_variables(self, variables: Any) -> None:
+    def set_variables(self, variables: Mapping[str, PyTree]) -> None:
         self.module.set_variables(variables)
 
+    def _path_of_params(self, layer: Path) -> Path:
+        return ("params", *layer[1:]) if layer[:1] == ("batch_stats",) else layer
+
     def layout(self) -> Layout:
-        return {**super().layout(), **self.module.stored_structure()}
+        return {**super().layout(), **_structure_of(self.module)}
 
     def restore(
-        self, stored: Any, source: Any, *, layout: Any = None, strict: bool = True, excuse_added: bool = False
-    ) -> Any:
+        self,
+        stored: Mapping[str, Leaf],
+        source: PathLike[str] | str,
+        *,
+        layout: Layout | None = None,
+        strict: bool = True,
+        excuse_added: bool = False,
+    ) -> LoadReport:
         if not self.is_initialized:
-            self.module.adopt(stored, layout)
-        return super().restore(stored, source, layout=layout, strict=strict)
+            _initialize_from_stored(self.module, stored, layout or {})
+        # Calls add no variables to the wrapper. Those that it has gained are the ones that it was initialised with.
+        return super().restore(stored, source, layout=layout, strict=strict, excuse_added=False)
 
 
-def _map_variables(function: Any, *trees: Any) -> Any:
-    return jax.tree.map(function, *trees, is_leaf=lambda node: isinstance(node, nnx.Variable))
+def _structure_of(wrapper: LinenModule) -> Layout:
+    """Return, as JSON, what `_initialize_from_stored` cannot tell from the arrays and their dotted names."""
+    key_impls = {}
+
+    def name_of(keys: jax.tree_util.KeyPath, variable: nnx.Variable[Leaf]) -> str:
+        name = jax.tree_util.keystr(keys, simple=True, separator=".")
+        if is_key(variable.get_value()):
+            key_impls[name] = str(jax.random.key_impl(variable.get_value()))
+        return name
+
+    collections = {name: getattr(wrapper, name) for name in wrapper.collections or ()}
+    names = jax.tree.map_with_path(name_of, collections, is_leaf=is_variable)
+    if "params" in names and names == _nest_by_dots(jax.tree.leaves(names)):
+        return {"key_impls": key_impls}
+    try:
+        tree = encode(names, [])
+    except TypeError:  # The variables hold a class of the user's.
+        tree = None
+    return {"key_impls": key_impls, "tree": tree}
+
+
+def _initialize_from_stored(wrapper: LinenModule, stored: Mapping[str, Leaf], layout: Layout) -> None:
+    """Make the variables from stored arrays. Without a tree in `layout`, each dot in a name begins a dict."""
+
+    def array_named(name: str) -> Leaf:
+        key_impl = layout.get("key_impls", {}).get(name)
+        if key_impl and not is_key(stored[name]):
+            return jax.random.wrap_key_data(stored[name], impl=key_impl)
+        return stored[name]
+
+    if "tree" not in layout:
+        names = _nest_by_dots(name for name in stored if not name.startswith("rngs."))
+        wrapper.set_variables(jax.tree.map(array_named, names))
+    elif layout["tree"] is None:
+        raise ValueError(
+            "The stored variables hold objects other than dicts, lists and tuples, which only the Linen module "
+            "can build. Call predict once, or pass variables to compile, and then load."
+        )
+    else:
+        set_collections(wrapper, jax.tree.map(array_named, decode(layout["tree"], [])))
+
+
+def _nest_by_dots(names: Iterable[str]) -> dict[str, PyTree]:
+    """Return nested dicts that hold each name at the path that its dots spell."""
+    tree: dict[str, PyTree] = {}
+    for name in names:
+        *owners, last = name.split(".")
+        node = tree
+        for owner in owners:
+            if not isinstance(node.get(owner), dict):
+                node[owner] = {}
+            node = node[owner]
+        node[last] = name
+    return tree

@@ -1,74 +1,125 @@
-"""A module's arrays by path, and putting stored ones back."""
+"""Matching stored arrays to a model's own by their dotted names, whatever its library."""
 
 import re
 from collections.abc import Collection, Mapping
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from os import PathLike
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from fitkit import compat
-from fitkit.adapters.base import LoadReport
+from fitkit.adapters.base import Leaf, LoadReport
 from fitkit.errors import ShapeError
 from fitkit.parallel.arrays import is_key, put, sharding_of
 from fitkit.storage.named_arrays import Layout, describe, dtype_of, owner_of, stream_names
 
-_LEARNED = (nnx.Param, nnx.BatchStat)
 _ATTENTION_CACHE = ("cached_key", "cached_value", "cache_index")
 _TUPLE_ITEM = re.compile(r"(.+?)(\.\d+)+", re.DOTALL)
 
 
-def named_leaves(module: nnx.Module, *filters: nnx.filterlib.Filter) -> dict[str, Any]:
-    """Return the module's arrays by their paths, which are joined by dots, as in "layers.0.kernel"."""
-    leaves = jax.tree.leaves_with_path(compat.as_pure(nnx.state(module, *filters)))
-    named = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-    if len(named) < len(leaves):
-        raise ValueError("Two of the module's arrays have the same dotted path. Take the dots out of its keys.")
-    return named
+@dataclass(frozen=True)
+class LoadTarget:
+    """The arrays of the model that is being loaded. Those in the three sets may be absent, or stored in other shapes.
+
+    Attributes:
+        arrays: All of the model's arrays, by name.
+        streams: The names of the keys and counters of random streams.
+        transient: The names of sown values, caches and the like.
+        added: The names of any other arrays that need not be stored.
+    """
+
+    arrays: Mapping[str, Leaf]
+    streams: set[str]
+    transient: set[str]
+    added: set[str]
+
+    @property
+    def optional(self) -> set[str]:
+        """The names of the arrays that keep their values if the stored ones do not fit."""
+        return self.streams | self.transient | self.added
 
 
-def _is_transient(path: tuple[Any, ...], value: object) -> bool:
-    if isinstance(value, nnx.Intermediate | nnx.Perturbation | nnx.Cache):
-        return True
-    # `sow` takes any type of Variable, and appends to a tuple in it.
-    return isinstance(value, nnx.Variable) and not isinstance(value, _LEARNED) and type(value.get_value()) is tuple
+def match_stored(
+    target: LoadTarget, stored: Mapping[str, Leaf], source: PathLike[str] | str, layout: Layout | None, strict: bool
+) -> tuple[list[Leaf], LoadReport]:
+    """Return the model's new arrays, in the order of `target.arrays`, and a report of where they came from.
+
+    `ModelAdapter.restore` describes the rules and the other arguments.
+
+    Raises:
+        ShapeError: If an array does not fit and `strict` is set, or if nothing that matters fits.
+    """
+    own = target.arrays
+    fitting = {name for name in own if name in stored and _fits(stored[name], own[name])}
+    skipped = _reasons_to_skip(target, stored, layout, fitting)
+    if skipped and (strict or fitting <= target.optional):
+        raise _mismatch_error(source, skipped, strict)
+
+    # A cache's index means nothing without its keys, and neither does a stream's counter.
+    for group in (target.transient, target.streams):
+        misfit_owners = {owner_of(name) for name in group if name in stored and name not in fitting}
+        fitting -= {name for name in group if owner_of(name) in misfit_owners}
+
+    arrays = [_converted(stored[name], leaf) if name in fitting else leaf for name, leaf in own.items()]
+    loaded = tuple(name for name in own if name in fitting)
+    return arrays, LoadReport(loaded, skipped)
 
 
-def transient_names(module: nnx.Module) -> set[str]:
-    """Return the names of the module's sown values, caches and perturbations, but not of its random streams."""
-    return set(named_leaves(module, _is_transient))
-
-
-def unlearned_names(module: nnx.Module, excluding: Collection[tuple[Any, ...]] = ()) -> set[str]:
-    """Return the names of the arrays that are neither a Param nor a BatchStat. A call may have added any of them."""
-    return set(named_leaves(module, lambda path, value: not isinstance(value, _LEARNED) and path not in excluding))
-
-
-def _fits(stored: Any, own: Any) -> bool:
+def _fits(stored: Leaf, own: Leaf) -> bool:
+    """Return whether the stored array has the shape of the model's, and its dtype or a narrower kind of float."""
     if describe(stored) == describe(own):
         return True
     if is_key(stored) or is_key(own):
         return False
-    source, target = dtype_of(stored), dtype_of(own)
-    both_float = jnp.issubdtype(source, jnp.floating) and jnp.issubdtype(target, jnp.floating)
-    return both_float and np.shape(stored) == np.shape(own) and source.itemsize < target.itemsize
+    stored_dtype = dtype_of(stored)
+    own_dtype = dtype_of(own)
+    are_floats = jnp.issubdtype(stored_dtype, jnp.floating) and jnp.issubdtype(own_dtype, jnp.floating)
+    return are_floats and np.shape(stored) == np.shape(own) and stored_dtype.itemsize < own_dtype.itemsize
 
 
-def _guess_gathered(stored: Mapping[str, Any], required: Collection[str]) -> set[str]:
-    """Recognise streams, attention caches and sown tuples by name, for what was stored without a layout."""
-    found = stream_names(stored) | {name for name in stored if name.rpartition(".")[2] in _ATTENTION_CACHE}
-    for name in stored.keys() - set(required):
-        # A list of parameters has such names too, but then the module has its other items.
-        if (item := _TUPLE_ITEM.fullmatch(name)) and not any(own.startswith(f"{item[1]}.") for own in required):
+def _reasons_to_skip(
+    target: LoadTarget, stored: Mapping[str, Leaf], layout: Layout | None, fitting: Collection[str]
+) -> dict[str, str]:
+    """Return what is wrong with each array that matters, on either side, and has no counterpart that fits."""
+    own = target.arrays
+    optional = target.optional
+    dispensable = _guess_dispensable(stored, own.keys() - optional) if layout is None else set(layout["gathered"])
+    reasons = {}
+    for name in {**own, **stored}:
+        if name in fitting or name in optional:
+            continue
+        if name not in stored:
+            reasons[name] = f"{describe(own[name])} in the model, but not stored"
+        elif name in own:
+            reasons[name] = f"{describe(stored[name])} stored, but {describe(own[name])} in the model"
+        elif name not in dispensable:
+            reasons[name] = f"{describe(stored[name])} stored, but not in the model"
+    return reasons
+
+
+def _guess_dispensable(stored: Mapping[str, Leaf], required: set[str]) -> set[str]:
+    """Recognise streams, attention caches and sown tuples by their names, in a file that has no layout."""
+    found = stream_names(stored)
+    found |= {name for name in stored if name.rpartition(".")[2] in _ATTENTION_CACHE}
+    for name in stored.keys() - required:
+        item = _TUPLE_ITEM.fullmatch(name)
+        # A list of parameters has such names too, but then the model has its other items.
+        if item and not any(own.startswith(f"{item[1]}.") for own in required):
             found.add(name)
     return found
 
 
-def _converted(stored: Any, own: Any) -> Any:
-    """Return the stored value with the type, the dtype and the devices of the module's own."""
+def _mismatch_error(source: PathLike[str] | str, reasons: Mapping[str, str], strict: bool) -> ShapeError:
+    lines = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+    alternative = ", or load what matches with strict=False" if strict else ""
+    return ShapeError(
+        f"{source} does not fit the model, which is unchanged:{lines}\nBuild the model as it was saved{alternative}."
+    )
+
+
+def _converted(stored: Leaf, own: Leaf) -> Leaf:
+    """Return the stored value with the type, the dtype and the devices of the model's own."""
     if is_key(stored):
         return stored
     if is_key(own):
@@ -80,55 +131,3 @@ def _converted(stored: Any, own: Any) -> Any:
     if not isinstance(own, jax.Array) and np.asarray(stored).dtype == np.asarray(own).dtype:
         return np.asarray(stored).item()  # A JAX array would hold only 32 bits of a Python number.
     return put(np.asarray(stored, dtype_of(own)), sharding_of(own))
-
-
-def restore(
-    module: nnx.Module,
-    stored: Mapping[str, Any],
-    source: Path | str,
-    *,
-    strict: bool = True,
-    layout: Layout | None = None,
-    gathered: Collection[str] = (),
-) -> LoadReport:
-    """Put the stored arrays into the module, or raise a ShapeError and change nothing.
-
-    Floats may widen. Random streams, sown values, caches and perturbations may be absent, or have other shapes, on
-    either side. A stored array that the module lacks is passed over, unless it was a Param or a BatchStat.
-
-    Args:
-        module: The module to change.
-        stored: The arrays by name.
-        source: What to call them in an error.
-        strict: False loads what fits, and reports the rest.
-        layout: What `layout_of` returned for the stored module, if that was recorded.
-        gathered: The names of other arrays of this module that may be absent or have other shapes.
-    """
-    own = named_leaves(module)
-    optional = {*named_leaves(module, nnx.Any(nnx.RngState, _is_transient)), *gathered}
-    dispensable = _guess_gathered(stored, own.keys() - optional) if layout is None else set(layout["gathered"])
-    fitting = {name for name in own if name in stored and _fits(stored[name], own[name])}
-
-    skipped = {}
-    for name in {**own, **stored}:
-        if name in fitting or name in optional:
-            continue
-        if name not in stored:
-            skipped[name] = f"{describe(own[name])} in the model, but not stored"
-        elif name in own:
-            skipped[name] = f"{describe(stored[name])} stored, but {describe(own[name])} in the model"
-        elif name not in dispensable:
-            skipped[name] = f"{describe(stored[name])} stored, but not in the model"
-    if skipped and (strict or fitting <= optional):
-        fix = "Build the model as it was saved" + (", or load what matches with strict=False." if strict else ".")
-        lines = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
-        raise ShapeError(f"{source} does not fit the model, which is unchanged:{lines}\n{fix}")
-
-    # A cache's index means nothing without its keys, and neither does a stream's count.
-    for group in (transient_names(module), named_leaves(module, nnx.RngState).keys()):
-        misfit_owners = {owner_of(name) for name in group if name in stored and name not in fitting}
-        fitting -= {name for name in group if owner_of(name) in misfit_owners}
-
-    leaves = [_converted(stored[name], leaf) if name in fitting else leaf for name, leaf in own.items()]
-    nnx.update(module, jax.tree.unflatten(jax.tree.structure(nnx.state(module)), leaves))
-    return LoadReport(tuple(name for name in own if name in fitting), skipped)

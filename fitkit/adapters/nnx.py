@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from os import PathLike
@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from fitkit import compat
-from fitkit.adapters import filters, load, modes, shape_errors
+from fitkit.adapters import filters, load, nnx_layers, nnx_modes, nnx_state
 from fitkit.adapters.base import (
     Blueprint,
     Filter,
@@ -49,11 +49,6 @@ class _Group(NamedTuple):
     structure: PyTreeDef
     specs: list[jax.ShapeDtypeStruct]
 
-    @classmethod
-    def of(cls, state: nnx.State[str, Leaf]) -> Self:
-        leaves, structure = jax.tree.flatten(state)
-        return cls(structure, [spec_of(leaf) for leaf in leaves])
-
     def state(self, leaves: Sequence[Leaf]) -> nnx.State[str, Leaf]:
         """Return the state with these leaves in it."""
         return jax.tree.unflatten(self.structure, leaves)
@@ -62,6 +57,12 @@ class _Group(NamedTuple):
         """Return, for each array, the path of the Variable that holds it, and that Variable."""
         flat = nnx.to_flat_state(self.state(self.specs))
         return [(path, variable) for path, variable in flat for _ in jax.tree.leaves(variable)]
+
+
+def _flatten(state: nnx.State[str, Leaf]) -> tuple[_Group, list[Leaf]]:
+    """Return a state's description and its leaves."""
+    leaves, structure = jax.tree.flatten(state)
+    return _Group(structure, [spec_of(leaf) for leaf in leaves]), leaves
 
 
 class NnxCopy(ModelCopy):
@@ -73,11 +74,12 @@ class NnxCopy(ModelCopy):
         self._train = train
         self._stream_keys = stream_keys
         self.module = blueprint.merge(weights, stream_keys)
-        modes.set_mode(self.module, train)
-        modes.pin(self.module, blueprint.frozen_layers)
+        nnx_modes.set_mode(self.module, train)
+        nnx_modes.pin_statistics(self.module, blueprint.frozen_layers)
 
     def call(self, x: PyTree, method: str | None = None) -> PyTree:
-        return modes.call(self.module, x, self._train, lambda: self._stream_keys(0), method, self._blueprint.forward)
+        make_key = functools.partial(self._stream_keys, 0)
+        return nnx_modes.call(self.module, x, self._train, make_key, method, self._blueprint.forward)
 
     def variables(self) -> list[Leaf]:
         blueprint = self._blueprint
@@ -94,16 +96,21 @@ class NnxCopy(ModelCopy):
         return variables
 
     def watching(self, observer: LayerObserver) -> AbstractContextManager[None]:
-        return modes.watching(self.module, observer)
+        return nnx_layers.watching(self.module, observer)
 
     def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:
-        return shape_errors.explain(error, self.module, what, x, rows)
+        return nnx_layers.explain(error, self.module, what, x, rows)
 
     def batch_norm_momenta(self) -> dict[Path, float]:
-        return modes.momenta(self.module)
+        layers = nnx_layers.layers(self.module)
+        return {path: layer.momentum for path, layer in layers if isinstance(layer, nnx.BatchNorm)}
 
     def measure_batch_statistics(self) -> None:
-        modes.for_statistics(self.module)
+        for _, layer in nnx_layers.layers(self.module):
+            if isinstance(layer, nnx.BatchNorm):
+                layer.momentum = 0.0
+            elif isinstance(layer, nnx.Dropout):
+                layer.rate = 0.0
 
 
 @dataclass(frozen=True)
@@ -119,8 +126,6 @@ class NnxBlueprint(Blueprint):
         frozen_layers: The layers whose running statistics stay as they are.
         forward: The user's own way to call the module, if there is one.
     """
-
-    copy_type: ClassVar[type[NnxCopy]] = NnxCopy
 
     graph: nnx.GraphDef[nnx.Module]
     params: _Group
@@ -158,7 +163,7 @@ class NnxBlueprint(Blueprint):
         return paths.index((*batch_norm, "mean")), paths.index((*batch_norm, "var"))
 
     def build(self, weights: Weights, train: bool, stream_keys: StreamKeys) -> ModelCopy:
-        return self.copy_type(self, weights, train, stream_keys)
+        return NnxCopy(self, weights, train, stream_keys)
 
     def merge(self, weights: Weights, stream_keys: StreamKeys) -> nnx.Module:
         """Return a new module with these arrays, whose random streams start afresh from `stream_keys`."""
@@ -195,28 +200,25 @@ class NnxAdapter(ModelAdapter):
 
     @property
     def name(self) -> str:
-        return self._user_class().__name__
-
-    def _user_class(self) -> type:
-        return modes.kind_of(self.module)
+        return nnx_layers.user_class(self.module).__name__
 
     def param_sizes(self) -> dict[Path, int]:
-        params = nnx.to_flat_state(nnx.state(self.module, nnx.Param))
-        return {path: sum(np.size(leaf) for leaf in jax.tree.leaves(param)) for path, param in params}
+        params = nnx_state.variables_by_path(self.module, nnx.Param)
+        return {path: sum(np.size(leaf) for leaf in jax.tree.leaves(param)) for path, param in params.items()}
 
     def layer_types(self) -> dict[Path, str]:
-        return {path: type(layer).__name__ for path, layer in modes.layers(self.module)}
+        return {path: type(layer).__name__ for path, layer in nnx_layers.layers(self.module)}
 
     def method_name(self, method: str | Callable[..., PyTree]) -> str:
         name = getattr(method, "__name__", method)
         if isinstance(name, str) and callable(getattr(self.module, name, None)):
             return name
-        return known_name("method", name, _methods_written_for(self._user_class()))
+        return known_name("method", name, _methods_written_for(nnx_layers.user_class(self.module)))
 
-    def has_fresh_statistics(self, batch_norm: Path) -> bool:
-        statistics = dict(nnx.to_flat_state(nnx.state(self.module, nnx.BatchStat)))
-        mean = statistics[*batch_norm, "mean"].get_value()
-        return not np.any(local_parts(mean))
+    def with_fresh_statistics(self, batch_norms: Collection[Path]) -> list[Path]:
+        statistics = nnx_state.variables_by_path(self.module, nnx.BatchStat)
+        means = {path: statistics[*path, "mean"].get_value() for path in batch_norms}
+        return [path for path, mean in means.items() if not np.any(local_parts(mean))]
 
     def clone(self) -> Self:
         twin = copy.copy(self)
@@ -236,26 +238,44 @@ class NnxAdapter(ModelAdapter):
             return (chosen is None or path in chosen) and _is_differentiable(variable)
 
         graph, params, keys, counts, variables = nnx.split(self.module, trains, nnx.RngKey, nnx.RngState, ...)
+        param_group, param_leaves = _flatten(params)
+        variable_group, variable_leaves = _flatten(variables)
         blueprint = self.blueprint_type(
             graph=graph,
-            params=_Group.of(params),
-            stream_keys=_Group.of(keys),
-            stream_counts=_Group.of(counts),
-            variables=_Group.of(variables),
-            frozen_layers=frozenset() if chosen is None else filters.frozen_owners(self.module, chosen),
+            params=param_group,
+            stream_keys=_flatten(keys)[0],
+            stream_counts=_flatten(counts)[0],
+            variables=variable_group,
+            frozen_layers=frozenset() if chosen is None else self._frozen_layers(chosen),
             forward=self._forward,
         )
-        return blueprint, Weights(_flat_arrays(params), _flat_arrays(variables))
+        weights = Weights([_as_array(leaf) for leaf in param_leaves], [_as_array(leaf) for leaf in variable_leaves])
+        return blueprint, weights
+
+    def _frozen_layers(self, trained: set[Path]) -> frozenset[Path]:
+        """Return the layers that have running statistics, and none of whose parameters train."""
+        params = nnx_state.variables_by_path(self.module, nnx.Param)
+        layers = {path[:-1] for path in nnx_state.variables_by_path(self.module, nnx.BatchStat)}
+        return frozenset(layer for layer in layers if filters.is_frozen(self._path_of_params(layer), params, trained))
+
+    def _path_of_params(self, layer: Path) -> Path:
+        """Return where a layer's parameters are, given where its running statistics are."""
+        return layer
 
     def write_back(self, blueprint: Blueprint, weights: Weights) -> None:
         assert isinstance(blueprint, NnxBlueprint)
         nnx.update(self.module, blueprint.params.state(weights.params), blueprint.variables.state(weights.variables))
 
     def matching(self, what: str, chosen: Filter) -> set[Path]:
-        return filters.matching(self.module, what, chosen)
+        matches = nnx_state.predicate(chosen)
+        params = nnx_state.variables_by_path(self.module, nnx.Param)
+        found = {path for path, param in params.items() if matches(path, param)}
+        if not found:
+            raise filters.no_match_error(what, chosen, list(params))
+        return found
 
     def intersect(self, first: Filter, second: Filter) -> Filter:
-        return nnx.All(filters.predicate(first), filters.predicate(second))
+        return nnx.All(nnx_state.predicate(first), nnx_state.predicate(second))
 
     def arrays(self) -> list[Leaf]:
         return jax.tree.leaves(nnx.state(self.module, _NOT_RANDOM))
@@ -269,19 +289,19 @@ class NnxAdapter(ModelAdapter):
         nnx.update(self.module, jax.tree.unflatten(structure, placed))
 
     def named_arrays(self) -> dict[str, Leaf]:
-        return load.named_leaves(self.module)
+        return nnx_state.named_leaves(self.module)
 
     def named_weights(self) -> dict[str, Leaf]:
-        return load.named_leaves(self.module, _NOT_RANDOM)
+        return nnx_state.named_leaves(self.module, _NOT_RANDOM)
 
     def named_params(self) -> dict[str, Leaf]:
-        return load.named_leaves(self.module, nnx.Param)
+        return nnx_state.named_leaves(self.module, nnx.Param)
 
     def transient_names(self) -> set[str]:
-        return load.transient_names(self.module)
+        return nnx_state.transient_names(self.module)
 
     def layout(self) -> Layout:
-        return {"gathered": sorted(load.unlearned_names(self.module))}
+        return {"gathered": sorted(nnx_state.unlearned_names(self.module))}
 
     def restore(
         self,
@@ -292,8 +312,16 @@ class NnxAdapter(ModelAdapter):
         strict: bool = True,
         excuse_added: bool = False,
     ) -> LoadReport:
-        added = load.unlearned_names(self.module, excluding=self._initial_paths) if excuse_added else set()
-        return load.restore(self.module, stored, source, strict=strict, layout=layout, gathered=added)
+        target = load.LoadTarget(
+            arrays=self.named_arrays(),
+            streams=set(nnx_state.named_leaves(self.module, nnx.RngState)),
+            transient=self.transient_names(),
+            added=nnx_state.unlearned_names(self.module, excluding=self._initial_paths) if excuse_added else set(),
+        )
+        arrays, report = load.match_stored(target, stored, source, layout, strict)
+        structure = jax.tree.structure(nnx.state(self.module))
+        nnx.update(self.module, jax.tree.unflatten(structure, arrays))
+        return report
 
 
 def make_rngs(seed: int) -> nnx.Rngs:
@@ -314,10 +342,6 @@ def _is_differentiable(variable: object) -> bool:
     if not isinstance(variable, nnx.Param):
         return False
     return all(jnp.issubdtype(spec_of(leaf).dtype, jnp.inexact) for leaf in jax.tree.leaves(variable))
-
-
-def _flat_arrays(state: nnx.State[str, Leaf]) -> list[jax.Array]:
-    return [_as_array(leaf) for leaf in jax.tree.leaves(state)]
 
 
 def _as_array(leaf: Leaf) -> jax.Array:

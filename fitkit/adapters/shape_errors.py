@@ -1,89 +1,106 @@
-"""Saying why inputs do not fit a model."""
+"""Saying why inputs do not fit a model, whatever its library. An adapter finds the layer, and this words the error."""
 
 import math
 import re
-import traceback
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import flax
 import jax
-from flax import nnx
 
-from fitkit.adapters.base import dotted
-from fitkit.adapters.modes import kind_of, layers
+from fitkit.adapters.base import PyTree
 from fitkit.base.tasks import Shape
 from fitkit.errors import DataError, ShapeError
 
 _ABOUT_SHAPES = re.compile(r"shape|dimension|\brank\b|\bax[ie]s\b|\bndim\b|to unpack|many indices|integer", re.I)
 _ABOUT_ARGUMENTS = re.compile(r"__call__\(\) (got an unexpected|missing \d|takes |got multiple)")
+_SPATIAL_AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
-def explain(error: Exception, module: Any, what: str, x: Any, rows: int) -> ShapeError | None:
-    """Return a better error, or None if the module failed for some other reason than its inputs."""
-    kinds = (TypeError, ValueError, IndexError, AssertionError, flax.errors.FlaxError)
-    if isinstance(error, jax.errors.JAXTypeError | DataError) or not isinstance(error, kinds):
-        return None
-    found = jax.tree.map(lambda leaf: f"{leaf.dtype} of shape {(rows, *leaf.shape[1:])}", x)
+@dataclass(frozen=True)
+class FailedLayer:
+    """What is known about the innermost layer that was running when a call failed.
+
+    Attributes:
+        name: What the message calls it, such as "layer head (Linear)".
+        received: The shape of its input, if that was an array.
+        width: The size that it needs for the last axis, if it has one.
+        spatial_axes: The number of axes that it needs between the rows and the last.
+        needs_ids: Whether it takes integers, as an embedding does.
+    """
+
+    name: str
+    received: Shape | None = None
+    width: int | None = None
+    spatial_axes: int = 0
+    needs_ids: bool = False
+
+
+class _Advice(NamedTuple):
+    expected: str
+    fix: str
+
+
+def may_be_about_inputs(error: Exception, library_error: type[Exception]) -> bool:
+    """Return whether wrong inputs can cause an error of this type. `library_error` is the base of a library's own."""
+    if isinstance(error, jax.errors.JAXTypeError | DataError):
+        return False
+    return isinstance(error, (TypeError, ValueError, IndexError, AssertionError, library_error))
+
+
+def explain(error: Exception, layer: FailedLayer, what: str, x: PyTree, rows: int) -> ShapeError | None:
+    """Return a clearer error, or None if the inputs were not the cause. See `ModelCopy.explain` for the arguments."""
+    inputs = jax.tree.map(lambda leaf: f"{leaf.dtype} of shape {(rows, *leaf.shape[1:])}", x)
     if isinstance(error, TypeError) and _ABOUT_ARGUMENTS.search(str(error)):
         return ShapeError(
-            f"The {what}, {found}, do not fit the model's arguments: {error}. A dict reaches it as keywords and a "
+            f"The {what}, {inputs}, do not fit the model's arguments: {error}. A dict reaches it as keywords and a "
             "tuple as positional arguments. To call it otherwise, compile with forward=lambda module, x, train: ..."
         )
-    data_shape = (rows, *x.shape[1:]) if hasattr(x, "shape") else ()
-    path, layer, received = _failing_layer(error, module)
-    expected, fix = _expectation(layer, received, data_shape or received or ())
-    if not expected and not _ABOUT_SHAPES.search(str(error)):
+
+    data_shape = (rows, *x.shape[1:]) if hasattr(x, "shape") else layer.received
+    if advice := _advice_for(layer, data_shape or ()):
+        details = f" but expects {advice.expected}.\n{advice.fix}"
+    elif _ABOUT_SHAPES.search(str(error)):
+        details = f": {str(error).rstrip('.')}.\nReshape the data, or change that layer."
+    else:
         return None
-    name = f"layer {dotted(path)} ({type(layer).__name__})" if path else kind_of(layer).__name__
-    got = f"got a batch of shape {received}" if received else "failed"
-    detail = f" but expects {expected}." if expected else f": {str(error).rstrip('.')}."
-    return ShapeError(
-        f"The {what}, {found}, do not fit the model: {name} {got}{detail}\n"
-        f"{fix or 'Reshape the data, or change that layer.'}"
-    )
+    outcome = f"got a batch of shape {layer.received}" if layer.received else "failed"
+    return ShapeError(f"The {what}, {inputs}, do not fit the model: {layer.name} {outcome}{details}")
 
 
-def _failing_layer(error: Exception, module: Any) -> tuple[tuple[Any, ...], Any, Shape | None]:
-    paths = {id(layer): path for path, layer in layers(module)}
-    found: tuple[tuple[Any, ...], Any, Shape | None] = ((), module, None)
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        layer, names = frame.f_locals.get("self"), frame.f_code.co_varnames
-        if isinstance(layer, nnx.Module) and frame.f_code.co_name == "__call__" and len(names) > 1:
-            shape = getattr(frame.f_locals.get(names[1]), "shape", None)
-            if shape and isinstance(layer, nnx.Conv) and frame.f_locals.get("num_batch_dimensions") == 0:
-                shape = shape[1:]  # Conv took the batch for one sample, and put an axis of its own in front.
-            found = (paths.get(id(layer), ()), layer, shape)
-            if isinstance(layer, nnx.RNN) and shape and (len(shape) < 3 or shape[-1] != _width(layer)):
-                break  # Its cell sees single time steps, which say little about the data.
-    return found
+def _advice_for(layer: FailedLayer, data_shape: Shape) -> _Advice | None:
+    """Return what the layer expects and how to give it that, or None if its input looks right."""
+    if layer.needs_ids:
+        return _Advice("integer ids", "Convert the inputs with x.astype(int).")
+    if layer.width is None or not layer.received:
+        return None
+    if layer.received[-1] == layer.width and len(layer.received) >= layer.spatial_axes + 2:
+        return None
+    if layer.spatial_axes:
+        expected = f"(rows, {_spatial_axis_names(layer)}, {layer.width}), with the channels last"
+    else:
+        expected = f"a last axis of {layer.width}"
+    return _Advice(expected, _likely_fix(layer, layer.received, data_shape))
 
 
-def _width(layer: Any) -> Any:
-    layer = layer.cell if isinstance(layer, nnx.RNN) else layer
-    return getattr(layer, "in_features", None) or getattr(layer, "num_features", None)
+def _likely_fix(layer: FailedLayer, received: Shape, data_shape: Shape) -> str:
+    """Guess the mistake from the shape of the user's data."""
+    rank = len(data_shape)
+    has_enough_axes = rank >= layer.spatial_axes + 2
+    if rank > 2 and data_shape[1] == layer.width and has_enough_axes:
+        return "The channel axis seems to come first. Move it to the end: np.moveaxis(x, 1, -1)."
+
+    needs_one_feature = layer.width == 1 and not layer.spatial_axes
+    if rank == layer.spatial_axes + 1 or (needs_one_feature and received[1:] == data_shape[1:]):
+        axis = "channel" if layer.spatial_axes else "feature"
+        also = "" if layer.width == 1 else f" The layer then needs 1 input {axis}, not {layer.width}."
+        return f"The {axis} axis seems to be missing. Add it: x[..., None].{also}"
+
+    if not layer.spatial_axes and rank > 2 and math.prod(data_shape[1:]) == layer.width:
+        return "Flatten each row: x.reshape(len(x), -1)."
+    if not has_enough_axes:
+        return f"Reshape the data to (rows, {_spatial_axis_names(layer)}, channels)."
+    return f"Build that layer for {received[-1]} inputs, or give the model the data it was built for."
 
 
-def _expectation(layer: Any, received: Shape | None, data: Shape) -> tuple[str, str]:
-    if isinstance(layer, nnx.Embed):
-        return "integer ids", "Convert the inputs with x.astype(int)."
-    width = _width(layer)
-    if not isinstance(width, int) or not received:
-        return "", ""
-    is_convolution = isinstance(layer, nnx.Conv | nnx.ConvTranspose)
-    spatial = (1 if isinstance(layer.kernel_size, int) else len(layer.kernel_size)) if is_convolution else 0
-    spatial = 1 if isinstance(layer, nnx.RNN) else spatial
-    if received[-1] == width and len(received) >= spatial + 2:
-        return "", ""
-    axes = {1: "length", 2: "height, width", 3: "depth, height, width"}.get(spatial, "...")
-    expected = f"(rows, {axes}, {width}), with the channels last" if spatial else f"a last axis of {width}"
-    if len(data) > 2 and data[1] == width and len(data) >= spatial + 2:
-        return expected, "The channel axis seems to come first. Move it to the end: np.moveaxis(x, 1, -1)."
-    if len(data) == spatial + 1 or (width == 1 and not spatial and received[1:] == data[1:]):
-        axis = "channel" if spatial else "feature"
-        also = "" if width == 1 else f" The layer then needs 1 input {axis}, not {width}."
-        return expected, f"The {axis} axis seems to be missing. Add it: x[..., None].{also}"
-    if not spatial and len(data) > 2 and math.prod(data[1:]) == width:
-        return expected, "Flatten each row: x.reshape(len(x), -1)."
-    if len(data) < spatial + 2:
-        return expected, f"Reshape the data to (rows, {axes}, channels)."
-    return expected, f"Build that layer for {received[-1]} inputs, or give the model the data it was built for."
+def _spatial_axis_names(layer: FailedLayer) -> str:
+    return _SPATIAL_AXIS_NAMES.get(layer.spatial_axes, "...")

@@ -19,7 +19,7 @@ _MOST_INITIAL_SHARE = 0.05
 
 def warn_if_too_short(adapter: ModelAdapter, momenta: dict[Path, float], batches: int) -> None:
     """Statistics that have moved before, as a pretrained model's, are no concern."""
-    fresh = {path: m for path, m in momenta.items() if adapter.has_fresh_statistics(path)}
+    fresh = {path: momenta[path] for path in adapter.with_fresh_statistics(momenta)}
     for path, momentum in sorted(fresh.items(), key=lambda item: -item[1])[:1]:
         if momentum**batches > _MOST_INITIAL_SHARE:
             warn(

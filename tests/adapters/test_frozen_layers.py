@@ -2,11 +2,7 @@
 
 import pytest
 from flax import linen
-from helpers import (
-    Net,
-    blobs,
-    quiet,
-)
+from helpers import Net, blobs, quiet
 
 import fitkit as fk
 
@@ -25,7 +21,7 @@ class Classic(linen.Module):
 
 
 @pytest.mark.parametrize("make", [Net, Flagged, Classic])
-def test_a_frozen_batch_norm_uses_and_keeps_its_statistics(make):
+def test_a_frozen_batch_norm_behaves_in_training_as_in_evaluation(make):
     model = fk.compile(make(), loss="cross_entropy", trainable="head", lr=1e-20)
     before = model.evaluate((X, Y))["loss"]
     history = quiet(model, (X, Y), (X, Y), batch_size=10).fit(2).history

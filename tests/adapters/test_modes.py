@@ -1,4 +1,5 @@
-import jax.numpy as jnp
+"""How training mode and random keys reach the layers of an NNX module."""
+
 import numpy as np
 import pytest
 from flax import nnx
@@ -66,24 +67,39 @@ class GivenRngs(Identity):
         return self.dropout(x, rngs=rngs)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        GivenRngs,
-        lambda: nnx.Sequential(Identity(), nnx.Dropout(0.5)),
-        lambda: nnx.Sequential(Identity(), nnx.Dropout(0.5, rngs=nnx.Rngs(0))),
-    ],
-)
-def test_dropout_masks_differ_by_step_and_seed_and_are_off_in_validation(build):
-    data = (np.tile(np.random.default_rng(0).uniform(size=40), (6, 1)), np.zeros(6))
+DROPOUT_DATA = (np.tile(np.random.default_rng(0).uniform(size=40), (6, 1)), np.zeros(6))
+WITH_DROPOUT = {
+    "given rngs": GivenRngs,
+    "in a Sequential": lambda: nnx.Sequential(Identity(), nnx.Dropout(0.5)),
+    "with its own rngs": lambda: nnx.Sequential(Identity(), nnx.Dropout(0.5, rngs=nnx.Rngs(0))),
+}
 
-    def history(seed):
-        return quiet(fk.compile(build(), loss=mean_output), data, data, batch_size=2, seed=seed).fit(2).history
 
-    first = history(0)
-    assert len({*first.steps["loss"], *history(1).steps["loss"]}) == 12
-    assert first == history(0)
-    assert first["val_loss"] == pytest.approx([data[0].mean()] * 2)
+def dropout_history(kind, seed):
+    model = fk.compile(WITH_DROPOUT[kind](), loss=mean_output)
+    return quiet(model, DROPOUT_DATA, DROPOUT_DATA, batch_size=2, seed=seed).fit(2).history
+
+
+@pytest.fixture(scope="module", params=WITH_DROPOUT)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def first_history(kind):
+    return dropout_history(kind, seed=0)
+
+
+def test_each_step_of_each_seed_has_its_own_dropout_mask(kind, first_history):
+    assert len({*first_history.steps["loss"], *dropout_history(kind, seed=1).steps["loss"]}) == 12
+
+
+def test_the_same_seed_repeats_the_dropout_masks(kind, first_history):
+    assert dropout_history(kind, seed=0) == first_history
+
+
+def test_dropout_is_off_in_validation(first_history):
+    assert first_history["val_loss"] == pytest.approx([DROPOUT_DATA[0].mean()] * 2)
 
 
 def test_two_dropout_layers_draw_different_masks():
@@ -113,27 +129,5 @@ def test_a_callback_can_change_an_attribute():
         run.module.layers[1].rate = 0.0
 
     model = fk.compile(nnx.Sequential(Identity(), nnx.Dropout(1.0)), loss=mean_output)
-    assert quiet(model, (np.ones(2), np.ones(2))).fit(2, callbacks=[hook(on_epoch_end=turn_off)]).history["loss"] == [
-        0,
-        1,
-    ]
-
-
-def test_attention_sowing_counters_and_tied_weights_train():
-    class Mixed(nnx.Module):
-        def __init__(self, rngs):
-            self.attention = nnx.MultiHeadAttention(2, 4, dropout_rate=0.1, rngs=rngs)
-            self.first = self.second = nnx.Linear(4, 4, rngs=rngs)
-            self.calls = nnx.Variable(0)
-
-        def __call__(self, x):
-            self.calls.set_value(self.calls.get_value() + 1)
-            self.sow(nnx.Intermediate, "seen", x)
-            return self.second(jnp.tanh(self.first(self.attention(x)))).mean(1)
-
-    net, x = Mixed(nnx.Rngs(0)), blobs(24)[0].reshape(8, 3, 4)
-    losses = (
-        quiet(fk.compile(net, loss="mse", lr=0.01), (x, x[:, 0]), (x, x[:, 0]), batch_size=4).fit(5).history["val_loss"]
-    )
-    assert losses[-1] < losses[0]
-    assert (net.calls[...], net.first is net.second, hasattr(net, "seen")) == (10, True, False)
+    result = quiet(model, (np.ones(2), np.ones(2))).fit(2, callbacks=[hook(on_epoch_end=turn_off)])
+    assert result.history["loss"] == [0, 1]

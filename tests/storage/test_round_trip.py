@@ -21,7 +21,7 @@ from stored_formats import X, Y
 from stored_runs import Sower, classifier
 
 import fitkit as fk
-from fitkit.adapters import load as weights
+from fitkit.adapters.nnx_state import named_leaves
 from fitkit.sklearn import Classifier
 from fitkit.storage.named_arrays import describe
 
@@ -162,7 +162,7 @@ def random_path(folder, seed):
 def contents(module):
     """Return each array's dtype, shape and bytes."""
     found = {}
-    for name, leaf in weights.named_leaves(module).items():
+    for name, leaf in named_leaves(module).items():
         is_key = jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
         found[name] = (str(getattr(leaf, "dtype", type(leaf))), array.shape, array.tobytes())
@@ -185,7 +185,7 @@ def test_a_random_module_comes_back_from_a_run_in_a_random_directory(tmp_path, s
     source.kl = Loss(jnp.ones(2))
     quiet(compiled(source), zeros(2), directory=path).fit(1)
     assert not compiled(target).load(path).skipped
-    expected, found = weights.named_leaves(source), weights.named_leaves(target)
+    expected, found = named_leaves(source), named_leaves(target)
     for name, leaf in found.items():
         assert describe(leaf) == describe(expected[name])
         assert np.array_equal(*(fk.shards.to_host(array) for array in (leaf, expected[name]))), name

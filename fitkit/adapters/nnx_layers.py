@@ -1,0 +1,103 @@
+"""Looking at the layers of an NNX module: listing them, watching their calls, and finding the one that failed."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import flax
+from flax import linen, nnx
+
+from fitkit.adapters import shape_errors
+from fitkit.adapters.base import LayerObserver, Path, PyTree, dotted
+from fitkit.adapters.linen_module import LinenModule
+from fitkit.adapters.shape_errors import FailedLayer
+from fitkit.base.tasks import Shape
+from fitkit.errors import ShapeError
+
+
+def layers(module: nnx.Module) -> list[tuple[Path, nnx.Module]]:
+    """Return the path and the object of every layer, and of the module itself."""
+    return [(path, node) for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
+
+
+def user_class(layer: nnx.Module) -> type:
+    """Return the class that the user wrote, which for a Linen module is not that of its wrapper."""
+    return type(layer.linen) if isinstance(layer, LinenModule) else type(layer)
+
+
+@contextmanager
+def watching(module: nnx.Module, observer: LayerObserver) -> Iterator[None]:
+    """Tell `observer` whenever a layer's `__call__` returns. A profile hook does so without patching any class."""
+    paths = {id(layer): path for path, layer in layers(module)}
+
+    def on_event(frame: FrameType, event: str, result: PyTree) -> None:
+        if event != "return" or frame.f_code.co_name != "__call__":
+            return
+        layer = frame.f_locals.get("self")
+        # Linen's layers exist only during a call. Flax's bridge can put them inside any NNX module.
+        if isinstance(layer, linen.Module):
+            path = ("params", *layer.path) if layer.path else ()
+            observer(path, type(layer).__name__, result)
+        elif id(layer) in paths and not isinstance(layer, LinenModule):
+            observer(paths[id(layer)], type(layer).__name__, result)
+
+    previous = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+
+
+def explain(error: Exception, module: nnx.Module, what: str, x: PyTree, rows: int) -> ShapeError | None:
+    """Return a clearer error for a failed call of `module`, as `ModelCopy.explain` does."""
+    if not shape_errors.may_be_about_inputs(error, flax.errors.FlaxError):
+        return None
+    return shape_errors.explain(error, _failed_layer(error, module), what, x, rows)
+
+
+def _failed_layer(error: Exception, module: nnx.Module) -> FailedLayer:
+    layer, received = _innermost_call(error, module)
+    path = next((path for path, known in layers(module) if known is layer), ())
+    return FailedLayer(
+        name=f"layer {dotted(path)} ({type(layer).__name__})" if path else user_class(layer).__name__,
+        received=received,
+        width=_input_width(layer),
+        spatial_axes=_spatial_axes(layer),
+        needs_ids=isinstance(layer, nnx.Embed),
+    )
+
+
+def _innermost_call(error: Exception, module: nnx.Module) -> tuple[nnx.Module, Shape | None]:
+    """Return the last layer in the traceback, and the shape of its first argument."""
+    layer = module
+    received = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        caller = frame.f_locals.get("self")
+        names = frame.f_code.co_varnames
+        if not isinstance(caller, nnx.Module) or frame.f_code.co_name != "__call__" or len(names) < 2:
+            continue
+        layer = caller
+        received = getattr(frame.f_locals.get(names[1]), "shape", None)
+        if not received:
+            continue
+        if isinstance(layer, nnx.Conv) and frame.f_locals.get("num_batch_dimensions") == 0:
+            received = received[1:]  # Conv took the batch for one sample, and put an axis of its own in front.
+        if isinstance(layer, nnx.RNN) and (len(received) < 3 or received[-1] != _input_width(layer)):
+            break  # Its cell sees single time steps, which say little about the data.
+    return layer, received
+
+
+def _input_width(layer: nnx.Module) -> int | None:
+    if isinstance(layer, nnx.RNN):
+        layer = layer.cell
+    width = getattr(layer, "in_features", None) or getattr(layer, "num_features", None)
+    return width if isinstance(width, int) else None
+
+
+def _spatial_axes(layer: nnx.Module) -> int:
+    if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
+        return 1 if isinstance(layer.kernel_size, int) else len(layer.kernel_size)
+    return 1 if isinstance(layer, nnx.RNN) else 0

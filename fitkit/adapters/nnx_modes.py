@@ -1,0 +1,171 @@
+"""Putting a throwaway copy of an NNX module into training or evaluation mode, and calling it.
+
+NNX has no one way to do this. A layer may keep the mode in an attribute, take it as an argument, or have `set_view`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import jax
+from flax import nnx
+
+from fitkit.adapters.base import ForwardFunction, Path, PyTree
+from fitkit.adapters.calling import FALSE_IN_TRAINING, call_with_inputs, keyword_names, mode_flags
+from fitkit.adapters.nnx_layers import layers
+
+# A module, one of its methods, or a plain function in a Sequential.
+Layer: TypeAlias = Any
+
+
+def set_mode(module: nnx.Module, train: bool) -> None:
+    """Set the mode of every layer that keeps it, but leave alone a BatchNorm that the user has pinned."""
+    all_layers = [layer for _, layer in layers(module)]
+    pinned = _pinned_by_the_user(all_layers)
+    switch = getattr(module, "train" if train else "eval", None)
+    if callable(switch):
+        switch()
+    for layer in all_layers:
+        _set_flag_attributes(layer, train)
+        if hasattr(layer, "set_view"):
+            _set_view(layer, train)
+    for layer in pinned:
+        layer.use_running_average = True
+
+
+def _pinned_by_the_user(all_layers: list[Layer]) -> list[Layer]:
+    """Return the layers that use their running statistics on purpose.
+
+    That is so only while another layer is in training mode. Otherwise it is just what `module.eval()` left behind.
+    """
+    is_training = any(vars(layer).get(name) is False for layer in all_layers for name in FALSE_IN_TRAINING)
+    if not is_training:
+        return []
+    return [layer for layer in all_layers if vars(layer).get("use_running_average") is True]
+
+
+def _set_flag_attributes(layer: Layer, train: bool) -> None:
+    attributes = vars(layer)
+    for name, value in mode_flags(train).items():
+        if name in attributes and isinstance(attributes[name], bool | None):
+            setattr(layer, name, value)
+    if "decode" in attributes and attributes["decode"] is None:  # Attention refuses to run until this is chosen.
+        layer.decode = False
+
+
+def _set_view(layer: Layer, train: bool) -> None:
+    names = _keywords_of(layer.set_view)
+    if inspect.getfullargspec(layer.set_view).varkw is not None:
+        names.update(FALSE_IN_TRAINING)
+    layer.set_view(**{name: value for name, value in mode_flags(train).items() if name in names})
+
+
+def pin_statistics(module: nnx.Module, paths: Collection[Path]) -> None:
+    """Make the BatchNorms at these paths use their running statistics, even if their caller passes a flag."""
+    if not paths:
+        return
+    for path, layer in layers(module):
+        if path in paths and "use_running_average" in vars(layer):
+            setattr(layer, "use_running_average", True)  # noqa: B010  # Only some layers declare it.
+            if type(layer) is nnx.BatchNorm:
+                object.__setattr__(layer, "__class__", _pinned_batch_norm_class())
+
+
+@functools.cache
+def _pinned_batch_norm_class() -> type:
+    """Return a subclass of BatchNorm that ignores `use_running_average`. It has the same name, for messages."""
+
+    def call(self: nnx.BatchNorm, x: jax.Array, use_running_average: bool | None = None, **kwargs: Any) -> jax.Array:
+        return nnx.BatchNorm.__call__(self, x, use_running_average=True, **kwargs)
+
+    return type("BatchNorm", (nnx.BatchNorm,), {"__call__": call})
+
+
+def call(
+    module: nnx.Module,
+    x: PyTree,
+    train: bool,
+    make_key: Callable[[], jax.Array],
+    method: str | None = None,
+    forward: ForwardFunction | None = None,
+) -> PyTree:
+    """Call the module with the inputs, and with the mode flags and `rngs` if it names them.
+
+    Args:
+        module: A copy whose mode has been set.
+        x: The inputs.
+        train: The mode.
+        make_key: Returns the key for `rngs`. It is called only if that is needed, which keeps the trace small.
+        method: The name of a method to call in place of `__call__`.
+        forward: The user's own way to call the module. It does not apply to a `method`.
+    """
+    if forward is not None and method is None:
+        with _flags_through_sequentials(module, train):
+            return forward(module, x, train)
+    target: Layer = module if method is None else getattr(module, method)
+    extra: dict[str, object] = dict(_flag_arguments(target, train))
+    if _needs_rngs(target):
+        extra["rngs"] = nnx.Rngs(make_key())
+    with _flags_through_sequentials(module, train):
+        return call_with_inputs(target, x, extra)
+
+
+def _keywords_of(layer: Layer) -> set[str]:
+    return keyword_names(layer.__call__ if isinstance(layer, nnx.Module) and callable(layer) else layer)
+
+
+def _is_built_into_flax(layer: Layer) -> bool:
+    return type(layer).__module__.startswith("flax.")
+
+
+def _flag_arguments(layer: Layer, train: bool) -> dict[str, bool]:
+    """Return the mode flags to pass to a layer. Flax's own layers read those that they also have as attributes."""
+    names = _keywords_of(layer)
+    if _is_built_into_flax(layer):
+        names -= getattr(layer, "__dict__", {}).keys()
+    return {name: value for name, value in mode_flags(train).items() if name in names}
+
+
+def _needs_rngs(layer: Layer) -> bool:
+    if isinstance(layer, nnx.Sequential):
+        return any(map(_needs_rngs, layer.layers))
+    has_its_own = _is_built_into_flax(layer) and getattr(layer, "rngs", None) is not None
+    return "rngs" in _keywords_of(layer) and not has_its_own
+
+
+class _WithFlags(nnx.Module):
+    """Stands in for a layer of a Sequential, and passes it the mode flags."""
+
+    def __init__(self, layer: Layer, flags: dict[str, bool]) -> None:
+        self.layer = layer
+        self.flags = tuple(flags.items())
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("layer", "set_view") or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.layer, name)
+
+    def __call__(self, *args: PyTree, rngs: nnx.Rngs | None = None, **kwargs: PyTree) -> PyTree:
+        if rngs is not None and "rngs" in _keywords_of(self.layer):
+            kwargs["rngs"] = rngs
+        return self.layer(*args, **(dict(self.flags) | kwargs))
+
+
+@contextmanager
+def _flags_through_sequentials(module: nnx.Module, train: bool) -> Iterator[None]:
+    """Wrap, for the time of a call, each layer that takes mode flags but is in a Sequential, which passes none on."""
+    sequences = [layer.layers for _, layer in layers(module) if isinstance(layer, nnx.Sequential)]
+    stand_ins = []
+    for sequence in sequences:
+        for index, layer in enumerate(sequence):
+            if flags := _flag_arguments(layer, train):
+                stand_ins.append((sequence, index, _WithFlags(layer, flags)))
+    for sequence, index, stand_in in stand_ins:
+        sequence[index] = stand_in
+    try:
+        yield
+    finally:
+        for sequence, index, stand_in in stand_ins:
+            sequence[index] = stand_in.layer

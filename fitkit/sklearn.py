@@ -1,4 +1,4 @@
-"""Flax models as scikit-learn estimators. Needs the `sklearn` extra."""
+"""Flax models as scikit-learn estimators. They need the `sklearn` extra."""
 
 import copy
 import inspect
@@ -9,152 +9,269 @@ from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX a
 
 # isort: split
 import numpy as np
+import optax
+from numpy.typing import ArrayLike
 
+from fitkit.adapters.base import ModelAdapter, Module
 from fitkit.adapters.nnx import make_rngs
 from fitkit.base.extras import optional
 from fitkit.base.tasks import probabilities
 from fitkit.data.dataset import Dataset
+from fitkit.losses.base import Loss
 from fitkit.model import CompiledModel, compile
 from fitkit.parallel.arrays import to_host
+from fitkit.records.results import FitResult
 from fitkit.trainer import Trainer
 
 optional("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
-from sklearn.utils import check_array, check_random_state  # noqa: E402
+from sklearn.utils import Tags, check_array, check_random_state  # noqa: E402
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["Classifier", "Regressor"]
 
-_ARRAYS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32]}
+# What scikit-learn's validation lets through: rows of any shape, such as images, in either width of float.
+_ACCEPTED_INPUTS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32]}
 
 
 class _Estimator(BaseEstimator):
+    """What the two estimators share. Pickles hold the names of the attributes, so those must stay as they are."""
+
     _default_loss: str
 
     def __init__(
         self,
-        build: Callable[..., Any],
+        build: Callable[..., Module],
         *,
         build_params: dict[str, Any] | None = None,
         epochs: int = 50,
         lr: float = 1e-2,
         batch_size: int = 32,
-        optimizer: Any = "adamw",
+        optimizer: str | optax.GradientTransformation | Callable[..., optax.GradientTransformation] = "adamw",
         weight_decay: float | None = None,
-        loss: Any = None,
+        loss: str | Loss | Callable[..., Any] | None = None,
         patience: int | None = None,
         validation_fraction: float = 0.1,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
-        self.build, self.build_params = build, build_params
-        self.epochs, self.lr, self.batch_size = epochs, lr, batch_size
-        self.optimizer, self.weight_decay, self.loss = optimizer, weight_decay, loss
-        self.patience, self.validation_fraction, self.random_state = patience, validation_fraction, random_state
+        self.build = build
+        self.build_params = build_params
+        self.epochs = epochs
+        self.lr = lr
+        self.batch_size = batch_size
+        self.optimizer = optimizer
+        self.weight_decay = weight_decay
+        self.loss = loss
+        self.patience = patience
+        self.validation_fraction = validation_fraction
+        self.random_state = random_state
 
-    def _compiled(self) -> CompiledModel:
-        features, outputs, seed = self._built_for
-        more = self.build_params or {}
-        wanted = [p for p in inspect.signature(self.build).parameters.values() if p.name not in more]
-        takes_rngs = any(p.name == "rngs" for p in wanted)
-        count = sum(p.default is p.empty and p.kind < p.KEYWORD_ONLY and p.name != "rngs" for p in wanted)
-        given = (features, outputs, make_rngs(seed))[:count]
-        module = self.build(*given, **more, **({"rngs": make_rngs(seed)} if takes_rngs else {}))
-        settings = {"optimizer": self.optimizer, "lr": self.lr, "weight_decay": self.weight_decay}
-        loss = copy.copy(self.loss or self._default_loss)
-        if isinstance(by_label := getattr(loss, "class_weight", None), dict):
+    def _fit_new_model(self, x: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None, output_count: int) -> Self:
+        """Build a module with so many outputs, train it, and set `model_` and `history_`."""
+        weights = None if sample_weight is None else _checked_weights(sample_weight, len(x))
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        self._built_for = (x.shape[-1], output_count, seed)
+        model = self._new_model()
+        result = self._train(model, Dataset(x, y, weights=weights), seed)
+        self.model_ = model
+        self.history_ = result.history
+        return self
+
+    def _train(self, model: CompiledModel, data: Dataset, seed: int) -> FitResult:
+        if self.patience is not None:
+            train, valid = data.split(self.validation_fraction, seed=seed, stratify=isinstance(self, ClassifierMixin))
+            trainer = Trainer(model, train, valid, batch_size=self.batch_size, seed=seed, progress=False)
+            return trainer.fit_with_early_stopping(self.epochs, self.patience)
+        trainer = Trainer(model, data, batch_size=self.batch_size, seed=seed, progress=False)
+        if model.config.lr is None:  # A ready Optax transformation has its own learning rate.
+            return trainer.fit(self.epochs)
+        return trainer.fit_one_cycle(self.epochs)
+
+    def _new_model(self) -> CompiledModel:
+        return compile(
+            self._new_module(),
+            loss=self._loss_by_class_index(),
+            optimizer=self.optimizer,
+            lr=self.lr,
+            weight_decay=self.weight_decay,
+        )
+
+    def _new_module(self) -> Module:
+        """Call `build` with as many of the sizes and the random streams as it takes."""
+        feature_count, output_count, seed = self._built_for
+        keywords = dict(self.build_params or {})
+        unfilled = [p for p in inspect.signature(self.build).parameters.values() if p.name not in keywords]
+        if any(parameter.name == "rngs" for parameter in unfilled):
+            keywords["rngs"] = make_rngs(seed)
+        required_count = sum(_is_required_by_position(p) for p in unfilled if p.name != "rngs")
+        offered = (feature_count, output_count, make_rngs(seed))
+        return self.build(*offered[:required_count], **keywords)
+
+    def _loss_by_class_index(self) -> str | Loss | Callable[..., Any]:
+        """Return a copy of the loss. Class weights by the user's labels become a list in the order of `classes_`."""
+        loss: Any = copy.copy(self.loss or self._default_loss)
+        by_label = getattr(loss, "class_weight", None)
+        if isinstance(by_label, dict):
             labels = self.classes_.tolist()
             if unknown := by_label.keys() - set(labels):
                 raise ValueError(
                     f"class_weight names {sorted(unknown)}, but the classes are {labels}. Correct its keys."
                 )
-            loss.class_weight = [by_label.get(label, 1.0) for label in labels]  # type: ignore[union-attr]
-        return compile(module, loss=loss, **settings)
+            loss.class_weight = [by_label.get(label, 1.0) for label in labels]
+        return loss
 
-    def _train(self, x: np.ndarray, y: np.ndarray, sample_weight: Any, outputs: int) -> Self:
-        if sample_weight is not None:
-            sample_weight = check_array(
-                np.broadcast_to(sample_weight, len(x)) if np.isscalar(sample_weight) else sample_weight, ensure_2d=False
-            )
-            if not sample_weight.any():
-                raise ValueError("Every sample weight is zero. At least one row must count.")
-        seed = int(check_random_state(self.random_state).randint(2**31))
-        self._built_for = (x.shape[-1], outputs, seed)
-        model, data = self._compiled(), Dataset(x, y, weights=sample_weight)
-        options: dict[str, Any] = {"batch_size": self.batch_size, "seed": seed, "progress": False}
-        if self.patience is not None:
-            sets = data.split(self.validation_fraction, seed=seed, stratify=isinstance(self, ClassifierMixin))
-            result = Trainer(model, *sets, **options).fit_with_early_stopping(self.epochs, self.patience)
-        else:
-            trainer = Trainer(model, data, **options)
-            result = (trainer.fit if model.config.lr is None else trainer.fit_one_cycle)(self.epochs)
-        self.model_, self.history_ = model, result.history
-        return self
-
-    def _outputs(self, x: Any) -> np.ndarray:
+    def _outputs(self, x: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
-        return self.model_.predict(validate_data(self, x, reset=False, **_ARRAYS))
+        return self.model_.predict(validate_data(self, x, reset=False, **_ACCEPTED_INPUTS))
+
+    def _adapter(self) -> ModelAdapter:
+        return self.model_._recipe.adapter
 
     def __getstate__(self) -> dict[str, Any]:
-        """For joblib's workers and `copy`: the weights as arrays, without the compiled programs."""
+        """Return what a pickle or a copy holds. Compiled programs cannot be pickled, so the model is its arrays."""
         state = dict(super().__getstate__())
         if "model_" in state:
-            state["model_"] = {name: to_host(leaf) for name, leaf in self.model_._recipe.adapter.named_arrays().items()}
-            state["_layout"] = self.model_._recipe.adapter.layout()
+            adapter = self._adapter()
+            state["model_"] = {name: to_host(array) for name, array in adapter.named_arrays().items()}
+            state["_layout"] = adapter.layout()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "model_" in state:
-            layout = self.__dict__.pop("_layout", None)
-            self.model_ = self._compiled()
-            self.model_._recipe.adapter.restore(state["model_"], "The estimator's state", layout=layout)
+            layout = self.__dict__.pop("_layout", None)  # The first release stored none.
+            self.model_ = self._new_model()
+            self._adapter().restore(state["model_"], "The estimator's state", layout=layout)
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """`build(n_features, n_classes, rngs, **build_params)` returns a module that gives a logit for each class.
+    """A scikit-learn classifier that builds and trains a new Flax module at each `fit`.
 
-    It may leave out `rngs`, or the two sizes. Each `fit` builds a new module and trains it by one cycle that peaks at
-    `lr`; with `patience`, at a constant rate until the loss on `validation_fraction` of the rows stalls. Afterwards
-    `model_` is the compiled model, and `history_` its history.
+    It trains by one cycle or, with `patience`, at a constant learning rate until the validation loss stalls.
+
+    Args:
+        build: A function `(n_features, n_classes, rngs)` that returns a module with a logit for each class. It may
+            leave out `rngs`, or the two sizes.
+        build_params: Further keyword arguments for `build`.
+        epochs: The number of passes over the data. With `patience`, it is the most.
+        lr: The learning rate at the peak of the cycle, or the constant one.
+        batch_size: The number of rows in each step.
+        optimizer: A name, a function of the learning rate, or an Optax transformation, as for `fk.compile`.
+        weight_decay: The weight decay. None means 0.01 for "adamw" and 0 otherwise.
+        loss: A loss, as for `fk.compile`. None means "cross_entropy". A dict of class weights goes by your labels.
+        patience: The number of epochs without a better validation loss after which to stop. None holds no rows out.
+        validation_fraction: The share of the rows that is held out if `patience` is given.
+        random_state: The seed of the initial weights, the split and the order of the rows.
+
+    Attributes:
+        classes_: The labels, in the order of the columns of `predict_proba`.
+        model_: The trained `fk.CompiledModel`.
+        history_: The `fk.History` of its fit.
+
+    >>> from flax import nnx
+    >>> def build(n_features, n_classes, rngs):
+    ...     return nnx.Linear(n_features, n_classes, rngs=rngs)
+    >>> classifier = Classifier(build, epochs=20, lr=0.5)
+    >>> classifier.fit([[-1.0], [1.0]], ["low", "high"]).predict([[2.0]]).tolist()
+    ['high']
     """
 
     _default_loss = "cross_entropy"
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        x, y = validate_data(self, X, y, **_ARRAYS)
-        check_classification_targets(y)
-        self.classes_, numbers = np.unique(y, return_inverse=True)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Train a new module, and return this estimator.
+
+        Args:
+            X: The inputs, with the features on the last axis.
+            y: The label of each row.
+            sample_weight: How much each row counts in the loss.
+        """
+        x, labels = validate_data(self, X, y, **_ACCEPTED_INPUTS)
+        check_classification_targets(labels)
+        self.classes_, class_indices = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {self.classes_[0]!r}, but a classifier needs at least two.")
-        return self._train(x, numbers, sample_weight, len(self.classes_))
+        return self._fit_new_model(x, class_indices, sample_weight, len(self.classes_))
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return, for each row of `X`, the probability of each of `classes_`."""
         logits = self._outputs(X)
-        logits = logits if logits.size > len(logits) else np.stack([0 * logits.ravel(), logits.ravel()], 1)
+        if logits.size <= len(logits):  # A single logit is that of the second class against the first.
+            second = logits.ravel()
+            logits = np.stack([0 * second, second], axis=1)
         return probabilities("multiclass", logits)
 
-    def predict(self, X: Any) -> np.ndarray:
-        numbers = self.predict_proba(X).argmax(1)
-        return self.classes_[numbers]
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return the most probable label for each row of `X`."""
+        class_indices = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[class_indices]
 
 
 class Regressor(RegressorMixin, _Estimator):
-    """As `Classifier`, with `build(n_features, n_outputs, rngs)`. The module learns the targets standardised."""
+    """A scikit-learn regressor that builds and trains a new Flax module at each `fit`.
+
+    It trains by one cycle or, with `patience`, at a constant learning rate until the validation loss stalls. The
+    module learns the targets standardised, and `predict` gives them in their own units.
+
+    Args:
+        build: A function `(n_features, n_outputs, rngs)` that returns a module. It may leave out `rngs`, or the two
+            sizes.
+        build_params: Further keyword arguments for `build`.
+        epochs: The number of passes over the data. With `patience`, it is the most.
+        lr: The learning rate at the peak of the cycle, or the constant one.
+        batch_size: The number of rows in each step.
+        optimizer: A name, a function of the learning rate, or an Optax transformation, as for `fk.compile`.
+        weight_decay: The weight decay. None means 0.01 for "adamw" and 0 otherwise.
+        loss: A loss, as for `fk.compile`. None means "mse".
+        patience: The number of epochs without a better validation loss after which to stop. None holds no rows out.
+        validation_fraction: The share of the rows that is held out if `patience` is given.
+        random_state: The seed of the initial weights, the split and the order of the rows.
+
+    Attributes:
+        y_mean_: The mean of each target.
+        y_scale_: The standard deviation of each target, or 1 if it is constant.
+        model_: The trained `fk.CompiledModel`.
+        history_: The `fk.History` of its fit.
+    """
 
     _default_loss = "mse"
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        x, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_ARRAYS)
-        self.y_mean_, self.y_scale_ = y.mean(0), np.where(y.std(0) > 0, y.std(0), 1)
-        return self._train(x, (y - self.y_mean_) / self.y_scale_, sample_weight, np.size(self.y_mean_))
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Train a new module, and return this estimator.
 
-    def predict(self, X: Any) -> np.ndarray:
+        Args:
+            X: The inputs, with the features on the last axis.
+            y: One target for each row, or a column for each of several.
+            sample_weight: How much each row counts in the loss.
+        """
+        x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_ACCEPTED_INPUTS)
+        deviation = targets.std(axis=0)
+        self.y_mean_ = targets.mean(axis=0)
+        self.y_scale_ = np.where(deviation > 0, deviation, 1)
+        standardised = (targets - self.y_mean_) / self.y_scale_
+        return self._fit_new_model(x, standardised, sample_weight, np.size(self.y_mean_))
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return the targets for each row of `X`, in the shape and units in which `fit` got them."""
         outputs = self._outputs(X).reshape(-1, *np.shape(self.y_mean_))
         return outputs * self.y_scale_ + self.y_mean_
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _checked_weights(sample_weight: ArrayLike, row_count: int) -> np.ndarray:
+    if np.isscalar(sample_weight):
+        sample_weight = np.broadcast_to(sample_weight, row_count)
+    weights = check_array(sample_weight, ensure_2d=False)
+    if not weights.any():
+        raise ValueError("Every sample weight is zero. At least one row must count.")
+    return weights
+
+
+def _is_required_by_position(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind < parameter.KEYWORD_ONLY

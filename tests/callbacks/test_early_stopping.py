@@ -1,3 +1,7 @@
+"""Stopping a fit when a score stops improving, and going back to its best epoch."""
+
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -23,32 +27,61 @@ def scripted(script, **options):
     return quiet(fk.compile(Scripted(script), loss=mean_output, optimizer="sgd", lr=1.0, **options), zeros(2), zeros(2))
 
 
-@pytest.mark.parametrize(
-    ("script", "patience", "ran", "best"),
-    [
-        ([5, 4, 4.5, 4.2, 3], 2, 4, 2),
-        ([4, 4, 4, 4], 2, 3, 1),
-        ([3, 1, 2], 5, 3, 2),
-        ([1, 0.9995, 0.9991, 0.5], 2, 3, 3),
-    ],
-)
-def test_it_stops_on_time_and_restores_the_best_epoch(script, patience, ran, best):
-    trainer = scripted(script)
-    result = trainer.fit_with_early_stopping(len(script), patience)
+class Case(NamedTuple):
+    script: list[float]
+    patience: int
+    epochs_run: int
+    best_epoch: int
+
+
+CASES = [
+    Case([5, 4, 4.5, 4.2, 3], patience=2, epochs_run=4, best_epoch=2),
+    Case([4, 4, 4, 4], patience=2, epochs_run=3, best_epoch=1),
+    Case([3, 1, 2], patience=5, epochs_run=3, best_epoch=2),
+    Case([1, 0.9995, 0.9991, 0.5], patience=2, epochs_run=3, best_epoch=3),
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def fitted(request):
+    case = request.param
+    trainer = scripted(case.script)
+    result = trainer.fit_with_early_stopping(len(case.script), case.patience)
+    return case, trainer, result
+
+
+def test_it_stops_on_time(fitted):
+    case, _, result = fitted
+    assert len(result.history["loss"]) == case.epochs_run
+    assert (result.stop_reason is None) == (case.epochs_run == len(case.script))
+
+
+def test_it_restores_the_best_epoch(fitted):
+    case, trainer, result = fitted
     net = trainer.model.module
-    assert (len(result.history["loss"]), result.best_epoch) == (ran, best)
-    assert (result.stop_reason is None) == (ran == len(script))
-    assert (net.weight[...], net.epoch[...]) == (-best, best)
-    assert trainer.evaluate()["loss"] == pytest.approx(script[best - 1])
+    assert result.best_epoch == case.best_epoch
+    assert (net.weight[...], net.epoch[...]) == (-case.best_epoch, case.best_epoch)
+    assert trainer.evaluate()["loss"] == pytest.approx(case.script[case.best_epoch - 1])
 
 
-def test_a_nan_is_never_the_best_and_gives_one_warning():
+@pytest.fixture(scope="module")
+def fit_with_nans():
     with pytest.warns(fk.FitWarning, match="loss on 'valid' is nan") as caught:
         result = scripted([np.nan, 2, np.nan, np.nan, 1]).fit_with_early_stopping(5, 2)
-    assert (result.best_epoch, result.history.epochs[-1], len(caught)) == (2, 4, 1)
+    return result, caught
 
 
-def test_patience_and_the_best_weights_survive_a_crash(tmp_path):
+def test_a_nan_is_never_the_best(fit_with_nans):
+    result, _ = fit_with_nans
+    assert (result.best_epoch, result.history.epochs[-1]) == (2, 4)
+
+
+def test_several_nans_give_one_warning(fit_with_nans):
+    _, warnings = fit_with_nans
+    assert len(warnings) == 1
+
+
+def test_its_state_survives_a_crash(tmp_path):
     def fit(*callbacks):
         model = scripted([1, 0.5, 0.6, 0.7, 0.8, 0.9]).model
         trainer = quiet(model, zeros(2), zeros(2), directory=tmp_path, if_exists="resume")

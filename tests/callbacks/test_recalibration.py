@@ -4,11 +4,7 @@ import jax
 import numpy as np
 import pytest
 from flax import linen, nnx
-from helpers import (
-    Net,
-    blobs,
-    quiet,
-)
+from helpers import Net, blobs, quiet
 
 import fitkit as fk
 
@@ -21,10 +17,17 @@ class Classic(linen.Module):
         return linen.Dense(3, name="head")(linen.BatchNorm(use_running_average=not train)(x))
 
 
-@pytest.mark.parametrize("make", [lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)), Classic])
-def test_a_short_fit_warns_and_recalibrating_gives_the_datas_statistics(make):
+each_library = pytest.mark.parametrize("make", [lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)), Classic])
+
+
+@each_library
+def test_a_fit_too_short_for_the_momentum_warns(make):
     with pytest.warns(fk.FitWarning, match=r"momentum 0\.99.* 200 batches.*13%.*RecalibrateBatchNorm"):
         quiet(fk.compile(make(), loss="cross_entropy"), (X, Y), batch_size=25).fit(100)
+
+
+@each_library
+def test_recalibrating_gives_the_datas_statistics(make):
     model = fk.compile(make(), loss="cross_entropy")
     quiet(model, (X + 5, Y), batch_size=8).fit(1, callbacks=[fk.RecalibrateBatchNorm()])
     np.testing.assert_allclose(jax.tree.leaves(nnx.state(model.module, nnx.BatchStat)), [X.mean(0) + 5, X.var(0)], 1e-4)

@@ -1,3 +1,7 @@
+"""What the error about a loss that is not finite tells, and how `Rollback` recovers from one."""
+
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -19,7 +23,7 @@ class Root(nnx.Module):
 @pytest.mark.parametrize(
     ("value", "finding"), [(-1, "first output .* layers.0 .Root."), (0, "gradient .* layers.0.scale")]
 )
-def test_the_error_names_step_rate_rows_and_layer(value, finding, accumulate, clip):
+def test_the_error_says_where_the_loss_stopped_being_finite(value, finding, accumulate, clip):
     x = np.ones((12, 1))
     x[7] = value
     net = nnx.Sequential(Root(), nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
@@ -45,20 +49,34 @@ def exploding(is_stream=False, **options):
     return quiet(model, data, batch_size=1, **options)
 
 
-@pytest.mark.filterwarnings("ignore:.*Going on from")
-@pytest.mark.parametrize("is_stream", [False, True])
-def test_rollback_recovers_whatever_the_calls_and_across_a_resume(is_stream, tmp_path):
-    first, second = exploding(is_stream, steps_per_call=1), exploding(is_stream, steps_per_call=64)
+@pytest.fixture(scope="module", params=[False, True], ids=["arrays", "stream"])
+def rolled_back(request):
+    """A fit of one step per call that `Rollback` saved, with its warnings."""
+    trainer = exploding(request.param, steps_per_call=1)
     with pytest.warns(fk.FitWarning, match="Going on from the weights of step 0") as caught:
-        history = first.fit(3, callbacks=[fk.Rollback()]).history
-    assert (len(caught), history["lr"][-1], len(history.steps["loss"])) == (2, 0.5, 120)
+        history = trainer.fit(3, callbacks=[fk.Rollback()]).history
+    return SimpleNamespace(is_stream=request.param, module=trainer.model.module, history=history, warnings=caught)
+
+
+def test_rollback_lowers_the_learning_rate_until_the_fit_converges(rolled_back):
+    history = rolled_back.history
+    assert (len(rolled_back.warnings), history["lr"][-1], len(history.steps["loss"])) == (2, 0.5, 120)
     assert history.steps["loss"][-1] < 1e-3
-    assert second.fit(3, callbacks=[fk.Rollback()]).history == history
+
+
+@pytest.mark.filterwarnings("ignore:.*Going on from")
+def test_rollback_does_not_depend_on_steps_per_call(rolled_back):
+    trainer = exploding(rolled_back.is_stream, steps_per_call=64)
+    assert trainer.fit(3, callbacks=[fk.Rollback()]).history == rolled_back.history
+
+
+@pytest.mark.filterwarnings("ignore:.*Going on from")
+def test_rollback_takes_the_same_path_across_a_resume(rolled_back, tmp_path):
     for more in ([hook(25, on_interval=lambda run: run.stop())], []):
-        resumed = exploding(is_stream, directory=tmp_path, if_exists="resume")
+        resumed = exploding(rolled_back.is_stream, directory=tmp_path, if_exists="resume")
         resumed.fit(3, callbacks=[fk.Rollback(), *more])
-    assert resumed.history == history
-    assert same_bits(weights_of(resumed.model.module), weights_of(first.model.module))
+    assert resumed.history == rolled_back.history
+    assert same_bits(weights_of(resumed.model.module), weights_of(rolled_back.module))
 
 
 def test_rollback_does_not_trust_weights_that_the_last_step_blew_up():

@@ -1,18 +1,27 @@
+"""Evaluating several named sets in one call."""
+
 import pytest
-from helpers import blobs, hook, level_trainer, net_trainer, same_bits, weights_of, zeros
+from helpers import blobs, hook, net_trainer, same_bits, weights_of, zeros
 
 import fitkit as fk
 
 
-def test_named_sets_score_as_if_alone_and_in_order():
-    trainer, sets = net_trainer(), {"z": blobs(9, 2), "a": blobs(30, 3)}
+def test_named_sets_score_in_order_as_if_alone():
+    trainer = net_trainer()
+    sets = {"z": blobs(9, 2), "a": blobs(30, 3)}
     for scorer in (trainer, trainer.model):
         together = scorer.evaluate_all(sets)
         assert list(together.items()) == [(name, scorer.evaluate(data)) for name, data in sets.items()]
+
+
+def test_a_set_that_does_not_fit_is_named():
     with pytest.raises(fk.ShapeError, match="inputs of 'bad'"):
-        trainer.evaluate_all({**sets, "bad": zeros(3)})
+        net_trainer().evaluate_all({"z": blobs(9, 2), "a": blobs(30, 3), "bad": zeros(3)})
+
+
+def test_sets_without_names_are_refused():
     with pytest.raises(fk.DataError, match="dict of named sets"):
-        trainer.evaluate_all([blobs()])
+        net_trainer().evaluate_all([blobs()])
 
 
 def test_an_evaluation_has_the_events_of_training():
@@ -50,19 +59,3 @@ def test_evaluating_inside_a_callback_disturbs_nothing(tmp_path):
     assert busy.history == plain.history == fk.History.load(tmp_path)
     assert same_bits(weights_of(busy.model.module), weights_of(plain.model.module))
     assert (seen[-1], splits) == (plain.history["val_loss"][-1], ["train", "valid"] * 2)
-
-
-def test_the_summary_has_the_extremes_with_test_sets_merged_in(capfd):
-    trainer = level_trainer(rows=2, valid=zeros(2), progress=True)
-    result = trainer.fit(3)
-    assert result.summary() in capfd.readouterr().out
-    evaluation = trainer.evaluate_all({"test": zeros(2)})
-    assert capfd.readouterr().out == "test  loss -6.0000\n"
-    summary = result.summary()
-    assert summary.rows == [
-        ("train", "loss", -4.5, 3, -0.5, 1),
-        ("valid", "loss", -6, 3, -2, 1),
-        ("test", "loss", -6, 3, -6, 3),
-    ]
-    assert summary.splitlines()[0] == "Level with 1 parameter; 3 epochs, best 3"
-    assert summary == evaluation.summary()

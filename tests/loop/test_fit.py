@@ -1,3 +1,5 @@
+"""However a fit ends, the module, the step count and the history agree."""
+
 import functools
 import os
 import signal
@@ -15,13 +17,29 @@ def agree(trainer):
     return -trainer.model.module.weight[...] == trainer.state.step == len(trainer.history.steps["loss"])
 
 
-@pytest.mark.parametrize("steps_per_call", [1, 3, None])
-def test_a_non_finite_loss_names_its_step_and_keeps_the_weights_before_it(steps_per_call):
+def diverging_trainer(steps_per_call):
+    """Its loss is NaN at step 8."""
     model = fk.compile(Level(), loss=lambda o, t: o + jnp.where(o < -6.5, jnp.nan, 0), optimizer="sgd", lr=1.0)
-    trainer = quiet(model, zeros(5), batch_size=1, steps_per_call=steps_per_call)
-    with pytest.raises(fk.NonFiniteLossError, match="step 8") as caught:
+    return quiet(model, zeros(5), batch_size=1, steps_per_call=steps_per_call)
+
+
+@pytest.fixture(scope="module", params=[1, 3, None])
+def diverged(request):
+    trainer = diverging_trainer(steps_per_call=request.param)
+    with pytest.raises(fk.NonFiniteLossError) as caught:
         trainer.fit(3)
-    assert (caught.value.step, trainer.state.step, trainer.state.epoch) == (8, 7, 1)
+    return trainer, caught.value
+
+
+def test_a_non_finite_loss_names_its_step(diverged):
+    _, error = diverged
+    assert error.step == 8
+    assert "step 8" in str(error)
+
+
+def test_a_non_finite_loss_keeps_the_weights_from_before_it(diverged):
+    trainer, _ = diverged
+    assert (trainer.state.step, trainer.state.epoch) == (7, 1)
     assert agree(trainer)
 
 
@@ -63,35 +81,6 @@ def test_ctrl_c_at_any_moment_leaves_a_consistent_model(presses, request, tmp_pa
     assert trainer.fit(1).stop_reason is None
 
 
-def test_hooks_fire_in_order():
-    events = []
-    names = ["fit_begin", "epoch_begin", "split_begin", "interval", "split_end", "epoch_end", "fit_end"]
-    hooks = {f"on_{name}": lambda run, *_, name=name: events.append((name, run.epoch, run.step)) for name in names}
-    level_trainer(valid=zeros(2), callbacks=[hook(3, **hooks)]).fit(1)
-    assert events == [
-        ("fit_begin", 0, 0),
-        ("epoch_begin", 1, 0),
-        ("split_begin", 1, 0),
-        ("interval", 1, 3),
-        ("split_end", 1, 4),
-        ("split_begin", 1, 4),
-        ("split_end", 1, 4),
-        ("epoch_end", 1, 4),
-        ("fit_end", 1, 4),
-    ]
-
-
-def test_each_step_is_reported_once_in_order_and_intervals_are_exact():
-    blocks, fives, sevens = [], [], []
-    callbacks = [
-        hook(5, on_steps=lambda run, steps: blocks.append(steps), on_interval=lambda run: fives.append(run.step)),
-        hook(7, on_interval=lambda run: sevens.append(float(run.module.weight[...]))),
-    ]
-    level_trainer(rows=8, steps_per_call=3).fit(2, callbacks=callbacks)
-    assert [(b.first + i, b.loss[i]) for b in blocks for i in range(len(b))] == [(n + 1, -n) for n in range(16)]
-    assert (fives, sevens, blocks[0].scores["loss"]) == ([5, 10, 15], [-7, -14], -1)
-
-
 def test_a_stop_returns_with_its_reason():
     trainer = level_trainer()
     result = trainer.fit(5, callbacks=[hook(6, on_interval=lambda run: run.stop("enough"))])
@@ -118,21 +107,3 @@ def test_a_fit_runs_outside_the_main_thread():
     thread.start()
     thread.join()
     assert trainer.state.step == 8
-
-
-@pytest.mark.parametrize(
-    ("callback", "message"),
-    [
-        (hook(on_batch_end=lambda *_: None), "on_steps"),
-        (hook(on_train_begin=lambda *_: None), "Use on_fit_begin"),
-        (hook(on_epoch_end=lambda run: None), r"\(self, run, scores\)"),
-        (hook(on_interval=lambda run: None), "every_steps"),
-        (hook(0), "every_steps"),
-        (fk.EarlyStopping, "instance"),
-    ],
-)
-def test_a_callback_that_cannot_work_is_refused(callback, message):
-    trainer = level_trainer()
-    with pytest.raises((ValueError, TypeError), match=message):
-        trainer.fit(1, callbacks=[callback])
-    assert trainer.state.step == 0

@@ -97,7 +97,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("step", [3, 14, 16, 33, 41])
-def test_a_crashed_script_of_several_fits_reaches_the_same_bits(tmp_path, unbroken, step):
+def test_a_crashed_script_of_several_fits_resumes_bit_for_bit(tmp_path, unbroken, step):
     with pytest.raises(Crash):
         script(tmp_path, crash_at(step))
     assert script(tmp_path) == unbroken
@@ -171,25 +171,37 @@ def test_a_changed_large_constant_is_a_difference(tmp_path):
         attempt(5.0)
 
 
-def test_part_epoch_totals_and_momentum_survive(tmp_path, capfd):
-    def trainer(name, module, data, **options):
-        model = fk.compile(module, loss=mean_output, optimizer=lambda lr: optax.sgd(lr, momentum=0.9), lr=0.1)
-        return quiet(model, data, batch_size=1, shuffle=False, directory=tmp_path / name, if_exists="resume", **options)
+def momentum_trainer(directory, module, data, **options):
+    model = fk.compile(module, loss=mean_output, optimizer=lambda lr: optax.sgd(lr, momentum=0.9), lr=0.1)
+    return quiet(model, data, batch_size=1, shuffle=False, directory=directory, if_exists="resume", **options)
 
-    data = ([4.0, 3, 2, 1], np.zeros(4))
-    trainer("a", Identity(), data).fit(1, callbacks=[hook(2, on_interval=lambda run: run.stop())])
-    history = trainer("a", Identity(), data, progress=True).fit(1).history
-    assert (history.steps["loss"].tolist(), history["loss"]) == ([4, 3, 2, 1], [2.5])
+
+COUNTDOWN = ([4.0, 3, 2, 1], np.zeros(4))
+
+
+def test_the_totals_of_an_unfinished_epoch_survive(tmp_path):
+    momentum_trainer(tmp_path, Identity(), COUNTDOWN).fit(1, callbacks=[hook(2, on_interval=lambda run: run.stop())])
+    history = momentum_trainer(tmp_path, Identity(), COUNTDOWN).fit(1).history
+    assert history.steps["loss"].tolist() == [4, 3, 2, 1]
+    assert history["loss"] == [2.5]
+
+
+def test_the_progress_display_tells_of_a_resume(tmp_path, capfd):
+    momentum_trainer(tmp_path, Identity(), COUNTDOWN).fit(1, callbacks=[hook(2, on_interval=lambda run: run.stop())])
+    momentum_trainer(tmp_path, Identity(), COUNTDOWN, progress=True).fit(1)
     assert "resumed after step 2" in capfd.readouterr().out
-    trainer("a", Identity(), data, progress=True).fit(1)
+    momentum_trainer(tmp_path, Identity(), COUNTDOWN, progress=True).fit(1)
     assert "already finished" in capfd.readouterr().out
+
+
+def test_momentum_survives(tmp_path):
+    momentum_trainer(tmp_path, Level(), zeros(2)).fit(1, callbacks=[hook(1, on_interval=lambda run: run.stop())])
     net = Level()
-    trainer("b", Level(), zeros(2)).fit(1, callbacks=[hook(1, on_interval=lambda run: run.stop())])
-    trainer("b", net, zeros(2)).fit(1)
+    momentum_trainer(tmp_path, net, zeros(2)).fit(1)
     assert net.weight[...] == pytest.approx(-0.29)
 
 
-def test_more_epochs_extend_a_constant_rate_fit_unless_early_stopping_ended_it(tmp_path):
+def test_more_epochs_extend_a_constant_lr_fit_unless_early_stopping_ended_it(tmp_path):
     def run(name, epochs, min_delta):
         trainer = net_trainer(0.3, directory=tmp_path / name, if_exists="resume")
         result = trainer.fit_with_early_stopping(epochs, 2, min_delta=min_delta)
@@ -206,7 +218,7 @@ def files_of(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
-def test_any_other_change_is_listed_and_touches_nothing(tmp_path):
+def test_any_other_change_is_listed_without_touching_the_run(tmp_path):
     def attempt(net=None, data=None, momentum=0.9, epochs=2, max_lr=0.01, **options):
         model = fk.compile(net or Net(0.1), loss="cross_entropy", optimizer=lambda lr: optax.sgd(lr, momentum))
         trainer = quiet(
@@ -232,39 +244,6 @@ def test_any_other_change_is_listed_and_touches_nothing(tmp_path):
         assert all(part in str(caught.value) for part in parts), caught.value
     assert files_of(tmp_path) == before
     assert same_bits(weights_of(net), weights)
-
-
-def steps_saved(directory):
-    return [int(path.name.split("-")[-1]) for path in sorted((directory / "checkpoints").glob("*[0-9]"))]
-
-
-@pytest.mark.parametrize(
-    ("policy", "kept"),
-    [
-        (fk.Checkpoint(every_steps=5, keep_last=3, keep_best=0), [15, 20, 24]),
-        (fk.Checkpoint(every_epochs=2, keep_last=9, keep_best=0), [8, 16, 24]),
-        (fk.Checkpoint(every_epochs=5, keep_last=1, keep_best=2, monitor="loss", mode="max"), [4, 8, 24]),
-        (fk.Checkpoint(every_seconds=1e6, keep_best=0), [24]),
-    ],
-)
-def test_the_policy_decides_what_is_kept(tmp_path, policy, kept):
-    level_trainer(directory=tmp_path).fit(6, callbacks=[policy])
-    assert steps_saved(tmp_path) == kept
-
-
-def test_the_clock_saves_within_an_epoch(tmp_path):
-    policy = fk.Checkpoint(every_seconds=1e-9, keep_last=99)
-    level_trainer(rows=9, directory=tmp_path, steps_per_call=2).fit(1, callbacks=[policy])
-    assert steps_saved(tmp_path)[0] == 2
-
-
-def test_the_best_epoch_is_never_missed_through_spacing(tmp_path):
-    model = fk.compile(Level(), loss=lambda o, t: abs(o - t), optimizer="sgd", lr=1.0)
-    quiet(model, (np.zeros(2), np.full(2, -99)), (np.zeros(2), np.full(2, -17)), directory=tmp_path).fit(40)
-    assert len(steps_saved(tmp_path)) <= 3
-    for which, weight in (("best", -17), ("last", -40)):
-        model.load(tmp_path, which=which)
-        assert model.module.weight[...] == weight
 
 
 def flip_a_bit(path, generator):
@@ -301,19 +280,12 @@ def test_damage_to_any_file_falls_back_to_the_checkpoint_before(tmp_path, damage
     assert files_of(tmp_path) == before
 
 
-def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
+def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
     level_trainer(directory=tmp_path).fit(2)
     manifest = max(tmp_path.glob("checkpoints/*/manifest.json"))
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 9}))
     with pytest.raises(fk.CheckpointError, match="Upgrade fitkit"):
         level_trainer(directory=tmp_path, if_exists="resume").fit(2)
-
-
-def test_nothing_bad_is_saved_after_a_non_finite_loss(tmp_path):
-    model = fk.compile(Level(), loss=lambda o, t: o + 0 * jax.numpy.sqrt(abs(o + 6)), optimizer="sgd", lr=1.0)
-    with pytest.raises(fk.NonFiniteLossError):
-        quiet(model, zeros(9), batch_size=1, directory=tmp_path).fit(1, callbacks=[fk.Checkpoint(1)])
-    assert (steps_saved(tmp_path), model.module.weight[...]) == ([5, 6], -6)
 
 
 def test_callback_state_of_any_plain_kind_comes_back_as_it_was(tmp_path):

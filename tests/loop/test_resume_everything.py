@@ -2,14 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import (
-    Net,
-    blobs,
-    hook,
-    quiet,
-    same_bits,
-    weights_of,
-)
+from helpers import Net, blobs, hook, quiet, same_bits, weights_of
 
 import fitkit as fk
 
@@ -18,7 +11,7 @@ X, Y = blobs(50)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "stop_at"), [("bfloat16", 3), ("float16", 6)])
-def test_everything_at_once_resumes_to_the_same_bits(precision, stop_at, tmp_path):
+def test_everything_at_once_resumes_bit_for_bit(precision, stop_at, tmp_path):
     def fit(directory, *more):
         options = {
             "precision": precision,

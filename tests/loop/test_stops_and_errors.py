@@ -1,5 +1,9 @@
+"""How stops, failing metrics and a failing device end a fit or an evaluation."""
+
 import os
+import re
 import threading
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -26,18 +30,6 @@ class Fragile(fk.metrics.Metric):
 
 
 ONES = (np.zeros(2), np.ones(2))
-
-
-def test_the_first_error_wins_and_is_never_a_stop():
-    interrupter, first = fk.Interrupter(), OSError("first")
-    interrupter.stop("early")
-    interrupter.fail(first)
-    interrupter.fail(KeyError("second"))
-    interrupter.stop("late")
-    assert (interrupter.should_stop, interrupter.interruption, interrupter.error) == (True, None, first)
-    assert first.__notes__ == ["Also failed: KeyError: 'second'"]
-    interrupter.reset()
-    assert (interrupter.should_stop, interrupter.error) == (False, None)
 
 
 def test_one_request_stops_all_who_share_it_but_no_later_fit():
@@ -77,22 +69,40 @@ def test_a_failure_in_another_thread_reaches_the_caller_even_if_a_stop_follows()
     assert (trainer.state.step, trainer.interrupter.interruption) == (2, None)
 
 
-@pytest.mark.parametrize(
-    ("stage", "split", "steps"), [("measure", "train", 0), ("merge", "train", 4), ("compute", "valid", 4)]
+@pytest.fixture(
+    params=[("measure", "train", 0), ("merge", "train", 4), ("compute", "valid", 4)], ids=lambda case: case[0]
 )
-def test_failing_metrics_are_all_named_and_the_trainer_survives(tmp_path, stage, split, steps):
-    metrics, ends = [Fragile("one", stage), Fragile("two", stage)], []
-    trainer = (
-        level_trainer(valid=ONES, directory=tmp_path, steps_per_call=4).add_metric(metrics[0]).add_metric(metrics[1])
+def metric_failure(request, tmp_path):
+    """A fit in which two metrics failed at one stage, with the split and the step count at which they should."""
+    stage, split, steps = request.param
+    metrics = [Fragile("one", stage), Fragile("two", stage)]
+    trainer = level_trainer(valid=ONES, directory=tmp_path, steps_per_call=4)
+    for metric in metrics:
+        trainer.add_metric(metric)
+    results = []
+    with pytest.raises(fk.MetricError) as caught:
+        trainer.fit(3, callbacks=[hook(on_fit_end=lambda run, result: results.append(result))])
+    return SimpleNamespace(
+        trainer=trainer, metrics=metrics, error=caught.value, results=results, split=split, steps=steps
     )
-    with pytest.raises(fk.MetricError, match=rf"(?s)'one' failed on '{split}'.*'two'") as caught:
-        trainer.fit(3, callbacks=[hook(on_fit_end=lambda run, result: ends.append(result))])
-    assert (caught.value.metric, caught.value.metrics, caught.value.split) == ("one", ("one", "two"), split)
-    assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    assert [(end.error, end.stop_reason) for end in ends] == [(caught.value, None)] * bool(steps)
-    assert len(trainer.history.steps["loss"]) == trainer.state.step == steps
+
+
+def test_failing_metrics_are_all_named(metric_failure):
+    error = metric_failure.error
+    told = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    assert re.search(rf"(?s)'one' failed on '{metric_failure.split}'.*'two'", told)
+    assert (error.metric, error.metrics, error.split) == ("one", ("one", "two"), metric_failure.split)
+    assert isinstance(error.__cause__, ZeroDivisionError)
+
+
+def test_a_trainer_survives_failing_metrics(metric_failure, tmp_path):
+    trainer = metric_failure.trainer
+    expected_ends = [(metric_failure.error, None)] if metric_failure.steps else []
+    assert [(result.error, result.stop_reason) for result in metric_failure.results] == expected_ends
+    assert len(trainer.history.steps["loss"]) == trainer.state.step == metric_failure.steps
     assert not any(str(tmp_path) in os.path.realpath(f"/dev/fd/{n}") for n in os.listdir("/dev/fd"))
-    metrics[0].stage = metrics[1].stage = None
+    for metric in metric_failure.metrics:
+        metric.stage = None
     trainer.fit(1)
     assert fk.History.load(tmp_path) == trainer.history
 

@@ -61,7 +61,7 @@ def _side_in_points(ax: Axes, share: float) -> float:
 def _label_classes(ax: Axes, names: Sequence[object], side_in_points: float, rotation: TextStyle) -> None:
     """Name as many classes on both axes as there is room for. The x labels get `rotation` if they would overlap."""
     stride = math.ceil(len(names) * _MIN_POINTS_PER_LABEL / side_in_points)
-    ticks = np.arange(0, len(names), stride)
+    ticks = range(0, len(names), stride)
     labels = [label(names[tick]) for tick in ticks]
     font_size = min(10, side_in_points / len(ticks))
     fits_upright = max(map(len, labels)) * len(ticks) * font_size * 0.7 < side_in_points

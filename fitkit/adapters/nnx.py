@@ -217,7 +217,7 @@ class NnxAdapter(ModelAdapter):
 
     def with_fresh_statistics(self, batch_norms: Collection[Path]) -> list[Path]:
         statistics = nnx_state.variables_by_path(self.module, nnx.BatchStat)
-        means = {path: statistics[*path, "mean"].get_value() for path in batch_norms}
+        means = {path: statistics[path + ("mean",)].get_value() for path in batch_norms}
         return [path for path, mean in means.items() if not np.any(local_parts(mean))]
 
     def clone(self) -> Self:

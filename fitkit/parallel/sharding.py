@@ -38,7 +38,7 @@ def _chosen_by_the_user(devices: Devices, annotation: PartitionSpec | None, arra
     sharding = shards.sharding_of(array)
     if shards.is_split(array) and isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != (OWN_AXIS,):
         return sharding.spec
-    return annotation if devices.home else None
+    return annotation if devices.user_mesh else None
 
 
 def weight_specs(devices: Devices, blueprint: WeightLayout, weights: Any) -> Any:

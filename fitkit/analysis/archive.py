@@ -1,4 +1,8 @@
-"""Saved predictions: one NumPy .npz file, whose zip format has a checksum for each array."""
+"""The file format of saved predictions: one NumPy .npz file, whose zip container has a checksum for each array.
+
+Each per-row field that is a plain array is stored under its own key. All other fields are encoded in a JSON header,
+and the arrays inside them, such as those of a model with several outputs, are stored as `leaf_0`, `leaf_1` and so on.
+"""
 
 import io
 import zipfile
@@ -7,80 +11,113 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.analysis.prediction_data import ARRAYS, PredictionData
+from fitkit.analysis.prediction_data import ROW_FIELDS, PredictionData
 from fitkit.base import jsontext
 from fitkit.base.files import write_ours
 from fitkit.errors import CheckpointError
 from fitkit.parallel.codec import decode, dtype_from, encode
 
 _VERSION = 1
-_HEADER = "fitkit_predictions"
+_HEADER_KEY = "fitkit_predictions"
+
+# The stored key of each field of `PredictionData`. The keys are the file format, and must not change.
+_KEY_OF_FIELD = {
+    "outputs": "outputs",
+    "preds": "preds",
+    "decoded": "decoded",
+    "indices": "indices",
+    "task": "task",
+    "targets": "targets",
+    "losses": "losses",
+    "x": "x",
+    "weights": "weights",
+    "classes": "classes",
+    "columns": "columns",
+    "from_logits": "from_logits",
+    "task_is_guessed": "is_guess",
+    "loss_denominators": "masses",
+    "ignore_index": "ignore_index",
+    "loss_weight": "loss_weight",
+    "decoded_is_given": "has_own_decoded",
+    "parts": "parts",
+}
+_FIELD_OF_KEY = {key: field for field, key in _KEY_OF_FIELD.items()}
+
+# The first release wrote float8_e5m2 under a dtype code that NumPy cannot read back.
 _FLOAT8_HEADER = b"{'descr': '<f1'"
+_NPY_PREAMBLE_BYTES = 10
 
 
-def _is_ours(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return f"{_HEADER}.npy" in archive.namelist()
-    except zipfile.BadZipFile:
-        return False
-
-
-def _fields(answers: PredictionData) -> dict[str, Any]:
-    stored = {"masses" if name == "loss_denominators" else name: value for name, value in vars(answers).items()}
-    return {**stored, "parts": {key: _fields(part) for key, part in (answers.parts or {}).items()} or None}
-
-
-def _answers(fields: dict[str, Any]) -> PredictionData:
-    parts = fields.pop("parts")
-    fields["loss_denominators"] = fields.pop("masses", None)
-    return PredictionData(**fields, parts=parts and {key: _answers(part) for key, part in parts.items()})
-
-
-def _in_a_numpy_dtype(array: np.ndarray) -> np.ndarray:
-    """NumPy's format has no name for bfloat16, float8 or int4, all of whose values float32 holds."""
-    if array.dtype.type.__module__ != "ml_dtypes":
-        return array
-    return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
-
-
-def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    with archive.open(f"{name}.npy") as file:
-        # The first release wrote float8_e5m2 under a code that NumPy cannot read back.
-        is_float8 = file.read(10 + len(_FLOAT8_HEADER)).endswith(_FLOAT8_HEADER)
-        file.seek(0)
-        if not is_float8:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        as_bytes = np.load(io.BytesIO(file.read().replace(b"<f1", b"|u1", 1)), allow_pickle=False)
-    return _in_a_numpy_dtype(as_bytes.view(dtype_from("float8_e5m2")))
-
-
-def save(answers: PredictionData, path: Path) -> None:
-    fields = _fields(answers)
+def save(data: PredictionData, path: Path) -> None:
+    """Write the data to `path` atomically. An existing file is replaced only if it holds saved predictions."""
+    stored = _to_stored(data)
+    row_keys = [_KEY_OF_FIELD[field] for field in ROW_FIELDS]
+    arrays = {key: stored.pop(key) for key in row_keys if isinstance(stored[key], np.ndarray)}
     leaves: list[np.ndarray] = []
-    arrays = {name: fields.pop(name) for name in (*ARRAYS[:-1], "masses") if isinstance(fields[name], np.ndarray)}
-    header = {"arrays": list(arrays), "fields": encode(fields, leaves)}
+    encoded_fields = encode(stored, leaves)
+    header = {"arrays": list(arrays), "fields": encoded_fields, "leaves": len(leaves)}
     arrays |= {f"leaf_{number}": leaf for number, leaf in enumerate(leaves)}
-    arrays = {name: _in_a_numpy_dtype(array) for name, array in arrays.items()}
-    text = np.array(jsontext.dump("predictions", _VERSION, {**header, "leaves": len(leaves)}))
+
+    entries = {_HEADER_KEY: np.array(jsontext.dump("predictions", _VERSION, header))}
+    entries |= {key: _in_a_numpy_dtype(array) for key, array in arrays.items()}
 
     def write(draft: Path) -> None:
         with draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **{_HEADER: text, **arrays})
+            np.savez(file, allow_pickle=False, **entries)
 
-    write_ours(path, "a file of predictions that fitkit saved", _is_ours, write)
+    write_ours(path, "a file of predictions that fitkit saved", _holds_predictions, write)
 
 
 def load(path: Path) -> PredictionData:
+    """Read what `save` wrote. A file that is damaged, foreign or too new raises a CheckpointError."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Pass the path that Predictions.save was given.")
     try:
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} does not match its checksum")
-            header = jsontext.load("predictions", _VERSION, str(_read_array(archive, _HEADER)))
+            header = jsontext.load("predictions", _VERSION, str(_read_array(archive, _HEADER_KEY)))
             leaves = [_read_array(archive, f"leaf_{number}") for number in range(header["leaves"])]
-            arrays = {name: _read_array(archive, name) for name in header["arrays"]}
-        return _answers(decode(header["fields"], leaves) | arrays)
+            arrays = {key: _read_array(archive, key) for key in header["arrays"]}
+        return _from_stored(decode(header["fields"], leaves) | arrays)
     except Exception as error:
         raise CheckpointError(f"{path} cannot be opened as saved predictions: {error}", path) from error
+
+
+def _to_stored(data: PredictionData) -> dict[str, Any]:
+    stored = {_KEY_OF_FIELD[field]: value for field, value in vars(data).items()}
+    stored["parts"] = {key: _to_stored(part) for key, part in data.parts.items()} if data.parts else None
+    return stored
+
+
+def _from_stored(stored: dict[str, Any]) -> PredictionData:
+    fields = {_FIELD_OF_KEY[key]: value for key, value in stored.items()}
+    if fields["parts"]:
+        fields["parts"] = {key: _from_stored(part) for key, part in fields["parts"].items()}
+    return PredictionData(**fields)
+
+
+def _holds_predictions(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return f"{_HEADER_KEY}.npy" in archive.namelist()
+    except zipfile.BadZipFile:
+        return False
+
+
+def _in_a_numpy_dtype(array: np.ndarray) -> np.ndarray:
+    """Widen bfloat16, float8 and int4, for which NumPy's format has no name. float32 holds all of their values."""
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return array
+    return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
+
+
+def _read_array(archive: zipfile.ZipFile, key: str) -> np.ndarray:
+    with archive.open(f"{key}.npy") as file:
+        is_float8 = file.read(_NPY_PREAMBLE_BYTES + len(_FLOAT8_HEADER)).endswith(_FLOAT8_HEADER)
+        file.seek(0)
+        if not is_float8:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        relabelled_as_uint8 = file.read().replace(b"<f1", b"|u1", 1)
+    raw_bytes = np.load(io.BytesIO(relabelled_as_uint8), allow_pickle=False)
+    return _in_a_numpy_dtype(raw_bytes.view(dtype_from("float8_e5m2")))

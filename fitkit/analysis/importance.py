@@ -1,7 +1,7 @@
-"""How much a score suffers when one feature is shuffled among the rows."""
+"""The result of permutation importance: how much a score worsens when one feature is shuffled among the rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,47 +11,71 @@ from fitkit.base.text import abridged, table
 from fitkit.render.html import card, html_table
 from fitkit.render.plots.values import plot_bars
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
 _HEADER = ("feature", "worsening", "std")
 
 
-class Importance(Mapping[Any, float]):
-    """Maps each feature, the most important first, to the mean worsening of `metric` from its `baseline`.
+class Importance(Mapping[Hashable, float]):
+    """A mapping from each feature, the most important first, to the mean worsening of a score when it is shuffled.
 
-    `std` maps it to the spread over the repeats.
+    `permutation_importance` returns it.
+
+    Args:
+        metric: The name of the score.
+        baseline: The score with no feature shuffled.
+        names: The names of the features.
+        worsenings: How much worse than `baseline` the score was, with a row for each feature and a column for each
+            repeat.
+
+    Attributes:
+        metric: The name of the score.
+        baseline: The score with no feature shuffled.
+        std: The standard deviation of each feature's worsening over the repeats.
     """
 
-    def __init__(self, metric: str, baseline: float, names: Sequence[Any], worsenings: np.ndarray) -> None:
-        self.metric, self.baseline = metric, baseline
+    def __init__(self, metric: str, baseline: float, names: Sequence[Hashable], worsenings: np.ndarray) -> None:
+        self.metric = metric
+        self.baseline = baseline
         order = np.argsort(-worsenings.mean(1), kind="stable")
-        self._means = {names[place]: float(worsenings[place].mean()) for place in order}
-        self.std = {names[place]: float(worsenings[place].std()) for place in order}
+        self._means = {names[index]: float(worsenings[index].mean()) for index in order}
+        self.std = {names[index]: float(worsenings[index].std()) for index in order}
 
-    def __getitem__(self, name: Any) -> float:
+    def __getitem__(self, name: Hashable) -> float:
         return self._means[name]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self._means)
 
     def __len__(self) -> int:
         return len(self._means)
 
-    def to_pandas(self) -> Any:
-        return optional("pandas", "pandas").DataFrame({"mean": self._means, "std": self.std}).rename_axis("feature")
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return a data frame with a row for each feature, and the columns `mean` and `std`."""
+        frame = optional("pandas", "pandas").DataFrame({"mean": self._means, "std": self.std})
+        return frame.rename_axis("feature")
 
-    def plot(self, k: int = 20, *, ax: Any = None) -> Any:
-        """Draw the `k` most important as bars, and return the axes."""
+    def plot(self, k: int = 20, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the most important features as bars, and return the axes.
+
+        Args:
+            k: The number of features to draw.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
         names = list(self)[: whole_number("k", k)]
-        means, spreads = ([values[name] for name in names] for values in (self._means, self.std))
-        return plot_bars(ax, names, means, spreads, f"worsening of {self.metric} when shuffled")
+        means = [self._means[name] for name in names]
+        stds = [self.std[name] for name in names]
+        return plot_bars(ax, names, means, stds, f"worsening of {self.metric} when shuffled")
 
-    def _rows(self) -> list[Sequence[object]]:
+    def _table_rows(self) -> list[Sequence[object]]:
         rows = [(name, f"{mean:.4g}", f"{self.std[name]:.2g}") for name, mean in self.items()]
         return abridged(len(rows), rows.__getitem__)
 
     def __repr__(self) -> str:
-        return f"Importance for {self.metric!r}, from {self.baseline:.4g}\n{table(_HEADER, self._rows(), '<>>')}"
+        return f"Importance for {self.metric!r}, from {self.baseline:.4g}\n{table(_HEADER, self._table_rows(), '<>>')}"
 
     def _repr_html_(self) -> str:
-        return card(
-            "Importance", f"for {self.metric}, from {self.baseline:.4g}", html_table(_HEADER, self._rows(), "<")
-        )
+        subtitle = f"for {self.metric}, from {self.baseline:.4g}"
+        return card("Importance", subtitle, html_table(_HEADER, self._table_rows(), "<"))

@@ -1,216 +1,191 @@
-"""The arrays behind `Predictions`: checked, completed, and read as class numbers."""
+"""The arrays behind `Predictions`, with what is needed to interpret them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
 
 from fitkit.base import tasks
-from fitkit.base.arguments import known_name
-from fitkit.base.tasks import Task, same_but_for_trailing_ones
-from fitkit.base.text import some
+from fitkit.base.tasks import Task
 from fitkit.base.trees import map_leaves
-from fitkit.data.arrays import as_array, find_first, is_text
-from fitkit.data.frames import check_same_rows
-from fitkit.data.labels import check_labels, places
-from fitkit.errors import DataError, ShapeError
+from fitkit.data.arrays import is_text
+from fitkit.data.labels import places
+from fitkit.errors import DataError
+from fitkit.metrics.whole_set import WholeSet
 
-ARRAYS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices", "loss_denominators")
+ClassName: TypeAlias = Hashable
+OutputKey: TypeAlias = Any  # A key of the dict, or an index into the tuple, that a model with several outputs returns.
+LabelField: TypeAlias = Literal["targets", "decoded"]
+
+SINGLE_LABEL_TASKS: tuple[Task, ...] = ("multiclass", "binary")
+CLASSIFICATION_TASKS: tuple[Task, ...] = (*SINGLE_LABEL_TASKS, "multilabel")
+SINGLE_OUTPUT_TASKS: tuple[Task, ...] = get_args(Task)
+_ALL_TASKS = (*SINGLE_OUTPUT_TASKS, "several")
+
+# The fields that have one entry for each row.
+ROW_FIELDS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices", "loss_denominators")
 
 
 @dataclass(frozen=True, eq=False)
 class PredictionData:
-    """`from_logits` says that `preds` follow from `outputs`. `is_guess` marks a task that targets may yet correct.
+    """A model's outputs for each row of a data set. `archive.py` maps each field to a key of the saved file.
 
-    `loss_denominators` says how much each row's loss counts, if not equally. A model with several outputs has the task
-    "several", dicts or tuples for arrays, and in `parts` the answers of each output that has a loss.
+    A model with several outputs has the task "several", and dicts or tuples of arrays in place of arrays.
+
+    Attributes:
+        outputs: What the model returned.
+        preds: Probabilities for a classifier, and otherwise the outputs.
+        decoded: The predicted labels or values, in the user's terms.
+        indices: Each row's index in the original data.
+        task: How the outputs are interpreted.
+        targets: The true labels or values, in the user's terms.
+        losses: Each row's unweighted loss.
+        x: The inputs.
+        weights: The row weights.
+        classes: The names of the classes, if they have any.
+        columns: The names of the inputs' columns, if they came from a data frame.
+        from_logits: Whether `preds` were computed from `outputs`, and not given by the user.
+        task_is_guessed: Whether the task was inferred, so that targets added later may change it.
+        loss_denominators: What each row's loss was divided by, such as its number of positions that are not padding.
+            A row counts in the mean loss in proportion to this. None means that all rows count equally.
+        ignore_index: The target value that marks a position to leave out.
+        loss_weight: The factor of this output's loss in the total loss of a model with several outputs.
+        decoded_is_given: Whether `decoded` came from the user, and so must not be computed again.
+        parts: For a model with several outputs, the data of each output that has a loss.
     """
 
     outputs: np.ndarray
     preds: np.ndarray
     decoded: np.ndarray
     indices: np.ndarray
-    task: Any
+    task: Task | Literal["several"]
     targets: np.ndarray | None = None
     losses: np.ndarray | None = None
     x: np.ndarray | None = None
     weights: np.ndarray | None = None
-    classes: tuple[Any, ...] | None = None
+    classes: tuple[ClassName, ...] | None = None
     columns: tuple[str, ...] | None = None
     from_logits: bool = True
-    is_guess: bool = False
+    task_is_guessed: bool = False
     loss_denominators: np.ndarray | None = None
     ignore_index: int | None = None
     loss_weight: float = 1.0
-    has_own_decoded: bool = False
-    parts: dict[Any, "PredictionData"] | None = None
+    decoded_is_given: bool = False
+    parts: dict[OutputKey, "PredictionData"] | None = None
 
-    def rows(self, chosen: Any) -> "PredictionData":
-        arrays = {name: map_leaves(lambda array: array[chosen], getattr(self, name)) for name in ARRAYS}
-        return replace(
-            self, **arrays, parts=self.parts and {key: part.rows(chosen) for key, part in self.parts.items()}
-        )
+    @property
+    def num_rows(self) -> int:
+        return len(self.indices)
+
+    @property
+    def single_task(self) -> Task:
+        """The task, for callers that have ruled out several outputs with `require`."""
+        return cast(Task, self.task)
+
+    @property
+    def class_names(self) -> tuple[ClassName, ...]:
+        """The names of the classes, or their numbers if they have none."""
+        if self.classes:
+            return self.classes
+        count = 2 if self.task == "binary" else self.outputs.shape[-1]
+        return tuple(range(count))
+
+    def select_rows(self, rows: slice | np.ndarray | list[int]) -> "PredictionData":
+        """Return the data of these rows, in this order."""
+        arrays = {name: map_leaves(lambda array: array[rows], getattr(self, name)) for name in ROW_FIELDS}
+        parts = self.parts
+        if parts:
+            parts = {key: part.select_rows(rows) for key, part in parts.items()}
+        return replace(self, **arrays, parts=parts)
 
     def without_ignored(self) -> "PredictionData":
-        """Each position that is not ignored as a row of its own."""
+        """Return data in which each position whose target is not `ignore_index` is a row of its own."""
         if self.ignore_index is None or self.targets is None:
             return self
         names = ("outputs", "preds", "decoded", "targets", "weights", "indices")
-        kept = tasks.real_positions([getattr(self, name) for name in names], self.encoded("targets"), self.ignore_index)
-        return replace(
-            self, **dict(zip(names, kept, strict=True)), losses=None, x=None, loss_denominators=None, ignore_index=None
-        )
-
-    @property
-    def names(self) -> tuple[Any, ...]:
-        return self.classes or tuple(range(2 if self.task == "binary" else self.outputs.shape[-1]))
+        arrays = [getattr(self, name) for name in names]
+        kept = tasks.real_positions(arrays, self.encoded("targets"), self.ignore_index)
+        changes = dict(zip(names, kept, strict=True))
+        return replace(self, **changes, losses=None, x=None, loss_denominators=None, ignore_index=None)
 
     def logits(self) -> np.ndarray:
+        """Return the outputs, or if probabilities were given, logits that produce them."""
         if self.from_logits:
             return self.outputs
-        preds, tiny = self.preds.astype(float), np.finfo(np.float32).tiny
-        logs = np.log(np.maximum(preds, tiny))
-        return logs if self.task == "multiclass" else logs - np.log(np.maximum(1 - preds, tiny))
+        probabilities = self.preds.astype(float)
+        tiny = np.finfo(np.float32).tiny
+        log_probabilities = np.log(np.maximum(probabilities, tiny))
+        if self.task == "multiclass":
+            return log_probabilities
+        return log_probabilities - np.log(np.maximum(1 - probabilities, tiny))
 
-    def encoded(self, what: str) -> np.ndarray:
-        """The targets or the decoded answers, with numbers in place of the classes' names."""
-        labels = getattr(self, what)
-        is_soft = self.task == "multiclass" and labels.shape == self.outputs.shape
-        if self.classes is None or self.task == "multilabel" or is_soft:
+    def are_soft_labels(self, labels: np.ndarray) -> bool:
+        """Return whether the labels are distributions over the classes, such as one-hot rows."""
+        return self.task == "multiclass" and labels.shape == self.outputs.shape
+
+    def encoded(self, field: LabelField) -> np.ndarray:
+        """Return the targets or the decoded labels, with class numbers in place of class names."""
+        labels = getattr(self, field)
+        if self.classes is None or self.task == "multilabel" or self.are_soft_labels(labels):
             return labels
-        if isinstance(self.classes[0], str) and not is_text(labels):
+        are_numbers_already = isinstance(self.classes[0], str) and not is_text(labels)
+        if are_numbers_already:
             return labels
-        return places(what, labels, self.classes, "pass all the classes as classes=")
+        return places(field, labels, self.classes, "pass all the classes as classes=")
+
+    def as_whole_set(self) -> WholeSet:
+        """Return the arrays in the form that metrics take when they need every row at once."""
+        assert self.targets is not None
+        return WholeSet(
+            outputs=self.logits(),
+            targets=self.targets,
+            encoded=self.encoded("targets"),
+            weights=self.weights,
+            task=self.single_task,
+            classes=None,
+            given_decoded=self.decoded,
+            ignore_index=self.ignore_index,
+        )
 
     def require(
-        self, method: str, *, of: Sequence[str] = (*get_args(Task), "several"), needs: Sequence[str] = ("targets",)
+        self, method: str, *, allowed_tasks: Sequence[str] = _ALL_TASKS, needs: Sequence[str] = ("targets",)
     ) -> None:
-        if self.task not in of and self.task == "several":
-            fix = (
-                f"Choose one, as in predictions.output({next(iter(self.parts))!r})"
-                if self.parts
-                else "Pass one to fk.Predictions"
-            )
-            raise DataError(f"{method} is for one output, but the model has several. {fix}.")
-        if self.task not in of:
-            is_wide = self.outputs.ndim > 1 and self.outputs.shape[-1] > 1
-            likeliest = next((task for task in of if task == ("multiclass" if is_wide else "binary")), of[0])
-            fix = "plot_predicted, plot_residuals and score('r2')" if self.task == "regression" else "report and score"
-            raise DataError(
-                f"{method} is for {' or '.join(of)} tasks, but these are {self.task} predictions, for which there are "
-                f"{fix}. If the task was misread, as under a loss of your own, name it: "
-                f"fk.Predictions(p.outputs, targets=p.targets, task={likeliest!r})."
-            )
+        """Raise a DataError that names `method`, unless the task is allowed and there are rows with these fields."""
+        if self.task == "several" and self.task not in allowed_tasks:
+            raise self.several_outputs_error(method)
+        if self.task not in allowed_tasks:
+            raise self._wrong_task_error(method, allowed_tasks)
         for name in needs:
             if getattr(self, name) is None:
                 source = "get_preds(..., with_x=True)" if name == "x" else "get_preds on data that has targets"
                 raise DataError(f"{method} needs {name}, and there are none. Use {source}, or .with_{name}({name}).")
-        if not len(self.indices):
+        if not self.num_rows:
             raise DataError(f"{method} needs at least one row, and this selection has none.")
 
+    def several_outputs_error(self, method: str) -> DataError:
+        """Return the error for calling `method`, which needs a single output, on several."""
+        if self.parts:
+            fix = f"Choose one, as in predictions.output({next(iter(self.parts))!r})"
+        else:
+            fix = "Pass one to fk.Predictions"
+        return DataError(f"{method} is for one output, but the model has several. {fix}.")
 
-def for_each_row(name: str, values: Any, count: int) -> np.ndarray:
-    array = as_array(name, values, allow_text=name in ("targets", "decoded"))
-    if len(array) != count or (name in ("losses", "weights", "indices") and array.size != count):
-        raise ShapeError(f"{name} has shape {array.shape}, but it needs one entry for each of the {count} rows.")
-    return array.reshape(count) if name in ("losses", "weights", "indices") else array
-
-
-def _is_distribution(values: np.ndarray) -> bool:
-    return bool((values >= 0).all() and (abs(values.sum(-1, dtype=float) - 1) < 0.01).all())
-
-
-def guess_task(outputs: np.ndarray, targets: np.ndarray | None) -> Task:
-    is_wide = outputs.ndim > 1 and outputs.shape[-1] > 1
-    if targets is None or not same_but_for_trailing_ones(outputs.shape, targets.shape):
-        return "multiclass" if is_wide else "regression"
-    if is_wide and not is_text(targets) and _is_distribution(targets):
-        return "multiclass"
-    return tasks.yes_or_no_task(outputs.shape) if is_text(targets) or np.isin(targets, (0, 1)).all() else "regression"
-
-
-def _are_probabilities(task: Task, values: np.ndarray) -> bool:
-    return _is_distribution(values) if task == "multiclass" else bool(((values >= 0) & (values <= 1)).all())
+    def _wrong_task_error(self, method: str, allowed_tasks: Sequence[str]) -> DataError:
+        likeliest = "multiclass" if has_several_columns(self.outputs) else "binary"
+        if likeliest not in allowed_tasks:
+            likeliest = allowed_tasks[0]
+        if self.task == "regression":
+            alternatives = "plot_predicted, plot_residuals and score('r2')"
+        else:
+            alternatives = "report and score"
+        return DataError(
+            f"{method} is for {' or '.join(allowed_tasks)} tasks, but these are {self.task} predictions, for which "
+            f"there are {alternatives}. If the task was misread, as under a loss of your own, name it: "
+            f"fk.Predictions(p.outputs, targets=p.targets, task={likeliest!r})."
+        )
 
 
-def from_arrays(
-    given: dict[str, Any], task: str | None, classes: Any, ignore_index: int | None = None
-) -> PredictionData:
-    """`given` has an array or None for each of `ARRAYS`."""
-    main = "preds" if given["outputs"] is None else "outputs"
-    if given[main] is None:
-        raise TypeError("Predictions needs outputs (logits or values), or preds (probabilities).")
-    outputs = as_array(main, given[main])
-    arrays: dict[str, Any] = {
-        k: for_each_row(k, value, len(outputs)) for k, value in given.items() if value is not None
-    }
-    check_same_rows(given)
-    read: Any = known_name("task", task, get_args(Task)) if task else guess_task(outputs, arrays.get("targets"))
-    is_classifier, are_chances = classes is not None or main == "preds", _are_probabilities("binary", outputs)
-    if (
-        not task
-        and is_classifier
-        and (read == "regression" or (main == "preds" and are_chances and not _is_distribution(outputs)))
-    ):
-        read = "binary"
-    read = tasks.yes_or_no_task(outputs.shape) if read in ("binary", "multilabel") else read
-    if read == "multiclass" and (outputs.ndim < 2 or outputs.shape[-1] < 2):
-        raise ShapeError(f'{main} has shape {outputs.shape}, but "multiclass" needs a column per class. Use "binary".')
-    if "preds" not in arrays and read != "regression" and _are_probabilities(read, outputs):
-        arrays["preds"] = outputs
-    from_logits = "preds" not in arrays or read == "regression"
-    preds = arrays["preds"] if "preds" in arrays else tasks.probabilities(read, outputs)
-    if preds.shape != outputs.shape or not (from_logits or _are_probabilities(read, preds)):
-        raise DataError(f"preds must be probabilities of shape {outputs.shape}. Pass logits as outputs instead.")
-    if "weights" in arrays and (found := find_first(arrays["weights"], lambda w: ~(np.isfinite(w) & (w >= 0)))):
-        raise DataError(f"weights has {found[0]} at {found[1]}, but a weight must be finite and at least 0.")
-    answers = PredictionData(
-        **{"indices": np.arange(len(outputs)), "decoded": outputs, **arrays, "outputs": outputs, "preds": preds},
-        task=read,
-        from_logits=from_logits,
-        is_guess=task is None,
-        has_own_decoded="decoded" in arrays,
-        ignore_index=ignore_index,
-    )
-    if "decoded" not in arrays:
-        like = arrays["targets"].shape if "targets" in arrays else None
-        answers = replace(answers, decoded=tasks.decode(read, answers.logits(), None, like))
-    return checked(answers if classes is None else named(answers, classes, are_numbers=False))
-
-
-def named(answers: PredictionData, classes: Any, *, are_numbers: bool = True) -> PredictionData:
-    """Name the classes. Unless the targets `are_numbers`, they may be these names already."""
-    answers.require("classes", of=("multiclass", "binary", "multilabel"), needs=())
-    names = as_array("classes", classes, allow_text=True)
-    if names.shape != (len(answers.names),) or len(set(names.tolist())) < len(names):
-        raise DataError(f"classes is {some(names.tolist())}, but {len(answers.names)} different names are needed.")
-    renamed = {}
-    for what in ("decoded", "targets") if answers.task != "multilabel" else ():
-        labels = getattr(answers, what)
-        if labels is None or (answers.task == "multiclass" and labels.shape == answers.outputs.shape):
-            continue
-        numbers = answers.encoded(what)
-        if answers.ignore_index is not None and what == "targets":
-            continue
-        is_given = what == "targets" or answers.has_own_decoded
-        is_named = is_text(numbers) or (is_given and not are_numbers and not is_text(names))
-        if not is_named and np.isin(numbers, np.arange(len(names))).all():
-            renamed[what] = names[numbers.astype(int)]
-    return replace(answers, classes=tuple(names.tolist()), **renamed)
-
-
-def checked(answers: PredictionData) -> PredictionData:
-    """Refuse targets and decoded answers that the outputs cannot mean. Text labels name the classes if none did."""
-    outputs, task = answers.outputs.shape, answers.task
-    labels = {what: array for what in ("targets", "decoded") if (array := getattr(answers, what)) is not None}
-    if answers.classes is None and (texts := [array.ravel() for array in labels.values() if is_text(array)]):
-        answers = named(answers, np.unique(np.concatenate(texts)))
-    for what, array in labels.items():
-        expected = outputs[:-1] if task == "multiclass" and array.shape != outputs else outputs
-        if not same_but_for_trailing_ones(expected, array.shape):
-            raise ShapeError(f"{task} outputs of shape {outputs} need {what} of shape {expected}, not {array.shape}.")
-        if is_text(array) and not (answers.classes and isinstance(answers.classes[0], str)):
-            raise DataError(f"The {what} are text, but the classes are numbers. Label both the same way.")
-        check_labels(what, answers.encoded(what), task, outputs[-1], array.shape == outputs, None, answers.ignore_index)
-    return answers
+def has_several_columns(outputs: np.ndarray) -> bool:
+    """Return whether the outputs have a last axis that could hold one value for each class."""
+    return outputs.ndim > 1 and outputs.shape[-1] > 1

@@ -1,28 +1,27 @@
-"""A model's answers for each row of a data set."""
+"""`Predictions`: a model's outputs for each row of a data set, with the methods of error analysis."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fitkit.analysis import archive, calibration, rescoring, tables
-from fitkit.analysis.cases import ANY_CLASSES, Cases, positive_chances
+from fitkit.analysis import archive, calibration, construction, curves, rescoring, tables, thresholds
+from fitkit.analysis.cases import Cases
 from fitkit.analysis.prediction_data import (
-    ARRAYS,
+    CLASSIFICATION_TASKS,
+    SINGLE_OUTPUT_TASKS,
+    ClassName,
+    OutputKey,
     PredictionData,
-    checked,
-    for_each_row,
-    from_arrays,
-    guess_task,
-    named,
 )
 from fitkit.analysis.report import Report
-from fitkit.base.arguments import as_path, number_within, positive_number, whole_number
-from fitkit.base.tasks import Task
+from fitkit.analysis.rescoring import MetricLike
+from fitkit.base.arguments import as_path, positive_number, whole_number
 from fitkit.base.text import counted, table
-from fitkit.base.trees import is_tree, map_named
+from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
 from fitkit.errors import DataError
 from fitkit.render.html import card, html_table
@@ -31,224 +30,434 @@ from fitkit.render.plots import values as value_plots
 from fitkit.render.plots.canvas import label
 from fitkit.render.plots.examples import plot_examples
 
-_MOST_EXAMPLES = 100
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
 
-
-def _field(name: str, meaning: str) -> Any:
-    return property(lambda self: getattr(self._answers, name), doc=meaning)
+_MAX_EXAMPLES_DRAWN = 100
+_MAX_LABEL_LENGTH_IN_A_TITLE = 16
 
 
 class Predictions:
-    """NumPy arrays in the data's order, from `get_preds` or from arrays of your own. No method changes it.
+    """A model's outputs for each row of a data set, with methods to score, calibrate and plot them.
 
-    `outputs` are logits or values; if they are probabilities already, they are taken as such. `task` is
-    "multiclass", "binary", "multilabel" or "regression", and by default follows from the shapes and the targets.
-    Counts, curves and scores honour the row weights. Each plot takes matplotlib axes as `ax`, and returns them.
+    `get_preds` returns one, and you can build one from arrays of your own. It holds NumPy arrays in the data's order.
+    No method changes it: selecting rows and the `with_` methods return new predictions. Counts, curves and scores
+    honour the row weights. Where a row has a target for each position or pixel, each of those is a case of its own.
 
-    >>> predictions = Predictions([[2.0, 0.0], [0.0, 1.0], [3.0, 0.0]], targets=["cat", "dog", "dog"])
-    >>> predictions.decoded.tolist(), predictions.most_confused()
-    (['cat', 'dog', 'cat'], [('dog', 'cat', 1)])
+    Args:
+        outputs: Logits, or the values of a regression. If they are probabilities already, they are taken as such.
+        preds: Probabilities, in place of `outputs` or in the same shape.
+        decoded: The predicted labels. By default they are the likeliest classes.
+        targets: The true labels or values.
+        losses: Each row's loss.
+        x: The inputs, for `plot_top_losses` to draw.
+        weights: Each row's weight, which must be finite and at least 0.
+        task: "multiclass", "binary", "multilabel" or "regression". By default it follows from the shapes and targets.
+        classes: The names of the classes, in the order of the outputs. By default they are the sorted text labels, or
+            else the class numbers.
+        ignore_index: A target value that marks positions to leave out, such as padding.
+
+    Example:
+        >>> predictions = Predictions([[2.0, 0.0], [0.0, 1.0], [3.0, 0.0]], targets=["cat", "dog", "dog"])
+        >>> predictions.decoded.tolist()
+        ['cat', 'dog', 'cat']
+        >>> predictions.most_confused()
+        [('dog', 'cat', 1)]
     """
-
-    outputs: np.ndarray = _field("outputs", "What the module returned.")
-    preds: np.ndarray = _field("preds", "Probabilities for a classifier, else the outputs.")
-    decoded: np.ndarray = _field("decoded", "Your own labels, or for regression the outputs in the targets' shape.")
-    targets: Any = _field("targets", "The right answers, or None.")
-    losses: Any = _field("losses", "Each row's loss, unweighted, or None.")
-    x: Any = _field("x", "The inputs, or None.")
-    weights: Any = _field("weights", "The row weights, or None.")
-    indices: np.ndarray = _field("indices", "Each row's place in the data, which selecting keeps.")
-    task: str = _field("task", "How the outputs are read.")
 
     def __init__(
         self,
-        outputs: Any = None,
-        preds: Any = None,
-        decoded: Any = None,
-        targets: Any = None,
-        losses: Any = None,
-        x: Any = None,
+        outputs: ArrayLike | None = None,
+        preds: ArrayLike | None = None,
+        decoded: ArrayLike | None = None,
+        targets: ArrayLike | None = None,
+        losses: ArrayLike | None = None,
+        x: ArrayLike | None = None,
         *,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         task: str | None = None,
-        classes: Sequence[Any] | None = None,
+        classes: Sequence[ClassName] | None = None,
         ignore_index: int | None = None,
     ) -> None:
-        given = (outputs, preds, decoded, targets, losses, x, weights, None, None)
-        self._answers = from_arrays(dict(zip(ARRAYS, given, strict=True)), task, classes, ignore_index)
+        given = {
+            "outputs": outputs,
+            "preds": preds,
+            "decoded": decoded,
+            "targets": targets,
+            "losses": losses,
+            "x": x,
+            "weights": weights,
+        }
+        self._data = construction.from_arrays(given, task=task, classes=classes, ignore_index=ignore_index)
 
     @classmethod
-    def _of(cls, answers: PredictionData) -> Self:
+    def _wrap(cls, data: PredictionData) -> Self:
         predictions = cls.__new__(cls)
-        predictions._answers = answers
+        predictions._data = data
         return predictions
 
     @property
-    def classes(self) -> tuple[Any, ...] | None:
-        """The classes in the order of the probabilities and the confusion matrix; None for regression."""
-        return None if self.task in ("regression", "several") else self._answers.names
+    def outputs(self) -> np.ndarray:
+        """What the model returned."""
+        return self._data.outputs
+
+    @property
+    def preds(self) -> np.ndarray:
+        """The probabilities of a classifier, or the outputs of a regression."""
+        return self._data.preds
+
+    @property
+    def decoded(self) -> np.ndarray:
+        """The predicted labels in your own terms, or for regression the outputs in the shape of the targets."""
+        return self._data.decoded
+
+    @property
+    def targets(self) -> PyTree:
+        """The true labels or values, or None."""
+        return self._data.targets
+
+    @property
+    def losses(self) -> PyTree:
+        """Each row's unweighted loss, or None."""
+        return self._data.losses
+
+    @property
+    def x(self) -> PyTree:
+        """The inputs, or None."""
+        return self._data.x
+
+    @property
+    def weights(self) -> PyTree:
+        """The row weights, or None."""
+        return self._data.weights
+
+    @property
+    def indices(self) -> np.ndarray:
+        """Each row's index in the original data. Selecting rows keeps these numbers."""
+        return self._data.indices
+
+    @property
+    def task(self) -> str:
+        """How the outputs are read: "multiclass", "binary", "multilabel", "regression", or "several" outputs."""
+        return self._data.task
+
+    @property
+    def classes(self) -> tuple[ClassName, ...] | None:
+        """The classes in the order of the probabilities and of the confusion matrix, or None if there are none."""
+        return self._data.class_names if self.task in CLASSIFICATION_TASKS else None
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return self._data.num_rows
 
-    def __getitem__(self, rows: Any) -> Self:
-        """Select rows by a number, a slice, a list of numbers or a mask."""
-        return self._of(self._answers.rows(row_selection(rows, len(self))))
+    def __getitem__(self, rows: slice | ArrayLike) -> Self:
+        """Return the predictions of some rows.
 
-    def output(self, key: Any) -> Self:
-        """The predictions of one of several outputs, under its own loss."""
-        if key not in (parts := self._answers.parts or {}):
+        Args:
+            rows: A row number, a slice, a list of row numbers or a boolean mask.
+
+        Example:
+            >>> predictions = Predictions([1.5, 2.5, 3.5])
+            >>> predictions[predictions.outputs > 2].indices.tolist()
+            [1, 2]
+        """
+        return self._wrap(self._data.select_rows(row_selection(rows, len(self))))
+
+    def output(self, key: OutputKey) -> Self:
+        """Return the predictions of one of a model's several outputs, with that output's own targets and losses.
+
+        Args:
+            key: The output's key in the dict, or its index in the tuple, that the model returns. It must have a loss.
+        """
+        parts = self._data.parts or {}
+        if key not in parts:
             raise KeyError(f"There is no output {key!r} with a loss of its own. There are {list(parts)}.")
-        return self._of(parts[key])
+        return self._wrap(parts[key])
 
-    def with_x(self, x: Any) -> Self:
-        """With these inputs, one for each row, for `plot_top_losses` to draw."""
-        x = map_named(lambda name, leaf: for_each_row(name, leaf, len(self)), "x", x)
-        return self._of(replace(self._answers, x=x, columns=None))
+    def with_x(self, x: PyTree) -> Self:
+        """Return these predictions with inputs, for `plot_top_losses` to draw.
 
-    def with_losses(self, losses: Any) -> Self:
-        """With these losses, one for each row."""
-        return self._of(
-            replace(self._answers, losses=for_each_row("losses", losses, len(self)), loss_denominators=None)
-        )
+        Args:
+            x: An array with one entry for each row, or a dict or tuple of such arrays.
+        """
+        x = map_named(lambda name, values: construction.as_row_array(name, values, len(self)), "x", x)
+        return self._wrap(replace(self._data, x=x, columns=None))
 
-    def with_targets(self, targets: Any) -> Self:
-        """Losses that belong to earlier targets are dropped."""
-        self._answers.require("with_targets", of=get_args(Task), needs=())
-        old, targets = self._answers, for_each_row("targets", targets, len(self))
-        new = replace(old, targets=targets, losses=old.losses if old.targets is None else None)
-        if old.is_guess and old.classes is None and guess_task(old.outputs, targets) != old.task:
-            given = {name: getattr(new, name) for name in ARRAYS} | {"preds": None}
-            given["decoded"] = old.decoded if old.has_own_decoded else None
-            return self._of(from_arrays(given, None, None, old.ignore_index))
-        if old.classes is not None:
-            new = named(replace(new, has_own_decoded=True), old.classes, are_numbers=False)
-        return self._of(checked(new))
+    def with_losses(self, losses: ArrayLike) -> Self:
+        """Return these predictions with losses, for `top_losses` and `score("loss")` to use.
 
-    def with_classes(self, names: Sequence[Any]) -> Self:
-        """Give the classes names, in their order, for `decoded`, `targets`, tables and plots."""
-        return self._of(named(self._answers, names))
+        Args:
+            losses: One number for each row.
+        """
+        losses = construction.as_row_array("losses", losses, len(self))
+        return self._wrap(replace(self._data, losses=losses, loss_denominators=None))
 
-    def to_pandas(self) -> Any:
-        """A frame of the answers, targets, losses and probabilities, indexed by each row's place in the data."""
-        return tables.to_pandas(self._answers)
+    def with_targets(self, targets: ArrayLike) -> Self:
+        """Return these predictions with targets. Losses that belong to earlier targets are dropped.
+
+        Args:
+            targets: The true labels or values, with one entry for each row. If the task was only inferred from the
+                outputs, it is inferred again from these.
+        """
+        self._data.require("with_targets", allowed_tasks=SINGLE_OUTPUT_TASKS, needs=())
+        targets = construction.as_row_array("targets", targets, len(self))
+        return self._wrap(construction.with_targets(self._data, targets))
+
+    def with_classes(self, names: Sequence[ClassName]) -> Self:
+        """Return these predictions with named classes, which `decoded`, `targets`, tables and plots then use.
+
+        Args:
+            names: A different name for each class, in the order of `classes`.
+
+        Example:
+            >>> Predictions([[2.0, 0.0], [0.0, 3.0]]).with_classes(["cat", "dog"]).decoded.tolist()
+            ['cat', 'dog']
+        """
+        return self._wrap(construction.with_class_names(self._data, names))
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return a data frame of the decoded labels, targets, losses, weights and probabilities, by `indices`."""
+        return tables.to_pandas(self._data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one .npz file, at exactly this path. It replaces saved predictions, and nothing else."""
-        archive.save(self._answers, as_path("path", path))
+        """Write the predictions to one .npz file.
+
+        Args:
+            path: The file's exact path; no suffix is added. Predictions saved there earlier are replaced, but any
+                other file raises a FileExistsError.
+        """
+        archive.save(self._data, as_path("path", path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote."""
-        return cls._of(archive.load(as_path("path", path)))
+        """Return the predictions that `save` wrote. A damaged file raises a CheckpointError.
+
+        Args:
+            path: The path that `save` was given.
+        """
+        return cls._wrap(archive.load(as_path("path", path)))
 
     def top_losses(self, k: int = 9) -> Self:
-        """The `k` rows with the highest loss, worst first; NaN is the worst. `indices` says which they are."""
-        self._answers.require("top_losses", needs=("losses",))
-        losses = self.losses.astype(float)
-        return self[np.argsort(-np.where(np.isnan(losses), np.inf, losses), kind="stable")[: whole_number("k", k)]]
+        """Return the rows with the highest loss, the worst first. A loss of NaN counts as the worst.
 
-    def score(self, metric: Any) -> Any:
-        """The value of `"loss"`, or of anything that `metrics=` takes."""
-        return rescoring.score(self._answers, metric)
+        Args:
+            k: The number of rows to return.
+
+        Example:
+            >>> Predictions([1.0, 2.0, 3.0], losses=[0.1, 0.9, 0.4]).top_losses(2).indices.tolist()
+            [1, 2]
+        """
+        self._data.require("top_losses", needs=("losses",))
+        losses = self.losses.astype(float)
+        losses = np.where(np.isnan(losses), np.inf, losses)
+        worst_first = np.argsort(-losses, kind="stable")
+        return self[worst_first[: whole_number("k", k)]]
+
+    def score(self, metric: MetricLike) -> float | str:
+        """Return the mean loss or the value of a metric for these rows, without running the model again.
+
+        Args:
+            metric: "loss", or anything that `metrics=` takes: a name, a `Metric` or a function.
+        """
+        return rescoring.score(self._data, metric)
 
     def confusion_matrix(self, normalize: str | None = None) -> np.ndarray:
-        """Rows are actual classes. `normalize` is "true" (rows sum to 1), "pred" or "all"."""
-        return Cases.of(self._answers, "confusion_matrix").confusion(normalize)
+        """Return the confusion matrix. Rows are actual classes and columns predicted ones, in the order of `classes`.
 
-    def most_confused(self, k: int | None = None) -> list[tuple[Any, Any, Any]]:
-        """The mistakes as (actual, predicted, count), the commonest first; all, or the first `k`."""
-        return Cases.of(self._answers, "most_confused").mistakes()[: None if k is None else whole_number("k", k)]
+        Args:
+            normalize: "true" makes each row sum to 1, "pred" each column, and "all" the whole matrix. None gives
+                counts, or with row weights their sums.
+
+        Example:
+            >>> Predictions([[2.0, 0.0], [0.0, 1.0], [3.0, 0.0]], targets=[0, 1, 1]).confusion_matrix().tolist()
+            [[1, 0], [1, 1]]
+        """
+        return Cases.from_data(self._data, "confusion_matrix").confusion_matrix(normalize)
+
+    def most_confused(self, k: int | None = None) -> list[tuple[ClassName, ClassName, float]]:
+        """Return the kinds of mistake as (actual, predicted, count), the commonest first.
+
+        Args:
+            k: The largest number of entries to return. None returns all.
+        """
+        mistakes = Cases.from_data(self._data, "most_confused").mistakes()
+        return mistakes if k is None else mistakes[: whole_number("k", k)]
 
     def report(self) -> Report:
-        """Precision, recall, F1 and support of each class."""
-        return Report(Cases.of(self._answers, "report", ANY_CLASSES))
+        """Return the precision, recall, F1 and support of each class, with their means and the accuracy.
+
+        Example:
+            >>> report = Predictions([[2.0, 0.0], [0.0, 1.0], [3.0, 0.0]], targets=["cat", "dog", "dog"]).report()
+            >>> report["dog"]["recall"]
+            0.5
+        """
+        return Report(Cases.from_data(self._data, "report", CLASSIFICATION_TASKS))
 
     def calibration_error(self, bins: int = 15) -> float:
-        """The mean gap between probability and frequency, over bins of equal width."""
-        return calibration.reliability(Cases.of(self._answers, "calibration_error", ANY_CLASSES), bins).error
+        """Return the expected calibration error: the mean gap between predicted probability and observed frequency.
+
+        It uses the probability of the likeliest class, or for a binary or multilabel task that of the positive class.
+
+        Args:
+            bins: The number of bins, of equal width, into which the probabilities are sorted.
+        """
+        cases = Cases.from_data(self._data, "calibration_error", CLASSIFICATION_TASKS)
+        return calibration.reliability(cases, bins).error
 
     def best_temperature(self) -> float:
-        """The divisor of the logits that gives these rows the lowest cross-entropy."""
-        return calibration.best_temperature(Cases.of(self._answers, "best_temperature", ANY_CLASSES))
+        """Return the divisor of the logits that gives these rows the lowest cross-entropy.
+
+        Choose it on validation data, and pass it to `with_temperature` of other predictions. If these rows have no
+        mistake it is 1, with a warning.
+        """
+        return calibration.best_temperature(Cases.from_data(self._data, "best_temperature", CLASSIFICATION_TASKS))
 
     def with_temperature(self, temperature: float) -> Self:
-        """Divide the logits. `decoded` stays, and `losses` become the new cross-entropies."""
-        self._answers.require("with_temperature", of=ANY_CLASSES, needs=())
-        return self._of(calibration.tempered(self._answers, positive_number("temperature", temperature)))
+        """Return these predictions with scaled logits. `decoded` stays, and `losses` become the new cross-entropies.
+
+        Args:
+            temperature: The positive number to divide the logits by. Above 1 it makes the probabilities less extreme.
+        """
+        self._data.require("with_temperature", allowed_tasks=CLASSIFICATION_TASKS, needs=())
+        return self._wrap(calibration.with_temperature(self._data, positive_number("temperature", temperature)))
 
     def best_threshold(self, metric: str = "f1") -> float:
-        """The least probability at which to answer with the second of two classes, for the best `metric`."""
-        return Cases.of(self._answers, "best_threshold").best_threshold(metric)
+        """Return the probability from which predicting the second of two classes gives the best score.
+
+        Args:
+            metric: The score to maximise: "f1", "f2", "accuracy", "balanced_accuracy" or "matthews".
+
+        Example:
+            >>> Predictions(preds=[0.1, 0.2, 0.3, 0.9], targets=[0, 0, 1, 1]).best_threshold()
+            0.3
+        """
+        return thresholds.best_threshold(Cases.from_data(self._data, "best_threshold"), metric)
 
     def with_threshold(self, threshold: float) -> Self:
-        """Decode as the second of two classes wherever its probability is at least `threshold`."""
-        chances = positive_chances(self._answers, "with_threshold")
-        numbers = (chances >= number_within("threshold", threshold, 0, 1.001)).astype(int)
-        decoded = np.array(self._answers.names)[numbers].reshape(self.decoded.shape)
-        return self._of(replace(self._answers, decoded=decoded))
+        """Return these predictions of two classes, decoded with another decision threshold.
 
-    def plot_confusion_matrix(self, normalize: str | None = None, *, ax: Any = None) -> Any:
-        """Draw `confusion_matrix`. Like every plot, it returns the axes."""
-        return class_plots.plot_confusion(ax, self.confusion_matrix(normalize), self._answers.names)
+        Args:
+            threshold: The second class is predicted wherever its probability is at least this.
 
-    def plot_top_losses(self, k: int = 9, *, kind: str | None = None, ax: Any = None) -> Any:
-        """Draw the inputs of the worst rows. `kind` is "image", "series" or "bars"; by default their shape tells."""
-        self._answers.require("plot_top_losses", needs=("losses", "x"))
+        Example:
+            >>> Predictions(preds=[0.1, 0.3, 0.9]).with_threshold(0.25).decoded.tolist()
+            [0, 1, 1]
+        """
+        return self._wrap(thresholds.with_threshold(self._data, threshold))
+
+    def plot_confusion_matrix(self, normalize: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the confusion matrix, and return the axes.
+
+        Args:
+            normalize: "true", "pred", "all" or None, as for `confusion_matrix`.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        return class_plots.plot_confusion(ax, self.confusion_matrix(normalize), self._data.class_names)
+
+    def plot_top_losses(
+        self, k: int = 9, *, kind: str | None = None, ax: "Sequence[Axes] | np.ndarray | Axes | None" = None
+    ) -> np.ndarray:
+        """Draw the inputs of the rows with the highest loss, and return an array of the axes.
+
+        The predictions need inputs, from `get_preds(..., with_x=True)` or from `with_x`.
+
+        Args:
+            k: The number of rows to draw, at most 100.
+            kind: "image", "series" or "bars". By default it follows from the shape of the inputs.
+            ax: Matplotlib axes to draw on, one for each row. By default a new figure is made.
+        """
+        self._data.require("plot_top_losses", needs=("losses", "x"))
         if is_tree(self.x):
             raise DataError("plot_top_losses draws one input, but there are several. Choose it: p.with_x(p.x[key]).")
-        worst = self.top_losses(whole_number("k", k, most=_MOST_EXAMPLES))._answers
-        titles = [_title(tables.describe_row(worst, row)) for row in range(len(worst.indices))]
+        worst = self.top_losses(whole_number("k", k, most=_MAX_EXAMPLES_DRAWN))._data
+        titles = [_example_title(worst, row) for row in range(worst.num_rows)]
         return plot_examples(ax, np.asarray(worst.x), titles, kind, worst.columns)
 
-    def plot_roc(self, *, ax: Any = None) -> Any:
-        """Draw each class's ROC curve against the rest."""
-        curves = Cases.of(self._answers, "plot_roc", ANY_CLASSES).curves(is_roc=True)
-        return class_plots.plot_curves(ax, list(curves), is_roc=True)
+    def plot_roc(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the ROC curve of each class against the rest, or of the second of two, and return the axes.
 
-    def plot_precision_recall(self, *, ax: Any = None) -> Any:
-        """Draw each class's precision against its recall."""
-        curves = Cases.of(self._answers, "plot_precision_recall", ANY_CLASSES).curves(is_roc=False)
-        return class_plots.plot_curves(ax, list(curves), is_roc=False)
+        Args:
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        cases = Cases.from_data(self._data, "plot_roc", CLASSIFICATION_TASKS)
+        return class_plots.plot_curves(ax, curves.roc_curves(cases), is_roc=True)
 
-    def plot_reliability(self, bins: int = 15, *, ax: Any = None) -> Any:
-        """Draw observed frequency against predicted probability."""
-        found = calibration.reliability(Cases.of(self._answers, "plot_reliability", ANY_CLASSES), bins)
-        return class_plots.plot_reliability(ax, *found, found.error)
+    def plot_precision_recall(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the precision-recall curve of each class, or of the second of two, and return the axes.
 
-    def plot_predicted(self, output: int | None = None, *, ax: Any = None) -> Any:
-        """Predicted against actual values: of all outputs, or of one place on the last axis."""
-        return value_plots.plot_predicted(ax, *self._values("plot_predicted", output))
+        Args:
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        cases = Cases.from_data(self._data, "plot_precision_recall", CLASSIFICATION_TASKS)
+        return class_plots.plot_curves(ax, curves.precision_recall_curves(cases), is_roc=False)
 
-    def plot_residuals(self, output: int | None = None, *, ax: Any = None) -> Any:
-        """Draw the errors: of all outputs, or of one place on the last axis."""
-        return value_plots.plot_residuals(ax, *self._values("plot_residuals", output))
+    def plot_reliability(self, bins: int = 15, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the observed frequency against the predicted probability, and return the axes.
 
-    def _values(self, method: str, output: int | None) -> tuple[np.ndarray, np.ndarray]:
-        self._answers.require(method, of=("regression",))
+        Args:
+            bins: The number of bins, as for `calibration_error`.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        cases = Cases.from_data(self._data, "plot_reliability", CLASSIFICATION_TASKS)
+        diagram = calibration.reliability(cases, bins)
+        return class_plots.plot_reliability(ax, diagram.confidence, diagram.frequency, diagram.shares, diagram.error)
+
+    def plot_predicted(self, output: int | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw a regression's predicted values against the actual ones, and return the axes.
+
+        Args:
+            output: The index on the outputs' last axis to draw. None draws all values together.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        actual, predicted = self._regression_values("plot_predicted", output)
+        return value_plots.plot_predicted(ax, actual, predicted)
+
+    def plot_residuals(self, output: int | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw a regression's residuals, actual minus predicted, against the predicted values, and return the axes.
+
+        Args:
+            output: The index on the outputs' last axis to draw. None draws all values together.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        actual, predicted = self._regression_values("plot_residuals", output)
+        return value_plots.plot_residuals(ax, actual, predicted)
+
+    def _regression_values(self, method: str, output: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the actual and the predicted values as flat arrays."""
+        self._data.require(method, allowed_tasks=("regression",))
         width = self.outputs.shape[-1] if self.outputs.ndim > 1 else 1
-        chosen = slice(None) if output is None else whole_number("output", output, least=0, most=width - 1)
-        arrays = (checked(self._answers).targets, self.decoded)
-        actual, predicted = (np.asarray(array, float).reshape(-1, width)[:, chosen].ravel() for array in arrays)
-        return actual, predicted
+        columns = slice(None) if output is None else whole_number("output", output, least=0, most=width - 1)
+        targets = construction.with_checked_labels(self._data).targets
+        actual = np.asarray(targets, float).reshape(-1, width)
+        predicted = np.asarray(self.decoded, float).reshape(-1, width)
+        return actual[:, columns].ravel(), predicted[:, columns].ravel()
 
-    def _remark(self) -> str:
-        kind = self.task if self.classes is None else f"{self.task}, {len(self.classes):,} classes"
-        return f"{counted(len(self), 'row')}, {kind}" + ("" if self.x is None else ", with x")
+    def _subtitle(self) -> str:
+        parts = [counted(len(self), "row"), self.task]
+        if self.classes is not None:
+            parts.append(f"{len(self.classes):,} classes")
+        if self.x is not None:
+            parts.append("with x")
+        return ", ".join(parts)
 
     def __repr__(self) -> str:
-        header, rows = tables.preview(self._answers)
-        return f"Predictions: {self._remark()}\n{table(header, rows, '>' * len(header))}"
+        header, rows = tables.preview(self._data)
+        return f"Predictions: {self._subtitle()}\n{table(header, rows, '>' * len(header))}"
 
     def _repr_html_(self) -> str:
-        return card("Predictions", self._remark(), html_table(*tables.preview(self._answers)))
+        header, rows = tables.preview(self._data)
+        return card("Predictions", self._subtitle(), html_table(header, rows))
 
 
 def predictions_from(data: PredictionData) -> Predictions:
-    """Wrap arrays that are complete already, without the constructor's checks and guesses."""
-    return Predictions._of(data)
+    """Wrap data that is complete already, without the checks and guesses of the public constructor."""
+    return Predictions._wrap(data)
 
 
-def _title(cells: dict[str, str]) -> str:
+def _example_title(data: PredictionData, row: int) -> str:
+    cells = tables.describe_row(data, row)
     lines = [f"row {cells['row']}, loss {cells['loss']}"]
-    return "\n".join(lines + [f"{key}: {label(cells[key], 16)}" for key in ("predicted", "actual") if key in cells])
+    for key in ("predicted", "actual"):
+        if key in cells:
+            lines.append(f"{key}: {label(cells[key], _MAX_LABEL_LENGTH_IN_A_TITLE)}")
+    return "\n".join(lines)

@@ -1,62 +1,81 @@
-"""Any metric, from outputs that are on the host already."""
+"""Computing the loss or any metric from outputs that are on the host already."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.analysis.cases import whole_set
 from fitkit.analysis.prediction_data import PredictionData
 from fitkit.data.batch import float32_remainder
 from fitkit.errors import warn
 from fitkit.metrics.base import Batch, Metric, as_score, traits_of
 from fitkit.metrics.names import resolve_metric
-from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
+from fitkit.metrics.whole_set import WholeSetMetric
 
-_VALUES_PER_BLOCK = 1 << 20
+MetricLike: TypeAlias = str | Metric | Callable[..., Any]
+
+_OUTPUT_VALUES_PER_BLOCK = 1 << 20
 
 
-def score(answers: PredictionData, chosen: Any) -> Any:
-    if isinstance(chosen, str) and chosen == "loss":
-        answers.require("score('loss')", needs=("losses",))
-        if answers.parts:
-            return sum(part.loss_weight * score(part, chosen) for part in answers.parts.values())
-        factors = [
-            np.ones(len(answers.indices)),
-            *(w for w in (answers.weights, answers.loss_denominators) if w is not None),
-        ]
-        return float(np.average(np.asarray(answers.losses, float), weights=np.prod(factors, 0)))
-    metric = resolve_metric(chosen)
-    answers.require(f"The metric {metric.name!r}", of=traits_of(metric).tasks)
-    answers = answers if isinstance(metric, WholeSetMetric) else answers.without_ignored()
-    rows = whole_set(answers)
+def score(data: PredictionData, metric: MetricLike) -> float | str:
+    """Return the value of "loss" or of a metric, with a warning if a metric is NaN."""
+    if isinstance(metric, str) and metric == "loss":
+        return _mean_loss(data)
+    resolved = resolve_metric(metric)
+    data.require(f"The metric {resolved.name!r}", allowed_tasks=traits_of(resolved).tasks)
     with np.errstate(all="ignore"):
-        if traits_of(metric).needs_classes and np.isnan(answers.preds).any():
-            value: Any = math.nan
-        elif isinstance(metric, WholeSetMetric):
-            metric.measure(Batch(rows.outputs, rows.encoded, rows.task, rows.weights))  # type: ignore[arg-type]
-            value = as_score(metric.score(rows))
-        else:
-            value = as_score(metric.compute(_totals(metric, rows, answers)))
-    if value != value:
-        warn(f"The score {metric.name!r} is undefined for these rows, so it is NaN. Does each class occur?")
+        value = _metric_value(data, resolved)
+    if isinstance(value, float) and math.isnan(value):
+        warn(f"The score {resolved.name!r} is undefined for these rows, so it is NaN. Does each class occur?")
     return value
 
 
-def _totals(metric: Metric, rows: WholeSet, answers: PredictionData) -> Any:
-    @jax.jit
-    def measure(outputs: Any, targets: Any, *rest: Any) -> dict[str, Any]:
-        sums = metric.measure(Batch(outputs, targets, rows.task, *rest))
-        return {key: jnp.asarray(value, float)[None] for key, value in sums.items()}
+def _mean_loss(data: PredictionData) -> float:
+    data.require("score('loss')", needs=("losses",))
+    if data.parts:
+        return sum(part.loss_weight * _mean_loss(part) for part in data.parts.values())
+    row_weights = np.ones(data.num_rows)
+    for factors in (data.weights, data.loss_denominators):
+        if factors is not None:
+            row_weights = row_weights * factors
+    return float(np.average(np.asarray(data.losses, float), weights=row_weights))
 
+
+def _metric_value(data: PredictionData, metric: Metric) -> float | str:
+    if not isinstance(metric, WholeSetMetric):  # A whole-set metric leaves out the ignored positions itself.
+        data = data.without_ignored()
+    if traits_of(metric).needs_classes and np.isnan(data.preds).any():
+        return math.nan
+    if isinstance(metric, WholeSetMetric):
+        rows = data.as_whole_set()
+        # This measures nothing, but lets the metric refuse data that it cannot score, as it would in a fit.
+        metric.measure(Batch(rows.outputs, rows.encoded, rows.task, rows.weights))  # type: ignore[arg-type]
+        return as_score(metric.score(rows))
+    return as_score(metric.compute(_totals(data, metric)))
+
+
+def _totals(data: PredictionData, metric: Metric) -> Any:
+    """Return the metric's merged totals. It measures the rows in blocks, to bound the device memory that it takes."""
+    rows = data.as_whole_set()
     weights = None if rows.weights is None else rows.weights.astype(float)
     remainder = float32_remainder(rows.encoded) if traits_of(metric).needs_exact_targets else None
-    predicted = None if rows.task == "regression" else answers.encoded("decoded")
-    arrays, totals = (rows.outputs, rows.encoded, weights, remainder, predicted), None
-    size = max(2, _VALUES_PER_BLOCK * len(rows.outputs) // rows.outputs.size)
-    for start in range(0, len(rows.outputs), size):
-        sums = measure(*(None if array is None else array[start : start + size] for array in arrays))
+    predicted = None if rows.task == "regression" else data.encoded("decoded")
+    arrays = (rows.outputs, rows.encoded, weights, remainder, predicted)
+
+    @jax.jit
+    def measure(block: list[Any]) -> dict[str, jax.Array]:
+        outputs, targets, weights, remainder, predicted = block
+        sums = metric.measure(Batch(outputs, targets, rows.task, weights, remainder, predicted))
+        return {key: jnp.asarray(value, float)[None] for key, value in sums.items()}  # `merge` takes an axis of steps.
+
+    num_rows = len(rows.outputs)
+    rows_per_block = max(2, _OUTPUT_VALUES_PER_BLOCK * num_rows // rows.outputs.size)
+    totals = None
+    for start in range(0, num_rows, rows_per_block):
+        block = [None if array is None else array[start : start + rows_per_block] for array in arrays]
+        sums = measure(block)
         totals = metric.merge(totals, {key: np.asarray(value, float) for key, value in sums.items()})
     return totals

@@ -1,7 +1,7 @@
-"""The loss over a sweep of rates, and the rate that it suggests."""
+"""The result of `lr_find`: the loss over a sweep of growing learning rates, and the learning rate that it suggests."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,26 +9,49 @@ from fitkit.errors import TrainingError
 from fitkit.render.html import card
 from fitkit.render.plots.training import plot_sweep
 
-_SMOOTHING = 0.85
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SMOOTHING_DECAY = 0.85
+_INITIAL_STEPS = 5  # These steps set the level of the loss that divergence is measured against.
+_MIN_STEPS = 8
+_MIN_FALLING_STEPS = 3
+_MAX_SLOPE_SPAN = 5
 
 
 def smoothed(losses: np.ndarray) -> np.ndarray:
-    """An exponential mean, cut off after the step at which it has grown far beyond its start and its low."""
-    total, means = 0.0, []
+    """Return the bias-corrected exponential moving average of the losses, up to the step at which it diverges."""
+    average = 0.0
+    averages = []
     for count, loss in enumerate(losses.tolist(), 1):
-        total = _SMOOTHING * total + (1 - _SMOOTHING) * loss
-        means.append(total / (1 - _SMOOTHING**count))
-        lowest = min(means)
-        if count > 5 and means[-1] > max(lowest + 3 * abs(lowest), 1.5 * max(means[:5])):
+        average = _SMOOTHING_DECAY * average + (1 - _SMOOTHING_DECAY) * loss
+        averages.append(average / (1 - _SMOOTHING_DECAY**count))
+        if _has_diverged(averages):
             break
-    return np.array(means)
+    return np.array(averages)
+
+
+def _has_diverged(losses: list[float]) -> bool:
+    """Return whether the newest loss is far above both the lowest loss and the first ones."""
+    if len(losses) <= _INITIAL_STEPS:
+        return False
+    lowest = min(losses)
+    far_above_lowest = lowest + 3 * abs(lowest)
+    far_above_start = 1.5 * max(losses[:_INITIAL_STEPS])
+    return losses[-1] > max(far_above_lowest, far_above_start)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RateSweep:
-    """`losses` are smoothed. `suggestion` lies in the valley, halfway down the slope between `steepest` and the low.
+    """The losses of a learning rate sweep, and three learning rates read from them. `Trainer.lr_find` returns it.
 
-    `minimum` is a tenth of the rate with the lowest loss.
+    Attributes:
+        lrs: The learning rate of each step.
+        losses: The smoothed loss of each step.
+        suggestion: A learning rate to train with. On a log scale it is halfway between `steepest` and a third of the
+            learning rate with the lowest loss.
+        steepest: The learning rate at which the loss fell fastest.
+        minimum: A tenth of the learning rate with the lowest loss.
     """
 
     lrs: np.ndarray
@@ -39,27 +62,53 @@ class RateSweep:
 
     @classmethod
     def of(cls, lrs: np.ndarray, raw_losses: np.ndarray) -> "RateSweep":
-        losses = smoothed(raw_losses)
-        skipped = len(losses) // 10  # The first means are of a few batches, and say more about those than the rate.
-        if len(losses) < 8 or (lowest := skipped + int(losses[skipped:].argmin())) < skipped + 3:
-            raise TrainingError(
-                f"The loss did not fall during the sweep, which lasted {len(losses)} steps. Begin at a lower rate; or "
-                "the model is trained already, or cannot learn from this data."
-            )
-        span = max(1, min(5, lowest - skipped))
-        drops = losses[skipped : lowest + 1 - span] - losses[skipped + span : lowest + 1]
-        steepest = skipped + int(drops.argmax()) + span // 2
-        rates = (float(np.sqrt(lrs[steepest] * lrs[lowest] / 3)), float(lrs[steepest]), float(lrs[lowest] / 10))
-        return cls(lrs[: len(losses)], losses, *rates)
+        """Smooth the losses and choose the learning rates. Raise a TrainingError if the loss never fell.
 
-    def _marks(self) -> dict[str, float]:
+        Args:
+            lrs: The learning rate of each step.
+            raw_losses: The loss of each step's batch.
+        """
+        losses = smoothed(raw_losses)
+        if len(losses) < _MIN_STEPS:
+            raise _loss_did_not_fall(len(losses))
+        first = len(losses) // 10  # The first averages say more about their few batches than about the learning rate.
+        lowest = first + int(losses[first:].argmin())
+        if lowest - first < _MIN_FALLING_STEPS:
+            raise _loss_did_not_fall(len(losses))
+
+        span = min(_MAX_SLOPE_SPAN, lowest - first)
+        descent = losses[first : lowest + 1]
+        drops = descent[:-span] - descent[span:]
+        steepest = first + int(drops.argmax()) + span // 2
+        return cls(
+            lrs=lrs[: len(losses)],
+            losses=losses,
+            suggestion=float(np.sqrt(lrs[steepest] * lrs[lowest] / 3)),
+            steepest=float(lrs[steepest]),
+            minimum=float(lrs[lowest] / 10),
+        )
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw the loss against the learning rate, with a mark at each of the three, and return the axes.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        return plot_sweep(ax, self.lrs, self.losses, self._chosen_lrs())
+
+    def _chosen_lrs(self) -> dict[str, float]:
         return {"suggestion": self.suggestion, "steepest": self.steepest, "minimum": self.minimum}
 
-    def plot(self, *, ax: Any = None) -> Any:
-        return plot_sweep(ax, self.lrs, self.losses, self._marks())
-
     def __repr__(self) -> str:
-        return f"RateSweep({', '.join(f'{name}={rate:.2g}' for name, rate in self._marks().items())})"
+        fields = ", ".join(f"{name}={lr:.2g}" for name, lr in self._chosen_lrs().items())
+        return f"RateSweep({fields})"
 
     def _repr_html_(self) -> str:
-        return card("RateSweep", " · ".join(f"{name} {rate:.2g}" for name, rate in self._marks().items()))
+        return card("RateSweep", " · ".join(f"{name} {lr:.2g}" for name, lr in self._chosen_lrs().items()))
+
+
+def _loss_did_not_fall(steps: int) -> TrainingError:
+    return TrainingError(
+        f"The loss did not fall during the sweep, which lasted {steps} steps. Begin at a lower rate; or "
+        "the model is trained already, or cannot learn from this data."
+    )

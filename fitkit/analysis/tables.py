@@ -1,71 +1,109 @@
-"""Predictions as tables: for pandas, and for the eye."""
+"""Predictions as tables: a pandas data frame of all rows, and short texts for previews and plot titles."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fitkit.analysis.prediction_data import PredictionData
+from fitkit.analysis.prediction_data import SINGLE_LABEL_TASKS, PredictionData
 from fitkit.base.extras import optional
 from fitkit.base.text import abridged
 from fitkit.base.trees import named_leaves
 from fitkit.errors import DataError
 
-_MOST_COLUMNS = 100_000
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MAX_COLUMNS = 100_000
+_MAX_VALUES_IN_A_CELL = 4
 
 
-def to_pandas(answers: PredictionData) -> Any:
+def to_pandas(data: PredictionData) -> "pd.DataFrame":
+    """Return a frame with a row for each prediction. With several outputs, each one's key prefixes its columns."""
     pandas = optional("pandas", "pandas")
-    if answers.parts:
-        frames = [to_pandas(part).add_prefix(f"{key}_") for key, part in answers.parts.items()]
-        return pandas.concat(frames, axis=1).assign(**({} if answers.losses is None else {"loss": answers.losses}))
-    if answers.task == "several":
-        answers.require("to_pandas", of=())
+    if data.parts:
+        frames = [to_pandas(part).add_prefix(f"{key}_") for key, part in data.parts.items()]
+        frame = pandas.concat(frames, axis=1)
+        return frame if data.losses is None else frame.assign(loss=data.losses)
+    if data.task == "several":
+        raise data.several_outputs_error("to_pandas")
+    width = math.prod(data.outputs.shape[1:])
+    if width > _MAX_COLUMNS:
+        raise DataError(f"A row has {width:,} outputs, and a frame at most {_MAX_COLUMNS:,}. Use the arrays instead.")
+
+    arrays = {"decoded": data.decoded, "target": data.targets, "loss": data.losses, "weight": data.weights}
+    if data.task != "regression":
+        arrays["p"] = data.preds
     columns: dict[str, np.ndarray] = {}
-    if (width := int(np.prod(answers.outputs.shape[1:]))) > _MOST_COLUMNS:
-        raise DataError(f"A row has {width:,} outputs, and a frame at most {_MOST_COLUMNS:,}. Use the arrays instead.")
-    arrays = {"decoded": answers.decoded, "target": answers.targets, "loss": answers.losses, "weight": answers.weights}
-    for name, array in {**arrays, "p": None if answers.task == "regression" else answers.preds}.items():
+    for name, array in arrays.items():
         if array is not None:
-            flat = array.reshape(len(array), int(np.prod(array.shape[1:])))
-            flat = flat.astype(np.float32) if flat.dtype.kind == "V" else flat
-            is_by_class = array.ndim == 2 and array.shape == answers.outputs.shape and answers.task != "regression"
-            suffixes = answers.names if is_by_class else range(flat.shape[1])
-            names = [name] if flat.shape[1] == 1 else [f"{name}_{suffix}" for suffix in suffixes]
-            columns |= dict(zip(names, flat.T, strict=True))
-    return pandas.DataFrame(columns, index=pandas.Index(answers.indices, name="row"))
+            columns |= _as_columns(data, name, array)
+    return pandas.DataFrame(columns, index=pandas.Index(data.indices, name="row"))
 
 
-def _brief(value: np.ndarray) -> str:
-    items = [f"{item:.4g}" if isinstance(item, float) else str(item) for item in np.ravel(value)[:4].tolist()]
-    return items[0] if np.size(value) == 1 else f"[{', '.join(items)}{', ...' if np.size(value) > 4 else ''}]"
+def preview(data: PredictionData) -> tuple[list[str], list[Sequence[object]]]:
+    """Return the header and the rows of a short table, which shows the first and the last predictions."""
+    header = list(describe_row(data, 0)) if data.num_rows else ["row"]
+    return header, abridged(data.num_rows, lambda row: list(describe_row(data, row).values()))
 
 
-def describe_row(answers: PredictionData, row: int) -> dict[str, str]:
-    """What was predicted and how surely, what was right, and the loss."""
-
-    def labels(values: np.ndarray) -> str:
-        if answers.task == "multilabel":
-            return ", ".join(str(answers.names[place]) for place in np.flatnonzero(values > 0.5)) or "(none)"
-        is_soft = answers.task == "multiclass" and values.shape == answers.outputs.shape[1:]
-        return _brief(np.array(answers.names)[values.argmax(-1)] if is_soft else values)
-
-    cells = {"row": str(answers.indices[row])}
-    if answers.task == "several":
-        cells |= {name[1:-1].strip("'"): _brief(leaf[row]) for name, leaf in named_leaves("", answers.decoded).items()}
+def describe_row(data: PredictionData, row: int) -> dict[str, str]:
+    """Return texts for one row by column name: its index, prediction, probability, target and loss, where known."""
+    cells = {"row": str(data.indices[row])}
+    if data.task == "several":
+        for path, decoded in named_leaves("", data.decoded).items():
+            output_name = path[1:-1].strip("'")  # The path is like "['price']" or "[0]".
+            cells[output_name] = _describe_values(decoded[row])
     else:
-        cells["predicted"] = labels(answers.decoded[row])
-    if answers.task in ("multiclass", "binary") and answers.decoded[row].size == 1:
-        chances, number = answers.preds[row].ravel(), int(answers.rows([row]).encoded("decoded").item())
-        chances = chances if answers.task == "multiclass" else np.append(1 - chances, chances)
-        cells["probability"] = f"{chances[number]:.3f}"
-    if isinstance(answers.targets, np.ndarray) and answers.task != "several":
-        cells["actual"] = labels(answers.targets[row])
-    if answers.losses is not None:
-        cells["loss"] = f"{answers.losses[row]:.4g}"
+        cells["predicted"] = _describe_labels(data, data.decoded[row])
+        if data.task in SINGLE_LABEL_TASKS and data.decoded[row].size == 1:
+            cells["probability"] = f"{_probability_of_prediction(data, row):.3f}"
+        if isinstance(data.targets, np.ndarray):
+            cells["actual"] = _describe_labels(data, data.targets[row])
+    if data.losses is not None:
+        cells["loss"] = f"{data.losses[row]:.4g}"
     return cells
 
 
-def preview(answers: PredictionData) -> tuple[list[str], list[Sequence[object]]]:
-    header = list(describe_row(answers, 0)) if len(answers.indices) else ["row"]
-    return header, abridged(len(answers.indices), lambda row: list(describe_row(answers, row).values()))
+def _as_columns(data: PredictionData, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+    """Return a column for each value in a row of `array`. Their names end in the class, or else in a number."""
+    width = math.prod(array.shape[1:])
+    flat = array.reshape(len(array), width)
+    if flat.dtype.kind == "V":  # pandas does not know bfloat16 or float8.
+        flat = flat.astype(np.float32)
+    if width == 1:
+        return {name: flat[:, 0]}
+    has_column_per_class = array.ndim == 2 and array.shape == data.outputs.shape and data.task != "regression"
+    suffixes = data.class_names if has_column_per_class else range(width)
+    return {f"{name}_{suffix}": column for suffix, column in zip(suffixes, flat.T, strict=True)}
+
+
+def _probability_of_prediction(data: PredictionData, row: int) -> float:
+    probabilities = data.preds[row].ravel()
+    if data.task == "binary":
+        probabilities = np.append(1 - probabilities, probabilities)
+    class_number = int(data.select_rows([row]).encoded("decoded").item())
+    return probabilities[class_number]
+
+
+def _describe_labels(data: PredictionData, labels: np.ndarray) -> str:
+    """Return one row's targets or decoded labels as text, with classes by name."""
+    if data.task == "multilabel":
+        names = [str(data.class_names[number]) for number in np.flatnonzero(labels > 0.5)]
+        return ", ".join(names) or "(none)"
+    are_soft_labels = data.task == "multiclass" and labels.shape == data.outputs.shape[1:]
+    if are_soft_labels:
+        labels = np.array(data.class_names)[labels.argmax(-1)]
+    return _describe_values(labels)
+
+
+def _describe_values(values: np.ndarray) -> str:
+    """Return one value as text, or the first few of several in brackets."""
+    shown = np.ravel(values)[:_MAX_VALUES_IN_A_CELL].tolist()
+    texts = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in shown]
+    if np.size(values) == 1:
+        return texts[0]
+    if np.size(values) > len(shown):
+        texts.append("...")
+    return f"[{', '.join(texts)}]"

@@ -1,41 +1,43 @@
-"""One checkpoint's folder: its arrays as raw bytes, its state as JSON, and a manifest with their checksums."""
+"""Writing and reading one checkpoint, which is a folder of three files.
+
+- `arrays.bin` has the raw bytes of all arrays, one after another. Version 1 has an Orbax folder in its place.
+- `state.json` has each array's dtype and shape, and the encoded state, which refers to the arrays by index.
+- `manifest.json` has the checkpoint's description, a checksum for each other file, and a checksum of itself.
+"""
 
 import hashlib
 import json
 import math
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fitkit.base import jsontext
 from fitkit.base.files import draft_beside, flush_to_disk
 from fitkit.parallel.codec import dtype_from, dtype_name
-from fitkit.storage import checkpoint_v1 as bundle_v1
+from fitkit.storage import checkpoint_v1
+
+# A checkpoint's description, which can be read without its arrays. Its keys are:
+#   "fit": the number of the fit within the run.
+#   "step" and "epoch": the position in the run.
+#   "monitor": the name of the score by which checkpoints are compared.
+#   "merit": that score, signed so that higher is better, or None if this checkpoint has none.
+About: TypeAlias = dict[str, Any]
+EncodedState: TypeAlias = Any  # The JSON value that `parallel.codec.encode` returns.
 
 VERSION = 2
-_MANIFEST, _STATE, _ARRAYS = "manifest.json", "state.json", "arrays.bin"
+_MANIFEST = "manifest.json"
+_STATE = "state.json"
+_ARRAYS = "arrays.bin"
 
 
 class DamagedError(Exception):
-    """What is on disk is not what was written."""
+    """A checkpoint's files are not what was written."""
 
 
-def _file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _checksum(fields: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def write(path: Path, about: dict[str, Any], state: Any, arrays: list[np.ndarray]) -> None:
+def write(path: Path, about: About, state: EncodedState, arrays: list[np.ndarray]) -> None:
     """Write a checkpoint. Its folder appears, by one rename, only when all of it is on the disk."""
     draft = draft_beside(path)
     try:
@@ -44,9 +46,7 @@ def write(path: Path, about: dict[str, Any], state: Any, arrays: list[np.ndarray
             file.writelines(map(_bytes_of, arrays))
         layout = [[dtype_name(array.dtype), array.shape] for array in arrays]
         (draft / _STATE).write_text(json.dumps({"arrays": layout, "state": state}))
-        fields = {"about": about, "files": {name: _file_checksum(draft / name) for name in (_ARRAYS, _STATE)}}
-        checksum = _checksum({"format": "fitkit.checkpoint", "version": VERSION, **fields})
-        (draft / _MANIFEST).write_text(jsontext.dump("checkpoint", VERSION, {**fields, "checksum": checksum}, indent=1))
+        _write_manifest(draft, about)
         for item in (*draft.iterdir(), draft):
             flush_to_disk(item)
         draft.rename(path)
@@ -55,31 +55,13 @@ def write(path: Path, about: dict[str, Any], state: Any, arrays: list[np.ndarray
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
-    """Return the manifest's fields. A newer version is a ValueError, not damage, since it must not be passed over."""
-    try:
-        text = (path / _MANIFEST).read_text()
-        document = json.loads(text)
-        checksum = document.pop("checksum")
-        is_newer = document["version"] > VERSION
-        # A damaged version number must not pass for a newer format. With the true one put back, the checksum holds.
-        was_flipped = any(
-            (document["version"] ^ version).bit_count() == 1 and checksum == _checksum({**document, "version": version})
-            for version in range(1, VERSION + 1)
-        )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DamagedError(f"{_MANIFEST} cannot be read: {error}") from error
-    if was_flipped or not (is_newer or checksum == _checksum(document)):
-        raise DamagedError(f"{_MANIFEST} does not match its checksum")
-    return jsontext.load("checkpoint", VERSION, text)
-
-
-def read(path: Path) -> tuple[Any, list[np.ndarray]]:
+def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
     """Return a checkpoint's encoded state and its arrays, once every file has matched its checksum."""
     checksums = read_manifest(path)["files"]
     for name, checksum in checksums.items():
         if not (path / name).is_file() or _file_checksum(path / name) != checksum:
             raise DamagedError(f"{name} is missing or does not match its checksum")
+
     stored = json.loads((path / _STATE).read_text())
     layout = [(dtype_from(name), shape) for name, shape in stored["arrays"]]
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in layout]
@@ -87,6 +69,58 @@ def read(path: Path) -> tuple[Any, list[np.ndarray]]:
         with (path / _ARRAYS).open("rb") as file:
             buffers = [np.fromfile(file, np.uint8, size) for size in sizes]
     else:
-        buffers = bundle_v1.read_buffers(path, sizes)
+        buffers = checkpoint_v1.read_buffers(path, sizes)
     arrays = [buffer.view(dtype).reshape(shape) for buffer, (dtype, shape) in zip(buffers, layout, strict=True)]
     return stored["state"], arrays
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    """Return the manifest's fields.
+
+    A newer format version raises a ValueError and not a DamagedError, because callers skip damaged checkpoints, and
+    skipping a sound one would lose work.
+    """
+    try:
+        text = (path / _MANIFEST).read_text()
+        document = json.loads(text)
+        checksum = document.pop("checksum")
+        is_newer = document["version"] > VERSION
+        has_damaged_version = _has_flipped_version_bit(document, checksum)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DamagedError(f"{_MANIFEST} cannot be read: {error}") from error
+    # A newer release may compute its checksum differently.
+    if has_damaged_version or (not is_newer and checksum != _document_checksum(document)):
+        raise DamagedError(f"{_MANIFEST} does not match its checksum")
+    return jsontext.load("checkpoint", VERSION, text)
+
+
+def _write_manifest(folder: Path, about: About) -> None:
+    fields: dict[str, Any] = {"about": about}
+    fields["files"] = {name: _file_checksum(folder / name) for name in (_ARRAYS, _STATE)}
+    fields["checksum"] = _document_checksum({"format": "fitkit.checkpoint", "version": VERSION, **fields})
+    (folder / _MANIFEST).write_text(jsontext.dump("checkpoint", VERSION, fields, indent=1))
+
+
+def _has_flipped_version_bit(document: dict[str, Any], checksum: str) -> bool:
+    """Return whether the checksum holds for a known version that differs from the stored one by a single bit.
+
+    Such damage must not pass for a newer format.
+    """
+    for version in range(1, VERSION + 1):
+        differs_by_one_bit = (document["version"] ^ version).bit_count() == 1
+        if differs_by_one_bit and checksum == _document_checksum({**document, "version": version}):
+            return True
+    return False
+
+
+def _document_checksum(document: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

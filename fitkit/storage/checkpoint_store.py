@@ -1,4 +1,4 @@
-"""A run's checkpoints: written in the background, pruned, and read newest first."""
+"""A run's checkpoints: writing them in the background, pruning them, and loading the first that is undamaged."""
 
 import functools
 import shutil
@@ -10,101 +10,138 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from fitkit.base.files import DRAFT, draft_beside
 from fitkit.base.run_files import DAMAGED, checkpoint_name, checkpoints_in
 from fitkit.errors import CheckpointError, warn
 from fitkit.parallel.arrays import is_key
 from fitkit.parallel.codec import decode
-from fitkit.storage import checkpoint_format as bundle
+from fitkit.storage import checkpoint_format
+from fitkit.storage.checkpoint_format import About, DamagedError, EncodedState
+
+_SIGNED_SCORE_KEY = "merit"
+_KEYS_KEPT_ON_HOST = ("weights", "optimizer")
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """`about` has the fit's number, the step and epoch, the monitor, and at an epoch's end its merit."""
+    """A checkpoint in host memory, which has yet to be written.
 
-    about: dict[str, Any]
-    state: Any
+    Attributes:
+        about: The description for the manifest.
+        state: The encoded state, which refers to `arrays` by index.
+        arrays: Host copies of the state's arrays.
+    """
+
+    about: About
+    state: EncodedState
     arrays: list[np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
 class Loaded:
+    """A checkpoint that has been read and has matched its checksums.
+
+    Attributes:
+        path: The checkpoint's folder.
+        encoded: The encoded state, which refers to `arrays` by index.
+        arrays: The state's arrays.
+    """
+
     path: Path
-    encoded: Any
+    encoded: EncodedState
     arrays: list[np.ndarray]
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        """The weights and the optimizer's state stay on the host: one device may be too small for them."""
-        large = ("weights", "optimizer")
-        entries = self.encoded["dict"]
-        return {k: decode(v, self.arrays, np.asarray) if k in large else decode(v, self.arrays) for k, v in entries}
+        """The decoded state. The weights and the optimizer's state stay on the host, as one device may be too small."""
+        state = {}
+        for key, value in self.encoded["dict"]:
+            if key in _KEYS_KEPT_ON_HOST:
+                state[key] = decode(value, self.arrays, np.asarray)
+            else:
+                state[key] = decode(value, self.arrays)
+        return state
 
 
-def best_first(abouts: dict[Path, dict[str, Any]]) -> list[Path]:
-    """The checkpoints that the newest monitor has scored. Of equals, the earlier is better."""
-    scored = {path: about for path, about in abouts.items() if about["merit"] is not None}
-    monitor = [about["monitor"] for about in scored.values()][-1:]
-    return sorted((p for p in scored if [scored[p]["monitor"]] == monitor), key=lambda path: -scored[path]["merit"])
+def best_first(abouts: Mapping[Path, About]) -> list[Path]:
+    """Rank checkpoints, which are given oldest first, by their signed score. Of equals, the earlier is better.
+
+    Scores of different monitors cannot be compared, so only those of the newest scored checkpoint's monitor count.
+    """
+    scored = [path for path, about in abouts.items() if about[_SIGNED_SCORE_KEY] is not None]
+    if not scored:
+        return []
+    monitor = abouts[scored[-1]]["monitor"]
+    comparable = [path for path in scored if abouts[path]["monitor"] == monitor]
+    return sorted(comparable, key=lambda path: -abouts[path][_SIGNED_SCORE_KEY])
 
 
 class CheckpointStore:
+    """The folder of a run's checkpoints. At most one save is in progress at a time, on a background thread.
+
+    Attributes:
+        path: The folder, which need not exist yet.
+        seconds_per_save: How long the last save took, pruning included.
+        last_saved: The checkpoint that was written last.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.seconds_per_save = 0.0
         self.last_saved: Path | None = None
-        self._thread: threading.Thread | None = None
-        self._abouts: dict[Path, dict[str, Any]] = {}
+        self._writer: threading.Thread | None = None
+        self._cached_abouts: dict[Path, About] = {}
 
     def paths(self) -> list[Path]:
-        """Oldest first."""
+        """Return the checkpoints, oldest first, without those that were set aside as damaged."""
         return [entry.path for entry in checkpoints_in(self.path) if not entry.is_set_aside]
 
-    def abouts(self) -> dict[Path, dict[str, Any]]:
-        """Oldest first, leaving out any whose manifest is damaged."""
-        found = {}
+    def abouts(self) -> dict[Path, About]:
+        """Return each checkpoint's description, oldest first. One whose manifest is damaged is left out."""
+        abouts = {}
         for path in self.paths():
             try:
-                found[path] = self._abouts.get(path) or bundle.read_manifest(path)["about"]
-            except bundle.DamagedError:
+                abouts[path] = self._cached_abouts.get(path) or checkpoint_format.read_manifest(path)["about"]
+            except DamagedError:
                 continue
-        self._abouts = found
-        return found
+        self._cached_abouts = abouts
+        return abouts
 
     def load_first(self, candidates: Iterable[Path]) -> Loaded:
-        """Load the first that is whole, with a warning for those before it."""
-        damage = []
+        """Load the first candidate that is undamaged, with a warning if any had to be skipped."""
+        problems = []
         for path in candidates:
             try:
-                state, arrays = bundle.read(path)
-            except bundle.DamagedError as error:
-                damage.append(f"{path}: {error}")
+                state, arrays = checkpoint_format.read(path)
+            except DamagedError as error:
+                problems.append(f"{path}: {error}")
                 continue
             except ValueError as error:
                 raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
-            if damage:
-                warn(f"A checkpoint is damaged ({'; '.join(damage)}). Using {path.name} instead.")
+            if problems:
+                warn(f"A checkpoint is damaged ({'; '.join(problems)}). Using {path.name} instead.")
             return Loaded(path, state, arrays)
         raise CheckpointError(
             "Every checkpoint that could serve is damaged. Restore one from a backup, or start again with "
-            'if_exists="overwrite".\n' + "\n".join(damage),
+            'if_exists="overwrite".\n' + "\n".join(problems),
             self.path,
         )
 
-    def prove_round_trip(self, weights: Mapping[str, Any]) -> None:
+    def prove_round_trip(self, weights: Mapping[str, ArrayLike]) -> None:
         """Write a checkpoint, read it back and remove it, so that a folder that cannot keep one fails before step 1.
 
-        It has one small array for each of the weights' types, so its cost does not grow with the model.
+        It has one small array for each dtype among the weights, so its cost does not grow with the model.
         """
-        types = {np.dtype(getattr(array, "dtype", type(array))) for array in weights.values() if not is_key(array)}
-        arrays = [np.ones(2, dtype) for dtype in types]
+        dtypes = {np.dtype(getattr(array, "dtype", type(array))) for array in weights.values() if not is_key(array)}
+        written = [np.ones(2, dtype) for dtype in dtypes]
         path = draft_beside(self.path / "trial")
         try:
-            bundle.write(path, {}, None, arrays)
-            found = bundle.read(path)[1]
-            if [(a.dtype, a.tobytes()) for a in found] != [(a.dtype, a.tobytes()) for a in arrays]:
-                raise bundle.DamagedError("the arrays came back changed")
+            checkpoint_format.write(path, {}, None, written)
+            _, read_back = checkpoint_format.read(path)
+            if _dtypes_and_bytes(read_back) != _dtypes_and_bytes(written):
+                raise DamagedError("the arrays came back changed")
         except Exception as error:
             raise CheckpointError(
                 f"A trial checkpoint could not be written to {self.path} and read back, so this fit's could not "
@@ -115,67 +152,91 @@ class CheckpointStore:
             shutil.rmtree(path, ignore_errors=True)
 
     def go_back_to(self, loaded: Path) -> None:
-        """Set the newer, damaged checkpoints aside, and remove what a kill left half written."""
+        """Prepare to resume from `loaded`: set the newer, damaged checkpoints aside, and remove half-written ones."""
         paths = self.paths()
         for path in paths[paths.index(loaded) + 1 :]:
             path.rename(path.with_suffix(DAMAGED))
         self._remove_drafts()
 
     def clear(self) -> None:
+        """Remove every checkpoint, damaged and half-written ones included. Other files in the folder stay."""
         for entry in checkpoints_in(self.path):
-            self._remove(entry.path)
+            _remove_checkpoint(entry.path)
         self._remove_drafts()
-
-    def _remove_drafts(self) -> None:
-        for path in self.path.iterdir() if self.path.is_dir() else ():
-            if DRAFT.fullmatch(path.name):
-                shutil.rmtree(path)
-
-    @staticmethod
-    def _remove(path: Path) -> None:
-        """Renamed first, so that a kill leaves no half-removed checkpoint."""
-        shutil.rmtree(path.rename(draft_beside(path)))
-
-    @property
-    def is_busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
 
     def save(
         self, snapshots: Sequence[Snapshot], keep_last: int, keep_best: int, on_error: Callable[[Exception], None]
     ) -> None:
-        """Wait for the save before, then start writing these. A failure goes to `on_error`, from another thread."""
+        """Wait for the previous save, then start writing these snapshots and pruning older checkpoints.
+
+        Args:
+            snapshots: The checkpoints to write, oldest first.
+            keep_last: How many of the newest checkpoints to keep.
+            keep_best: How many of the best checkpoints to keep. The last one of each fit is always kept.
+            on_error: A function that is called with a CheckpointError, on the background thread, if the save fails.
+        """
         self.wait()
+        self._writer = threading.Thread(
+            target=lambda: self._write_and_prune(snapshots, keep_last, keep_best, on_error), name="fitkit-checkpoint"
+        )
+        self._writer.start()
 
-        def work() -> None:
-            path = self.path
-            try:
-                began = time.perf_counter()
-                for snapshot in snapshots:
-                    number = max((entry.number for entry in checkpoints_in(self.path)), default=0) + 1
-                    path = self.path / checkpoint_name(number, snapshot.about["step"])
-                    bundle.write(path, snapshot.about, snapshot.state, snapshot.arrays)
-                    self.last_saved = path
-                self._prune(keep_last, keep_best)
-                self.seconds_per_save = time.perf_counter() - began
-            except Exception as error:
-                failure = CheckpointError(
-                    f"The checkpoint {path} could not be saved: {type(error).__name__}: {str(error)[:300]}\nEarlier "
-                    "checkpoints and the model in memory are intact. Free some space, or use model.save elsewhere.",
-                    path,
-                )
-                failure.__cause__ = error
-                on_error(failure)
-
-        self._thread = threading.Thread(target=work, name="fitkit-checkpoint")
-        self._thread.start()
+    @property
+    def is_busy(self) -> bool:
+        """Whether a save is in progress."""
+        return self._writer is not None and self._writer.is_alive()
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        """Block until no save is in progress."""
+        if self._writer is not None:
+            self._writer.join()
+
+    def _write_and_prune(
+        self, snapshots: Sequence[Snapshot], keep_last: int, keep_best: int, on_error: Callable[[Exception], None]
+    ) -> None:
+        path = self.path
+        try:
+            started_at = time.perf_counter()
+            for snapshot in snapshots:
+                path = self._next_path(snapshot.about["step"])
+                checkpoint_format.write(path, snapshot.about, snapshot.state, snapshot.arrays)
+                self.last_saved = path
+            self._prune(keep_last, keep_best)
+            self.seconds_per_save = time.perf_counter() - started_at
+        except Exception as error:
+            failure = CheckpointError(
+                f"The checkpoint {path} could not be saved: {type(error).__name__}: {str(error)[:300]}\nEarlier "
+                "checkpoints and the model in memory are intact. Free some space, or use model.save elsewhere.",
+                path,
+            )
+            failure.__cause__ = error
+            on_error(failure)
+
+    def _next_path(self, step: int) -> Path:
+        last_number = max((entry.number for entry in checkpoints_in(self.path)), default=0)
+        return self.path / checkpoint_name(last_number + 1, step)
 
     def _prune(self, keep_last: int, keep_best: int) -> None:
         abouts = self.abouts()
-        ends = {about["fit"]: path for path, about in abouts.items()}
-        kept = {*list(abouts)[-keep_last:], *best_first(abouts)[:keep_best], *ends.values()}
-        for path in abouts.keys() - kept:
-            self._remove(path)
+        newest = list(abouts)[-keep_last:]
+        best = best_first(abouts)[:keep_best]
+        last_of_each_fit = {about["fit"]: path for path, about in abouts.items()}
+        for path in abouts.keys() - {*newest, *best, *last_of_each_fit.values()}:
+            _remove_checkpoint(path)
+
+    def _remove_drafts(self) -> None:
+        if not self.path.is_dir():
+            return
+        for path in self.path.iterdir():
+            if DRAFT.fullmatch(path.name):
+                shutil.rmtree(path)
+
+
+def _remove_checkpoint(path: Path) -> None:
+    """Rename the folder before removing it, so that a kill leaves a draft and not half of a checkpoint."""
+    draft = path.rename(draft_beside(path))
+    shutil.rmtree(draft)
+
+
+def _dtypes_and_bytes(arrays: list[np.ndarray]) -> list[tuple[np.dtype, bytes]]:
+    return [(array.dtype, array.tobytes()) for array in arrays]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 # An array of at least this size has an entry of its own, named by its index. The others are joined in "small".
-_LEAST_BYTES_APART = 1 << 20
+_MIN_BYTES_FOR_OWN_ENTRY = 1 << 20
 
 
 def read_buffers(checkpoint: Path, sizes: list[int]) -> list[np.ndarray]:
@@ -25,7 +25,7 @@ def read_buffers(checkpoint: Path, sizes: list[int]) -> list[np.ndarray]:
     buffers = []
     offset = 0
     for index, size in enumerate(sizes):
-        if size >= _LEAST_BYTES_APART:
+        if size >= _MIN_BYTES_FOR_OWN_ENTRY:
             buffers.append(read_entry(str(index)))
         else:
             buffers.append(small[offset : offset + size].copy())

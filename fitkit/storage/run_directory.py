@@ -1,4 +1,8 @@
-"""A run's directory: who may write to it, and what in it is ours."""
+"""A run's directory: recognising a run, locking it against other fits, and claiming it for a trainer.
+
+`run.json` holds the run's id, the package versions that began it, and its settings. The names of all files are in
+`base/run_files.py`.
+"""
 
 import functools
 import importlib.metadata
@@ -9,7 +13,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fitkit.base import eventlog, jsontext
 from fitkit.base.arguments import as_path, known_name
@@ -19,54 +23,60 @@ from fitkit.errors import warn
 from fitkit.storage.checkpoint_store import CheckpointStore
 from fitkit.version import __version__
 
-_LOGS = (EVENTS, EPOCHS, APPLICATION_LOG)
 _VERSION = 1
+_LOGS = (EVENTS, EPOCHS, APPLICATION_LOG)
+_FORMAT_TAGS = {SETTINGS: b'"fitkit.run"', EVENTS: b'"fitkit.events"'}
+_BYTES_SEARCHED_FOR_A_TAG = 100
+_LOCK_RETRY_SECONDS = 0.3
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
-    return {"fitkit": __version__, "python": platform.python_version(), **found}
+    """Return the versions of fitkit, Python and the packages that can change a fit's results."""
+    packages = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
+    return {"fitkit": __version__, "python": platform.python_version(), **packages}
 
 
-def _head_of(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(100)
+class _Stamp(NamedTuple):
+    """What changes in a directory when a trainer writes to it."""
+
+    run_id: str | None
+    event_log_bytes: int
 
 
 class RunDirectory:
-    def __init__(self, path: Any, if_exists: str) -> None:
+    """One trainer's access to the directory of a run. Making one does not touch the disk.
+
+    Attributes:
+        path: The directory.
+        if_exists: What to do about a run that is there already: "error", "overwrite" or "resume".
+        checkpoints: The run's checkpoints.
+        is_claimed: Whether this trainer has taken the directory over, with `claim`.
+        lost_its_settings: Whether `claim` found the `run.json` of a resumed run missing or damaged, and wrote it anew.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], if_exists: str) -> None:
         self.path = as_path("directory", path)
         self.if_exists = known_name("value of if_exists", if_exists, ("error", "overwrite", "resume"))
         self.checkpoints = CheckpointStore(self.path / CHECKPOINTS)
         self.is_claimed = False
         self.lost_its_settings = False
-        self._id = uuid.uuid4().hex
-        self._as_left: tuple[str | None, int] = (None, 0)
-
-    def _stored_id(self) -> str | None:
-        return self._stored_fields().get("id")
-
-    def _stored_fields(self) -> dict[str, Any]:
-        """Return what run.json holds, or nothing if it is missing or damaged. A resume needs only the checkpoints."""
-        try:
-            return jsontext.load("run", _VERSION, (self.path / SETTINGS).read_text())
-        except (OSError, ValueError):
-            return {}
+        self._new_run_id = uuid.uuid4().hex
+        self._stamp_at_unlock = _Stamp(run_id=None, event_log_bytes=0)
 
     def first_versions(self) -> dict[str, str]:
         """Return the versions of the packages that began the run, if they are known."""
         return self._stored_fields().get("versions", {})
 
     def holds_a_run(self) -> bool:
-        """Any one of a run's parts shows it, since the others may be lost."""
-        marks = {SETTINGS: b'"fitkit.run"', EVENTS: b'"fitkit.events"'}
-        return bool(self.checkpoints.paths()) or any(mark in _head_of(self.path / name) for name, mark in marks.items())
+        """Return whether there is a run here. Any one of its parts is enough, since the others may be lost."""
+        if self.checkpoints.paths():
+            return True
+        return any(_has_format_tag(self.path / name, tag) for name, tag in _FORMAT_TAGS.items())
 
     def has_finished_a_fit(self) -> bool:
-        kind = None
+        """Return whether the event log records a fit that ended without an error."""
+        kind = None  # Only the event that begins a fit or an evaluation says which of the two it is.
         with suppress(OSError, ValueError, KeyError):
             for event in eventlog.read_events(self.path, damaged_lines=[]):
                 kind = event.get("kind", kind)
@@ -75,56 +85,24 @@ class RunDirectory:
         return False
 
     def check(self) -> None:
-        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            kind = PermissionError if existing.is_dir() else NotADirectoryError
-            raise kind(f"The directory {self.path} cannot be written, because of {existing}. Choose another.")
-        if not self.holds_a_run():
-            if foreign := [name for name in (SETTINGS, *_LOGS) if os.path.lexists(self.path / name)]:
+        """Raise an OSError if the directory cannot be written, or holds something that must not be written over."""
+        self._check_is_writable()
+        if self.holds_a_run():
+            if self.if_exists == "error":
                 raise FileExistsError(
-                    f"{self.path} holds {', '.join(foreign)}, but no fitkit run, and a run would write over that. "
-                    "Move it away, or choose another directory."
+                    f'{self.path} already holds a run. Pass if_exists="resume" to go on with it, if_exists="overwrite" '
+                    "to replace it, or another directory."
                 )
-        elif self.if_exists == "error":
+        elif foreign := [name for name in (SETTINGS, *_LOGS) if os.path.lexists(self.path / name)]:
             raise FileExistsError(
-                f'{self.path} already holds a run. Pass if_exists="resume" to go on with it, if_exists="overwrite" '
-                "to replace it, or another directory."
+                f"{self.path} holds {', '.join(foreign)}, but no fitkit run, and a run would write over that. "
+                "Move it away, or choose another directory."
             )
-
-    def _stamp(self) -> tuple[str | None, int]:
-        """Return what changes when another trainer writes here: the run's id, and the size of its event log."""
-        events = self.path / EVENTS
-        return self._stored_id(), events.stat().st_size if events.is_file() else 0
-
-    def _was_taken_over(self) -> bool:
-        """Return whether another trainer has written here since this one did. Lost or cut files do not count."""
-        run_id, log_size = self._stamp()
-        own_id, own_log_size = self._as_left
-        return run_id not in (None, own_id) or log_size > own_log_size
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when the process dies, so a kill leaves none behind."""
-        import fcntl
-
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise type(error)(f"The directory {self.path} cannot be written ({error}). Choose another.") from error
-        try:
-            try:
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:  # `fitkit watch` holds it for an instant, to see whether a run is alive.
-                    time.sleep(0.3)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise BlockingIOError(
-                    f"Another fit is writing to {self.path} just now. Wait for it, or choose another directory."
-                ) from None
-            except OSError as error:
-                warn(f"{self.path} cannot be locked ({error}), so nothing keeps another fit from writing to it.")
+        """Keep other fits out for the duration, after checking that this trainer may still write here."""
+        with _exclusive_lock(self.path):
             if not self.is_claimed:
                 self.check()
             elif self._was_taken_over():
@@ -135,29 +113,119 @@ class RunDirectory:
             try:
                 yield
             finally:
-                self._as_left = self._stamp()
-        finally:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
-            os.close(descriptor)
+                self._stamp_at_unlock = self._stamp()
 
     def claim(self, settings: dict[str, Any], *, afresh: bool) -> None:
-        """Take the directory over, under the lock. `afresh` removes what an earlier run wrote, and nothing else."""
+        """Take the directory over, unless this trainer has already. Call it under the lock.
+
+        Args:
+            settings: The settings to record in `run.json`, if that file has to be written.
+            afresh: Whether to begin a new run. That removes what an earlier run wrote, and nothing else.
+        """
         if self.is_claimed:
             return
-        self.lost_its_settings = not afresh and self._stored_id() is None
+        self.lost_its_settings = not afresh and self._stored_run_id() is None
         try:
             if afresh:
-                self.checkpoints.clear()
-                for path in (*(self.path / name for name in _LOGS), *self.path.glob("tensorboard/events.*.fitkit")):
-                    path.unlink(missing_ok=True)
+                self._remove_earlier_run()
             if afresh or self.lost_its_settings:
-                fields = {"id": self._id, "versions": versions(), "settings": settings}
-                text = jsontext.dump("run", _VERSION, fields, indent=2) + "\n"
-                replace_file(self.path / SETTINGS, lambda draft: draft.write_text(text))
-            for path in self.path.iterdir():
-                if DRAFT.fullmatch(path.name):
-                    path.unlink()
+                self._write_settings(settings)
+            self._remove_drafts()
         except OSError as error:
-            raise type(error)(f"The directory {self.path} cannot be written ({error}). Choose another.") from error
+            raise _cannot_be_written(self.path, error) from error
         self.is_claimed = True
+
+    def _check_is_writable(self) -> None:
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        message = f"The directory {self.path} cannot be written, because of {nearest}. Choose another."
+        if not nearest.is_dir():
+            raise NotADirectoryError(message)
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise PermissionError(message)
+
+    def _stored_fields(self) -> dict[str, Any]:
+        """Return what run.json holds, or nothing if it is missing or damaged. A resume needs only the checkpoints."""
+        try:
+            return jsontext.load("run", _VERSION, (self.path / SETTINGS).read_text())
+        except (OSError, ValueError):
+            return {}
+
+    def _stored_run_id(self) -> str | None:
+        return self._stored_fields().get("id")
+
+    def _stamp(self) -> _Stamp:
+        events = self.path / EVENTS
+        event_log_bytes = events.stat().st_size if events.is_file() else 0
+        return _Stamp(self._stored_run_id(), event_log_bytes)
+
+    def _was_taken_over(self) -> bool:
+        """Return whether another trainer has written here since this one did. Lost or cut files do not count."""
+        before = self._stamp_at_unlock
+        now = self._stamp()
+        return now.run_id not in (None, before.run_id) or now.event_log_bytes > before.event_log_bytes
+
+    def _write_settings(self, settings: dict[str, Any]) -> None:
+        fields = {"id": self._new_run_id, "versions": versions(), "settings": settings}
+        text = jsontext.dump("run", _VERSION, fields, indent=2) + "\n"
+        replace_file(self.path / SETTINGS, lambda draft: draft.write_text(text))
+
+    def _remove_earlier_run(self) -> None:
+        self.checkpoints.clear()
+        logs = [self.path / name for name in _LOGS]
+        logs += self.path.glob("tensorboard/events.*.fitkit")
+        for path in logs:
+            path.unlink(missing_ok=True)
+
+    def _remove_drafts(self) -> None:
+        for path in self.path.iterdir():
+            if DRAFT.fullmatch(path.name):
+                path.unlink()
+
+
+@contextmanager
+def _exclusive_lock(directory: Path) -> Iterator[None]:
+    """Make the directory and hold its lock. The system drops the lock when a process dies, so a kill leaves none."""
+    import fcntl
+
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(directory / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise _cannot_be_written(directory, error) from error
+    try:
+        try:
+            _acquire_lock(descriptor)
+        except BlockingIOError:
+            raise BlockingIOError(
+                f"Another fit is writing to {directory} just now. Wait for it, or choose another directory."
+            ) from None
+        except OSError as error:
+            warn(f"{directory} cannot be locked ({error}), so nothing keeps another fit from writing to it.")
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough, as a forked child may hold the descriptor.
+        os.close(descriptor)
+
+
+def _acquire_lock(descriptor: int) -> None:
+    """Try twice, because `fitkit watch` holds the lock for an instant to see whether a run is alive."""
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        time.sleep(_LOCK_RETRY_SECONDS)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _has_format_tag(path: Path, tag: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return tag in file.read(_BYTES_SEARCHED_FOR_A_TAG)
+
+
+def _cannot_be_written(directory: Path, error: OSError) -> OSError:
+    """Return an error of the same type that names the directory."""
+    return type(error)(f"The directory {directory} cannot be written ({error}). Choose another.")

@@ -1,12 +1,17 @@
-"""A saved model: one safetensors file, with our version, names and checksum in its metadata."""
+"""Saving a model as one safetensors file, and loading it from such a file or from a run's checkpoints.
+
+The file's metadata has two entries. "fitkit" is JSON with the class and column names, the configuration, the package
+versions, the layout, and the originals of arrays that safetensors cannot hold as they are. "fitkit_checksum" covers
+that JSON and every array. A safetensors file that has neither entry loads too, as plain weights.
+"""
 
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -22,11 +27,20 @@ from fitkit.storage.run_directory import versions
 
 _VERSION = 1
 _FILE_IN_A_FOLDER = "model.safetensors"
+_FIELDS_KEY = "fitkit"
+_CHECKSUM_KEY = "fitkit_checksum"
 
 
 @dataclass(frozen=True, eq=False)
 class StoredModel:
-    """A model's arrays by dotted path. The first release recorded no `layout`."""
+    """What a saved model or a checkpoint holds about a model.
+
+    Attributes:
+        weights: The model's arrays by dotted path.
+        classes: The class names of each target array that has any.
+        columns: The column names of each array that came from a data frame.
+        layout: What loading needs to know beyond the arrays. The first release did not record it.
+    """
 
     weights: dict[str, Any]
     classes: Mapping[str, Any] = field(default_factory=dict)
@@ -34,12 +48,63 @@ class StoredModel:
     layout: Layout | None = None
 
 
-def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
+class _Original(TypedDict):
+    """The true form of an array that is stored under another name, or as raw bytes."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+
+
+def save_model(path: Path, model: StoredModel, config: str) -> None:
+    """Write a model atomically. An existing file is replaced only if fitkit saved it.
+
+    Args:
+        path: The file, or an existing folder to write "model.safetensors" into.
+        model: The model, whose weights must be NumPy arrays.
+        config: The model's `Config` as JSON.
+    """
+    from safetensors.numpy import save
+
+    tensors, originals = _pack(model.weights)
+    fields = {
+        "classes": stored_names(model.classes, "y"),
+        "columns": stored_names(model.columns, "x"),
+        "config": json.loads(config),
+        "versions": versions(),
+        "layout": model.layout,
+        "originals": originals,
+    }
+    text = jsontext.dump("model", _VERSION, fields)
+    metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
+
+    def write(draft: Path) -> None:
+        draft.write_bytes(save(tensors, metadata))
+
+    write_ours(_model_file(path), "a model that fitkit saved", _is_saved_model, write)
+
+
+def load_model(path: Path, which: str | None) -> StoredModel:
+    """Read a model from a file, from a folder with a "model.safetensors", or from a run's directory.
+
+    Args:
+        path: The file or folder.
+        which: "best" or "last", to choose among a run's checkpoints. With None, a model that was saved into the run's
+            directory is preferred to the last checkpoint.
+    """
+    file = _model_file(path)
+    is_run = (path / SETTINGS).is_file() or bool(checkpoints_in(path / CHECKPOINTS))
+    if is_run and (which or not file.is_file()):
+        return _load_from_run(path, which or "last")
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no saved model, safetensors file or run directory at {path}.")
+    if which == "best":
+        raise ValueError(f"which={which!r} chooses among a run's checkpoints, but {file} is one model. Leave it out.")
+    return _load_from_file(file)
+
+
+def _model_file(path: Path) -> Path:
+    return path / _FILE_IN_A_FOLDER if path.is_dir() else path
 
 
 def _is_saved_model(path: Path) -> bool:
@@ -48,7 +113,99 @@ def _is_saved_model(path: Path) -> bool:
             metadata, _ = tensor_file.read_header(file)
     except ValueError:
         return False
-    return "fitkit" in metadata
+    return _FIELDS_KEY in metadata
+
+
+def _load_from_file(path: Path) -> StoredModel:
+    try:
+        with path.open("rb") as file:
+            metadata, tensors = tensor_file.read(file)
+    except ValueError as error:
+        message = f"{path} is damaged, or is not a saved model ({error}). Use another copy."
+        raise CheckpointError(message, path) from error
+    is_foreign = _FIELDS_KEY not in metadata and _CHECKSUM_KEY not in metadata
+    if is_foreign:
+        return StoredModel(tensors, layout={"gathered": sorted(stream_names(tensors))})
+
+    text = metadata.get(_FIELDS_KEY, "")
+    try:
+        fields = jsontext.load("model", _VERSION, text)
+    except ValueError as error:
+        raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
+    if metadata.get(_CHECKSUM_KEY) != _checksum(text, tensors):
+        raise CheckpointError(f"{path} is damaged: it does not match its checksum. Use another copy.", path)
+    weights = _unpack(tensors, fields.get("originals", {}))
+    return _stored_model(weights, fields)
+
+
+def _load_from_run(path: Path, which: str) -> StoredModel:
+    store = CheckpointStore(path / CHECKPOINTS)
+    candidates = _best_checkpoints(store) if which == "best" else store.paths()[::-1]
+    if not candidates:
+        raise CheckpointError(
+            f"The run in {path} has no {which} checkpoint. A best one needs a finished epoch and keep_best above 0.",
+            path,
+        )
+    state = store.load_first(candidates).state
+    return _stored_model(state["weights"], state)
+
+
+def _best_checkpoints(store: CheckpointStore) -> list[Path]:
+    """Return the scored checkpoints, the best first, with a warning if the score of any cannot be read."""
+    abouts = store.abouts()
+    if unreadable := [path.name for path in store.paths() if path not in abouts]:
+        names = ", ".join(unreadable)
+        warn(f"In {store.path}, {names} is damaged and may have been the best. Choosing among the others.")
+    return best_first(abouts)
+
+
+def _stored_model(weights: dict[str, Any], fields: Mapping[str, Any]) -> StoredModel:
+    """Build the result from a saved model's fields or a checkpoint's state, which use the same keys."""
+    return StoredModel(
+        weights=weights,
+        classes=names_from(fields["classes"], "y"),
+        columns=names_from(fields["columns"], "x"),
+        layout=fields.get("layout"),
+    )
+
+
+def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+        digest.update(tensor.tobytes())
+    return digest.hexdigest()
+
+
+def _pack(weights: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, _Original]]:
+    """Return tensors that safetensors can hold, and the original of each whose name or dtype had to change."""
+    tensors: dict[str, np.ndarray] = {}
+    originals: dict[str, _Original] = {}
+    for name, array in weights.items():
+        if array.dtype.hasobject or array.dtype.names is not None:
+            raise TypeError(f"{name} holds objects or records, which a saved model cannot. Keep numbers in it.")
+        key = name
+        if name == tensor_file.METADATA or not name.isprintable():
+            key = ascii(name)
+            while key in weights or key in tensors:
+                key += "_"
+        keeps_its_dtype = _safetensors_can_write(array.dtype)
+        if keeps_its_dtype:
+            tensors[key] = np.asarray(array, order="C")
+        else:
+            tensors[key] = np.frombuffer(array.tobytes(), np.uint8)
+        if key != name or not keeps_its_dtype:
+            originals[key] = _Original(name=name, dtype=dtype_name(array.dtype), shape=array.shape)
+    return tensors, originals
+
+
+def _unpack(tensors: Mapping[str, np.ndarray], originals: Mapping[str, _Original]) -> dict[str, np.ndarray]:
+    """Undo `_pack`."""
+    weights = {key: tensor for key, tensor in tensors.items() if key not in originals}
+    for key, original in originals.items():
+        flat = tensors[key].reshape(-1).view(dtype_from(original["dtype"]))
+        weights[original["name"]] = flat.reshape(original["shape"])
+    return weights
 
 
 @functools.cache
@@ -62,95 +219,3 @@ def _safetensors_can_write(dtype: np.dtype) -> bool:
     except Exception:  # Each release of the library knows more dtypes, and has its own error for the others.
         return False
     return True
-
-
-def _packed(weights: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, dict[str, Any]]]:
-    """Return tensors that safetensors can hold, and the true name, dtype and shape of each that stands for another."""
-    tensors, originals = {}, {}
-    for name, array in weights.items():
-        if array.dtype.hasobject or array.dtype.names is not None:
-            raise TypeError(f"{name} holds objects or records, which a saved model cannot. Keep numbers in it.")
-        key = name
-        if name == tensor_file.METADATA or not name.isprintable():
-            key = ascii(name)
-            while key in weights or key in tensors:
-                key += "_"
-        is_native = _safetensors_can_write(array.dtype)
-        tensors[key] = np.asarray(array, order="C") if is_native else np.frombuffer(array.tobytes(), np.uint8)
-        if key != name or not is_native:
-            originals[key] = {"name": name, "dtype": dtype_name(array.dtype), "shape": array.shape}
-    return tensors, originals
-
-
-def _unpacked(tensors: Mapping[str, np.ndarray], originals: Mapping[str, Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    weights = {key: tensor for key, tensor in tensors.items() if key not in originals}
-    for key, original in originals.items():
-        flat = tensors[key].reshape(-1).view(dtype_from(original["dtype"]))
-        weights[original["name"]] = flat.reshape(original["shape"])
-    return weights
-
-
-def save_model(path: Path, model: StoredModel, config: str) -> None:
-    """Write a model whose weights are NumPy arrays."""
-    from safetensors.numpy import save
-
-    arrays, originals = _packed(model.weights)
-    names = {"classes": stored_names(model.classes, "y"), "columns": stored_names(model.columns, "x")}
-    fields = {**names, "config": json.loads(config), "versions": versions()}
-    fields |= {"layout": model.layout, "originals": originals}
-    text = jsontext.dump("model", _VERSION, fields)
-    metadata = {"fitkit": text, "fitkit_checksum": _checksum(text, arrays)}
-    path = path / _FILE_IN_A_FOLDER if path.is_dir() else path
-    write_ours(
-        path, "a model that fitkit saved", _is_saved_model, lambda draft: draft.write_bytes(save(arrays, metadata))
-    )
-
-
-def load_model(path: Path, which: str | None) -> StoredModel:
-    file = path / _FILE_IN_A_FOLDER if path.is_dir() else path
-    is_run = (path / SETTINGS).is_file() or bool(checkpoints_in(path / CHECKPOINTS))
-    if is_run and (which or not file.is_file()):
-        return _from_run(path, which or "last")
-    if not file.is_file():
-        raise FileNotFoundError(f"There is no saved model, safetensors file or run directory at {path}.")
-    if which == "best":
-        raise ValueError(f"which={which!r} chooses among a run's checkpoints, but {file} is one model. Leave it out.")
-    return _from_file(file)
-
-
-def _from_file(path: Path) -> StoredModel:
-    try:
-        with path.open("rb") as file:
-            metadata, arrays = tensor_file.read(file)
-    except ValueError as error:
-        raise CheckpointError(
-            f"{path} is damaged, or is not a saved model ({error}). Use another copy.", path
-        ) from error
-    if not {"fitkit", "fitkit_checksum"} & metadata.keys():
-        return StoredModel(arrays, layout={"gathered": sorted(stream_names(arrays))})
-    try:
-        fields = jsontext.load("model", _VERSION, metadata.get("fitkit", ""))
-    except ValueError as error:
-        raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
-    if metadata.get("fitkit_checksum") != _checksum(metadata["fitkit"], arrays):
-        raise CheckpointError(f"{path} is damaged: it does not match its checksum. Use another copy.", path)
-    return _stored_model(_unpacked(arrays, fields.get("originals", {})), fields)
-
-
-def _stored_model(weights: dict[str, Any], fields: Mapping[str, Any]) -> StoredModel:
-    classes, columns = names_from(fields["classes"], "y"), names_from(fields["columns"], "x")
-    return StoredModel(weights, classes, columns, fields.get("layout"))
-
-
-def _from_run(path: Path, which: str) -> StoredModel:
-    store = CheckpointStore(path / CHECKPOINTS)
-    candidates = best_first(store.abouts()) if which == "best" else store.paths()[::-1]
-    if which == "best" and (unread := [found.name for found in store.paths() if found not in store.abouts()]):
-        warn(f"In {store.path}, {', '.join(unread)} is damaged and may have been the best. Choosing among the others.")
-    if not candidates:
-        raise CheckpointError(
-            f"The run in {path} has no {which} checkpoint. A best one needs a finished epoch and keep_best above 0.",
-            path,
-        )
-    state = store.load_first(candidates).state
-    return _stored_model(state["weights"], state)

@@ -7,7 +7,7 @@ dtype that is newer than the library.
 import json
 import math
 import os
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,11 +26,12 @@ DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
 }
+_LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 class Entry(NamedTuple):
-    """One array in the header. Its offsets count from the header's end."""
+    """The header's description of one array. Its offsets count bytes from the header's end."""
 
     start: int
     end: int
@@ -41,8 +42,8 @@ class Entry(NamedTuple):
 
 def read_header(file: BinaryIO) -> tuple[dict[str, str], list[Entry]]:
     """Return the metadata and the entries in file order. Raise a ValueError unless they account for every byte."""
-    length = int.from_bytes(file.read(8), "little")
-    data_bytes = os.fstat(file.fileno()).st_size - 8 - length
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    data_bytes = os.fstat(file.fileno()).st_size - _LENGTH_BYTES - length
     if data_bytes < 0 or length > _MAX_HEADER_BYTES:
         raise ValueError("it does not begin with the length of a header")
     try:
@@ -50,25 +51,11 @@ def read_header(file: BinaryIO) -> tuple[dict[str, str], list[Entry]]:
         metadata = header.pop(METADATA, None) or {}
         if not all(isinstance(text, str) for text in metadata.values()):
             raise ValueError("its metadata is not text")
-        entries = []
-        for name, fields in header.items():
-            if fields["dtype"] not in DTYPES:
-                raise ValueError(f"{name!r} has the unknown dtype {fields['dtype']!r}")
-            start, end = fields["data_offsets"]
-            if not all(type(number) is int and number >= 0 for number in (start, end, *fields["shape"])):
-                raise ValueError(f"the shape or the offsets of {name!r} are not whole numbers")
-            entries.append(Entry(start, end, name, jnp.dtype(DTYPES[fields["dtype"]]), tuple(fields["shape"])))
+        entries = [_parse_entry(name, fields) for name, fields in header.items()]
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"its header is malformed: {error!r}") from error
-
     entries.sort()
-    position = 0
-    for entry in entries:
-        if entry.start != position or entry.end - entry.start != entry.dtype.itemsize * math.prod(entry.shape):
-            raise ValueError(f"the offsets of {entry.name!r} do not match its shape")
-        position = entry.end
-    if position != data_bytes:
-        raise ValueError(f"its header describes {position} bytes of arrays, but it has {data_bytes}")
+    _check_offsets(entries, data_bytes)
     return metadata, entries
 
 
@@ -80,3 +67,25 @@ def read(file: BinaryIO) -> tuple[dict[str, str], dict[str, np.ndarray]]:
         buffer = np.fromfile(file, np.uint8, entry.end - entry.start)
         arrays[entry.name] = buffer.view(entry.dtype).reshape(entry.shape)
     return metadata, dict(sorted(arrays.items()))
+
+
+def _parse_entry(name: str, fields: dict[str, Any]) -> Entry:
+    if fields["dtype"] not in DTYPES:
+        raise ValueError(f"{name!r} has the unknown dtype {fields['dtype']!r}")
+    start, end = fields["data_offsets"]
+    shape = tuple(fields["shape"])
+    if not all(type(number) is int and number >= 0 for number in (start, end, *shape)):
+        raise ValueError(f"the shape or the offsets of {name!r} are not whole numbers")
+    return Entry(start, end, name, jnp.dtype(DTYPES[fields["dtype"]]), shape)
+
+
+def _check_offsets(entries: list[Entry], data_bytes: int) -> None:
+    """Raise a ValueError unless the sorted entries fill the rest of the file, with no gap or overlap."""
+    position = 0
+    for entry in entries:
+        size = entry.dtype.itemsize * math.prod(entry.shape)
+        if entry.start != position or entry.end - entry.start != size:
+            raise ValueError(f"the offsets of {entry.name!r} do not match its shape")
+        position = entry.end
+    if position != data_bytes:
+        raise ValueError(f"its header describes {position} bytes of arrays, but it has {data_bytes}")

@@ -1,11 +1,7 @@
-import zipfile
+from types import SimpleNamespace
 
-import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
-from flax import nnx
-from helpers import Identity, Net, blobs, quiet
 from scipy.optimize import minimize_scalar
 from scipy.special import expit, softmax
 from sklearn import metrics as sk
@@ -15,14 +11,17 @@ import fitkit as fk
 
 
 def random_case(seed, classes=4, rows=300):
+    """Return noisy logits, their targets, and for odd seeds row weights. One class means one logit for each row."""
     generator = np.random.default_rng(seed)
     y = generator.integers(0, max(2, classes), rows)
     signal = np.eye(classes)[y] if classes > 1 else y - 0.5
-    logits = np.round(3 * signal + 2.5 * generator.normal(size=signal.shape), 1 if classes == 1 else 6)
-    return logits, y, generator.uniform(0, 2, rows) if seed % 2 else None
+    decimals = 1 if classes == 1 else 6  # Coarse rounding makes ties.
+    logits = np.round(3 * signal + 2.5 * generator.normal(size=signal.shape), decimals)
+    weights = generator.uniform(0, 2, rows) if seed % 2 else None
+    return logits, y, weights
 
 
-def test_selecting_keeps_each_rows_place():
+def test_selecting_keeps_each_rows_index():
     p = fk.Predictions(np.arange(6.0), x=np.arange(6) * 10).with_losses([1, 5, np.nan, 0, 5, 2])
     assert p[2:][[0, -1]].indices.tolist() == [2, 5]
     assert p[p.outputs > 3].x.tolist() == [40, 50]
@@ -49,44 +48,81 @@ def test_selecting_keeps_each_rows_place():
         ({"outputs": [[2.5], [1]], "targets": [2.0, 3.0]}, "regression", [[2.5], [1]], [2.5, 1]),
     ],
 )
-def test_arrays_are_read_by_their_shapes_and_targets(arguments, task, preds, decoded):
-    later = {key: value for key, value in arguments.items() if key != "targets"}
+def test_the_task_is_inferred_from_the_arrays(arguments, task, preds, decoded):
     ways = [fk.Predictions(**arguments)]
-    ways += [fk.Predictions(**later).with_targets(arguments["targets"])] if "targets" in arguments else []
+    if "targets" in arguments:
+        without_targets = {key: value for key, value in arguments.items() if key != "targets"}
+        ways.append(fk.Predictions(**without_targets).with_targets(arguments["targets"]))
     for p in ways:
-        assert (p.task, p.decoded.ravel().tolist()) == (task, np.ravel(decoded).tolist())
+        assert p.task == task
+        assert p.decoded.ravel().tolist() == np.ravel(decoded).tolist()
         np.testing.assert_allclose(p.preds, preds)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_counts_and_scores_agree_with_scikit_learn(seed):
-    logits, numbers, w = random_case(seed)
-    names = np.array(["d", "<b>", "$x$", "a"])
-    p = fk.Predictions(logits, targets=numbers, weights=w).with_classes(names)
-    y, guess, options = names[numbers], names[logits.argmax(1)], {"labels": names, "sample_weight": w}
+NAMES = np.array(["d", "<b>", "$x$", "a"])
+
+
+@pytest.fixture(params=range(4))
+def case(request):
+    """Predictions of four named classes, with the same labels and weights as arrays for scikit-learn."""
+    logits, numbers, weights = random_case(request.param)
+    return SimpleNamespace(
+        predictions=fk.Predictions(logits, targets=numbers, weights=weights).with_classes(NAMES),
+        logits=logits,
+        numbers=numbers,
+        actual=NAMES[numbers],
+        predicted=NAMES[logits.argmax(1)],
+        weights=weights,
+    )
+
+
+def reference(function, case, **options):
+    return function(case.actual, case.predicted, sample_weight=case.weights, **options)
+
+
+def test_the_confusion_matrix_agrees_with_scikit_learn(case):
     for normalize in (None, "true", "pred", "all"):
-        expected = sk.confusion_matrix(y, guess, normalize=normalize, **options)
-        np.testing.assert_allclose(p.confusion_matrix(normalize), expected)
-    mistakes = sk.confusion_matrix(y, guess, **options) * (1 - np.eye(4))
-    actual, predicted, count = p.most_confused(1)[0]
-    assert mistakes[p.classes.index(actual), p.classes.index(predicted)] == pytest.approx(count) == mistakes.max()
-    expected, report = sk.classification_report(y, guess, output_dict=True, **options), p.report()
+        expected = reference(sk.confusion_matrix, case, labels=NAMES, normalize=normalize)
+        np.testing.assert_allclose(case.predictions.confusion_matrix(normalize), expected)
+
+
+def test_the_most_confused_pair_is_the_largest_cell_off_the_diagonal(case):
+    mistakes = reference(sk.confusion_matrix, case, labels=NAMES) * (1 - np.eye(4))
+    actual, predicted, count = case.predictions.most_confused(1)[0]
+    classes = case.predictions.classes
+    assert mistakes[classes.index(actual), classes.index(predicted)] == pytest.approx(count) == mistakes.max()
+
+
+def test_the_report_agrees_with_scikit_learn(case):
+    expected = reference(sk.classification_report, case, labels=NAMES, output_dict=True)
+    report = case.predictions.report()
     for name, scores in {**report, "macro avg": report.macro, "weighted avg": report.weighted}.items():
         assert list(scores.values()) == pytest.approx(list(expected[name].values()))
-    assert report.accuracy == pytest.approx(expected["accuracy"]) == pytest.approx(p.score("accuracy"), 1e-6)
-    assert p.score("matthews") == pytest.approx(sk.matthews_corrcoef(y, guess, sample_weight=w), 1e-5)
-    area = sk.roc_auc_score(numbers, softmax(logits, 1), multi_class="ovr", sample_weight=w)
+    assert report.accuracy == pytest.approx(expected["accuracy"])
+    assert expected["accuracy"] == pytest.approx(case.predictions.score("accuracy"), 1e-6)
+
+
+def test_classification_scores_agree_with_scikit_learn(case):
+    p = case.predictions
+    assert p.score("matthews") == pytest.approx(reference(sk.matthews_corrcoef, case), 1e-5)
+    area = sk.roc_auc_score(case.numbers, softmax(case.logits, 1), multi_class="ovr", sample_weight=case.weights)
     assert p.score("auroc") == pytest.approx(area)
     kappa = sk.cohen_kappa_score
-    assert p.score(fk.metrics.from_numpy(kappa)) == pytest.approx(kappa(y, guess, sample_weight=w))
+    assert p.score(fk.metrics.from_numpy(kappa)) == pytest.approx(reference(kappa, case))
 
 
-def test_a_multi_label_report_and_regression_scores_agree_with_scikit_learn():
+def test_a_multilabel_report_agrees_with_scikit_learn():
     generator = np.random.default_rng(0)
-    outputs, y = generator.normal(size=(50, 3)), generator.integers(0, 2, (50, 3))
+    outputs = generator.normal(size=(50, 3))
+    y = generator.integers(0, 2, (50, 3))
     report = fk.Predictions(outputs, targets=y).report()
     assert report.macro["f1"] == pytest.approx(sk.f1_score(y, outputs > 0, average="macro"))
     assert report.accuracy == sk.accuracy_score(y, outputs > 0)
+
+
+def test_a_regression_score_agrees_with_scikit_learn():
+    generator = np.random.default_rng(0)
+    outputs = generator.normal(size=(50, 3))
     values = outputs + generator.normal(size=(50, 3))
     assert fk.Predictions(outputs, targets=values).score("r2") == pytest.approx(sk.r2_score(values, outputs), 1e-5)
 
@@ -106,9 +142,12 @@ def test_the_best_temperature_has_the_lowest_log_loss(seed, classes):
     assert p.with_temperature(p.best_temperature()).score("loss") == pytest.approx(best.fun)
 
 
-def test_calibration_error():
+def test_the_calibration_error_matches_a_computation_by_hand():
     by_hand = fk.Predictions(preds=[[0.9, 0.1], [0.9, 0.1], [0.4, 0.6], [0.4, 0.6]], targets=[0, 1, 1, 1])
     assert by_hand.calibration_error(10) == pytest.approx(0.5 * abs(0.9 - 0.5) + 0.5 * abs(0.6 - 1))
+
+
+def test_the_reliability_diagram_agrees_with_scikit_learn():
     logits, y, _ = random_case(0, 1)
     dots = fk.Predictions(logits, targets=y).plot_reliability(10).collections[0].get_offsets()
     np.testing.assert_allclose(dots.T[::-1], calibration_curve(y, expit(logits), n_bins=10, strategy="uniform"))
@@ -125,40 +164,9 @@ def test_no_threshold_beats_the_best(seed, classes, name, metric):
     assert p.with_threshold(p.best_threshold(name)).score(name) == pytest.approx(best, 1e-5)
 
 
-def test_a_threshold_parts_confident_answers():
+def test_a_threshold_separates_probabilities_that_round_to_one_in_float32():
     p = fk.Predictions(np.float32([18, 19, 20, 21]), targets=[0, 0, 1, 1])
     assert p.with_threshold(p.best_threshold()).score("f1") == 1
-
-
-def test_saved_predictions_come_back_whole(tmp_path):
-    x, y = blobs()
-    data = fk.Dataset(pd.DataFrame(x, columns=list("abcd")), np.array(["é", "=1", "c"])[y], weights=np.arange(50))
-    p = fk.compile(Net(), loss="cross_entropy").get_preds(data, with_x=True).top_losses(7)
-    p.save(tmp_path / "p")
-    p.save(tmp_path / "p")
-    loaded = fk.Predictions.load(tmp_path / "p")
-    pd.testing.assert_frame_equal(loaded.to_pandas(), p.to_pandas())
-    assert list(p.to_pandas()) == ["decoded", "target", "loss", "weight", "p_=1", "p_c", "p_é"]
-    assert (loaded.classes, loaded.x.tolist()) == (p.classes, x[p.indices].tolist())
-    fk.Predictions(jnp.ones((2, 3), jnp.bfloat16)).save(tmp_path / "half")
-    assert fk.Predictions.load(tmp_path / "half").outputs.tolist() == [[1] * 3] * 2
-
-
-def test_a_damaged_newer_or_foreign_file_is_refused(tmp_path):
-    path = tmp_path / "p.npz"
-    fk.Predictions(np.full(50, 1.5)).save(path)
-    whole = path.read_bytes()
-    for damaged in (whole[:-30], whole.replace(np.float64(1.5).tobytes(), bytes(8), 1), b""):
-        path.write_bytes(damaged)
-        with pytest.raises(fk.CheckpointError, match="cannot be opened"):
-            fk.Predictions.load(path)
-    np.savez(path, fitkit_predictions='{"format": "fitkit.predictions", "version": 2}')
-    with pytest.raises(fk.CheckpointError, match="Upgrade"):
-        fk.Predictions.load(path)
-    np.savez(path, mine=[1])
-    with pytest.raises(FileExistsError):
-        fk.Predictions([1.0]).save(path)
-    assert zipfile.ZipFile(path).namelist() == ["mine.npy"]
 
 
 @pytest.mark.parametrize(
@@ -178,26 +186,6 @@ def test_a_damaged_newer_or_foreign_file_is_refused(tmp_path):
         (lambda p: fk.Predictions([[np.nan, 1]], targets=[0]).confusion_matrix(), "row 0, whose outputs"),
     ],
 )
-def test_what_does_not_fit_says_why(action, message):
+def test_an_unusable_request_is_refused_with_its_reason(action, message):
     with pytest.raises(fk.DataError, match=message):
         action(fk.Predictions([[1.0, 2, 3], [3, 2, 1]]))
-
-
-def test_importance_matches_the_formula_for_a_linear_model():
-    """Shuffling a feature of variance 1 and weight w adds 2 w² to the squared error."""
-    x = pd.DataFrame(np.random.default_rng(0).normal(size=(4000, 3)), columns=["a", "b", "c"])
-    net, before = nnx.Linear(3, 1, rngs=nnx.Rngs(0)), x.copy()
-    net.kernel[...] = jnp.array([[1.0], [3.0], [0.0]])
-    data = (x, x.a + 3 * x.b)
-    found = quiet(fk.compile(net, loss="mse"), data, data, batch_size=500).permutation_importance()
-    assert list(found) == ["b", "a", "c"]
-    assert list(found.values()) == pytest.approx([18, 2, 0], rel=0.06)
-    assert x.equals(before)
-    assert found.plot().get_yticklabels()[0].get_text() == found.to_pandas().index[0] == "b"
-
-
-def test_importance_of_channels_by_a_metric():
-    x = np.random.default_rng(0).normal(size=(200, 5, 2))
-    model = fk.compile(nnx.Sequential(Identity(), lambda x: x[..., 1].sum(1)), loss="binary_cross_entropy")
-    found = model.permutation_importance((x, x[..., 1].sum(1) > 0), metric="accuracy")
-    assert (found.baseline, found[0], found[1]) == (1, 0, pytest.approx(0.5, abs=0.08))

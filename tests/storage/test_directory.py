@@ -1,6 +1,7 @@
 import csv
 import json
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,51 +20,84 @@ class Verdict(fk.metrics.Metric):
         return "=1+1"
 
 
-def test_a_run_is_logged_and_read_back(tmp_path):
-    trainer = net_trainer(directory=tmp_path, label="first")
+@pytest.fixture(scope="module")
+def logged(tmp_path_factory):
+    """A run of two fits and an evaluation, with the second fit's result."""
+    directory = tmp_path_factory.mktemp("run")
+    trainer = net_trainer(directory=directory, label="first")
     trainer.fit(2)
     result = trainer.add_metric(Verdict()).fit(1)
     trainer.evaluate_all({"../held out": blobs(9)})
-    assert fk.History.load(tmp_path) == trainer.history
-    assert sorted(path.name for path in tmp_path.iterdir()) == [
-        ".fitkit.lock",
-        "checkpoints",
-        "epochs.csv",
-        "events.jsonl",
-        "fitkit.log",
-        "run.json",
-    ]
-    stored = json.loads((tmp_path / "run.json").read_text())
-    assert (stored["settings"]["batch_size"], stored["versions"]["fitkit"]) == (8, fk.__version__)
-    header, *events = (
-        json.loads(line, parse_constant=pytest.fail) for line in (tmp_path / "events.jsonl").read_text().splitlines()
-    )
-    assert (header["version"], events[0]["label"], events[-1]["summary"]) == (1, "first", result.summary())
-    with (tmp_path / "epochs.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert [float(row["val_loss"]) for row in rows] == trainer.history["val_loss"]
-    assert [row["'" + Verdict.name] for row in rows] == ["nan", "nan", "'=1+1"]
-    assert result.summary() in (tmp_path / "fitkit.log").read_text()
+    return SimpleNamespace(directory=directory, history=trainer.history, result=result)
 
 
-def test_the_log_is_readable_while_it_grows_and_when_cut_off(tmp_path):
+def test_the_history_is_read_back_from_the_log(logged):
+    assert fk.History.load(logged.directory) == logged.history
+
+
+def test_a_run_writes_only_the_documented_files(logged):
+    names = sorted(path.name for path in logged.directory.iterdir())
+    assert names == [".fitkit.lock", "checkpoints", "epochs.csv", "events.jsonl", "fitkit.log", "run.json"]
+
+
+def test_run_json_records_how_the_run_began(logged):
+    stored = json.loads((logged.directory / "run.json").read_text())
+    assert stored["settings"]["batch_size"] == 8
+    assert stored["versions"]["fitkit"] == fk.__version__
+
+
+def test_the_event_log_is_strict_json(logged):
+    lines = (logged.directory / "events.jsonl").read_text().splitlines()
+    header, *events = (json.loads(line, parse_constant=pytest.fail) for line in lines)
+    assert header["version"] == 1
+    assert events[0]["label"] == "first"
+    assert events[-1]["summary"] == logged.result.summary()
+
+
+def rows_of_epochs_csv(directory):
+    with (directory / "epochs.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_csv_has_each_epochs_scores(logged):
+    assert [float(row["val_loss"]) for row in rows_of_epochs_csv(logged.directory)] == logged.history["val_loss"]
+
+
+def test_the_csv_escapes_text_that_a_spreadsheet_would_run(logged):
+    assert [row["'" + Verdict.name] for row in rows_of_epochs_csv(logged.directory)] == ["nan", "nan", "'=1+1"]
+
+
+def test_the_application_log_has_the_summary(logged):
+    assert logged.result.summary() in (logged.directory / "fitkit.log").read_text()
+
+
+def test_the_log_is_readable_while_it_grows(tmp_path):
     seen = []
     watcher = hook(3, on_interval=lambda run: seen.append(len(fk.History.load(tmp_path).steps["loss"])))
     level_trainer(directory=tmp_path).fit(2, callbacks=[watcher])
     assert seen == [3, 6]
+
+
+def test_a_log_is_readable_wherever_it_is_cut_off(tmp_path):
+    level_trainer(directory=tmp_path).fit(2)
     log = tmp_path / "events.jsonl"
     whole = log.read_bytes()
     for size in range(0, len(whole), 37):
         log.write_bytes(whole[:size])
         losses = fk.History.load(tmp_path).steps["loss"]
         assert np.array_equal(losses, -np.arange(len(losses)))
-    log.write_bytes(whole.replace(b'"version": 1', b'"version": 2'))
+
+
+def test_a_newer_log_is_refused(logged, tmp_path):
+    whole = (logged.directory / "events.jsonl").read_bytes()
+    (tmp_path / "events.jsonl").write_bytes(whole.replace(b'"version": 1', b'"version": 2'))
     with pytest.raises(ValueError, match="Upgrade"):
         fk.History.load(tmp_path)
 
 
 def test_the_application_log_leaves_the_root_logger_alone(tmp_path, caplog):
-    logger, before = logging.getLogger("fitkit"), (logging.root.level, list(logging.root.handlers))
+    logger = logging.getLogger("fitkit")
+    before = (logging.root.level, list(logging.root.handlers))
     speak = hook(on_epoch_begin=lambda run: (logger.info("aside"), logger.warning("mind")))
     level_trainer(directory=tmp_path).fit(1, callbacks=[speak])
     assert "INFO aside" in (tmp_path / "fitkit.log").read_text()
@@ -72,31 +106,57 @@ def test_the_application_log_leaves_the_root_logger_alone(tmp_path, caplog):
     assert (logger.level, logger.handlers, logger.propagate) == (0, [], True)
 
 
-def test_running_a_cell_again_names_both_ways_out_and_both_work(tmp_path):
-    first = level_trainer(directory=tmp_path)
-    first.fit(2)
+@pytest.fixture
+def first(tmp_path):
+    """A trainer that has left a run of two epochs in `tmp_path`, beside some files of the user's."""
+    trainer = level_trainer(directory=tmp_path)
+    trainer.fit(2)
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "checkpoints" / "mine").mkdir()
+    return trainer
+
+
+def test_an_existing_run_is_refused_with_both_ways_out(first, tmp_path):
     with pytest.raises(FileExistsError, match=r'"resume".*"overwrite"'):
         level_trainer(directory=tmp_path)
+
+
+def test_resuming_a_finished_run_gives_its_history(first, tmp_path):
     assert level_trainer(directory=tmp_path, if_exists="resume").fit(2).history == first.history
+
+
+def test_a_refused_fit_overwrites_nothing(first, tmp_path):
     with pytest.raises(ValueError, match="validation set"):
         level_trainer(directory=tmp_path, if_exists="overwrite").fit_with_early_stopping(1)
     assert fk.History.load(tmp_path).epochs == [1, 2]
+
+
+def test_overwriting_removes_only_what_the_earlier_run_wrote(first, tmp_path):
     level_trainer(directory=tmp_path, if_exists="overwrite").fit(1)
     assert fk.History.load(tmp_path).epochs == [1]
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["000001-step-4", "mine"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_trainer_whose_run_was_overwritten_cannot_go_on(first, tmp_path):
+    level_trainer(directory=tmp_path, if_exists="overwrite").fit(1)
     with pytest.raises(FileExistsError, match="has been changed"):
         first.fit(1)
 
 
-def test_unusable_directories_are_refused_before_step_one(tmp_path):
+def test_a_foreign_file_with_a_runs_name_is_not_overwritten(tmp_path):
     (tmp_path / "epochs.csv").write_text("mine")
     with pytest.raises(FileExistsError, match="no fitkit run"):
         level_trainer(directory=tmp_path, if_exists="overwrite")
+
+
+def test_a_directory_below_a_file_is_refused(tmp_path):
+    (tmp_path / "epochs.csv").write_text("mine")
     with pytest.raises(OSError, match="cannot be written"):
         level_trainer(directory=tmp_path / "epochs.csv" / "run")
+
+
+def test_a_second_fit_in_a_locked_directory_is_refused_before_step_one(tmp_path):
     rival = level_trainer(directory=tmp_path / "run", if_exists="overwrite")
     with pytest.raises(OSError, match="Another fit"):
         level_trainer(directory=tmp_path / "run").fit(1, callbacks=[hook(on_epoch_begin=lambda run: rival.fit(1))])

@@ -16,7 +16,8 @@ def fresh(**options):
 
 def test_a_saved_model_comes_back_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    trainer, model = net_trainer(0.3), fresh()
+    trainer = net_trainer(0.3)
+    model = fresh()
     trainer.model.save("deep/model")
     trainer.fit(1)
     trainer.model.save("deep/model")
@@ -26,11 +27,10 @@ def test_a_saved_model_comes_back_whole(tmp_path, monkeypatch):
     assert [path.name for path in (tmp_path / "deep").iterdir()] == ["model"]
 
 
-def test_labels_and_columns_are_saved(tmp_path):
+def test_a_loaded_model_knows_the_names_in_its_training_data(tmp_path):
     model = fk.compile(Identity(), loss="cross_entropy")
-    quiet(
-        model, (pd.DataFrame(np.zeros((3, 2)), columns=["a", "b"]), ["dog", "cat", "dog"]), directory=tmp_path / "run"
-    ).fit(1)
+    x = pd.DataFrame(np.zeros((3, 2)), columns=["a", "b"])
+    quiet(model, (x, ["dog", "cat", "dog"]), directory=tmp_path / "run").fit(1)
     model.save(tmp_path)
     for path in (tmp_path, tmp_path / "run"):
         loaded = fk.compile(Identity(), loss="cross_entropy")
@@ -39,7 +39,8 @@ def test_labels_and_columns_are_saved(tmp_path):
 
 
 def test_a_model_saved_into_its_runs_directory_comes_back(tmp_path):
-    trainer, model = net_trainer(0.3, directory=tmp_path), fresh()
+    trainer = net_trainer(0.3, directory=tmp_path)
+    model = fresh()
     trainer.fit(1)
     trainer.model.module.head.bias[...] = jnp.full(3, 5.0)
     trainer.model.save(tmp_path)
@@ -50,7 +51,8 @@ def test_a_model_saved_into_its_runs_directory_comes_back(tmp_path):
 
 
 def test_a_mismatch_changes_nothing_unless_part_is_asked_for(tmp_path):
-    source, model = net_trainer().model, fresh(classes=5)
+    source = net_trainer().model
+    model = fresh(classes=5)
     source.save(tmp_path / "model")
     before = weights_of(model.module)
     with pytest.raises(fk.ShapeError, match=r"head.kernel: float32 \(8, 3\) stored, but float32 \(8, 5\)"):
@@ -60,45 +62,81 @@ def test_a_mismatch_changes_nothing_unless_part_is_asked_for(tmp_path):
     assert np.array_equal(model.module.first.kernel[...], source.module.first.kernel[...])
 
 
-def test_weights_go_to_and_from_plain_safetensors(tmp_path):
-    def linear(dtype):
-        return fk.compile(nnx.Linear(2, 3, param_dtype=dtype, rngs=nnx.Rngs(0)), loss="mse")
+def linear(dtype=jnp.float32):
+    return fk.compile(nnx.Linear(2, 3, param_dtype=dtype, rngs=nnx.Rngs(0)), loss="mse")
 
-    half, full = linear(jnp.bfloat16), linear(jnp.float32)
+
+@pytest.fixture
+def plain_file(tmp_path):
+    """A safetensors file for `linear` that fitkit did not write."""
     save_file({"kernel": np.full((2, 3), 7, np.float32), "bias": np.ones(3, np.float32)}, tmp_path / "theirs")
-    full.load(tmp_path / "theirs")
-    full.save(tmp_path / "ours")
+    return tmp_path / "theirs"
+
+
+def test_weights_make_a_round_trip_through_plain_safetensors(plain_file, tmp_path):
+    model = linear()
+    model.load(plain_file)
+    model.save(tmp_path / "ours")
     assert load_file(tmp_path / "ours")["kernel"].tolist() == [[7] * 3] * 2
+
+
+def test_weights_do_not_load_into_a_narrower_dtype(tmp_path):
+    linear().save(tmp_path / "model")
     with pytest.raises(fk.ShapeError, match="bfloat16"):
-        half.load(tmp_path / "ours")
-    half.save(tmp_path / "ours")
-    full.load(tmp_path / "ours")
+        linear(jnp.bfloat16).load(tmp_path / "model")
+
+
+def test_weights_load_into_a_wider_dtype(plain_file, tmp_path):
+    half = linear(jnp.bfloat16)
+    half.save(tmp_path / "model")
+    full = linear()
+    full.load(plain_file)
+    full.load(tmp_path / "model")
     assert np.array_equal(full.module.kernel[...], half.module.kernel[...])
-    for write in (full.save, lambda path: full.export(path, np.zeros((1, 2)))):
-        with pytest.raises(FileExistsError):
-            write(tmp_path / "theirs")
 
 
-def test_a_damaged_or_newer_model_is_refused(tmp_path):
-    model, path = fresh(), tmp_path / "model"
-    model.save(path)
-    whole = path.read_bytes()
+def test_a_foreign_file_is_never_written_over(plain_file):
+    model = linear()
+    with pytest.raises(FileExistsError):
+        model.save(plain_file)
+    with pytest.raises(FileExistsError):
+        model.export(plain_file, np.zeros((1, 2)))
+
+
+@pytest.fixture
+def saved_file(tmp_path):
+    fresh().save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_a_model_with_a_flipped_bit_is_refused(saved_file):
+    model = fresh()
+    whole = saved_file.read_bytes()
     generator = np.random.default_rng(0)
-    for place in generator.integers(len(whole), size=200):
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << int(generator.integers(8))]) + whole[place + 1 :])
+    for index in generator.integers(len(whole), size=200):
+        damaged = bytearray(whole)
+        damaged[index] ^= 1 << int(generator.integers(8))
+        saved_file.write_bytes(damaged)
         with pytest.raises(fk.CheckpointError):
-            model.load(path)
-    for content, message in (
-        (whole[:-5], "damaged"),
-        (whole.replace(b'version\\": 1, \\"classes', b'version\\": 2, \\"classes'), "Upgrade"),
-    ):
-        path.write_bytes(content)
-        with pytest.raises(fk.CheckpointError, match=message):
-            model.load(path)
+            model.load(saved_file)
+
+
+def test_a_model_that_is_cut_off_is_refused(saved_file):
+    saved_file.write_bytes(saved_file.read_bytes()[:-5])
+    with pytest.raises(fk.CheckpointError, match="damaged"):
+        fresh().load(saved_file)
+
+
+def test_a_newer_model_is_refused(saved_file):
+    whole = saved_file.read_bytes()
+    saved_file.write_bytes(whole.replace(rb"version\": 1, \"classes", rb"version\": 2, \"classes"))
+    with pytest.raises(fk.CheckpointError, match="Upgrade"):
+        fresh().load(saved_file)
 
 
 def test_an_export_runs_on_any_batch_without_fitkit_or_flax(tmp_path):
-    trainer, (x, _) = net_trainer(0.3), blobs(7)
+    trainer = net_trainer(0.3)
+    x, _ = blobs(7)
     trainer.fit(1)
     needs_len = fk.compile(nnx.Sequential(trainer.model.module, lambda h: h.reshape(len(h), -1)), loss="mse")
     for _ in range(2):

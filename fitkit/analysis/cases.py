@@ -92,7 +92,7 @@ class Cases:
     def class_counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the total weight of each class's true positives, predicted cases and actual cases."""
         weights = self.weights
-        if self.data.task == "multilabel":
+        if self.actual.ndim > 1:  # There is a column for each label.
             return weights @ (self.actual & self.predicted), weights @ self.predicted, weights @ self.actual
         is_right = self.actual == self.predicted
         return (

@@ -1,1 +1,1 @@
-"""Data sets, their checks, class labels and the cutting of batches."""
+"""Datasets and streams: converting and checking a user's data, encoding its labels, and cutting it into batches."""

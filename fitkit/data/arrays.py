@@ -1,73 +1,77 @@
-"""Turning users' values into NumPy arrays that a compiled step reads without loss."""
+"""Converting a user's values to NumPy arrays, and checking that a compiled step can read them without loss.
+
+Functions that take a `name` use it in their errors. It is the array's name as the user knows it, such as "x['image']".
+"""
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.base.trees import is_tree
-from fitkit.data.frames import Columns, as_numbers, is_frame, values_of
+from fitkit.base.trees import PyTree, is_tree
+from fitkit.data.frames import Columns, as_numbers, frame_to_array, is_frame
 from fitkit.data.memmap import Selection
 from fitkit.errors import DataError, warn
 
-_ELEMENTS_PER_BLOCK = 1 << 18
-_ALIGNMENT = 64
+# Whatever can become one array: an array, a list, a frame, a series, a CPU tensor or a memory map.
+ArrayLike: TypeAlias = Any
+# A choice of rows: a number, a slice, a list of numbers or a mask.
+RowIndex: TypeAlias = int | slice | Sequence[int] | ArrayLike
+
+# Checks read an array in blocks of about this many values, so that they need little memory.
+_VALUES_PER_BLOCK = 1 << 18
+# XLA's CPU device uses host memory without a copy if its address is a multiple of this.
+_ALIGNMENT_BYTES = 64
+_MAX_WEIGHT = np.float32(1e30)
 
 
-def device_dtype(array: np.ndarray) -> np.dtype:
-    """The type that the values have in a step: 32 bits at most, unless JAX's 64-bit mode is on."""
-    dtype = np.dtype(np.float64) if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+def as_array(name: str, value: ArrayLike, *, allow_text: bool = False) -> np.ndarray:
+    """Return a value as an array of numbers with the rows on the first axis, without a copy where possible.
 
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Memory that the CPU device can use without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def is_aligned(array: np.ndarray) -> bool:
-    return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
-
-
-def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Gather rows, whose indices must be valid, into aligned memory."""
-    taken = aligned_empty((len(indices), *array.shape[1:]), dtype)
-    if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == dtype:
-        np.take(array, indices, axis=0, out=taken, mode="clip")  # Other modes go through a copy.
-    else:
-        taken[:] = array[indices]
-    return taken
-
-
-def row_selection(chosen: Any, count: int) -> slice | np.ndarray:
-    """A slice as it is; a number, a list of numbers or a mask as row numbers from 0."""
-    if isinstance(chosen, tuple):
-        raise IndexError(f"Only rows can be chosen, but got {chosen!r}. Index the arrays, such as .x, for columns.")
-    if isinstance(chosen, slice):
-        return chosen
-    indices = np.atleast_1d(np.asarray(chosen))
-    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "biu"):
-        raise IndexError(f"Rows are chosen by integers or a mask, not {indices.dtype}{indices.shape}.")
-    return np.arange(count)[indices] if indices.size else slice(0)
-
-
-def is_text(array: np.ndarray) -> bool:
-    return array.dtype.kind == "U"
-
-
-def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
-    """Convert without copying where possible. The first axis is the rows."""
+    A `Selection` is returned as it is, since it stands in for an array. With `allow_text`, an array of text is too.
+    """
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.ndim and value.size:
         return value
     if isinstance(value, Selection):
         return value  # type: ignore[return-value]
+    _check_is_one_array(name, value)
+
+    if hasattr(value, "detach"):
+        value = _tensor_on_host(value)
+    if is_frame(value):
+        value = frame_to_array(name, value, allow_text=allow_text)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise DataError(f"The rows of {name} differ in shape. Pad or crop them to one shape.") from error
+    _check_has_rows(name, array, value)
+
+    if is_text(array) and isinstance(value, list | tuple):
+        array = np.array(value, object)  # NumPy has turned any NaN among the strings into the text "nan".
+    if array.dtype.kind in "OT":
+        array = _from_objects(name, array, allow_text)
+    elif array.dtype.kind == "S":
+        array = np.char.decode(array)
+    if _is_numeric(array.dtype) or (allow_text and is_text(array)):
+        return array
+    return _columns_as_numbers(name, array)
+
+
+def is_text(array: np.ndarray) -> bool:
+    """Return whether an array holds strings."""
+    return array.dtype.kind == "U"
+
+
+def _is_numeric(dtype: np.dtype) -> bool:
+    # To NumPy, bfloat16 and the 8-bit floats are of the kind "V", which is raw bytes.
+    return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.floating))
+
+
+def _check_is_one_array(name: str, value: ArrayLike) -> None:
     if isinstance(value, Iterator):
         raise DataError(
             f"{name} is a {type(value).__name__}, which can be read only once, so a second epoch would be "
@@ -80,139 +84,227 @@ def as_array(name: str, value: Any, *, allow_text: bool = False) -> np.ndarray:
         )
     if np.ma.is_masked(value):
         raise DataError(f"{name} has masked values. Fill them with .filled(value), or drop their rows.")
-    if hasattr(value, "detach"):  # A torch tensor. NumPy has no bfloat16.
-        value = value.detach().cpu().float() if "bfloat16" in str(value.dtype) else value.detach().cpu()
-    if is_frame(value):
-        value = values_of(name, value, allow_text=allow_text)
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise DataError(f"The rows of {name} differ in shape. Pad or crop them to one shape.") from error
+
+
+def _check_has_rows(name: str, array: np.ndarray, original: ArrayLike) -> None:
     if array.ndim == 0:
-        fix = "Call .toarray() on it." if hasattr(value, "toarray") else "Pass an array or a list."
-        raise DataError(f"{name} is a {type(value).__name__}, but it must have one entry per row. {fix}")
+        fix = "Call .toarray() on it." if hasattr(original, "toarray") else "Pass an array or a list."
+        raise DataError(f"{name} is a {type(original).__name__}, but it must have one entry per row. {fix}")
+    if len(array) == 0:
+        raise DataError(f"{name} has no rows: its shape is {array.shape}. Check the filter or split before.")
     if array.size == 0:
-        missing = "no rows" if len(array) == 0 else "no values in a row"
-        cause = " If it is from a file, that may have another separator: try sep=." if len(array) else ""
-        raise DataError(f"{name} has {missing}: its shape is {array.shape}. Check the filter or split before.{cause}")
-    if array.dtype.kind == "U" and isinstance(value, list | tuple):  # NumPy would turn a NaN among them into text.
-        array = np.array(value, object)
-    if array.dtype.kind in "OT":
-        array = _from_objects(name, array, allow_text)
-    elif array.dtype.kind == "S":
-        array = np.char.decode(array)
-    return array if (is_text(array) and allow_text) or _is_numeric(array.dtype) else _column_by_column(name, array)
+        raise DataError(
+            f"{name} has no values in a row: its shape is {array.shape}. Check the filter or split before. "
+            "If it is from a file, that may have another separator: try sep=."
+        )
 
 
-def _is_numeric(dtype: np.dtype) -> bool:
-    return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.floating))
-
-
-def _column_by_column(name: str, array: np.ndarray) -> np.ndarray:
-    columns = enumerate(array.reshape(len(array), -1).T)
-    numbers = [as_numbers(name, column, f", column {place}" * (array.ndim > 1)) for place, column in columns]
-    return np.stack(numbers, 1).reshape(array.shape)
+def _tensor_on_host(tensor: ArrayLike) -> ArrayLike:
+    """Return a PyTorch tensor in a form that NumPy can read. NumPy has no bfloat16, so that becomes float32."""
+    on_host = tensor.detach().cpu()
+    return on_host.float() if "bfloat16" in str(tensor.dtype) else on_host
 
 
 def _from_objects(name: str, array: np.ndarray, allow_text: bool) -> np.ndarray:
+    """Return an array of Python objects as an array of numbers or, if that is allowed, of text."""
     values = array.ravel().tolist()
-    if all(isinstance(value, np.ndarray | list) for value in values):  # A column whose cells are rows.
+    cells_are_rows = all(isinstance(value, np.ndarray | list) for value in values)
+    if cells_are_rows:
         return as_array(name, array.tolist(), allow_text=allow_text)
+
     has_text = allow_text and any(isinstance(value, str) for value in values)
     for index, value in enumerate(values):
-        too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
-        if too_large or (has_text and not isinstance(value, str)):
-            problem = "is too large" if too_large else "is missing or of another kind than its neighbours"
-            place = _place(np.unravel_index(index, array.shape))
-            raise DataError(f"{name} has {value!r} at {place}, which {problem}. Replace it, or drop the row.")
-    return np.array(values).reshape(array.shape) if has_text else _column_by_column(name, array)
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            problem = "is too large"
+        elif has_text and not isinstance(value, str):
+            problem = "is missing or of another kind than its neighbours"
+        else:
+            continue
+        location = _describe_location(np.unravel_index(index, array.shape))
+        raise DataError(f"{name} has {value!r} at {location}, which {problem}. Replace it, or drop the row.")
+    if has_text:
+        return np.array(values).reshape(array.shape)
+    return _columns_as_numbers(name, array)
 
 
-def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield (first row, rows) in pieces, so that checks need little memory."""
-    rows = max(1, _ELEMENTS_PER_BLOCK * len(array) // array.size)
-    for start in range(0, len(array), rows):
-        yield start, array[start : start + rows]
+def _columns_as_numbers(name: str, array: np.ndarray) -> np.ndarray:
+    """Convert an array to numbers one column at a time, so that an error can name the column and guess the cause."""
+    columns = []
+    for index, column in enumerate(array.reshape(len(array), -1).T):
+        location = f", column {index}" if array.ndim > 1 else ""
+        columns.append(as_numbers(name, column, location))
+    return np.stack(columns, 1).reshape(array.shape)
 
 
-def checksum_of(tree: Any) -> int:
+def device_dtype(array: np.ndarray) -> np.dtype:
+    """Return the type that the values have in a step: 32 bits at most, unless JAX's 64-bit mode is on."""
+    dtype = np.dtype(np.float64) if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an uninitialized array that the CPU device can use without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT_BYTES
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def is_aligned(array: np.ndarray) -> bool:
+    """Return whether the CPU device can use an array without a copy."""
+    return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT_BYTES == 0
+
+
+def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return the rows at `indices`, which must be valid, as `dtype` in aligned memory."""
+    taken = aligned_empty((len(indices), *array.shape[1:]), dtype)
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == dtype:
+        np.take(array, indices, axis=0, out=taken, mode="clip")  # The default mode goes through a copy.
+    else:
+        taken[:] = array[indices]
+    return taken
+
+
+def row_selection(chosen: RowIndex, count: int) -> slice | np.ndarray:
+    """Return a user's choice among `count` rows as a slice, or as an array of row numbers from 0."""
+    if isinstance(chosen, tuple):
+        raise IndexError(f"Only rows can be chosen, but got {chosen!r}. Index the arrays, such as .x, for columns.")
+    if isinstance(chosen, slice):
+        return chosen
+    indices = np.atleast_1d(np.asarray(chosen))
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "biu"):
+        raise IndexError(f"Rows are chosen by integers or a mask, not {indices.dtype}{indices.shape}.")
+    return np.arange(count)[indices] if indices.size else slice(0)
+
+
+def _row_blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield an array in blocks of whole rows, each after the number of its first row."""
+    rows_per_block = max(1, _VALUES_PER_BLOCK * len(array) // array.size)
+    for start in range(0, len(array), rows_per_block):
+        yield start, array[start : start + rows_per_block]
+
+
+def checksum_of(tree: PyTree) -> int:
+    """Return the CRC-32 of the bytes of all arrays in a tree. Checkpoints store it."""
     checksum = 0
     for array in jax.tree.leaves(tree):
-        for _, block in blocks(array) if array.ndim and array.size else [(0, array)]:
-            checksum = zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data, checksum)
+        blocks = _row_blocks(array) if array.ndim and array.size else [(0, array)]
+        for _, block in blocks:
+            block_bytes = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
+            checksum = zlib.crc32(block_bytes.data, checksum)
     return checksum
 
 
+class BadValue(NamedTuple):
+    """A value that failed a check.
+
+    Attributes:
+        value: The value as a Python number or string, or as a list if whole rows were checked.
+        location: Where it is, in words, such as "row 3, column 'price'".
+    """
+
+    value: Any
+    location: str
+
+
 def find_first(
-    array: Any, is_bad: Callable[[np.ndarray], np.ndarray], columns: Columns | None = None
-) -> tuple[Any, str] | None:
-    """Return the first offending value and its place in words."""
-    for start, block in blocks(array):
-        if (bad := is_bad(block)).any():
-            index = np.unravel_index(bad.argmax(), bad.shape)
-            return block[index].tolist(), _place((start + index[0], *index[1:]), columns)
+    array: ArrayLike, is_bad: Callable[[np.ndarray], np.ndarray], columns: Columns | None = None
+) -> BadValue | None:
+    """Return the first value that `is_bad` marks, or None. `is_bad` maps a block of rows to a mask."""
+    for start, block in _row_blocks(array):
+        mask = is_bad(block)
+        if mask.any():
+            index = np.unravel_index(mask.argmax(), mask.shape)
+            location = _describe_location((start + index[0], *index[1:]), columns)
+            return BadValue(block[index].tolist(), location)
     return None
 
 
-def _place(index: tuple[Any, ...], columns: Columns | None = None) -> str:
-    row, *rest = map(int, index)
-    if not rest:
+def _describe_location(index: Sequence[int | np.integer], columns: Columns | None = None) -> str:
+    row, *within_row = map(int, index)
+    if not within_row:
         return f"row {row}"
-    return (
-        f"row {row}, column {repr(columns[rest[0]]) if columns else rest[0]}"
-        if len(rest) == 1
-        else f"row {row}, position {tuple(rest)}"
-    )
+    if len(within_row) > 1:
+        return f"row {row}, position {tuple(within_row)}"
+    column = within_row[0]
+    return f"row {row}, column {columns[column]!r}" if columns else f"row {row}, column {column}"
 
 
 def check_values(name: str, array: np.ndarray, *, allow_nan: bool, columns: Columns | None = None) -> None:
-    """Refuse what is not finite, or would change in the step's narrower type."""
+    """Raise a DataError for values that are not finite, or that do not fit the narrower type they have in a step."""
     if array.dtype.kind in "bU":
         return
     dtype = device_dtype(array)
-    narrowed = dtype.itemsize < array.dtype.itemsize
+    is_narrowed = dtype.itemsize < array.dtype.itemsize
     if array.dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        if narrowed and (found := find_first(array, lambda v: (v < limits.min) | (v > limits.max), columns)):
-            raise DataError(
-                f"{name} has {found[0]} at {found[1]}, which does not fit 32 bits ({limits.min} to "
-                f"{limits.max}). Renumber ids from 0, subtract an offset, or turn on jax_enable_x64."
-            )
+        if is_narrowed:
+            _check_integers_fit(name, array, dtype, columns)
         return
-    if not allow_nan and (found := find_first(array, lambda v: ~np.isfinite(v), columns)):
-        cause = _why_missing(np.asarray(array)) if columns or array.ndim == 1 else ""
-        value = "NaN" if found[0] != found[0] else f"an infinite value ({found[0]})"
-        raise DataError(
-            f"{name} has {value} at {found[1]}. {cause}Fill the missing value in, or drop the row. "
-            "If the model or loss handles such values, pass allow_nan=True."
-        )
-    if narrowed and array.dtype.kind == "f" and isinstance(array, np.ndarray):
-        _check_narrowing(name, array, dtype)
-
-
-def _why_missing(table: np.ndarray) -> str:
-    if len(table) > 1 and np.isnan(table).all(0).any():
-        return "A whole column is empty, as after a separator at the end of each line: read it with index_col=False. "
-    has_empty_row = table.ndim > 1 and np.isnan(table).all(1).any()
-    return "A whole row is empty, as from a blank line or a note in the file. " if has_empty_row else ""
+    if not allow_nan:
+        _check_finite(name, array, columns)
+    if is_narrowed and array.dtype.kind == "f" and isinstance(array, np.ndarray):
+        _check_floats_fit(name, array, dtype)
 
 
 def check_weights(weights: np.ndarray | None) -> None:
-    if weights is not None and (found := find_first(weights, lambda w: ~((w >= 0) & (w <= np.float32(1e30))))):
-        raise DataError(f"weights has {found[0]} at {found[1]}, but a weight must be from 0 to 1e30.")
+    """Raise a DataError for a row weight that is negative, NaN or too large to add up."""
+    if weights is None:
+        return
+    if bad := find_first(weights, lambda block: ~((block >= 0) & (block <= _MAX_WEIGHT))):
+        raise DataError(f"weights has {bad.value} at {bad.location}, but a weight must be from 0 to 1e30.")
 
 
-def _check_narrowing(name: str, array: np.ndarray, dtype: np.dtype) -> None:
-    low, high = np.fmin.reduce(array, axis=0), np.fmax.reduce(array, axis=0)
-    size, largest = np.maximum(abs(low), abs(high)), float(np.finfo(dtype).max)
-    if np.any(size > largest) and (found := find_first(array, lambda v: np.isfinite(v) & (abs(v) > largest))):
-        raise DataError(f"{name} has {found[0]} at {found[1]}, which is infinite in {dtype}. Rescale it.")
+def _check_integers_fit(name: str, array: np.ndarray, dtype: np.dtype, columns: Columns | None) -> None:
+    limits = np.iinfo(dtype)
+    if bad := find_first(array, lambda block: (block < limits.min) | (block > limits.max), columns):
+        raise DataError(
+            f"{name} has {bad.value} at {bad.location}, which does not fit 32 bits ({limits.min} to "
+            f"{limits.max}). Renumber ids from 0, subtract an offset, or turn on jax_enable_x64."
+        )
+
+
+def _check_finite(name: str, array: np.ndarray, columns: Columns | None) -> None:
+    bad = find_first(array, lambda block: ~np.isfinite(block), columns)
+    if bad is None:
+        return
+    is_table = bool(columns) or array.ndim == 1
+    cause = _why_missing(np.asarray(array)) if is_table else ""
+    is_nan = bad.value != bad.value
+    value = "NaN" if is_nan else f"an infinite value ({bad.value})"
+    raise DataError(
+        f"{name} has {value} at {bad.location}. {cause}Fill the missing value in, or drop the row. "
+        "If the model or loss handles such values, pass allow_nan=True."
+    )
+
+
+def _why_missing(table: np.ndarray) -> str:
+    """Return a sentence on why a table that was read from a file has NaN, or "" if there is no good guess."""
+    is_nan = np.isnan(table)
+    if len(table) > 1 and is_nan.all(axis=0).any():
+        return "A whole column is empty, as after a separator at the end of each line: read it with index_col=False. "
+    if table.ndim > 1 and is_nan.all(axis=1).any():
+        return "A whole row is empty, as from a blank line or a note in the file. "
+    return ""
+
+
+def _check_floats_fit(name: str, array: np.ndarray, dtype: np.dtype) -> None:
+    """Raise a DataError for values that overflow `dtype`, and warn of a column whose values it cannot tell apart."""
+    low = np.fmin.reduce(array, axis=0)
+    high = np.fmax.reduce(array, axis=0)
+    magnitude = np.maximum(abs(low), abs(high))
+    largest = float(np.finfo(dtype).max)
+    if np.any(magnitude > largest):
+        bad = find_first(array, lambda block: np.isfinite(block) & (abs(block) > largest))
+        if bad is not None:
+            raise DataError(f"{name} has {bad.value} at {bad.location}, which is infinite in {dtype}. Rescale it.")
+
     with np.errstate(invalid="ignore"):
         spread = high - low
-        # Under about a hundred distinct values are left; a spread of mere float64 noise is a constant.
-        blurred = (spread > size * 1e-13) & (spread < size * np.finfo(dtype).eps * 100)
-    if np.any(blurred):
-        index = np.unravel_index(np.argmax(blurred), np.shape(blurred))
+        varies = spread > magnitude * 1e-13  # A smaller spread is the rounding noise of a float64 constant.
+        keeps_under_100_values = spread < magnitude * np.finfo(dtype).eps * 100
+    is_blurred = varies & keeps_under_100_values
+    if np.any(is_blurred):
+        index = np.unravel_index(np.argmax(is_blurred), np.shape(is_blurred))
         column = f" in column {', '.join(map(str, index))}" if index else ""
         warn(
             f"{name} runs from {low[index]} to {high[index]}{column}, and {dtype} lacks the precision to tell "

@@ -1,261 +1,335 @@
-"""Rows of inputs, with optional targets and weights."""
+"""Datasets: rows of inputs with optional targets and weights, held as arrays or read by index."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from fitkit.base.arguments import flag, number_within, seed_number
 from fitkit.base.text import counted, some
-from fitkit.base.trees import map_leaves, map_named, named_arrays, named_leaves
-from fitkit.data.arrays import as_array, check_values, check_weights, is_text, row_selection, take_rows
-from fitkit.data.frames import Columns, check_same_rows, column_names, is_categorical
+from fitkit.base.trees import PyTree, is_tree, map_leaves, map_named, named_arrays, named_leaves
+from fitkit.data.arrays import (
+    ArrayLike,
+    RowIndex,
+    as_array,
+    check_values,
+    check_weights,
+    find_first,
+    is_text,
+    row_selection,
+    take_rows,
+)
+from fitkit.data.frames import Columns, check_same_rows, column_names, is_categorical, pandas_index
 from fitkit.data.labels import Classes, given_classes
 from fitkit.data.memmap import Selection, is_on_disk
-from fitkit.data.splitting import class_numbers, stratified_tail
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
 
-_VALUES_IN_A_GLANCE = 1 << 22
+# A notebook's summary of an array reads at most about this many values, so that it is quick for a large file.
+_MAX_SUMMARIZED_VALUES = 1 << 22
+
+
+class RowSource(Protocol):
+    """Rows that can be read by index, such as a list, a PyTorch dataset or a Hugging Face dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> PyTree: ...
 
 
 class Dataset:
-    """Arrays of any rank whose first axis is the rows. They are checked here, and not copied.
+    """Rows of inputs, with optional targets and weights.
 
-    `x` and `y` are arrays, lists, frames, CPU tensors or memory maps, or dicts and tuples of them. A dict `x` reaches
-    the module as keywords, and a tuple as positional arguments. `weights` has one number per row, and reaches the
-    loss and the metrics. NaN and infinity in `x` or `y` are refused unless `allow_nan` is set.
+    The arrays may have any rank, with the rows on the first axis. They are checked here, and are not copied.
 
-    >>> train, valid = Dataset(np.zeros((10, 3)), np.arange(10)).split(0.2, shuffle=False)
-    >>> len(train), valid.y.tolist()
-    (8, [8, 9])
+    Args:
+        x: The inputs: an array, a list, a frame, a CPU tensor or a memory map, or a dict or tuple of them. A dict
+            reaches the module as keyword arguments, and a tuple as positional arguments.
+        y: The targets, in any form that `x` may take. Class labels may be text.
+        weights: One number for each row, which says how much the row counts in the loss and the metrics.
+        allow_nan: Whether `x` and `y` may hold NaN and infinity. By default they are refused.
+
+    >>> data = Dataset(np.zeros((10, 3)), np.arange(10))
+    >>> len(data), data[2:5].y.tolist()
+    (10, [2, 3, 4])
     """
 
-    def __init__(self, x: Any, y: Any = None, *, weights: Any = None, allow_nan: bool = False) -> None:
-        self._convert(x, y, weights)
-        self._check_values(flag("allow_nan", allow_nan))
-        if unnamed := [name for names in self._columns.values() for name in names if name.startswith("Unnamed: ")]:
+    def __init__(
+        self, x: PyTree, y: PyTree = None, *, weights: ArrayLike | None = None, allow_nan: bool = False
+    ) -> None:
+        self._set_arrays(x, y, weights)
+        check_dataset(self, allow_nan=flag("allow_nan", allow_nan))
+        unnamed = [name for names in self._columns.values() for name in names if name.startswith("Unnamed: ")]
+        if unnamed:
             warn(f"The column {unnamed[0]!r} had no name. If it is a saved index, read the file with index_col=0.")
 
     @staticmethod
-    def from_source(source: Any, *, classes: Sequence[str] | None = None, allow_nan: bool = False) -> "Dataset":
-        """Rows that are read when needed, in a background thread, as `source[i] -> (x, y[, weight])`.
+    def from_source(source: RowSource, *, classes: Sequence[str] | None = None, allow_nan: bool = False) -> "Dataset":
+        """Return a dataset whose rows are read only when needed, in a background thread, and checked as they arrive.
 
-        Each is checked as it arrives. `classes` names the outputs in order; for text labels it spares a first pass.
+        Args:
+            source: An object with a length, where `source[i]` is `(x, y)` or `(x, y, weight)`.
+            classes: The names of the classes, in the order of the model's outputs. With text labels, giving them
+                saves a first pass over the source.
+            allow_nan: Whether the inputs and targets may hold NaN and infinity.
+
+        >>> Dataset.from_source([([0.5, 1.5], "cat"), ([2.5, 3.5], "dog")])
+        Dataset(2 rows of a list)
         """
         return SourceDataset(source, given_classes(classes), flag("allow_nan", allow_nan))
 
-    @staticmethod
-    def _of_batch(x: Any, y: Any = None, weights: Any = None) -> "Dataset":
-        """Its values are left to be checked together with those of other batches."""
-        batch = Dataset.__new__(Dataset)
-        batch._convert(x, y, weights)
-        return batch
-
-    def _convert(self, x: Any, y: Any, weights: Any) -> None:
-        given: dict[str, Any] = {}
-        arrays: dict[str, np.ndarray] = {}
-
-        def convert(name: str, value: Any) -> np.ndarray:
-            given[name], arrays[name] = value, as_array(name, value, allow_text=name.startswith("y"))
-            return arrays[name]
-
-        self._x, self._y = map_named(convert, "x", x), map_named(convert, "y", y)
-        if not any(name.startswith("x") for name in arrays):
-            raise DataError(f"x is {x!r}, but it must hold at least one array.")
-        self._weights = None if weights is None else _one_a_row(convert("weights", weights))
-        (first, inputs), *others = arrays.items()
-        self._count = len(inputs)
-        for name, array in others:
-            if len(array) != len(inputs):
-                raise ShapeError(
-                    f"{first} has {len(inputs)} rows but {name} has {len(array)} (shapes {inputs.shape} and "
-                    f"{array.shape}). They need the same length, with the rows on the first axis."
-                )
-        given = {name: value for name, value in given.items() if not isinstance(value, np.ndarray)}
-        self._columns: dict[str, Columns] = {k: names for k, value in given.items() if (names := column_names(value))}
-        self._categorical = {name for name, value in given.items() if is_categorical(value)}
-        check_same_rows(given)
-
-    def _check_values(self, allow_nan: bool) -> None:
-        for name, array in named_arrays(self._x, self._y).items():
-            check_values(name, array, allow_nan=allow_nan, columns=self._columns.get(name))
-        check_weights(self._weights)
-
     @property
-    def x(self) -> Any:
+    def x(self) -> PyTree:
+        """The inputs, as NumPy arrays in the structure that was given."""
         return self._x
 
     @property
-    def y(self) -> Any:
+    def y(self) -> PyTree:
+        """The targets, as NumPy arrays in the structure that was given, or None."""
         return self._y
 
     @property
     def weights(self) -> np.ndarray | None:
+        """The weight of each row, or None."""
         return self._weights
 
     def __len__(self) -> int:
-        return self._count
+        return self._row_count
 
-    def __getitem__(self, indices: Any) -> "Dataset":
-        """Select rows by a number, a slice, a list of numbers or a mask. What is on disk stays there."""
-        indices, subset = row_selection(indices, len(self)), copy.copy(self)
-        subset._count = len(range(len(self))[indices] if isinstance(indices, slice) else indices)
-        if not subset._count:
+    def __getitem__(self, indices: RowIndex) -> "Dataset":
+        """Return the rows chosen by a number, a slice, a list of numbers or a mask. What is on disk stays there."""
+        rows = row_selection(indices, len(self))
+        row_count = len(range(len(self))[rows]) if isinstance(rows, slice) else len(rows)
+        if not row_count:
             raise DataError(f"The selection holds no rows of the {len(self)}. A Dataset needs at least one.")
-        subset._keep(indices)
+        subset = copy.copy(self)
+        subset._row_count = row_count
+        subset._keep_rows(rows)
         return subset
 
-    def _keep(self, rows: slice | np.ndarray) -> None:
-        def select(array: Any) -> Any:
+    def split(
+        self, fraction: float, *, seed: int = 0, stratify: bool = False, shuffle: bool = True
+    ) -> tuple["Dataset", "Dataset"]:
+        """Return a training set and a validation set. Each keeps the order of its rows.
+
+        Args:
+            fraction: The share of the rows that goes to the validation set, between 0 and 1.
+            seed: The seed of the random choice of rows.
+            stratify: Whether each class keeps its share of the rows in both sets.
+            shuffle: Whether the rows are chosen at random. False holds out the last rows, as time series need.
+
+        >>> train, valid = Dataset(np.zeros((10, 3)), np.arange(10)).split(0.2, shuffle=False)
+        >>> len(train), valid.y.tolist()
+        (8, [8, 9])
+        """
+        valid_count = round(number_within("fraction", fraction, 0, 1) * len(self))
+        if not 0 < valid_count < len(self):
+            raise DataError(
+                f"A fraction of {fraction} holds out {valid_count} of {len(self)} rows, which leaves one side "
+                "with no rows. Choose a fraction that gives each side at least one."
+            )
+        generator = np.random.default_rng(seed_number(seed))
+        shuffle = flag("shuffle", shuffle)
+        stratify = flag("stratify", stratify)
+        if not shuffle and not stratify:
+            return self[:-valid_count], self[-valid_count:]
+
+        order = generator.permutation(len(self)) if shuffle else np.arange(len(self))
+        is_valid = np.zeros(len(self), bool)
+        if stratify:
+            is_valid[_stratified_tail(order, _class_indices(self.y), valid_count)] = True
+        else:
+            is_valid[order[-valid_count:]] = True
+        return self[~is_valid], self[is_valid]
+
+    def __repr__(self) -> str:
+        arrays = [f"{name}={array.dtype}{list(array.shape)}" for name, array in arrays_of(self).items()]
+        return f"Dataset({', '.join(arrays)})"
+
+    def _repr_html_(self) -> str:
+        arrays = {name: _summarize(array) for name, array in arrays_of(self).items()}
+        columns = {f"columns of {name}": some(names) for name, names in self._columns.items()}
+        return card("Dataset", counted(len(self), "row"), name_value_table(arrays | columns))
+
+    def _set_arrays(self, x: PyTree, y: PyTree, weights: ArrayLike | None) -> None:
+        """Convert the user's values to arrays, and check that their rows match. The values are not checked."""
+        arrays: dict[str, np.ndarray] = {}
+        # Frames and series know things that their arrays do not: column names, an index, a categorical type.
+        non_arrays: dict[str, ArrayLike] = {}
+
+        def convert(name: str, value: ArrayLike) -> np.ndarray:
+            arrays[name] = as_array(name, value, allow_text=name.startswith("y"))
+            if not isinstance(value, np.ndarray):
+                non_arrays[name] = value
+            return arrays[name]
+
+        self._x = map_named(convert, "x", x)
+        self._y = map_named(convert, "y", y)
+        if not any(name.startswith("x") for name in arrays):
+            raise DataError(f"x is {x!r}, but it must hold at least one array.")
+        self._weights = None if weights is None else _flatten_weights(convert("weights", weights))
+        self._row_count = _common_length(arrays)
+        self._columns: dict[str, Columns] = {
+            name: columns for name, value in non_arrays.items() if (columns := column_names(value))
+        }
+        self._categorical = {name for name, value in non_arrays.items() if is_categorical(value)}
+        check_same_rows(non_arrays)
+
+    def _keep_rows(self, rows: slice | np.ndarray) -> None:
+        """Drop all other rows, in place."""
+
+        def select(array: np.ndarray) -> np.ndarray | Selection:
             if isinstance(rows, slice) and isinstance(array, np.ndarray):
                 return array[rows]
             if is_on_disk(array):
                 return Selection(array, np.arange(len(array))[rows])
             return take_rows(array, np.asarray(rows), array.dtype)
 
-        self._x, self._y = map_leaves(select, self._x), map_leaves(select, self._y)
-        self._weights = None if self._weights is None else self._weights[rows]
+        self._x = map_leaves(select, self._x)
+        self._y = map_leaves(select, self._y)
+        if self._weights is not None:
+            self._weights = self._weights[rows]
 
-    def _classes(self, name: str) -> Classes | None:
-        """The sorted distinct labels of a target that is text or categorical."""
-        labels = named_leaves("y", self._y).get(name)
-        if labels is None or not (is_text(labels) or name in self._categorical):
+    def _find_classes(self, target: str) -> Classes | None:
+        labels = named_leaves("y", self._y).get(target)
+        if labels is None or not (is_text(labels) or target in self._categorical):
             return None
         classes = tuple(np.unique(np.asarray(labels)).tolist())
-        return None if classes == tuple(range(len(classes))) else classes
-
-    def _arrays(self) -> dict[str, Any]:
-        return named_arrays(self._x, self._y, self._weights)
-
-    def __repr__(self) -> str:
-        return f"Dataset({', '.join(f'{name}={a.dtype}{list(a.shape)}' for name, a in self._arrays().items())})"
-
-    def _repr_html_(self) -> str:
-        held = {name: _glance(array) for name, array in self._arrays().items()}
-        columns = {f"columns of {name}": some(names) for name, names in self._columns.items()}
-        return card("Dataset", counted(len(self), "row"), name_value_table(held | columns))
-
-    def split(
-        self, fraction: float, *, seed: int = 0, stratify: bool = False, shuffle: bool = True
-    ) -> tuple["Dataset", "Dataset"]:
-        """Return (train, valid), with `fraction` of the rows in valid. Each keeps the rows' order.
-
-        `shuffle=False` holds out the tail, as time series need. `stratify=True` keeps each class's share.
-        """
-        held_out = round(number_within("fraction", fraction, 0, 1) * len(self))
-        if not 0 < held_out < len(self):
-            raise DataError(
-                f"A fraction of {fraction} holds out {held_out} of {len(self)} rows, which leaves one side "
-                "with no rows. Choose a fraction that gives each side at least one."
-            )
-        generator = np.random.default_rng(seed_number(seed))
-        shuffle, stratify = flag("shuffle", shuffle), flag("stratify", stratify)
-        if not shuffle and not stratify:
-            return self[:-held_out], self[-held_out:]
-        order = generator.permutation(len(self)) if shuffle else np.arange(len(self))
-        chosen = stratified_tail(order, class_numbers(self.y), held_out) if stratify else order[-held_out:]
-        is_valid = np.zeros(len(self), bool)
-        is_valid[chosen] = True
-        return self[~is_valid], self[is_valid]
+        are_indices_already = classes == tuple(range(len(classes)))
+        return None if are_indices_already else classes
 
 
 class SourceDataset(Dataset):
-    """`x`, `y` and `weights` read every row."""
+    """A dataset that reads its rows from a `RowSource` when they are needed.
 
-    def __init__(self, source: Any, classes: Classes | None, allow_nan: bool) -> None:
+    Its properties `x`, `y` and `weights` read every row each time that they are used.
+
+    Attributes:
+        row_numbers: The index in the source of each of this dataset's rows.
+        allow_nan: Whether the rows may hold NaN and infinity.
+    """
+
+    def __init__(self, source: RowSource, classes: Classes | None, allow_nan: bool) -> None:
         if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or not len(source):
             raise DataError(
                 f"The source, a {type(source).__name__}, must have __len__ and __getitem__, and at least one row. "
                 "For batches that can only be iterated, use fk.Stream."
             )
-        self._source, self._given_classes, self.allow_nan = source, classes, allow_nan
-        self.row_numbers, self._count, self._columns = np.arange(len(source)), len(source), {}
-        self._example = self.read([0])
+        self.row_numbers = np.arange(len(source))
+        self.allow_nan = allow_nan
+        self._source = source
+        self._given_classes = classes
+        self._row_count = len(source)
+        self._columns = {}
+        self._first_row = self.read([0])
 
-    def read(self, rows: Any, part: int | None = None) -> Any:
-        """A batch, or just its x (0), y (1) or weights (2)."""
-        numbers, items = self.row_numbers[rows].tolist(), []
+    @property
+    def x(self) -> PyTree:
+        return self._read_whole("x")
+
+    @property
+    def y(self) -> PyTree:
+        return self._read_whole("y")
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        return self._read_whole("weights")
+
+    def read(self, rows: slice | list[int] | np.ndarray) -> Dataset:
+        """Return these rows as one batch in memory. Its values are not checked."""
+        numbers = self.row_numbers[rows].tolist()
+        copies = []
         for number in numbers:
-            try:
-                item = parts_of(self._source[number])
-            except Exception as error:
-                error.add_note(f"Raised while reading row {number} of the source.")
-                raise
-            kept = item if part is None else item[part]
-            items.append(jax.tree.map(np.array, kept, is_leaf=lambda value: isinstance(value, list)))
-        try:
-            stacked = jax.tree.map(lambda *values: np.stack(values), *items)
-        except ValueError as error:
-            shapes = [str(jax.tree.map(np.shape, item)) for item in items]
-            other = next((place for place, shape in enumerate(shapes) if shape != shapes[0]), 0)
-            raise ShapeError(
-                f"Row {numbers[0]} of the source has the shapes {shapes[0]}, but row {numbers[other]} has "
-                f"{shapes[other]}. Pad or crop the rows to one shape."
-            ) from error
-        if part is not None:
-            return stacked
-        batch = Dataset._of_batch(*stacked)
-        if hasattr(labels := getattr(item[0], "index", None), "equals"):  # A row of a frame.
-            batch._columns["x"] = tuple(map(str, labels))  # type: ignore[arg-type]
+            row = self._read_row(number)
+            copies.append(_copy_as_arrays(tuple(row)))
+        x, y, weights = _stack_rows(copies, numbers)
+        batch = unchecked_batch(x, y, weights)
+        # A row of a pandas frame is a series, whose index holds the names of the columns.
+        if (columns := pandas_index(row.x)) is not None:
+            batch._columns["x"] = tuple(map(str, columns))
         return batch
 
-    x = property(lambda self: self.read(slice(None), 0))
-    y = property(lambda self: self.read(slice(None), 1))
-    weights = property(lambda self: self.read(slice(None), 2))
-
-    def _keep(self, rows: slice | np.ndarray) -> None:
-        self.row_numbers = self.row_numbers[rows]
-
-    def _classes(self, name: str) -> Classes | None:
-        if self._given_classes or not self._example._classes(name):
-            return self._given_classes
-        return tuple(np.unique(named_leaves("y", self.y)[name]).tolist())
-
     def __repr__(self) -> str:
-        return f"Dataset({counted(len(self), 'row')} of a {type(self._source).__name__})"
+        return f"Dataset({self._describe()})"
 
     def _repr_html_(self) -> str:
-        rows = {name: f"{array.dtype} {array.shape[1:]} a row" for name, array in self._example._arrays().items()}
-        return card(
-            "Dataset", f"{counted(len(self), 'row')} of a {type(self._source).__name__}", name_value_table(rows)
-        )
+        arrays = {name: f"{array.dtype} {array.shape[1:]} a row" for name, array in arrays_of(self._first_row).items()}
+        return card("Dataset", self._describe(), name_value_table(arrays))
+
+    def _describe(self) -> str:
+        return f"{counted(len(self), 'row')} of a {type(self._source).__name__}"
+
+    def _read_row(self, number: int) -> "Parts":
+        try:
+            return parts_of(self._source[number])
+        except Exception as error:
+            error.add_note(f"Raised while reading row {number} of the source.")
+            raise
+
+    def _read_whole(self, part: str) -> PyTree:
+        """Return "x", "y" or "weights" for all rows, without holding the other parts in memory."""
+        numbers = self.row_numbers.tolist()
+        copies = [_copy_as_arrays(getattr(self._read_row(number), part)) for number in numbers]
+        return _stack_rows(copies, numbers)
+
+    def _keep_rows(self, rows: slice | np.ndarray) -> None:
+        self.row_numbers = self.row_numbers[rows]
+
+    def _find_classes(self, target: str) -> Classes | None:
+        if self._given_classes or not find_classes(self._first_row, target):
+            return self._given_classes
+        labels = named_leaves("y", self.y)[target]
+        return tuple(np.unique(labels).tolist())
 
 
-def parts_of(item: Any) -> tuple[Any, Any, Any]:
-    """x, y and weights of what a source or a stream gives. Anything but a short sequence or such a dict is x."""
+class Parts(NamedTuple):
+    """The parts of one row or one batch, as the user gave them. A part that is absent is None."""
+
+    x: PyTree
+    y: PyTree = None
+    weights: ArrayLike | None = None
+
+
+def parts_of(item: PyTree) -> Parts:
+    """Return the parts of a source's row or of a stream's batch.
+
+    A tuple or list holds them in order, and a dict may hold them by name. Anything else is the inputs alone.
+    """
     if isinstance(item, tuple | list):
         if not 1 <= len(item) <= 3:
             raise DataError(f"Expected (x, y) or (x, y, weights), but got a {type(item).__name__} of {len(item)}.")
-        x, y, weights = (*item, None, None)[:3]
-        return x, y, weights
+        return Parts(*item)
     if isinstance(item, Mapping) and "x" in item and item.keys() <= {"x", "y", "weights"}:
-        return item["x"], item.get("y"), item.get("weights")
-    return item, None, None
+        return Parts(item["x"], item.get("y"), item.get("weights"))
+    return Parts(item)
 
 
-def _glance(array: Any) -> str:
-    """The type, the shape, and the range or the labels of the first rows."""
-    sample = array[: max(1, _VALUES_IN_A_GLANCE * len(array) // array.size)]
-    if is_text(array):
-        values = some(np.unique(sample).tolist(), 6)
-    else:
-        values = " to ".join(f"{pick.reduce(sample, axis=None).item():.4g}" for pick in (np.fmin, np.fmax))
-    where = f" in the first {counted(len(sample), 'row')}" if len(sample) < len(array) else ""
-    return f"{'text' if is_text(array) else array.dtype} {array.shape}, {values}{where}"
+def unchecked_batch(x: PyTree, y: PyTree, weights: ArrayLike | None) -> Dataset:
+    """Return a dataset whose values are not checked yet, since checking many batches together is cheaper."""
+    batch = Dataset.__new__(Dataset)
+    batch._set_arrays(x, y, weights)
+    return batch
 
 
-def _one_a_row(weights: np.ndarray) -> np.ndarray:
-    if weights.size != len(weights):
-        raise ShapeError(f"weights has shape {weights.shape}, but it needs one number a row: ({len(weights)},).")
-    return weights.reshape(-1)
+def copy_arrays_in_place(batch: Dataset) -> None:
+    """Replace the arrays of a batch by copies, so that it shares no memory with whoever made it."""
+    batch._x = map_leaves(np.array, batch._x)
+    batch._y = map_leaves(np.array, batch._y)
+    batch._weights = map_leaves(np.array, batch._weights)
 
 
-def arrays_of(data: Dataset) -> dict[str, Any]:
+def check_dataset(data: Dataset, *, allow_nan: bool) -> None:
+    """Raise a DataError if a dataset holds values that a compiled step cannot use."""
+    for name, array in named_arrays(data.x, data.y).items():
+        check_values(name, array, allow_nan=allow_nan, columns=data._columns.get(name))
+    check_weights(data.weights)
+
+
+def arrays_of(data: Dataset) -> dict[str, np.ndarray]:
     """Return every array of a dataset by its name, such as "x['image']", "y" or "weights"."""
-    return data._arrays()
+    return named_arrays(data.x, data.y, data.weights)
 
 
 def columns_of(data: Dataset) -> dict[str, Columns]:
@@ -263,6 +337,89 @@ def columns_of(data: Dataset) -> dict[str, Columns]:
     return data._columns
 
 
-def check_dataset(data: Dataset, *, allow_nan: bool) -> None:
-    """Raise a DataError for values that a compiled step cannot use."""
-    data._check_values(allow_nan)
+def find_classes(data: Dataset, target: str) -> Classes | None:
+    """Return the classes of a target that is text or categorical: those given, or else its sorted distinct labels.
+
+    The result is None for any other target, and for one whose labels are 0, 1, 2 and so on already.
+    """
+    return data._find_classes(target)
+
+
+def _common_length(arrays: Mapping[str, np.ndarray]) -> int:
+    """Return the number of rows, or raise a ShapeError if the arrays differ in it."""
+    first_name, first = next(iter(arrays.items()))
+    row_count = len(first)
+    for name, array in arrays.items():
+        if len(array) != row_count:
+            raise ShapeError(
+                f"{first_name} has {row_count} rows but {name} has {len(array)} (shapes {first.shape} and "
+                f"{array.shape}). They need the same length, with the rows on the first axis."
+            )
+    return row_count
+
+
+def _flatten_weights(weights: np.ndarray) -> np.ndarray:
+    if weights.size != len(weights):
+        raise ShapeError(f"weights has shape {weights.shape}, but it needs one number a row: ({len(weights)},).")
+    return weights.reshape(-1)
+
+
+def _copy_as_arrays(row: PyTree) -> PyTree:
+    """Return a copy of a row, since a source may reuse its memory. A list counts as one array."""
+    return jax.tree.map(np.array, row, is_leaf=lambda value: isinstance(value, list))
+
+
+def _stack_rows(rows: list[PyTree], numbers: list[int]) -> PyTree:
+    """Stack the rows of a source along a new first axis. `numbers` names them in errors."""
+    try:
+        return jax.tree.map(lambda *values: np.stack(values), *rows)
+    except ValueError as error:
+        shapes = [str(jax.tree.map(np.shape, row)) for row in rows]
+        odd = next((index for index, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        raise ShapeError(
+            f"Row {numbers[0]} of the source has the shapes {shapes[0]}, but row {numbers[odd]} has "
+            f"{shapes[odd]}. Pad or crop the rows to one shape."
+        ) from error
+
+
+def _class_indices(y: PyTree) -> np.ndarray:
+    """Return the class of each row as a number from 0. If a row has several labels, each combination is a class."""
+    if y is None or is_tree(y) or _has_fractions(y):
+        found = "there are no targets" if y is None else "the targets are not one array of whole numbers or text"
+        raise DataError(f"stratify=True needs class labels, but {found}. Split without it.")
+    _, indices = np.unique(np.asarray(y), axis=0 if y.ndim > 1 else None, return_inverse=True)
+    return indices.ravel()
+
+
+def _has_fractions(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and find_first(array, lambda values: values != np.round(values)) is not None
+
+
+def _stratified_tail(order: np.ndarray, class_indices: np.ndarray, total: int) -> np.ndarray:
+    """Return `total` row numbers: for each class its share, taken from its last rows in `order`."""
+    sizes = np.bincount(class_indices)
+    shares, remainders = np.divmod(sizes * total, len(class_indices))
+
+    # The rows lost to rounding go to the largest remainders, but last to a class that would lose its last row.
+    priority = np.where(shares + 1 < sizes, remainders, -1)
+    rows_left = total - shares.sum()
+    shares[np.argsort(-priority, kind="stable")[:rows_left]] += 1
+
+    rows_by_class = order[np.argsort(class_indices[order], kind="stable")]
+    tail_starts = np.cumsum(sizes) - shares
+    is_in_tail = np.arange(len(order)) >= np.repeat(tail_starts, sizes)
+    return rows_by_class[is_in_tail]
+
+
+def _summarize(array: np.ndarray) -> str:
+    """Return an array's type and shape in words, with the range or the labels of its first rows."""
+    sample = array[: max(1, _MAX_SUMMARIZED_VALUES * len(array) // array.size)]
+    if is_text(array):
+        summary = f"text {array.shape}, {some(np.unique(sample).tolist(), 6)}"
+    else:
+        low = np.fmin.reduce(sample, axis=None).item()
+        high = np.fmax.reduce(sample, axis=None).item()
+        summary = f"{array.dtype} {array.shape}, {low:.4g} to {high:.4g}"
+    if len(sample) < len(array):
+        summary += f" in the first {counted(len(sample), 'row')}"
+    return summary

@@ -1,5 +1,9 @@
-"""Class labels: their vocabulary, and the checks that they suit the model's outputs."""
+"""Class labels: encoding them as indices, and checking that they suit the model's outputs.
 
+Functions that take `what` use it in their errors. It names the labels in the plural, such as "training targets".
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +13,28 @@ from fitkit.base.text import some
 from fitkit.data.arrays import find_first, is_text
 from fitkit.errors import DataError
 
+# The labels of the classes, in the order of the model's outputs. They are all text, or all numbers.
 Classes = tuple[Any, ...]
 
 
-def given_classes(classes: Any) -> Classes | None:
-    if classes is not None and (isinstance(classes, str) or not all(isinstance(name, str) for name in classes)):
+def given_classes(classes: Sequence[str] | None) -> Classes | None:
+    """Check a user's `classes` argument, and return it as a tuple without repeats."""
+    if classes is None:
+        return None
+    if isinstance(classes, str) or not all(isinstance(name, str) for name in classes):
         raise DataError(f"classes is {classes!r}, but it must be a list of the text labels.")
-    return None if classes is None else tuple(dict.fromkeys(map(str, classes)))
+    return tuple(dict.fromkeys(map(str, classes)))
 
 
 def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
-    """Replace labels by their place in `classes`. Where those are text, numbers are taken as such places."""
-    has_names = classes is not None and isinstance(classes[0], str)
-    if not is_text(y) and (classes is None or has_names):
+    """Return labels as their indices in `classes`.
+
+    Numbers are taken to be such indices already, unless the classes are numbers themselves.
+    """
+    classes_are_text = classes is not None and isinstance(classes[0], str)
+    if not is_text(y) and (classes is None or classes_are_text):
         return y
-    if is_text(y) and not has_names:
+    if is_text(y) and not classes_are_text:
         raise DataError(
             f"The {what} are text, but the training targets are numbers, or their classes are unknown. Label both the "
             "same way; give a stream its classes, as in fk.Stream(batches, classes=[...])."
@@ -32,10 +43,11 @@ def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
 
 
 def places(what: str, y: np.ndarray, classes: Classes | None, other_fix: str) -> np.ndarray:
+    """Return the index in `classes` of each label. The error for an unknown label ends with `other_fix`."""
     known = np.array(classes)
-    if found := find_first(y, lambda labels: ~np.isin(labels, known)):
+    if bad := find_first(y, lambda labels: ~np.isin(labels, known)):
         raise DataError(
-            f"The {what} have the label {found[0]!r} at {found[1]}, but the classes are {some(known.tolist())}. "
+            f"The {what} have the label {bad.value!r} at {bad.location}, but the classes are {some(known.tolist())}. "
             f"Correct the label, or {other_fix}."
         )
     order = np.argsort(known)
@@ -45,56 +57,87 @@ def places(what: str, y: np.ndarray, classes: Classes | None, other_fix: str) ->
 def check_labels(
     what: str, y: np.ndarray, task: Task, width: int, is_soft: bool, classes: Classes | None, ignore_index: int | None
 ) -> None:
-    """Refuse encoded targets that a classifier with `width` logits cannot mean."""
+    """Raise a DataError for encoded targets that the model's outputs cannot stand for.
+
+    Args:
+        what: The name of the targets in errors.
+        y: The targets, with class indices in place of any text.
+        task: The kind of problem. The targets of a regression are not checked.
+        width: The number of logits that the model gives for a row.
+        is_soft: Whether each target is a distribution over the classes, and not one index.
+        classes: The labels of the classes, if they are known.
+        ignore_index: The label of the positions that do not count, if any.
+    """
     if task == "regression":
         return
-    ignored = np.nan if ignore_index is None else ignore_index
-    count = width if task == "multiclass" else 2
-    if classes is not None and len(classes) != count:
-        fix = f"Give the model {len(classes)} outputs" + ("" if task == "multiclass" else ' and "cross_entropy"')
-        if len({str(name).strip().casefold() for name in classes}) < len(classes):
-            fix = "Some differ only in spaces or case: make them the same"
-        raise DataError(
-            f"The labels name {len(classes)} classes ({some(classes)}), but the model tells {count} apart. {fix}."
-        )
+    ignored = np.nan if ignore_index is None else ignore_index  # No label equals NaN.
+    class_count = width if task == "multiclass" else 2
+    if classes is not None:
+        _check_class_count(classes, class_count, task)
     if task != "multiclass":
-        if found := find_first(y, lambda t: ~((t >= 0) & (t <= 1) | (t == ignored))):
-            raise DataError(
-                f"The {what} have {found[0]} at {found[1]}, but binary targets run from 0 to 1. Map two classes "
-                'to 0 and 1; for more classes use one output each and loss="cross_entropy".'
-            )
+        _check_binary_targets(what, y, ignored)
     elif is_soft:
         _check_distributions(what, y)
     else:
-        _check_class_numbers(what, y, count, ignored)
+        _check_class_indices(what, y, class_count, ignored)
+
+
+def _check_class_count(classes: Classes, class_count: int, task: Task) -> None:
+    if len(classes) == class_count:
+        return
+    normalized = {str(name).strip().casefold() for name in classes}
+    if len(normalized) < len(classes):
+        fix = "Some differ only in spaces or case: make them the same"
+    elif task == "multiclass":
+        fix = f"Give the model {len(classes)} outputs"
+    else:
+        fix = f'Give the model {len(classes)} outputs and "cross_entropy"'
+    raise DataError(
+        f"The labels name {len(classes)} classes ({some(classes)}), but the model tells {class_count} apart. {fix}."
+    )
+
+
+def _check_binary_targets(what: str, y: np.ndarray, ignored: float) -> None:
+    def is_bad(targets: np.ndarray) -> np.ndarray:
+        is_in_range = (targets >= 0) & (targets <= 1)
+        return ~(is_in_range | (targets == ignored))
+
+    if bad := find_first(y, is_bad):
+        raise DataError(
+            f"The {what} have {bad.value} at {bad.location}, but binary targets run from 0 to 1. Map two classes "
+            'to 0 and 1; for more classes use one output each and loss="cross_entropy".'
+        )
 
 
 def _check_distributions(what: str, y: np.ndarray) -> None:
-    def is_bad(block: np.ndarray) -> np.ndarray:
-        return ~(abs(block.sum(-1, dtype=np.float64) - 1) < 0.01) | (block < 0).any(-1)
+    def is_bad(targets: np.ndarray) -> np.ndarray:
+        sums_to_one = abs(targets.sum(-1, dtype=np.float64) - 1) < 0.01
+        return ~sums_to_one | (targets < 0).any(-1)
 
-    if found := find_first(y, is_bad):
+    if bad := find_first(y, is_bad):
         raise DataError(
             f"The {what} have the outputs' shape, so they must be one-hot or probabilities that sum to 1, but "
-            f'{found[1]} is {np.array(found[0])}. For several labels a row, use loss="binary_cross_entropy".'
+            f'{bad.location} is {np.array(bad.value)}. For several labels a row, use loss="binary_cross_entropy".'
         )
 
 
-def _check_class_numbers(what: str, y: np.ndarray, count: int, ignored: float) -> None:
-    if y.dtype.kind not in "biu" and (found := find_first(y, lambda t: t != np.round(t))):
+def _check_class_indices(what: str, y: np.ndarray, class_count: int, ignored: float) -> None:
+    if y.dtype.kind not in "biu" and (bad := find_first(y, lambda labels: labels != np.round(labels))):
         raise DataError(
-            f"The {what} have {found[0]} at {found[1]}, but class labels are whole numbers. "
+            f"The {what} have {bad.value} at {bad.location}, but class labels are whole numbers. "
             'To predict a quantity, use loss="mse".'
         )
-    if found := find_first(y, lambda t: ((t < 0) | (t >= count)) & (t != ignored)):
-        y = np.asarray(y)
-        if y.min() >= 1 and y.max() == count:
-            fix = "Perhaps the labels are 1-based: subtract 1."
-        elif found[0] < 0:
-            fix = f"Renumber the labels; or for padding use fk.losses.CrossEntropy(ignore_index={found[0]})."
-        else:
-            fix = f"Give the model {int(y.max()) + 1} outputs, or renumber the labels from 0 if they are 1-based."
-        raise DataError(
-            f"The {what} have the label {found[0]} at {found[1]}, but the model's {count} outputs stand for "
-            f"the labels 0 to {count - 1}. {fix}"
-        )
+    bad = find_first(y, lambda labels: ((labels < 0) | (labels >= class_count)) & (labels != ignored))
+    if bad is None:
+        return
+    y = np.asarray(y)
+    if y.min() >= 1 and y.max() == class_count:
+        fix = "Perhaps the labels are 1-based: subtract 1."
+    elif bad.value < 0:
+        fix = f"Renumber the labels; or for padding use fk.losses.CrossEntropy(ignore_index={bad.value})."
+    else:
+        fix = f"Give the model {int(y.max()) + 1} outputs, or renumber the labels from 0 if they are 1-based."
+    raise DataError(
+        f"The {what} have the label {bad.value} at {bad.location}, but the model's {class_count} outputs stand for "
+        f"the labels 0 to {class_count - 1}. {fix}"
+    )

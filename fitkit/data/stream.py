@@ -1,37 +1,41 @@
-"""Batches from a loader of the user's own."""
+"""Streams: ready batches from a loader of the user's own."""
 
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fitkit.base.arguments import flag, optional_count
-from fitkit.data.dataset import Dataset
+from fitkit.base.trees import PyTree
+from fitkit.data.dataset import Dataset, find_classes
 from fitkit.data.labels import Classes, given_classes
 from fitkit.errors import DataError
 
-_ENDLESS = 1 << 40
+if TYPE_CHECKING:
+    from fitkit.data.stream_reader import StreamReader
 
+# An iterable of batches, or a function that returns one. Loaders share no base class, and are told by their methods.
+Batches: TypeAlias = Any
 
-def can_seek(iterator: Any) -> bool:
-    return hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
-
-
-def _wants_the_epoch(function: Any) -> bool:
-    first = next(iter(inspect.signature(function).parameters.values()), None)
-    is_positional = first is not None and first.kind <= first.POSITIONAL_OR_KEYWORD
-    return first is not None and is_positional and (first.default is first.empty or first.name == "epoch")
+# An endless loader, such as a repeated Grain dataset, reports a huge length.
+_MIN_ENDLESS_LENGTH = 1 << 40
 
 
 class Stream:
-    """Ready batches `(x, y[, weights])`, read in a background thread and checked as they arrive.
+    """Ready batches from a loader, which are read in a background thread and checked as they arrive.
 
-    `batches` is something that can be iterated again and again, such as a list, a Grain dataset or a DataLoader; or a
-    function that returns an iterable, given the epoch's number or nothing. An epoch is one pass. With
-    `steps_per_epoch` it is that many batches, and the next epoch goes on from there, unless the function takes the
-    epoch. Text labels need `classes`, in the outputs' order, since the first batch may not show them all.
+    A batch is `(x, y)` or `(x, y, weights)`. By default an epoch is one pass over the batches.
 
-    With several processes, each must get the same batches; or, with `per_process`, its own share of the data.
+    Args:
+        batches: Something that can be iterated again and again, such as a list, a Grain dataset or a DataLoader. It
+            may also be a function that returns an iterable, and that takes either the epoch's number or nothing.
+        steps_per_epoch: The number of batches in an epoch. The next epoch goes on from there, unless `batches` is a
+            function that takes the epoch.
+        classes: The text labels, in the order of the model's outputs. Text labels need this, since the first batch
+            may not show them all.
+        allow_nan: Whether the inputs and targets may hold NaN and infinity.
+        per_process: Whether each of several processes reads its own share of the data. Otherwise every process must
+            get the same batches.
 
     >>> Stream([([[1.0], [2.0]], [0, 1])] * 3)
     Stream(list, 3 batches an epoch)
@@ -39,68 +43,113 @@ class Stream:
 
     def __init__(
         self,
-        batches: Any,
+        batches: Batches,
         *,
         steps_per_epoch: int | None = None,
         classes: Sequence[str] | None = None,
         allow_nan: bool = False,
         per_process: bool = False,
     ) -> None:
-        self._batches, self._given_classes = batches, given_classes(classes)
-        self._allow_nan, self._per_process = flag("allow_nan", allow_nan), flag("per_process", per_process)
-        self._reader: Any = None
-        self._limit = optional_count("steps_per_epoch", steps_per_epoch)
-        self._is_function = callable(batches) and not isinstance(batches, Iterable)
-        self._takes_epoch = self._is_function and _wants_the_epoch(batches)
-        self._is_one_shot = isinstance(batches, Iterator)
-        self._start = copy.deepcopy(batches.get_state()) if self._is_one_shot and can_seek(batches) else None
-        if isinstance(batches, Dataset | str) or (hasattr(batches, "shape") and not hasattr(batches, "features")):
-            raise DataError(
-                f"A Stream takes batches, not a {type(batches).__name__}. For whole arrays, use fk.Dataset."
-            )
-        if not (self._is_function or isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
-            raise DataError(f"A Stream needs an iterable of batches or a function, but got {batches!r}.")
-        self._is_one_shot &= self._start is None
-        if self._is_one_shot and self._limit is None:
-            raise DataError(
-                f"A {type(batches).__name__} can be read only once, so a second epoch would be empty. Pass the "
-                "function that makes it, as in fk.Stream(make_batches); or, if it is endless, give steps_per_epoch."
-            )
+        self._classes = given_classes(classes)
+        self._allow_nan = flag("allow_nan", allow_nan)
+        self._per_process = flag("per_process", per_process)
+        self._loader = Loader(batches, optional_count("steps_per_epoch", steps_per_epoch))
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """As given, or the loader's own length; None if it has none."""
+        """The number of batches in an epoch: as given, or else the loader's length, or None if that is unknown."""
         try:
-            length = self._limit or len(self._batches)
+            length = self._loader.batch_limit or len(self._loader.batches)
         except TypeError:
             return None
-        return length if length < _ENDLESS else None
-
-    def _open(self, epoch: int) -> Iterator[Any]:
-        if self._start is not None:
-            self._batches.set_state(copy.deepcopy(self._start))
-        if not self._is_function:
-            return iter(self._batches)
-        return iter(self._batches(epoch) if self._takes_epoch else self._batches())
-
-    def _classes(self, name: str) -> Classes | None:
-        return self._given_classes
+        return length if length < _MIN_ENDLESS_LENGTH else None
 
     def __repr__(self) -> str:
+        # Checkpoints store this text, and a run resumes only if it is the same.
         length = "unknown length" if self.steps_per_epoch is None else f"{self.steps_per_epoch} batches an epoch"
-        return f"Stream({type(self._batches).__name__}, {length})"
+        return f"Stream({type(self._loader.batches).__name__}, {length})"
+
+
+class Loader:
+    """The `batches` that a user gave to a `Stream`, with the way to start a pass over them.
+
+    Attributes:
+        batches: The user's iterable, iterator or function.
+        batch_limit: The `steps_per_epoch` that the user gave, if any.
+        takes_epoch: Whether `batches` is a function of the epoch's number.
+        is_iterator: Whether `batches` is a single iterator, so that two passes cannot run side by side.
+        is_one_shot: Whether it is an iterator that cannot be rewound either, so that each batch comes only once.
+        shared_reader: The reader through which all trainers read a one-shot iterator, once there is one.
+    """
+
+    def __init__(self, batches: Batches, batch_limit: int | None) -> None:
+        self.batches = batches
+        self.batch_limit = batch_limit
+        self.shared_reader: StreamReader | None = None
+        self._is_function = callable(batches) and not isinstance(batches, Iterable)
+        self.takes_epoch = self._is_function and _takes_epoch(batches)
+        self.is_iterator = isinstance(batches, Iterator)
+        self._initial_state = None
+        if self.is_iterator and can_seek(batches):
+            self._initial_state = copy.deepcopy(batches.get_state())
+        self.is_one_shot = self.is_iterator and self._initial_state is None
+        self._check_batches()
+
+    def open(self, epoch: int) -> Iterator[PyTree]:
+        """Return an iterator at the start of a pass. A one-shot iterator goes on from where it is."""
+        if self._initial_state is not None:
+            self.batches.set_state(copy.deepcopy(self._initial_state))
+        if self.takes_epoch:
+            return iter(self.batches(epoch))
+        if self._is_function:
+            return iter(self.batches())
+        return iter(self.batches)
+
+    def _check_batches(self) -> None:
+        batches = self.batches
+        kind = type(batches).__name__
+        # A Hugging Face dataset has a shape too, and is told from an array by its features.
+        is_array = hasattr(batches, "shape") and not hasattr(batches, "features")
+        if is_array or isinstance(batches, Dataset | str):
+            raise DataError(f"A Stream takes batches, not a {kind}. For whole arrays, use fk.Dataset.")
+        if not (self._is_function or isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+            raise DataError(f"A Stream needs an iterable of batches or a function, but got {batches!r}.")
+        if self.is_one_shot and self.batch_limit is None:
+            raise DataError(
+                f"A {kind} can be read only once, so a second epoch would be empty. Pass the "
+                "function that makes it, as in fk.Stream(make_batches); or, if it is endless, give steps_per_epoch."
+            )
+
+
+def can_seek(iterator: object) -> bool:
+    """Return whether an iterator can save and restore its position, as Grain's can."""
+    return hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
+
+
+def _takes_epoch(function: Callable[..., object]) -> bool:
+    """Return whether a function's first parameter is positional, and is either required or named "epoch"."""
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        return False
+    return first.default is first.empty or first.name == "epoch"
 
 
 Data = Dataset | Stream
 
 
-def classes_of(data: Data, target: str) -> Classes | None:
-    """Return the classes of the target with this name, or None if its labels are class indices already."""
-    return data._classes(target)
+def loader_of(stream: Stream) -> Loader:
+    """Return the loader behind a stream."""
+    return stream._loader
 
 
 def allows_nan(stream: Stream) -> bool:
+    """Return whether a stream's batches may hold NaN and infinity."""
     return stream._allow_nan
+
+
+def classes_of(data: Data, target: str) -> Classes | None:
+    """Return the classes of the target with this name, or None if the data does not name them."""
+    return data._classes if isinstance(data, Stream) else find_classes(data, target)
 
 
 def is_per_process(data: Data) -> bool:
@@ -110,24 +159,33 @@ def is_per_process(data: Data) -> bool:
 
 def is_one_shot(data: Data | None) -> bool:
     """Return whether the data is an iterator that cannot be rewound, so that each batch comes only once."""
-    return isinstance(data, Stream) and data._is_one_shot
+    return isinstance(data, Stream) and loader_of(data).is_one_shot
 
 
-def as_data(name: str, data: Any) -> Data:
-    """Accept a `Dataset`, a `Stream` or a plain `(x, y)` pair."""
+def as_data(name: str, data: object) -> Data:
+    """Return a `Dataset` or a `Stream` as it is, and an `(x, y)` pair as a `Dataset`. `name` names it in errors."""
     if isinstance(data, Dataset | Stream):
         return data
     if isinstance(data, tuple) and len(data) == 2:
-        return Dataset(*data)
-    once = ", which can be read only once, so a second epoch would be empty" if isinstance(data, Iterator) else ""
+        x, y = data
+        return Dataset(x, y)
+    found = type(data).__name__
+    if isinstance(data, Iterator):
+        found += ", which can be read only once, so a second epoch would be empty"
     raise DataError(
-        f"{name} is a {type(data).__name__}{once}. Pass fk.Dataset(x, y) or an (x, y) tuple of whole arrays; or, for "
+        f"{name} is a {found}. Pass fk.Dataset(x, y) or an (x, y) tuple of whole arrays; or, for "
         "ready batches, fk.Stream(loader) or fk.Stream(function_that_makes_them)."
     )
 
 
-def as_inputs(name: str, data: Any, narrowed: Callable[[Any], Any]) -> Data:
-    """Accept what `as_data` does, or inputs alone. Plain inputs pass through `narrowed` first."""
+def as_inputs(name: str, data: object, drop_unused_columns: Callable[[PyTree], PyTree]) -> Data:
+    """Return data for a prediction, which may be anything that `as_data` accepts, or inputs alone.
+
+    Plain inputs lose the columns that the model does not take before they are checked, so those may hold anything.
+    """
     if isinstance(data, tuple) and len(data) == 2:
-        return Dataset(narrowed(data[0]), data[1])
-    return as_data(name, data) if isinstance(data, Dataset | Stream | tuple) else Dataset(narrowed(data))
+        x, y = data
+        return Dataset(drop_unused_columns(x), y)
+    if isinstance(data, Dataset | Stream | tuple):
+        return as_data(name, data)
+    return Dataset(drop_unused_columns(data))

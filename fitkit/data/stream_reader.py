@@ -1,4 +1,4 @@
-"""Reading a stream's passes, and finding a place in one again."""
+"""Reading a stream epoch by epoch, and going back to a position in it after a stop, a rollback or a resume."""
 
 import copy
 import itertools
@@ -7,31 +7,31 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from fitkit.base.trees import map_leaves
 from fitkit.data.arrays import checksum_of
-from fitkit.data.dataset import Dataset, parts_of
-from fitkit.data.stream import Stream, can_seek
+from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place, parts_of, unchecked_batch
+from fitkit.data.stream import Stream, allows_nan, can_seek, is_per_process, loader_of
 from fitkit.errors import DataError, warn
 
 _END = object()
 
 
 class StreamPosition(NamedTuple):
-    """The position just after one of an iterator's batches.
+    """The position just after one of an iterator's batches. Checkpoints store the fields in this order.
 
     Attributes:
-        read: How many batches the iterator had given.
+        batches_read: How many batches the iterator had given.
         state: What its `get_state` returned, if it has that method.
-        first: The checksum of its first batch.
-        first_state: The checksum of its state after that batch.
+        first_batch_checksum: The checksum of its first batch.
+        first_state_checksum: The checksum of its state after that batch.
     """
 
-    read: int
-    state: Any
-    first: int
-    first_state: int | None = None
+    batches_read: int
+    state: object
+    first_batch_checksum: int
+    first_state_checksum: int | None = None
+
+
+_START = StreamPosition(batches_read=0, state=None, first_batch_checksum=0)
 
 
 class StreamReader:
@@ -40,163 +40,220 @@ class StreamReader:
     Prefetching runs far ahead of training. So a reader `for_training` keeps each batch until `mark_trained` has
     passed it, and gives it again after a stop or a rollback. If the stream has `steps_per_epoch`, such a reader also
     goes on from one epoch into the next.
+
+    Attributes:
+        stream: The stream that is read.
+        position: The position after the last batch that was trained on, or None before the first.
+        allow_nan: Whether the batches may hold NaN and infinity.
+        per_process: Whether each process reads its own share of the data.
+        is_single_iterator: Whether the stream is one iterator, so that a second reader would disturb this one.
     """
 
     def __init__(self, stream: Stream, *, for_training: bool = False) -> None:
+        loader = loader_of(stream)
         self.stream = stream
-        self.allow_nan = stream._allow_nan
-        self.per_process = stream._per_process
-        self.is_single_iterator = isinstance(stream._batches, Iterator)
-        self.position: StreamPosition | None = None  # That of the last batch that was trained on.
+        self.position: StreamPosition | None = None
+        self.allow_nan = allows_nan(stream)
+        self.per_process = is_per_process(stream)
+        self.is_single_iterator = loader.is_iterator
+
+        self._loader = loader
         self._for_training = for_training
-        self._goes_on = (for_training or stream._is_one_shot) and stream._limit is not None and not stream._takes_epoch
+        can_span_epochs = loader.batch_limit is not None and not loader.takes_epoch
+        self._spans_epochs = can_span_epochs and (for_training or loader.is_one_shot)
+        self._first_batch: Dataset | None = None
+
+        # The open pass. Its iterator is the user's, and may have `get_state`, `set_state` and `close`.
         self._iterator: Any = None
-        self._epoch = 0
-        self._last_read = StreamPosition(0, None, 0)
-        self._unused: deque[tuple[Dataset, StreamPosition]] = deque()
-        self._follows_place = False  # Whether the unused batches, and then the iterator, go on from `place`.
-        self._example: Dataset | None = None
+        self._iterator_epoch = 0
+        self._iterator_position = _START
+        # The batches that were taken from the iterator but not used yet, each with the position after it.
+        self._pending: deque[tuple[Dataset, StreamPosition]] = deque()
+        # Whether the pending batches, and then the iterator, go on from `position`.
+        self._is_at_position = False
 
     def peek(self, epoch: int) -> Dataset:
-        """Return the first batch. The pass keeps it, so that looking changes no loader's order."""
-        if self._example is None:
-            self._start_over(epoch)
-            if (first := self._read()) is None:
+        """Return the first batch. It stays pending, so that looking at it does not change a loader's order."""
+        if self._first_batch is None:
+            self._restart(epoch)
+            first = self._read()
+            if first is None:
                 raise DataError("The stream gives no batch. Check its filters, and that it can be iterated again.")
-            self._unused.append(first)
-            self._example = first[0]
-        return self._example
+            self._pending.append(first)
+            self._first_batch, _ = first
+        return self._first_batch
 
     def batches(
         self, epoch: int, done: int, is_cancelled: Callable[[], bool] = lambda: False
     ) -> Iterator[tuple[Dataset, StreamPosition]]:
-        """Yield the rest of an epoch, of which `done` batches were used."""
-        goes_on = done or self._goes_on
-        if not (goes_on and self._follows_place):
-            self._seek(epoch, self.position if goes_on else None, is_cancelled)
-        waiting = deque(self._unused)
+        """Yield the rest of an epoch, of which `done` batches were used, each batch with the position after it.
+
+        Finding the position may mean skipping many batches. That ends early once `is_cancelled` returns True.
+        """
+        if not done and not self._spans_epochs:
+            self._seek(epoch, None, is_cancelled)
+        elif not self._is_at_position:
+            self._seek(epoch, self.position, is_cancelled)
+        read_ahead = deque(self._pending)
         if not self._for_training:
-            self._unused.clear()
-        limit = self.stream._limit
-        for number in itertools.count(done) if limit is None else range(done, limit):
-            item = waiting.popleft() if waiting else self._read_on(epoch)
-            if item is None and (limit or not number):
+            self._pending.clear()
+
+        limit = self._loader.batch_limit
+        numbers = itertools.count(done) if limit is None else range(done, limit)
+        for number in numbers:
+            item = read_ahead.popleft() if read_ahead else self._read_next(epoch)
+            if item is not None:
+                yield item
+            elif limit is None and number > 0:
+                return
+            else:
                 raise DataError(
                     f"The stream ended after {number} batches of epoch {epoch}, but {limit or 'some'} were "
                     "expected. Lower steps_per_epoch, or make sure that it can be iterated again."
                 )
-            if item is None:
-                return
-            yield item
 
-    def mark_trained(self, place: StreamPosition | None) -> None:
-        """Let go of the batches up to this place, which `batches` has given."""
-        while place is not None and self.position is not place:
-            self.position = self._unused.popleft()[1]
-
-    def restore(self, place: StreamPosition | None, epoch: int) -> None:
-        """Go on from a checkpoint's place, which lies in `epoch`, and warn if the stream has changed since."""
-        self.position = place
-        self._follows_place = False
-        if place is None:
+    def mark_trained(self, position: StreamPosition | None) -> None:
+        """Let go of the batches up to a position that `batches` has yielded. The next pass goes on after them."""
+        if position is None:
             return
-        if self.stream._takes_epoch and self._epoch != epoch:
-            self._start_over(epoch)
-            self._unused.extend(filter(None, [self._read()]))
+        while self.position is not position:
+            _, self.position = self._pending.popleft()
+
+    def restore(self, position: StreamPosition | None, epoch: int) -> None:
+        """Go on from a checkpoint's position, which lies in `epoch`, and warn if the stream has changed since."""
+        self.position = position
+        self._is_at_position = False
+        if position is None:
+            return
+        if self._is_in_other_epoch(epoch):
+            self._restart(epoch)
+            if (first := self._read()) is not None:
+                self._pending.append(first)
+
         # An iterator that began in another state is random on purpose, and `set_state` will bring it back.
-        is_comparable = place.state is None or place.first_state == self._last_read.first_state
-        if is_comparable and place.first != self._last_read.first:
+        current = self._iterator_position
+        is_comparable = position.state is None or position.first_state_checksum == current.first_state_checksum
+        if is_comparable and position.first_batch_checksum != current.first_batch_checksum:
             warn(
                 "The stream gives other batches than before the restart, so the run goes on, but not to the same "
                 "bits. If its data has changed, undo that or start anew. If it shuffles, make its order depend on "
                 "the epoch alone: fk.Stream(lambda epoch: ...)."
             )
 
-    def _seek(self, epoch: int, place: StreamPosition | None, is_cancelled: Callable[[], bool]) -> None:
-        """Make the batch after `place`, or with None the epoch's first, the next one."""
-        wanted = place.read if place else 0
-        position = self._unused[0][1].read - 1 if self._unused else self._last_read.read
-        is_of_this_epoch = self._epoch == epoch or not self.stream._takes_epoch
-        if self._iterator is None or not is_of_this_epoch or (position > wanted and not self.stream._is_one_shot):
-            self._start_over(epoch)
-        while self._unused and self._unused[0][1].read <= wanted:
-            self._unused.popleft()
-        if place and place.state is not None:
-            self._iterator.set_state(place.state)
-            self._unused.clear()
-            self._last_read = place
-        while place and (read := self._last_read.read) < wanted:
+    def close(self) -> None:
+        """End the loader's workers. A one-shot iterator cannot be made again, so it and its batches are kept."""
+        if self._loader.is_one_shot:
+            return
+        self._close_iterator()
+        self._pending.clear()
+        self._is_at_position = False
+        self._first_batch = None
+
+    def _is_in_other_epoch(self, epoch: int) -> bool:
+        """Return whether the open pass has other batches than a pass for `epoch` would have."""
+        return self._loader.takes_epoch and self._iterator_epoch != epoch
+
+    def _seek(self, epoch: int, position: StreamPosition | None, is_cancelled: Callable[[], bool]) -> None:
+        """Make the batch after `position` the next one. None stands for the start of the epoch."""
+        target = position or _START
+        must_rewind = self._batches_used() > target.batches_read and not self._loader.is_one_shot
+        if self._iterator is None or self._is_in_other_epoch(epoch) or must_rewind:
+            self._restart(epoch)
+        while self._pending and self._batches_used() < target.batches_read:
+            self._pending.popleft()
+
+        if target.state is not None:
+            self._iterator.set_state(target.state)
+            self._pending.clear()
+            self._iterator_position = target
+        for skipped in range(self._iterator_position.batches_read, target.batches_read):
             if is_cancelled():
                 return
             if next(self._iterator, _END) is _END:
-                raise DataError(f"The stream ended after {read} batches, but it had {wanted} before.")
-            self._last_read = place._replace(read=read + 1)
-        self._follows_place = True
+                raise DataError(f"The stream ended after {skipped} batches, but it had {target.batches_read} before.")
+            self._iterator_position = target._replace(batches_read=skipped + 1)
+        self._is_at_position = True
 
-    def _start_over(self, epoch: int) -> None:
-        self._unused.clear()
-        self._follows_place = False
-        self._open(epoch)
+    def _batches_used(self) -> int:
+        """Return how many batches of its pass come before the next one that this reader would give."""
+        if not self._pending:
+            return self._iterator_position.batches_read
+        _, position = self._pending[0]
+        return position.batches_read - 1
 
-    def _open(self, epoch: int) -> None:
-        self._release()
-        self._iterator = self.stream._open(epoch)
-        self._epoch = epoch
-        self._last_read = StreamPosition(0, None, 0)
+    def _restart(self, epoch: int) -> None:
+        """Forget the pending batches, and start a new pass."""
+        self._pending.clear()
+        self._is_at_position = False
+        self._open_iterator(epoch)
 
-    def _read_on(self, epoch: int) -> tuple[Dataset, StreamPosition] | None:
-        """Read the next batch. A stream that goes on from epoch to epoch begins again when it ends."""
+    def _open_iterator(self, epoch: int) -> None:
+        self._close_iterator()
+        self._iterator = self._loader.open(epoch)
+        self._iterator_epoch = epoch
+        self._iterator_position = _START
+
+    def _close_iterator(self) -> None:
+        iterator = self._iterator
+        self._iterator = None
+        is_users_own = iterator is self._loader.batches
+        if not is_users_own and hasattr(iterator, "close"):
+            iterator.close()
+
+    def _read_next(self, epoch: int) -> tuple[Dataset, StreamPosition] | None:
+        """Read the next batch of an epoch. A stream that spans epochs starts a new pass when it ends."""
         item = self._read()
-        if item is None and self._goes_on and self._last_read.read >= (self.stream._limit or 0):
-            self._open(epoch)
-            item = self._read()
+        if item is None and self._spans_epochs:
+            # A pass that is shorter than one epoch is an error, which `batches` reports.
+            has_filled_an_epoch = self._iterator_position.batches_read >= (self._loader.batch_limit or 0)
+            if has_filled_an_epoch:
+                self._open_iterator(epoch)
+                item = self._read()
         if item is not None and self._for_training:
-            self._unused.append(item)
+            self._pending.append(item)
         return item
 
     def _read(self) -> tuple[Dataset, StreamPosition] | None:
-        before = self._last_read
+        """Return the iterator's next batch with the position after it, or None at the end of the pass."""
+        previous = self._iterator_position
         try:
-            if (item := next(self._iterator, _END)) is _END:
+            item = next(self._iterator, _END)
+            if item is _END:
                 return None
-            batch = Dataset._of_batch(*parts_of(item))
+            x, y, weights = parts_of(item)
+            batch = unchecked_batch(x, y, weights)
         except Exception as error:
-            error.add_note(f"Raised while reading batch {before.read + 1} of the stream.")
+            error.add_note(f"Raised while reading batch {previous.batches_read + 1} of the stream.")
             raise
-        # Copies, since a loader may reuse its arrays.
-        batch._x, batch._y, batch._weights = (map_leaves(np.array, part) for part in (batch.x, batch.y, batch.weights))
+        copy_arrays_in_place(batch)  # A loader may reuse its arrays for the next batch.
+
         state = copy.deepcopy(self._iterator.get_state()) if can_seek(self._iterator) else None
-        if before.read:
-            self._last_read = StreamPosition(before.read + 1, state, before.first, before.first_state)
+        if previous.batches_read:
+            batch_checksum = previous.first_batch_checksum
+            state_checksum = previous.first_state_checksum
         else:
-            checksum = checksum_of(list(batch._arrays().values()))
-            self._last_read = StreamPosition(1, state, checksum, zlib.crc32(ascii(state).encode()))
-        return batch, self._last_read
-
-    def _release(self) -> None:
-        iterator, self._iterator = self._iterator, None
-        if iterator is not self.stream._batches and hasattr(iterator, "close"):
-            iterator.close()
-
-    def close(self) -> None:
-        """End the loader's workers. An iterator that cannot be made again is kept, with its unused batches."""
-        if not self.stream._is_one_shot:
-            self._release()
-            self._unused.clear()
-            self._follows_place = False
-            self._example = None
+            batch_checksum = checksum_of(list(arrays_of(batch).values()))
+            state_checksum = zlib.crc32(ascii(state).encode())
+        self._iterator_position = StreamPosition(previous.batches_read + 1, state, batch_checksum, state_checksum)
+        return batch, self._iterator_position
 
 
 def training_reader(stream: Stream) -> StreamReader:
-    """Trainers that share a single iterator share its reader too, so that none skips what another has read ahead."""
-    if not stream._is_one_shot:
+    """Return a reader for a trainer.
+
+    Trainers that share a one-shot iterator share its reader too, so that none skips what another has read ahead.
+    """
+    loader = loader_of(stream)
+    if not loader.is_one_shot:
         return StreamReader(stream, for_training=True)
-    stream._reader = stream._reader or StreamReader(stream, for_training=True)
-    return stream._reader
+    if loader.shared_reader is None:
+        loader.shared_reader = StreamReader(stream, for_training=True)
+    return loader.shared_reader
 
 
 def second_reader(stream: Stream, *, for_training: bool = False) -> StreamReader:
-    if isinstance(stream._batches, Iterator):
+    """Return a reader for an extra pass over the training stream, which leaves the trainer's reader where it is."""
+    if loader_of(stream).is_iterator:
         raise DataError(
             "This needs a pass of its own over the training stream, which is a single iterator. Give fk.Stream the "
             "dataset or the function that makes it."

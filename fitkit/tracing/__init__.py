@@ -1,1 +1,1 @@
-"""Reading and rewriting traced JAX programs."""
+"""Reading, comparing and rewriting jaxprs, the programs that JAX records when it traces a function."""

@@ -1,67 +1,87 @@
-"""Telling whether two traced programs compute the same thing."""
+"""Telling whether two jaxprs compute the same thing.
+
+Checkpoints store a fingerprint's digest, so the bytes that are hashed here, and their order, are a stored format.
+"""
 
 import enum
 import hashlib
+import importlib.util
 import inspect
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-import flax
 import jax
 import numpy as np
-import optax
 from jax.extend import core
 
-_MOST_SHARED_CONSTANT_BYTES = 1 << 16
-_LIBRARIES = tuple(library.__path__[0] + os.sep for library in (jax, flax, optax))
-_DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
+from fitkit.tracing.jaxpr import AnyJaxpr, Atom, constants_of, open_jaxpr
+
+# A program whose constants take more bytes than this is not kept for others to use.
+_MAX_SHARED_CONSTANT_BYTES = 1 << 16
+# A device array with more values than this is compared by identity, which saves copying it to the host.
+_MAX_HASHED_ARRAY_SIZE = 1 << 16
+
+_CUSTOM_DERIVATIVE_PREFIXES = ("custom_jvp_call", "custom_vjp_call")
+_REMAT_PRIMITIVES = ("checkpoint", "remat2")
+# These parameters of those primitives only say how to differentiate, and are new objects in every trace.
+_DERIVATIVE_PARAMETERS = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
 
 
-class _Identity:
-    """Compares by identity, and holds its object so that the identity cannot be reused."""
+def _folder_of(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    assert spec is not None and spec.submodule_search_locations
+    return spec.submodule_search_locations[0] + os.sep
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
+# A custom derivative that is defined in one of these folders cannot change while the process runs.
+_LIBRARY_FOLDERS = tuple(_folder_of(package) for package in ("jax", "flax", "optax"))
 
 
 class Fingerprint:
-    """Every operation, parameter, type and constant of a program, so whatever its closures captured too.
+    """A hash of every operation, parameter, type and constant of a program, including what its closures captured.
 
-    `shareable` is False if keeping the program would keep large arrays or Python callbacks alive.
-    With `will_differentiate`, a user's custom derivative, which the trace does not show, matches nothing.
+    Args:
+        traced: The program.
+        will_differentiate: Whether the program's gradient will be used. A trace does not show the rule of a user's
+            custom derivative, so a program that has one then matches no other.
+
+    Attributes:
+        key: A hashable value that is equal for programs that can share compiled code in this process.
+        shareable: False if keeping the program in a cache would keep large arrays or Python callbacks alive.
     """
 
     def __init__(self, traced: core.ClosedJaxpr, *, will_differentiate: bool = False) -> None:
         self._will_differentiate = will_differentiate
+        self._hash = hashlib.blake2b()
         self._constant_bytes = 0
-        self._digest = hashlib.blake2b()
+        # The values that cannot be hashed by their content. They become part of `key` themselves.
         self._objects: list[Hashable] = []
-        self._seen: dict[int, int] = {}
+        # The nested programs met so far, by their id, each numbered in order of appearance.
+        self._program_numbers: dict[int, int] = {}
+
         self._add(traced)
-        self._of_program = self._digest.copy()
+        self._program_hash = self._hash.copy()
         self._write(sorted(jax.config.values.items()), jax.default_backend())
-        self.key = (self._digest.digest(), tuple(self._objects))
-        self.shareable = not self._objects and self._constant_bytes <= _MOST_SHARED_CONSTANT_BYTES
+        self.key = (self._hash.digest(), tuple(self._objects))
+        self.shareable = not self._objects and self._constant_bytes <= _MAX_SHARED_CONSTANT_BYTES
 
     def digest(self) -> str:
-        """The same in another process, with the same versions. Unlike `key`, it reads large constants."""
-        digest = self._of_program.copy()
+        """Return a text that is the same for this program in any process with the same versions of the libraries.
+
+        Unlike `key`, it covers the values of large constants, and does not depend on JAX's settings.
+        """
+        result = self._program_hash.copy()
         for held in self._objects:
             if isinstance(held, _Identity) and isinstance(held.value, jax.Array):
-                digest.update(np.asarray(held.value).tobytes())
-        return digest.hexdigest()[:32]
+                result.update(np.asarray(held.value).tobytes())
+        return result.hexdigest()[:32]
 
-    def _write(self, *parts: Any) -> None:
-        self._digest.update(repr(parts).encode())
+    def _write(self, *parts: object) -> None:
+        self._hash.update(repr(parts).encode())
 
     def _add(self, value: Any) -> None:
+        """Add a constant or a parameter of any type: by its content if possible, and otherwise as an object."""
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             self._add_program(value)
         elif isinstance(value, tuple | list):
@@ -73,7 +93,7 @@ class Fingerprint:
         elif isinstance(value, int | float | complex | str | bytes | np.dtype | enum.Enum | type | None):
             self._write(value)
         elif hasattr(value, "dtype") and hasattr(value, "__array__"):
-            self._add_constant(value)
+            self._add_array(value)
         elif inspect.isfunction(value) and value.__module__.startswith("jax.") and not value.__closure__:
             self._write(value.__module__, value.__qualname__, value.__code__.co_firstlineno)
         elif callable(value) and not isinstance(value, jax.sharding.Mesh | jax.sharding.AbstractMesh):
@@ -83,53 +103,75 @@ class Fingerprint:
         else:
             self._objects.append(_Identity(value))
 
-    def _add_constant(self, value: Any) -> None:
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        if isinstance(value, jax.Array) and value.size > _MOST_SHARED_CONSTANT_BYTES:
+    def _add_array(self, value: jax.Array | np.ndarray) -> None:
+        if isinstance(value, jax.Array) and value.size > _MAX_HASHED_ARRAY_SIZE:
             self._objects.append(_Identity(value))
             return
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(value) if is_key else value)
-        self._constant_bytes += array.nbytes if array.ndim else 0
+        if array.ndim:
+            self._constant_bytes += array.nbytes
         self._write(value.dtype, array.shape)
-        self._digest.update(array.tobytes())
+        self._hash.update(array.tobytes())
 
-    def _add_program(self, program: Any) -> None:
-        if id(program) in self._seen:
-            self._write("again", self._seen[id(program)])
+    def _add_program(self, program: AnyJaxpr) -> None:
+        if id(program) in self._program_numbers:
+            self._write("again", self._program_numbers[id(program)])
             return
-        self._seen[id(program)] = len(self._seen)
-        self._add(list(getattr(program, "consts", ())))
-        jaxpr = getattr(program, "jaxpr", program)
-        numbers: dict[Any, int] = {}
+        self._program_numbers[id(program)] = len(self._program_numbers)
+        self._add(constants_of(program))
 
-        def mention(variables: Any) -> None:
-            for var in variables:
-                if isinstance(var, core.Literal):
-                    self._add(var.val)
-                    self._write(var.aval)
-                elif var in numbers:
-                    self._write(numbers[var])
-                else:
-                    numbers[var] = len(numbers)
-                    self._write(var.aval)
-            self._write("end")
-
-        mention([*jaxpr.constvars, *jaxpr.invars])
+        jaxpr = open_jaxpr(program)
+        variable_numbers: dict[core.Var, int] = {}
+        self._add_variables([*jaxpr.constvars, *jaxpr.invars], variable_numbers)
         for equation in jaxpr.eqns:
             self._add_operation(equation)
-            mention([*equation.invars, *equation.outvars])
-        mention(jaxpr.outvars)
+            self._add_variables([*equation.invars, *equation.outvars], variable_numbers)
+        self._add_variables(jaxpr.outvars, variable_numbers)
+
+    def _add_variables(self, variables: Iterable[Atom], numbers: dict[core.Var, int]) -> None:
+        """Add a new variable by its type, and give it the next number. A known one is added by that number."""
+        for var in variables:
+            if isinstance(var, core.Literal):
+                self._add(var.val)
+                self._write(var.aval)
+            elif var in numbers:
+                self._write(numbers[var])
+            else:
+                numbers[var] = len(numbers)
+                self._write(var.aval)
+        self._write("end")
 
     def _add_operation(self, equation: core.JaxprEqn) -> None:
         name = equation.primitive.name
         self._write(name)
-        is_custom = name.startswith(("custom_jvp_call", "custom_vjp_call"))
-        if is_custom and self._will_differentiate:
-            source = str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
-            if not any(library in source for library in _LIBRARIES):
-                self._objects.append(object())
-            self._write(source.split(" at ")[0])
+        has_custom_derivative = name.startswith(_CUSTOM_DERIVATIVE_PREFIXES)
+        if has_custom_derivative and self._will_differentiate:
+            self._add_custom_derivative(equation)
+        has_derivative_parameters = has_custom_derivative or name in _REMAT_PRIMITIVES
         for key, value in sorted(equation.params.items()):
-            if not (key in _DERIVATIVE_RULES and (is_custom or name in ("checkpoint", "remat2"))):
-                self._write(key)
-                self._add(value)
+            if has_derivative_parameters and key in _DERIVATIVE_PARAMETERS:
+                continue
+            self._write(key)
+            self._add(value)
+
+    def _add_custom_derivative(self, equation: core.JaxprEqn) -> None:
+        # JAX describes the function as "name at path:line".
+        source = str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
+        if not any(folder in source for folder in _LIBRARY_FOLDERS):
+            self._objects.append(object())  # A new object equals no other.
+        function_name = source.split(" at ")[0]
+        self._write(function_name)
+
+
+class _Identity:
+    """Compares a value by identity. It holds the value, so that no other object can get the same id."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)

@@ -1,15 +1,19 @@
-"""Replacing operations in a traced program, also within nested calls, loops and branches."""
+"""Replacing operations in a jaxpr, also within nested calls, loops and branches."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core
 
 from fitkit import compat
-from fitkit.tracing.jaxpr import equations
+from fitkit.tracing.jaxpr import AnyJaxpr, Atom, constants_of, equations, open_jaxpr
 
+# Given an equation and its operands, a rule returns the equation's result, or None to leave the equation as it is.
+Rule: TypeAlias = Callable[[core.JaxprEqn, list[jax.Array]], jax.Array | None]
+
+# The primitives whose nested jaxprs are rewritten too.
 CONTAINERS = {
     "jit",
     "scan",
@@ -25,45 +29,61 @@ CONTAINERS = {
 
 @dataclass(frozen=True)
 class Rewriter:
-    """`rule(equation, operands)` gives the result of an operation in `names`, or None to leave it as it is."""
+    """Runs a jaxpr inside a trace, with a rule in place of some of its primitives.
+
+    Attributes:
+        names: The names of the primitives to replace. Each must have a single result.
+        rule: The function that computes their results.
+    """
 
     names: Collection[str]
-    rule: Callable[[core.JaxprEqn, list[Any]], Any]
+    rule: Rule
 
     def has_work(self, jaxpr: core.Jaxpr) -> bool:
+        """Return whether a jaxpr has any of the primitives to replace, at any depth."""
         return any(equation.primitive.name in self.names for equation in equations(jaxpr))
 
-    def rewrite(self, traced: Any) -> Any:
-        """Return an equivalent of an open or closed jaxpr."""
-        jaxpr = getattr(traced, "jaxpr", traced)
+    def rewrite(self, traced: AnyJaxpr) -> AnyJaxpr:
+        """Return a jaxpr with the rule applied. It is open or closed, as `traced` is."""
+        jaxpr = open_jaxpr(traced)
         if not self.has_work(jaxpr):
             return traced
-        rewritten = jax.make_jaxpr(lambda *inputs: self.evaluate(traced, inputs))(*(v.aval for v in jaxpr.invars))
+        input_types = [var.aval for var in jaxpr.invars]
+        # This must stay a lambda: the traced function's name can enter a fingerprint, which checkpoints store.
+        rewritten = jax.make_jaxpr(lambda *inputs: self.evaluate(traced, inputs))(*input_types)
         return rewritten if isinstance(traced, core.ClosedJaxpr) else rewritten.jaxpr
 
-    def evaluate(self, traced: Any, inputs: Sequence[Any]) -> list[Any]:
-        """Run a jaxpr inside a trace."""
-        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    def evaluate(self, traced: AnyJaxpr, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """Return the results of a jaxpr for these inputs, with the rule applied. Call this inside a trace."""
+        jaxpr = open_jaxpr(traced)
+        values = dict(zip(jaxpr.constvars, constants_of(traced), strict=True))
+        values.update(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(var: Any) -> Any:
+        def read(var: Atom) -> jax.Array:
             return var.val if isinstance(var, core.Literal) else values[var]
 
         for equation in jaxpr.eqns:
+            operands = [read(var) for var in equation.invars]
             with equation.ctx.manager:
-                values.update(zip(equation.outvars, self._apply(equation, [*map(read, equation.invars)]), strict=True))
-        return [*map(read, jaxpr.outvars)]
+                results = self._evaluate_equation(equation, operands)
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
 
-    def _apply(self, equation: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        primitive, params = equation.primitive, equation.params
-        if primitive.name in self.names and (result := self.rule(equation, operands)) is not None:
-            return [result]
+    def _evaluate_equation(self, equation: core.JaxprEqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
+        primitive = equation.primitive
+        if primitive.name in self.names:
+            replacement = self.rule(equation, operands)
+            if replacement is not None:
+                return [replacement]
+        params = equation.params
         if primitive.name in CONTAINERS:
-            params = {name: self._within(value) for name, value in params.items()}
+            params = {name: self._rewrite_parameter(value) for name, value in params.items()}
         result = compat.bind(primitive, operands, params)
         return result if primitive.multiple_results else [result]
 
-    def _within(self, parameter: Any) -> Any:
+    def _rewrite_parameter(self, parameter: Any) -> Any:
         if isinstance(parameter, core.Jaxpr | core.ClosedJaxpr):
             return self.rewrite(parameter)
-        return tuple(map(self._within, parameter)) if type(parameter) is tuple else parameter
+        if type(parameter) is tuple:  # The branches of a `cond`, for example. Named tuples must keep their type.
+            return tuple(self._rewrite_parameter(item) for item in parameter)
+        return parameter

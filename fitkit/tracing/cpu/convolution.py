@@ -1,9 +1,11 @@
-"""Convolutions. Gradients are convolutions too, with their axes in other roles."""
+"""The rule for convolutions. It covers their gradients too, which are convolutions with the axes in other roles.
+
+Within this module an input `x` is laid out as (batch, *space, channels), and a kernel `w` as (*space, in, out).
+"""
 
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,33 +13,47 @@ import numpy as np
 from jax import lax
 
 from fitkit.tracing.cpu.windows import Padding, Sizes, padded, taps
+from fitkit.tracing.jaxpr import ArrayType
 
-_MOST_DEPTHWISE_TAPS = 64
-_WIDEST_PATCH = 32
+_MAX_DEPTHWISE_TAPS = 64
+_MAX_PATCH_WIDTH = 32
 
 
 @dataclass(frozen=True)
 class _Geometry:
+    """How a kernel slides over an input. Each field has an entry for each spatial axis."""
+
     strides: Sizes
     padding: Padding
     input_dilation: Sizes
     kernel_dilation: Sizes
 
+    def views_by_kernel_tap(self, x: jax.Array, kernel_size: Sizes) -> list[jax.Array]:
+        """Return, for each tap of a small kernel, the part of `x` that it is multiplied with."""
+        return taps(
+            self._padded(x),
+            window=[1, *kernel_size, 1],
+            strides=[1, *self.strides, 1],
+            dilation=[1, *self.kernel_dilation, 1],
+        )
+
+    def views_by_output_position(self, x: jax.Array, kernel_size: Sizes, output_size: Sizes) -> list[jax.Array]:
+        """Return, for each position of a small output, the part of `x` that the whole kernel is multiplied with."""
+        # The kernel and the output swap roles, and so do the strides and the dilation.
+        views = taps(
+            self._padded(x),
+            window=[1, *output_size, 1],
+            strides=[1, *self.kernel_dilation, 1],
+            dilation=[1, *self.strides, 1],
+        )
+        return [lax.slice(view, [0] * x.ndim, [len(x), *kernel_size, x.shape[-1]]) for view in views]
+
     def _padded(self, x: jax.Array) -> jax.Array:
         return padded(x, 0, [(0, 0), *self.padding, (0, 0)], [1, *self.input_dilation, 1])
 
-    def under_each_weight(self, x: jax.Array, kernel: Sizes) -> list[jax.Array]:
-        """What each place of a small kernel is multiplied with."""
-        return taps(self._padded(x), [1, *kernel, 1], [1, *self.strides, 1], [1, *self.kernel_dilation, 1])
 
-    def for_each_result(self, x: jax.Array, kernel: Sizes, results: Sizes) -> list[jax.Array]:
-        """What a large kernel is multiplied with for each place of a small result."""
-        x = self._padded(x)
-        views = taps(x, [1, *results, 1], [1, *self.kernel_dilation, 1], [1, *self.strides, 1])
-        return [lax.slice(view, [0] * x.ndim, [len(x), *kernel, x.shape[-1]]) for view in views]
-
-
-def applies(lhs: Any, out_sharding: Any) -> bool:
+def can_rewrite_convolution(lhs: ArrayType, out_sharding: jax.NamedSharding | None) -> bool:
+    """Return whether the rule covers a convolution: one of floats, in 1 to 3 dimensions, that XLA is free to place."""
     is_placed_by_xla = out_sharding is None or not any(out_sharding.spec)
     return jnp.issubdtype(lhs.dtype, jnp.floating) and 3 <= lhs.ndim <= 5 and is_placed_by_xla
 
@@ -46,100 +62,144 @@ def convolution(
     lhs: jax.Array,
     rhs: jax.Array,
     *,
-    result_type: Any,
+    result_type: ArrayType,
     is_sharded: bool,
     window_strides: Sizes,
     padding: Padding,
     lhs_dilation: Sizes,
     rhs_dilation: Sizes,
-    dimension_numbers: Any,
+    dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    precision: Any,
-    preferred_element_type: Any,
-    out_sharding: Any,
+    precision: lax.PrecisionLike,
+    preferred_element_type: np.dtype | None,
+    out_sharding: jax.NamedSharding | None,
 ) -> jax.Array | None:
-    if not applies(lhs, out_sharding):
-        return None
-    (batch, feature, *space), (kernel_out, kernel_in, *kernel_space), (out_batch, out_feature, *out_space) = (
-        dimension_numbers
-    )
-    geometry = _Geometry(window_strides, padding, lhs_dilation, rhs_dilation)
-    channels_last = functools.partial(_channels_last, geometry=geometry, precision=precision, is_sharded=is_sharded)
-    wide = jnp.result_type(result_type.dtype, lhs.dtype, np.float32)  # XLA sums 16-bit values in float32 too.
-    lhs, rhs = lhs.astype(wide), rhs.astype(wide)
-    kernel, results = [rhs.shape[axis] for axis in kernel_space], [result_type.shape[axis] for axis in out_space]
-    x, w = lhs.transpose(batch, *space, feature), rhs.transpose(*kernel_space, kernel_in, kernel_out)
-    # In a kernel's gradient the "features" are the rows of the batch, and the "kernel" is the output's gradient.
-    rows, gradient = lhs.transpose(feature, *space, batch), rhs.transpose(kernel_in, *kernel_space, kernel_out)
-    is_kernel_gradient = feature_group_count == 1 and feature < batch
+    """Compute `conv_general_dilated` in the form that is fastest for its shapes, or return None to leave it.
 
-    if batch_group_count == len(x) > 1 and math.prod(results) <= _MOST_DEPTHWISE_TAPS:
-        y = _depthwise_kernel_gradient(geometry.for_each_result(rows, kernel, results), gradient, results)
-    elif feature_group_count == x.shape[-1] > 1 and math.prod(kernel) <= _MOST_DEPTHWISE_TAPS:
-        y = _depthwise(geometry.under_each_weight(x, kernel), w)
+    `result_type` has the shape and dtype of the result, and `is_sharded` says whether the program runs on several
+    devices. The other arguments are the primitive's own.
+    """
+    if not can_rewrite_convolution(lhs, out_sharding):
+        return None
+    batch_axis, feature_axis, *space_axes = dimension_numbers.lhs_spec
+    kernel_out_axis, kernel_in_axis, *kernel_space_axes = dimension_numbers.rhs_spec
+    out_batch_axis, out_feature_axis, *out_space_axes = dimension_numbers.out_spec
+    kernel_size = [rhs.shape[axis] for axis in kernel_space_axes]
+    output_size = [result_type.shape[axis] for axis in out_space_axes]
+    geometry = _Geometry(window_strides, padding, lhs_dilation, rhs_dilation)
+    convolve = functools.partial(_channels_last, geometry=geometry, precision=precision, is_sharded=is_sharded)
+
+    sum_dtype = jnp.result_type(result_type.dtype, lhs.dtype, np.float32)  # XLA sums 16-bit values in float32 too.
+    lhs = lhs.astype(sum_dtype)
+    rhs = rhs.astype(sum_dtype)
+    x = lhs.transpose(batch_axis, *space_axes, feature_axis)
+    w = rhs.transpose(*kernel_space_axes, kernel_in_axis, kernel_out_axis)
+    batch_size = len(x)
+    channels = x.shape[-1]
+
+    # In a kernel's gradient the "features" are the rows of the batch, and the "kernel" is the output's gradient.
+    is_kernel_gradient = feature_group_count == 1 and feature_axis < batch_axis
+    layer_input = lhs.transpose(feature_axis, *space_axes, batch_axis)
+    output_gradient = rhs.transpose(kernel_in_axis, *kernel_space_axes, kernel_out_axis)
+
+    if batch_group_count == batch_size > 1 and math.prod(output_size) <= _MAX_DEPTHWISE_TAPS:
+        views = geometry.views_by_output_position(layer_input, kernel_size, output_size)
+        y = _depthwise_kernel_gradient(views, output_gradient, output_size)
+    elif feature_group_count == channels > 1 and math.prod(kernel_size) <= _MAX_DEPTHWISE_TAPS:
+        y = _depthwise(geometry.views_by_kernel_tap(x, kernel_size), w)
     elif batch_group_count > 1:
-        pairs = zip(jnp.split(x, batch_group_count), jnp.split(w, batch_group_count, -1), strict=True)
-        y = jnp.concatenate([channels_last(*pair, 1) for pair in pairs], -1)
-    elif is_kernel_gradient and _is_narrow(results, len(x)):
-        patches = _patches(geometry.for_each_result(rows, kernel, results))
-        y = lax.dot_general(patches, gradient.reshape(len(patches), -1), (((0,), (0,)), ((), ())), precision)
-        y = jnp.moveaxis(y.reshape(*results, len(x), -1), -2, 0)
-    elif feature_group_count == 1 and not is_kernel_gradient and _is_narrow(kernel, x.shape[-1]):
-        y = jnp.dot(_patches(geometry.under_each_weight(x, kernel)), w.reshape(-1, w.shape[-1]), precision=precision)
-        y = y.reshape(len(x), *results, -1)
+        groups = zip(jnp.split(x, batch_group_count), jnp.split(w, batch_group_count, -1), strict=True)
+        y = jnp.concatenate([convolve(x_group, w_group, groups=1) for x_group, w_group in groups], -1)
+    elif is_kernel_gradient and _is_narrow(output_size, batch_size):
+        views = geometry.views_by_output_position(layer_input, kernel_size, output_size)
+        y = _kernel_gradient_as_product(views, output_gradient, output_size, precision)
+    elif feature_group_count == 1 and not is_kernel_gradient and _is_narrow(kernel_size, channels):
+        patches = _patches(geometry.views_by_kernel_tap(x, kernel_size))
+        y = jnp.dot(patches, w.reshape(-1, w.shape[-1]), precision=precision)
+        y = y.reshape(batch_size, *output_size, -1)
     else:
-        y = channels_last(x, w, feature_group_count)
-    return y.transpose(np.argsort([out_batch, *out_space, out_feature])).astype(result_type.dtype)
+        y = convolve(x, w, groups=feature_group_count)
+
+    to_result_layout = np.argsort([out_batch_axis, *out_space_axes, out_feature_axis])
+    return y.transpose(to_result_layout).astype(result_type.dtype)
 
 
 def _is_narrow(window: Sizes, channels: int) -> bool:
-    """Whether copying out the patches for one matrix product costs less than it gains."""
-    return math.prod(window) == 1 or math.prod(window) * channels <= _WIDEST_PATCH
+    """Return whether patches are narrow enough that copying them out for one matrix product saves time."""
+    tap_count = math.prod(window)
+    return tap_count == 1 or tap_count * channels <= _MAX_PATCH_WIDTH
 
 
 def _patches(views: list[jax.Array]) -> jax.Array:
+    """Return the im2col matrix, which has a row for each window and a column for each tap and channel."""
     patches = jnp.concatenate(views, -1)
     return patches.reshape(-1, patches.shape[-1])
 
 
+def _kernel_gradient_as_product(
+    views: list[jax.Array], output_gradient: jax.Array, output_size: Sizes, precision: lax.PrecisionLike
+) -> jax.Array:
+    """Return the gradient of a narrow kernel, as (in, *space, out), from one matrix product."""
+    in_channels = views[0].shape[-1]
+    patches = _patches(views)
+    contract_rows = (((0,), (0,)), ((), ()))
+    product = lax.dot_general(patches, output_gradient.reshape(len(patches), -1), contract_rows, precision)
+    return jnp.moveaxis(product.reshape(*output_size, in_channels, -1), -2, 0)
+
+
 def _depthwise(views: list[jax.Array], w: jax.Array) -> jax.Array:
-    weights = w.reshape(len(views), views[0].shape[-1], -1)
-    y = functools.reduce(lax.add, [view[..., None] * weights[tap] for tap, view in enumerate(views)])
+    """Return a depthwise convolution as a sum of one elementwise product for each tap."""
+    channels = views[0].shape[-1]
+    weights = w.reshape(len(views), channels, -1)
+    products = [view[..., None] * weights[tap] for tap, view in enumerate(views)]
+    y = functools.reduce(lax.add, products)
     # The barrier keeps XLA from computing the sum again in each operation that reads it.
     return lax.optimization_barrier(y.reshape(*y.shape[:-2], -1))
 
 
-def _depthwise_kernel_gradient(views: list[jax.Array], gradient: jax.Array, results: Sizes) -> jax.Array:
-    gradient = gradient.reshape(*views[0].shape, -1)
-    products = [view[..., None] * gradient for view in views]
-    zeros = [np.zeros((), gradient.dtype)] * len(views)
-    # One reduction with many results reads the data once; XLA vectorises it only over the first axis.
-    sums = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
-    return jnp.stack([part.reshape(-1, math.prod(part.shape[-2:])).sum(0) for part in sums]).reshape(1, *results, -1)
+def _depthwise_kernel_gradient(views: list[jax.Array], output_gradient: jax.Array, output_size: Sizes) -> jax.Array:
+    """Return the gradient of a depthwise kernel, as (1, *space, out), from one sum of products for each tap."""
+    output_gradient = output_gradient.reshape(*views[0].shape, -1)
+    products = [view[..., None] * output_gradient for view in views]
+    zeros = [np.zeros((), output_gradient.dtype)] * len(views)
+    # One reduction with many results reads the data once. XLA vectorizes it only over the first axis.
+    batch_sums = lax.reduce(products, zeros, _add_pairwise, (0,))
+    tap_sums = [part.reshape(-1, math.prod(part.shape[-2:])).sum(0) for part in batch_sums]
+    return jnp.stack(tap_sums).reshape(1, *output_size, -1)
+
+
+def _add_pairwise(left: list[jax.Array], right: list[jax.Array]) -> list[jax.Array]:
+    return [lax.add(a, b) for a, b in zip(left, right, strict=True)]
 
 
 def _channels_last(
-    x: jax.Array, w: jax.Array, groups: int, *, geometry: _Geometry, precision: Any, is_sharded: bool
+    x: jax.Array, w: jax.Array, *, groups: int, geometry: _Geometry, precision: lax.PrecisionLike, is_sharded: bool
 ) -> jax.Array:
-    """The one layout that has a fast kernel. XLA converts to it by itself, but not inside a loop or branch."""
-    from jax.experimental import layout  # Here, so that its removal means a fallback and not a failed import.
+    """Convolve in the one layout for which XLA has a fast kernel.
+
+    XLA converts to this layout by itself, but not inside a loop or a branch.
+    """
+    # If JAX drops this experimental module, the rewrite falls back, and importing fitkit still works.
+    from jax.experimental import layout
 
     rank = x.ndim
-    image = (0, rank - 1, *range(1, rank - 1))
-    numbers = lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
-    if not is_sharded:  # This saves a pass over each transpose, but would gather an array that is split.
-        x, w = (layout.with_layout_constraint(a, layout.Layout(tuple(range(rank)))) for a in (x, w))
+    image_spec = (0, rank - 1, *range(1, rank - 1))
+    kernel_spec = (rank - 1, rank - 2, *range(rank - 2))
+    if not is_sharded:  # This saves a pass over each transpose, but would gather a sharded array.
+        row_major = layout.Layout(tuple(range(rank)))
+        x = layout.with_layout_constraint(x, row_major)
+        w = layout.with_layout_constraint(w, row_major)
     x, w = lax.optimization_barrier([x, w])  # The barriers keep XLA from folding the transposes back in.
     y = lax.conv_general_dilated(
         x,
         w,
-        geometry.strides,
-        geometry.padding,
-        geometry.input_dilation,
-        geometry.kernel_dilation,
-        numbers,
-        groups,
+        window_strides=geometry.strides,
+        padding=geometry.padding,
+        lhs_dilation=geometry.input_dilation,
+        rhs_dilation=geometry.kernel_dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(image_spec, kernel_spec, image_spec),
+        feature_group_count=groups,
         precision=precision,
     )
     return lax.optimization_barrier(y)

@@ -1,28 +1,38 @@
-"""A sliding window as a list of strided slices, which XLA fuses and vectorises."""
+"""A sliding window as a list of strided slices, which XLA fuses and vectorizes.
+
+A tap is one position within the window. A window of 3 by 3 has nine.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
+# One number for each axis.
 Sizes = Sequence[int]
+# For each axis, how much to add before and after it. A negative amount crops.
 Padding = Sequence[tuple[int, int]]
 
 
-def padded(x: jax.Array, value: Any, padding: Padding, dilation: Sizes | None = None) -> jax.Array:
-    steps = dilation or [1] * x.ndim
-    config = [(low, high, step - 1) for (low, high), step in zip(padding, steps, strict=True)]
-    if not any(map(any, config)):
+def padded(x: jax.Array, value: float, padding: Padding, dilation: Sizes | None = None) -> jax.Array:
+    """Return `x` with `value` added around it and, if there is a dilation, between its elements."""
+    dilation = dilation or [1] * x.ndim
+    config = [(low, high, step - 1) for (low, high), step in zip(padding, dilation, strict=True)]
+    if all(amounts == (0, 0, 0) for amounts in config):
         return x
     # Without the barrier every slice would repeat the padding's bounds checks.
     return lax.optimization_barrier(lax.pad(x, np.array(value, x.dtype), config))
 
 
 def taps(x: jax.Array, window: Sizes, strides: Sizes, dilation: Sizes | None = None) -> list[jax.Array]:
-    """For each place in the window, in row-major order, its value in all the windows."""
+    """Return a slice of `x` for each tap, in row-major order, which holds that tap's value in every window."""
     gaps = np.array(dilation or [1] * x.ndim)
-    reach = (np.array(x.shape) - 1 - (np.array(window) - 1) * gaps) // strides * strides + 1
-    starts = (gaps * place for place in np.ndindex(*window))
-    return [lax.slice(x, start.tolist(), (start + reach).tolist(), tuple(strides)) for start in starts]
+    window_extent = (np.array(window) - 1) * gaps + 1
+    last_window_start = (np.array(x.shape) - window_extent) // strides * strides
+    slices = []
+    for tap in np.ndindex(*window):
+        start = gaps * tap
+        stop = start + last_window_start + 1
+        slices.append(lax.slice(x, start.tolist(), stop.tolist(), tuple(strides)))
+    return slices

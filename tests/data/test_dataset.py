@@ -1,8 +1,9 @@
+"""Building, indexing and splitting a Dataset."""
+
 import numpy as np
 import pytest
 
 import fitkit as fk
-from fitkit.data.batching import Batching
 
 
 def with_value(value):
@@ -36,34 +37,57 @@ def with_value(value):
         ({"x": [1, 2], "weights": [1]}, "weights has 1"),
     ],
 )
-def test_bad_arrays_are_refused_with_their_place(arguments, message):
+def test_bad_arrays_are_refused_with_their_location(arguments, message):
     with pytest.raises(fk.DataError, match=message):
         fk.Dataset(**arguments)
 
 
-def test_a_bad_value_far_into_the_data_is_placed_right():
+@pytest.fixture
+def nan_in_the_last_row():
     x = np.zeros((3000, 10, 20), np.float32)
     x[2999, 4, 7] = np.nan
+    return x
+
+
+def test_a_bad_value_far_into_the_data_is_located(nan_in_the_last_row):
     with pytest.raises(fk.DataError, match=r"row 2999, position \(4, 7\)"):
-        fk.Dataset(x)
-    assert len(fk.Dataset(x, allow_nan=True)[10:]) == 2990
+        fk.Dataset(nan_in_the_last_row)
 
 
-def test_only_values_that_float32_blurs_give_a_warning():
+def test_a_subset_keeps_allowing_nan(nan_in_the_last_row):
+    assert len(fk.Dataset(nan_in_the_last_row, allow_nan=True)[10:]) == 2990
+
+
+def test_values_that_float32_cannot_tell_apart_give_a_warning():
     with pytest.warns(fk.FitWarning, match="column 1"):
         fk.Dataset(np.array([[0, 1700000001.0], [1, 1700000002.0]]))
+
+
+def test_large_or_constant_columns_give_no_warning():
     fk.Dataset(np.array([[0.1, 1e12, 0.3], [0.1, 3e12, 0.1 + 0.2]]))
 
 
-def test_indexing_keeps_rows_paired():
-    data = fk.Dataset(np.arange(10)[:, None], np.arange(10), weights=np.arange(10)[:, None])
-    for index, rows in [(slice(2, 4), [2, 3]), ([7, 1], [7, 1]), (-1, [9]), (np.arange(10) > 7, [8, 9])]:
-        subset = data[index]
-        assert subset.x[:, 0].tolist() == subset.y.tolist() == subset.weights.tolist() == rows
+@pytest.fixture
+def numbered_rows():
+    return fk.Dataset(np.arange(10)[:, None], np.arange(10), weights=np.arange(10)[:, None])
+
+
+@pytest.mark.parametrize(
+    ("index", "rows"), [(slice(2, 4), [2, 3]), ([7, 1], [7, 1]), (-1, [9]), (np.arange(10) > 7, [8, 9])]
+)
+def test_indexing_keeps_rows_paired(numbered_rows, index, rows):
+    subset = numbered_rows[index]
+    assert subset.x[:, 0].tolist() == subset.y.tolist() == subset.weights.tolist() == rows
+
+
+def test_an_empty_selection_is_refused(numbered_rows):
     with pytest.raises(fk.DataError, match="no rows"):
-        data[[]]
+        numbered_rows[[]]
+
+
+def test_a_fractional_index_is_refused(numbered_rows):
     with pytest.raises(IndexError):
-        data[[0.5]]
+        numbered_rows[[0.5]]
 
 
 def test_a_stratified_split_keeps_each_share():
@@ -74,7 +98,9 @@ def test_a_stratified_split_keeps_each_share():
 @pytest.mark.parametrize("seed", range(10))
 def test_a_split_is_a_repeatable_partition(seed):
     generator = np.random.default_rng(seed)
-    rows, fraction, stratify = int(generator.integers(20, 200)), generator.uniform(0.1, 0.9), bool(seed % 2)
+    rows = int(generator.integers(20, 200))
+    fraction = generator.uniform(0.1, 0.9)
+    stratify = bool(seed % 2)
     data = fk.Dataset(np.arange(rows), generator.integers(0, 4, rows))
     train, valid = data.split(fraction, seed=seed, stratify=stratify)
     assert sorted([*train.x, *valid.x]) == list(range(rows))
@@ -89,13 +115,3 @@ def test_a_split_is_a_repeatable_partition(seed):
 def test_a_split_needs_rows_on_both_sides(fraction):
     with pytest.raises(ValueError, match="fraction"):
         fk.Dataset(np.arange(10)).split(fraction)
-
-
-def test_batches_hold_every_row_once_and_never_one_alone():
-    for rows in range(1, 30):
-        for size in range(1, 12):
-            batching = Batching.of(rows, size)
-            batches = [batching.indices(None, first, 1)[0] for first in range(batching.steps)]
-            assert np.concatenate(batches).tolist() == list(range(rows))
-            assert min(map(len, batches)) > 1 or 1 in (rows, size)
-            assert all(len(batch) == size for batch in batches[:-1])

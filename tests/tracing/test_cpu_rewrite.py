@@ -32,10 +32,8 @@ def comparer(function, *examples, reference=None):
     cotangent = np.random.default_rng(0).integers(1, 4, result.shape).astype(result.dtype)
     traced = jax.make_jaxpr(with_gradients)(cotangent, *examples)
     rewritten = cpu.rewriter().rewrite(traced)
-    ours, theirs = (
-        jax.jit(core.jaxpr_as_fun(rewritten), compiler_options=cpu.COMPILER_OPTIONS),
-        jax.jit(functools.partial(with_gradients, of=reference or function)),
-    )
+    ours = jax.jit(core.jaxpr_as_fun(rewritten), compiler_options=cpu.COMPILER_OPTIONS)
+    theirs = jax.jit(functools.partial(with_gradients, of=reference or function))
 
     def check(*arguments):
         # Small whole numbers add up exactly in any order, so the results must be equal.
@@ -59,11 +57,13 @@ SEEDS = [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ra
 @pytest.mark.parametrize("seed", SEEDS)
 def test_convolutions_are_exact(seed):
     generator = np.random.default_rng(seed)
-    rank, pick = 1 + seed % 3, generator.choice
+    rank = 1 + seed % 3
+    pick = generator.choice
     groups, inputs, outputs = [(1, 1, 3), (1, 9, 5), (4, 1, 1), (3, 1, 2), (2, 3, 2)][seed % 5]
-    strides, kernel, dilation, spread = (
-        pick(c, rank).tolist() for c in ([1, 1, 2, 3], [1, 2, 3], [1, 1, 2], [1, 1, 1, 2])
-    )
+    strides = pick([1, 1, 2, 3], rank).tolist()
+    kernel = pick([1, 2, 3], rank).tolist()
+    dilation = pick([1, 1, 2], rank).tolist()
+    spread = pick([1, 1, 1, 2], rank).tolist()
     padding = [(int(pick([0, 1, 2])), int(pick([-1, 0, 1]))) for _ in range(rank)]
     dtype = pick([np.float32, np.float32, jnp.bfloat16, np.float16])
     space = "XYZ"[:rank]
@@ -80,19 +80,22 @@ def test_convolutions_are_exact(seed):
         x = lax.pad(x, np.zeros((), dtype), margins)
         return lax.conv_general_dilated(x, w, strides, "VALID", None, dilation, layouts, groups)
 
-    x, w = whole_numbers(generator, x_shape, dtype), whole_numbers(generator, w_shape, dtype)
+    x = whole_numbers(generator, x_shape, dtype)
+    w = whole_numbers(generator, w_shape, dtype)
     check, _ = comparer(function, x, w, reference=padded_first)
     check(x, w)
     check(whole_numbers(generator, x_shape, dtype, [np.nan, np.inf]), w)
 
 
 @pytest.mark.parametrize("seed", SEEDS[:9] + SEEDS[15:60])
-def test_max_pooling_is_exact_with_ties_nan_and_infinities(seed):
+def test_max_pooling_is_exact_even_for_ties_or_non_finite_values(seed):
     generator = np.random.default_rng(seed)
     rank = 1 + seed % 3
-    window, strides = ((1, *generator.integers(low, 4, rank).tolist(), 1) for low in (2, 1))
+    window = (1, *generator.integers(2, 4, rank).tolist(), 1)
+    strides = (1, *generator.integers(1, 4, rank).tolist(), 1)
     padding = ["VALID", "SAME", [(0, 0), *[(1, 1)] * rank, (0, 0)]][generator.integers(3)]
-    shape, dtype = (2, *generator.integers(4, 9, rank), 3), generator.choice([np.float32, np.float32, jnp.bfloat16])
+    shape = (2, *generator.integers(4, 9, rank), 3)
+    dtype = generator.choice([np.float32, np.float32, jnp.bfloat16])
     check, rewritten = comparer(
         lambda x: lax.reduce_window(x, -np.inf, lax.max, window, strides, padding), np.zeros(shape, dtype)
     )
@@ -138,7 +141,8 @@ def with_custom_jvp(x, w):
 )
 def test_rules_reach_into_nested_programs(nested):
     generator = np.random.default_rng(0)
-    x, w = whole_numbers(generator, (2, 6, 4)), whole_numbers(generator, (3, 1, 4))
+    x = whole_numbers(generator, (2, 6, 4))
+    w = whole_numbers(generator, (3, 1, 4))
     check, rewritten = comparer(nested, x, w)
     assert not operations(rewritten)
     check(x, w)
@@ -146,15 +150,17 @@ def test_rules_reach_into_nested_programs(nested):
 
 def test_what_no_rule_covers_is_left_alone():
     def function(x):
-        return nnx.max_pool(x, (7, 7)), lax.reduce_window(
-            x.astype(int), -(2**31), lax.max, (1, 2, 2, 1), (1,) * 4, "VALID"
-        )
+        wide_window = nnx.max_pool(x, (7, 7))
+        of_integers = lax.reduce_window(x.astype(int), -(2**31), lax.max, (1, 2, 2, 1), (1,) * 4, "VALID")
+        return wide_window, of_integers
 
-    assert len(operations(cpu.rewriter().rewrite(jax.make_jaxpr(function)(np.zeros((1, 8, 8, 2), np.float32))))) == 2
+    traced = jax.make_jaxpr(function)(np.zeros((1, 8, 8, 2), np.float32))
+    assert len(operations(cpu.rewriter().rewrite(traced))) == 2
 
 
 def trained(width=12, **options):
-    rngs, generator = nnx.Rngs(0), np.random.default_rng(0)
+    rngs = nnx.Rngs(0)
+    generator = np.random.default_rng(0)
     net = nnx.Sequential(
         nnx.Conv(1, width, (3, 3), rngs=rngs),
         lambda h: nnx.max_pool(nnx.relu(h), (3, 3), (2, 2), "SAME"),
@@ -170,7 +176,7 @@ def trained(width=12, **options):
     )
 
 
-def test_training_gives_the_same_model_with_and_without_rewrites(monkeypatch):
+def test_rewrites_do_not_change_the_trained_model(monkeypatch):
     rewritten = trained()
     monkeypatch.setattr(type(cpu.rewriter()), "evaluate", pytest.fail)
     np.testing.assert_allclose(rewritten, trained(rewrite_ops=False), atol=1e-5)

@@ -56,7 +56,7 @@ def test_a_rollback_goes_on_at_the_batch_that_failed(kind, steps_per_call):
         return outputs
 
     class Drifting(Identity):
-        """Its weight falls by the rate at each step, and batch 3 is NaN once the weight is below -1."""
+        """Its weight falls by the learning rate at each step, and batch 3 is NaN once the weight is below -1."""
 
         def __call__(self, x):
             weight = self.weight[...]

@@ -1,3 +1,5 @@
+"""Training from streams, sources and memory maps."""
+
 import itertools
 import threading
 import time
@@ -12,6 +14,7 @@ import fitkit as fk
 
 X, Y = blobs(44)
 BATCHES = [(X[start : start + 8], Y[start : start + 8]) for start in range(0, 44, 8)]
+BUFFER = np.empty((8, 4), np.float32)
 
 
 def trainer_of(train, valid=None, **options):
@@ -25,60 +28,100 @@ def reusing_its_arrays():
         yield buffer, y
 
 
-BUFFER = np.empty((8, 4), np.float32)
-
-
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield
     assert "fitkit-prefetch" not in [thread.name for thread in threading.enumerate()]
 
 
-@pytest.mark.parametrize(
-    "batches",
-    [
-        BATCHES,
-        reusing_its_arrays,
-        lambda count=6: BATCHES[:count],
-        lambda epoch: ({"x": x, "y": y} for x, y in BATCHES),
-        grain.MapDataset.source(list(zip(X, Y, strict=True))).batch(8).to_iter_dataset(),
-    ],
-    ids=["list", "generator", "defaults", "dicts", "grain"],
-)
-def test_a_stream_trains_and_scores_as_the_arrays_do(batches):
-    stream, arrays = fk.Stream(batches), trainer_of((X, Y), (X, Y), shuffle=False)
-    streamed = trainer_of(stream, stream, progress=True)
-    expected, found = arrays.fit(3).history, streamed.fit(3).history
-    for key in expected:
-        assert found[key] == pytest.approx(expected[key], 1e-5)
-    predictions = streamed.get_preds(with_x=True)
-    assert (predictions.x.tolist(), predictions.targets.tolist()) == (X.tolist(), Y.tolist())
-    np.testing.assert_allclose(streamed.model.predict(stream), arrays.model.predict(X), atol=1e-5)
+STREAMS = {
+    "list": BATCHES,
+    "generator": reusing_its_arrays,
+    "defaults": lambda count=6: BATCHES[:count],
+    "dicts": lambda epoch: ({"x": x, "y": y} for x, y in BATCHES),
+    "grain": grain.MapDataset.source(list(zip(X, Y, strict=True))).batch(8).to_iter_dataset(),
+}
 
 
-def test_memory_maps_and_sources_give_the_bits_of_arrays(tmp_path):
+@pytest.fixture(scope="module")
+def trained_on_arrays():
+    trainer = trainer_of((X, Y), (X, Y), shuffle=False)
+    trainer.fit(3)
+    return trainer
+
+
+@pytest.fixture(scope="module", params=STREAMS)
+def trained_on_a_stream(request):
+    stream = fk.Stream(STREAMS[request.param])
+    trainer = trainer_of(stream, stream, progress=True)
+    trainer.fit(3)
+    return trainer
+
+
+def test_a_stream_gives_the_history_of_arrays(trained_on_a_stream, trained_on_arrays):
+    for key, expected in trained_on_arrays.history.items():
+        assert trained_on_a_stream.history[key] == pytest.approx(expected, 1e-5)
+
+
+def test_predictions_keep_the_rows_of_a_stream(trained_on_a_stream):
+    predictions = trained_on_a_stream.get_preds(with_x=True)
+    assert predictions.x.tolist() == X.tolist()
+    assert predictions.targets.tolist() == Y.tolist()
+
+
+def test_a_stream_gives_the_outputs_of_arrays(trained_on_a_stream, trained_on_arrays):
+    outputs = trained_on_a_stream.model.predict(trained_on_a_stream.valid_data)
+    np.testing.assert_allclose(outputs, trained_on_arrays.model.predict(X), atol=1e-5)
+
+
+LABELS = np.array(["a", "b", "c"])[Y]
+
+
+def trained_on_a_split_of(data):
+    train, valid = data.split(0.25, stratify=True)
+    trainer = trainer_of(train, valid)
+    trainer.fit(2)
+    return trainer
+
+
+@pytest.fixture(scope="module")
+def trained_in_memory():
+    return trained_on_a_split_of(fk.Dataset(X, LABELS))
+
+
+@pytest.fixture
+def memory_mapped(tmp_path):
     np.save(tmp_path / "x.npy", X)
-    labels = np.array(["a", "b", "c"])[Y]
-    kinds = fk.Dataset(X, labels), fk.Dataset(np.load(tmp_path / "x.npy", "r"), labels)
-    kinds += (fk.Dataset.from_source(list(zip(X, labels, strict=True))),)
-    trainers = [trainer_of(*data.split(0.25, stratify=True)) for data in kinds]
-    histories = [trainer.fit(2).history for trainer in trainers]
-    assert histories[0] == histories[1] == histories[2]
-    assert len({str(trainer.get_preds().to_pandas()) for trainer in trainers}) == 1
-    assert not isinstance(trainers[1].train_data.x, np.ndarray)
+    return fk.Dataset(np.load(tmp_path / "x.npy", "r"), LABELS)
+
+
+def assert_same_results(trainer, reference):
+    assert trainer.history == reference.history
+    assert str(trainer.get_preds().to_pandas()) == str(reference.get_preds().to_pandas())
+
+
+def test_a_memory_map_trains_bit_for_bit_as_arrays_do(memory_mapped, trained_in_memory):
+    trainer = trained_on_a_split_of(memory_mapped)
+    assert_same_results(trainer, trained_in_memory)
+    assert not isinstance(trainer.train_data.x, np.ndarray)
+
+
+def test_a_source_trains_bit_for_bit_as_arrays_do(trained_in_memory):
+    source = fk.Dataset.from_source(list(zip(X, LABELS, strict=True)))
+    assert_same_results(trained_on_a_split_of(source), trained_in_memory)
 
 
 class Counting:
-    """Endless, and able to jump."""
+    """An endless iterator that can save and restore its position."""
 
     def __init__(self):
-        self.number, self.reads = 0, 0
+        self.number = 0
 
     def __iter__(self):
         return self
 
     def __next__(self):
-        self.number, self.reads = self.number + 1, self.reads + 1
+        self.number += 1
         return BATCHES[self.number * self.number % 5]
 
     def get_state(self):
@@ -89,7 +132,7 @@ class Counting:
 
 
 def shuffled(epoch):
-    return [BATCHES[place] for place in np.random.default_rng(epoch).permutation(6)]
+    return [BATCHES[index] for index in np.random.default_rng(epoch).permutation(6)]
 
 
 @pytest.mark.parametrize("stop_at", [6, 8])
@@ -107,8 +150,9 @@ def shuffled(epoch):
     ],
     ids=["by epoch", "stateful", "going on", "grain", "source"],
 )
-def test_a_resume_has_the_same_bits(make, stop_at, tmp_path):
-    unbroken, options = trainer_of(make(), make()), {"directory": tmp_path, "if_exists": "resume"}
+def test_a_resumed_fit_is_identical_bit_for_bit(make, stop_at, tmp_path):
+    unbroken = trainer_of(make(), make())
+    options = {"directory": tmp_path, "if_exists": "resume"}
     unbroken.fit(4)
     trainer_of(make(), make(), **options).fit(4, callbacks=[hook(stop_at, on_interval=lambda run: run.stop())])
     resumed = trainer_of(make(), make(), **options)
@@ -126,7 +170,7 @@ def test_a_stream_that_cannot_be_replayed_warns(tmp_path):
         fit(2)
 
 
-def test_steps_per_epoch_goes_on_through_epochs_and_fits():
+def test_steps_per_epoch_goes_on_where_the_last_epoch_ended():
     batches = [(np.full(2, float(number)), np.zeros(2)) for number in range(5)]
     trainer = quiet(fk.compile(Identity(), loss="mae"), fk.Stream(batches, steps_per_epoch=2))
     trainer.fit(2)
@@ -159,29 +203,50 @@ def test_a_loaders_exception_arrives_with_its_traceback():
     assert "broken_loader" in "".join(traceback.format_tb(caught.tb))
 
 
-def test_what_cannot_work_is_refused():
-    once = iter(BATCHES)
-    for action, message in [
-        (lambda: fk.Stream(iter(BATCHES)), "only once"),
-        (lambda: trainer_of(fk.Stream(shuffled)).fit_one_cycle(1), "steps_per_epoch"),
-        (lambda: trainer_of(fk.Stream(BATCHES, steps_per_epoch=9)).fit(1), "ended after 6"),
-        (lambda: trainer_of(fk.Stream(lambda: once)).fit(2), "ended after 0 batches of epoch 2"),
-        (lambda: trainer_of((X, Y), fk.Stream(once, steps_per_epoch=2)), "other batches"),
-        (lambda: trainer_of(fk.Stream([])).fit(1), "no batch"),
-        (lambda: trainer_of(fk.Stream([(X, Y.astype(str))])).fit(1), "classes="),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            action()
+def test_a_plain_iterator_needs_steps_per_epoch():
+    with pytest.raises(ValueError, match="only once"):
+        fk.Stream(iter(BATCHES))
 
 
-def test_changing_shapes_work_and_warn_once():
+def test_one_cycle_needs_the_length_of_the_stream():
+    with pytest.raises(ValueError, match="steps_per_epoch"):
+        trainer_of(fk.Stream(shuffled)).fit_one_cycle(1)
+
+
+def test_a_stream_shorter_than_steps_per_epoch_is_refused():
+    with pytest.raises(ValueError, match="ended after 6"):
+        trainer_of(fk.Stream(BATCHES, steps_per_epoch=9)).fit(1)
+
+
+def test_a_function_that_returns_a_spent_iterator_is_refused():
+    iterator = iter(BATCHES)
+    with pytest.raises(ValueError, match="ended after 0 batches of epoch 2"):
+        trainer_of(fk.Stream(lambda: iterator)).fit(2)
+
+
+def test_a_plain_iterator_is_refused_for_validation():
+    with pytest.raises(ValueError, match="other batches"):
+        trainer_of((X, Y), fk.Stream(iter(BATCHES), steps_per_epoch=2))
+
+
+def test_an_empty_stream_is_refused():
+    with pytest.raises(ValueError, match="no batch"):
+        trainer_of(fk.Stream([])).fit(1)
+
+
+def test_text_labels_in_a_stream_need_classes():
+    with pytest.raises(ValueError, match="classes="):
+        trainer_of(fk.Stream([(X, Y.astype(str))])).fit(1)
+
+
+def test_changing_shapes_train_with_one_warning():
     stream = fk.Stream([(np.ones((2, length)), np.zeros((2, length))) for length in range(1, 11)])
     with pytest.warns(fk.FitWarning, match="8 shapes") as caught:
         assert quiet(fk.compile(Identity(), loss="mse"), stream).fit(2).history["loss"] == [1, 1]
     assert len(caught) == 1
 
 
-def test_reading_goes_on_while_the_loop_is_busy_and_a_stop_ends_it():
+def test_a_busy_loop_lets_the_reader_run_a_bounded_way_ahead():
     read = []
 
     def endless():
@@ -200,7 +265,7 @@ def test_reading_goes_on_while_the_loop_is_busy_and_a_stop_ends_it():
 
 
 @pytest.mark.slow
-def test_a_torch_loader_and_a_hugging_face_dataset(tmp_path):
+def test_data_from_other_libraries_trains_as_arrays_do(tmp_path):
     script = """
         import multiprocessing, os, sys
         os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=sys.argv[1])

@@ -8,46 +8,51 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Generic, TypeVar
+
+Result = TypeVar("Result")
 
 
-class Compiler:
+class Compiler(Generic[Result]):
     """Runs jobs in order, on threads that end when there is nothing to do.
 
-    XLA spreads one compilation over the cores, so on two cores a second thread saves no time and costs 100 MB.
+    A `ThreadPoolExecutor` would refuse jobs once the main thread has ended, and so break a fit that runs in another
+    thread while the script waits to exit.
     """
 
     def __init__(self) -> None:
-        self._idle = min(4, max(1, (os.cpu_count() or 1) // 2))
-        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        # XLA spreads one compilation over the cores, so on two cores a second thread saves no time and costs 100 MB.
+        self._spare_threads = min(4, max(1, (os.cpu_count() or 1) // 2))
+        self._jobs: deque[tuple[Callable[[], Result], Future[Result]]] = deque()
         self._lock = threading.Lock()
 
-    def submit(self, job: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, job: Callable[[], Result]) -> Future[Result]:
+        """Queue a job, and return the future of its result."""
+        future: Future[Result] = Future()
         with self._lock:
             self._jobs.append((job, future))
-            if self._idle:
+            if self._spare_threads:
                 threading.Thread(target=self._work, name="fitkit-compile").start()
-                self._idle -= 1
+                self._spare_threads -= 1
         return future
 
     def _work(self) -> None:
         while True:
             with self._lock:
                 if not self._jobs:
-                    self._idle += 1
+                    self._spare_threads += 1
                     return
                 job, future = self._jobs.popleft()
             try:
                 result = job()
-                _return_freed_memory()
+                _release_freed_memory()
                 future.set_result(result)
             except BaseException as error:
                 future.set_exception(error)
 
 
-def _return_freed_memory() -> None:
-    """glibc would keep the compiler's freed memory for this thread, where training cannot use it."""
+def _release_freed_memory() -> None:
+    """Return the compiler's freed memory to the system. glibc would reserve it for this thread alone."""
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -1,13 +1,13 @@
-"""The three kinds of data behind one interface: arrays, rows that are read by index, and streams."""
+"""Choosing the source for each kind of data: arrays, rows that are read on demand, and streams."""
 
-from fitkit.data.batching import Batching
 from fitkit.data.dataset import SourceDataset
 from fitkit.data.encoder import Encoder
 from fitkit.data.stream import Data, Stream
 from fitkit.data.stream_reader import StreamReader
-from fitkit.feeds.indexed import Arrays, ByIndex
-from fitkit.feeds.source import BatchSpec, Source
-from fitkit.feeds.streamed import Streamed, longest
+from fitkit.feeds.indexed import ArraySource, OnDemandSource
+from fitkit.feeds.order import BatchSpec
+from fitkit.feeds.source import Source
+from fitkit.feeds.streamed import StreamSource, batches_per_epoch
 from fitkit.parallel.devices import Devices
 from fitkit.parallel.team import Team
 
@@ -15,18 +15,29 @@ from fitkit.parallel.team import Team
 def source_of(
     encoder: Encoder, devices: Devices, name: str, data: Data | StreamReader, spec: BatchSpec, epoch: int = 1
 ) -> Source:
-    if isinstance(data, Stream | StreamReader):
-        return Streamed(encoder, devices, name, StreamReader(data) if isinstance(data, Stream) else data, epoch, spec)
+    """Return the source of a split.
+
+    Args:
+        encoder: Converts the data to rows. The source's own `encoder` also knows the names that this data brings.
+        devices: The devices of the run.
+        name: The name of the split, for messages.
+        data: The data, or the reader of a stream whose position outlasts this source.
+        spec: How the rows become steps.
+        epoch: The first epoch that will be opened, from which a stream's example is read.
+    """
+    if isinstance(data, Stream):
+        data = StreamReader(data)
+    if isinstance(data, StreamReader):
+        return StreamSource(encoder, devices, name, data, spec, epoch)
     if isinstance(data, SourceDataset):
-        return ByIndex(encoder, devices, name, data, spec)
-    return Arrays(encoder, devices, name, data, spec)
+        return OnDemandSource(encoder, devices, name, data, spec)
+    return ArraySource(encoder, devices, name, data, spec)
 
 
 def steps_per_epoch(data: Data, spec: BatchSpec, team: Team) -> int | None:
     """Return the number of steps in an epoch without reading any data, or None for a stream of unknown length."""
-    if isinstance(data, Stream):
-        with team.together():
-            batches = longest(data, team)
-    else:
-        batches = Batching.of(len(data), spec.batch_size, drop_last=spec.drop_last).steps
+    if not isinstance(data, Stream):
+        return spec.steps_for(spec.batching(len(data)).steps)
+    with team.together():
+        batches = batches_per_epoch(data, team)
     return batches and spec.steps_for(batches)

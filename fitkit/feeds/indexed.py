@@ -1,113 +1,157 @@
-"""Data whose rows have numbers: arrays, and rows that are read one by one."""
+"""Sources whose rows have numbers: arrays, and rows that are read on demand."""
 
+import abc
 import copy
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
 from fitkit.data.arrays import checksum_of
 from fitkit.data.batch import Rows, describe
-from fitkit.data.batching import Batching, shuffled_order
 from fitkit.data.dataset import Dataset, SourceDataset
 from fitkit.data.encoder import Encoder
 from fitkit.errors import DataError
-from fitkit.feeds.base import Feed, HostBatch, IndexFeed, Layout, Origin, layouts_of
-from fitkit.feeds.resident import Resident, can_stay_on, gather, specs_for
-from fitkit.feeds.source import SAME_DATA, BatchSpec, Check, Source, checksums, described
+from fitkit.feeds.base import Feed, Layout, Origin
+from fitkit.feeds.host import Check, HostBatch, HostFeed
+from fitkit.feeds.multihost import queue_of
+from fitkit.feeds.order import BatchSpec, RowOrder
+from fitkit.feeds.prefetch import IsCancelled
+from fitkit.feeds.resident import Resident, ResidentFeed, can_stay_on, gather, specs_for
+from fitkit.feeds.source import SAME_DATA, Source, describe_array, describe_arrays
 from fitkit.parallel.devices import Devices
 
 _ROWS_IN_A_SAMPLE = 16
 
 
-class _Indexed(Source):
+class IndexedSource(Source):
+    """A source whose steps take their rows by number, in a `RowOrder`. A subclass says how rows are read."""
+
+    def __init__(
+        self, encoder: Encoder, devices: Devices, name: str, data: Dataset, example: Dataset, spec: BatchSpec
+    ) -> None:
+        super().__init__(encoder, devices, name, data, example)
+        self._length = len(data)
+        self.set_spec(spec)
+
+    def set_spec(self, spec: BatchSpec) -> None:
+        """Set how the rows become steps, and the counts and shapes that follow from it."""
+        self._spec = spec
+        batches = spec.batching(self._length)
+        self.batch_size = batches.size
+        self.row_count = batches.rows
+        self.batches = batches.steps
+        self.steps = spec.steps_for(batches.steps)
+        self.one_batch = specs_for(self.rows, batches.size)
+        steps = batches.grouped(spec.accumulate)
+        self.layouts = [Layout.of(specs_for(self.rows, steps.size))]
+        if steps.last:
+            self.layouts.append(Layout.of(specs_for(self.rows, steps.last), is_rare=True))
+
     def again(self) -> Source:
-        other = copy.copy(self)
-        other._cut(self._count, replace(self._spec, accumulate=1, seed=0))
+        other = copy.copy(self)  # It shares the encoded rows, and their copy on the devices.
+        other.set_spec(replace(self._spec, accumulate=1, seed=0))
         return other
 
-    def _cut(self, count: int, spec: BatchSpec) -> None:
-        self._count, self._seed, self._spec = count, spec.seed, spec
-        plain = Batching.of(count, spec.batch_size, drop_last=spec.drop_last)
-        self.batch_size, self.batches, self.one_batch = plain.size, plain.steps, specs_for(self.rows, plain.size)
-        self._batching = plain.grouped(spec.accumulate)
-        self.row_count, self.steps = self._batching.rows, spec.steps_for(plain.steps)
-        self.layouts = layouts_of(self.rows, self._batching)
-
-    def _order(self, epoch: int) -> np.ndarray | None:
-        return None if self._seed is None else shuffled_order(self._count, self._seed, epoch)
-
+    @abc.abstractmethod
     def _read(self, indices: np.ndarray) -> Rows:
-        raise NotImplementedError
+        """Return the rows with these numbers, encoded."""
 
-    def _arrivals(self, epoch: int, done: int, _: Any) -> Iterator[HostBatch]:
-        order = self._order(epoch)
-        for number in range(done, self._batching.steps):
-            indices = self._batching.indices(order, number, 1)[0]
-            share = self._read_share(indices)
-            layout = Layout.of(share, number >= self._batching.full).with_rows(len(indices))
-            yield HostBatch(share, layout, functools.partial(Origin.of, indices))
+    def _order(self, epoch: int, done: int) -> RowOrder:
+        return RowOrder(self._length, self._spec, epoch, done)
+
+    def _host_feed(self, epoch: int, done: int, check: Check | None) -> Feed:
+        def produce(_: IsCancelled) -> Iterator[HostBatch]:
+            order = self._order(epoch, done)
+            while not order.is_over:
+                is_rare = order.is_at_remainder
+                (indices,) = order.take(1)
+                share = self._read_share(indices)
+                layout = Layout.of(share, is_rare).with_rows(len(indices))
+                yield HostBatch(share, layout, functools.partial(Origin.of, indices))
+
+        return HostFeed(queue_of(produce, self.devices.team), check)
 
     def _read_share(self, indices: np.ndarray) -> Rows:
-        """No row is read twice for the sake of padding."""
-        places = self.devices.own_rows(len(indices))
-        real = places[places < len(indices)]
-        share = self._read(indices[real] if len(real) else indices[-1:])
-        filled = np.arange(len(places))
-        return share if len(real) == len(places) else jax.tree.map(lambda a: np.take(a, filled, 0, mode="clip"), share)
+        """Return this process's share of a batch. Its padding repeats the last row, which is read only once."""
+        slots = self.devices.own_rows(len(indices))
+        real_slots = slots[slots < len(indices)]
+        share = self._read(indices[real_slots] if len(real_slots) else indices[-1:])
+        if len(real_slots) == len(slots):
+            return share
+        padded = np.arange(len(slots))
+        return jax.tree.map(lambda array: np.take(array, padded, 0, mode="clip"), share)
 
 
-class Arrays(_Indexed):
+class ArraySource(IndexedSource):
+    """Arrays in memory or mapped from a file. They stay on the devices if they can."""
+
     is_whole = True
 
     def __init__(self, encoder: Encoder, devices: Devices, name: str, data: Dataset, spec: BatchSpec) -> None:
-        super().__init__(encoder, devices, name, data, data)
-        if self.rows.weights is not None and not self.rows.weights.max() >= np.finfo(self.rows.weights.dtype).tiny:
+        super().__init__(encoder, devices, name, data, data, spec)
+        weights = self.rows.weights
+        if weights is not None and not weights.max() >= np.finfo(weights.dtype).tiny:
             raise DataError(f"The {describe(name, 'weights')} are all 0. At least one row must count.")
-        self._cut(len(data), spec)
-        self.resident = Resident(self.rows, devices) if can_stay_on(devices, self.rows) else None
+        if can_stay_on(devices, self.rows):
+            self.resident = Resident(self.rows, devices)
+
+    def open(self, epoch: int, done: int, check: Check) -> Feed:
+        if self.resident:
+            return ResidentFeed(self.resident, self._order(epoch, done), self.layouts)
+        return self._host_feed(epoch, done, check=None)  # Every row was checked before step 1.
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        return describe_arrays(self.name, self.rows)
 
     def _read(self, indices: np.ndarray) -> Rows:
         return gather(self.rows, indices)
 
-    def open(self, epoch: int, done: int, check: Check) -> Feed:
-        if self.resident:
-            return IndexFeed(self.rows, self.resident, self._batching, self._order(epoch), done)
-        return self._feed(functools.partial(self._arrivals, epoch, done))
 
+class OnDemandSource(IndexedSource):
+    """The rows of `Dataset.from_source`, which are read when a step needs them. Its example is a small sample."""
 
-class ByIndex(_Indexed):
     def __init__(self, encoder: Encoder, devices: Devices, name: str, data: SourceDataset, spec: BatchSpec) -> None:
-        self._sampled = np.unique(np.linspace(0, len(data) - 1, _ROWS_IN_A_SAMPLE).astype(int))
-        super().__init__(encoder, devices, name, data, data.read(self._sampled))
-        self._data, self.allow_nan = data, data.allow_nan
-        self._cut(len(data), spec)
-
-    def _read(self, indices: np.ndarray) -> Rows:
-        return self.encoder.rows(self.name, self._data.read(indices))
+        self._data = data
+        self._sample_indices = np.unique(np.linspace(0, len(data) - 1, _ROWS_IN_A_SAMPLE).astype(int))
+        super().__init__(encoder, devices, name, data, data.read(self._sample_indices), spec)
+        self.allow_nan = data.allow_nan
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
-        return self._feed(functools.partial(self._arrivals, epoch, done), check)
+        return self._host_feed(epoch, done, check)
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        # The values may be random, as with augmentation, so only the choice of rows and their shapes count.
+        chosen = describe_array(self._data.row_numbers)
+        return {f"{self.name} data": f"{chosen}, in batches of {self.layouts[0].leaves}"}
+
+    def require_same_everywhere(self) -> None:
+        """Also check that all processes read the same sample.
+
+        An array that changes between two reads in one process is taken to be randomly augmented, and is skipped.
+        """
+        super().require_same_everywhere()
+        team = self.devices.team
+        sample = describe_arrays(self.name, self.rows)
+        if all(other == sample for other in team.share("a sample of rows", sample)):
+            return
+        reread = describe_arrays(self.name, self._read(self._sample_indices))
+        repeatable = {}
+        for name in sample:
+            is_random = team.any(name, sample[name] != reread[name])
+            if not is_random:
+                repeatable[name] = sample[name]
+        team.require_same("a sample of their data", repeatable, SAME_DATA)
 
     def sample(self) -> int:
         return checksum_of(self.rows)
 
     def sample_again(self) -> int:
-        return checksum_of(self._read(self._sampled))
+        return checksum_of(self._read(self._sample_indices))
 
-    def require_same_everywhere(self) -> None:
-        """Of the sample, the arrays that each process can read twice alike. The others are random on purpose."""
-        super().require_same_everywhere()
-        team, sample = self.devices.team, checksums(self.name, self.rows)
-        if any(other != sample for other in team.share("a sample of rows", sample)):
-            again = checksums(self.name, self._read(self._sampled))
-            steady = [name for name in sample if not team.any(name, sample[name] != again[name])]
-            team.require_same("a sample of their data", {name: sample[name] for name in steady}, SAME_DATA)
-
-    @functools.cached_property
-    def facts(self) -> dict[str, str]:
-        """Its values may be random, as with augmentation, so only the choice of rows and their shapes count."""
-        return {f"{self.name} data": f"{described(self._data.row_numbers)}, in batches of {self.layouts[0].leaves}"}
+    def _read(self, indices: np.ndarray) -> Rows:
+        return self.encoder.rows(self.name, self._data.read(indices))

@@ -1,36 +1,77 @@
 """A thread that reads batches ahead of the device."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 _MOST_BYTES = 1 << 25
 _MOST_ITEMS = 2048
 _SECONDS_PER_WAIT = 0.1
 
 Item = TypeVar("Item")
+IsCancelled: TypeAlias = Callable[[], bool]
 
 
 class Prefetcher(Generic[Item]):
-    """`produce(is_cancelled)` yields (item, its size in bytes). Its exception is raised after the items before it."""
+    """A bounded queue that a background thread fills.
 
-    def __init__(self, produce: Callable[[Callable[[], bool]], Iterator[tuple[Item, int]]]) -> None:
+    Args:
+        produce: Yields the items, in that thread. If it works for long without yielding, it should poll the function
+            that it is given. Its exception is raised by `ready`, once the items before it have been dropped.
+        size_of: Returns an item's size in bytes.
+    """
+
+    def __init__(self, produce: Callable[[IsCancelled], Iterator[Item]], size_of: Callable[[Item], int]) -> None:
+        self._size_of = size_of
         self._items: deque[tuple[Item, int]] = deque()
-        self._changed = threading.Condition(threading.Lock())
-        self._bytes, self._is_cancelled, self._has_ended = 0, False, False
+        self._bytes = 0
+        self._is_cancelled = False
+        self._has_ended = False
         self._error: BaseException | None = None
+        self._changed = threading.Condition(threading.Lock())
         self._thread = threading.Thread(target=self._work, args=(produce,), name="fitkit-prefetch", daemon=True)
         self._thread.start()
 
-    def _work(self, produce: Any) -> None:
+    def ready(self, most: int) -> list[Item] | None:
+        """Return up to `most` items without removing them, or None at the end.
+
+        If there is no item yet, this waits briefly, and may then return an empty list.
+        """
+        with self._changed:
+            if not self._items and not self._has_ended:
+                self._changed.wait(_SECONDS_PER_WAIT)
+            if self._items or not self._has_ended:
+                return [item for item, _ in itertools.islice(self._items, most)]
+        if self._error is not None:
+            raise self._error
+        return None
+
+    def drop(self, count: int) -> None:
+        """Remove the first `count` items, which makes room for more."""
+        with self._changed:
+            for _ in range(count):
+                _, size = self._items.popleft()
+                self._bytes -= size
+            self._changed.notify()
+
+    def close(self) -> None:
+        """End the thread. This waits for a read that is under way."""
+        with self._changed:
+            self._is_cancelled = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self, produce: Callable[[IsCancelled], Iterator[Item]]) -> None:
         try:
-            for item, size in produce(lambda: self._is_cancelled):
+            for item in produce(lambda: self._is_cancelled):
+                size = self._size_of(item)
                 with self._changed:
                     self._items.append((item, size))
                     self._bytes += size
                     self._changed.notify()
-                    while not self._is_cancelled and len(self._items) > 1 and self._is_full():
+                    while self._is_full() and not self._is_cancelled:
                         self._changed.wait()
                     if self._is_cancelled:
                         return
@@ -42,27 +83,6 @@ class Prefetcher(Generic[Item]):
                 self._changed.notify()
 
     def _is_full(self) -> bool:
-        return self._bytes >= _MOST_BYTES or len(self._items) >= _MOST_ITEMS
-
-    def ready(self, most: int) -> list[Item] | None:
-        """The first items, which stay. It waits briefly, and returns none if there is none yet, or None at the end."""
-        with self._changed:
-            if not self._items and not self._has_ended:
-                self._changed.wait(_SECONDS_PER_WAIT)
-            if self._items or not self._has_ended:
-                return [item for (item, _), _ in zip(self._items, range(most), strict=False)]
-        if self._error is not None:
-            raise self._error
-        return None
-
-    def drop(self, count: int) -> None:
-        with self._changed:
-            self._bytes -= sum(self._items.popleft()[1] for _ in range(count))
-            self._changed.notify()
-
-    def close(self) -> None:
-        """It waits for a read that is under way."""
-        with self._changed:
-            self._is_cancelled = True
-            self._changed.notify()
-        self._thread.join()
+        # There is always room for a second item, so that reading overlaps with training however large a batch is.
+        count = len(self._items)
+        return count > 1 and (self._bytes >= _MOST_BYTES or count >= _MOST_ITEMS)

@@ -1,8 +1,8 @@
-"""Getting rows to the device."""
+"""Keeping a whole split on the devices, so that a step is sent only the numbers of its rows."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,78 +10,155 @@ import numpy as np
 from fitkit.data.arrays import aligned_empty, device_dtype, is_aligned, take_rows
 from fitkit.data.batch import Rows
 from fitkit.data.memmap import is_on_disk
-from fitkit.losses.sums import count_of
+from fitkit.feeds.base import Block, Layout, Origin, StepBatch
+from fitkit.feeds.order import RowOrder
 from fitkit.parallel.devices import Devices
 
-_RESIDENT_SHARE = 0.25
-_LEAST_BYTES_TO_SHARE = 1 << 24
-
-
-def specs_for(rows: Rows, count: int) -> Rows:
-    return jax.tree.map(lambda array: _spec(array, count), rows)
-
-
-def _spec(array: np.ndarray, count: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((count, *array.shape[1:]), device_dtype(array))
-
-
-def bytes_of(specs: Any) -> int:
-    return sum(spec.size * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
-
-
-def device_memory(devices: Devices) -> int:
-    """Of each, in bytes. CPU devices share the machine's, or the container's if that is less."""
-    if limit := (devices.local[0].memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 33]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.is_file() and (text := container.read_text().strip()).isdigit():
-        limits.append(int(text))
-    return min(limits) // len(devices.local)
-
-
-def gather(rows: Rows, indices: np.ndarray) -> Rows:
-    """One batch, read on the host."""
-    return jax.tree.map(lambda array: take_rows(array, indices, device_dtype(array)), rows)
+_MOST_MEMORY_FRACTION = 0.25
+_ASSUMED_HOST_MEMORY = 1 << 33
+_LEAST_BYTES_TO_ALIAS = 1 << 24
+_LEAST_ROW_MULTIPLE = 64
 
 
 class Resident:
-    """A whole split on every device, from which a call gathers by index.
+    """A whole split with a copy on every device, which is made when it is first needed.
 
-    An array that is copied has its length rounded up, so that sets of nearly one size, such as folds, share a
-    program. The spare rows are never read.
+    Attributes:
+        rows: The split on the host.
+        devices: The devices of the run.
+        specs: The shapes on the device. They may have spare rows at the end, which are never read.
     """
 
     def __init__(self, rows: Rows, devices: Devices) -> None:
-        count = count_of(rows)
-        grain = max(64, 1 << max(0, count.bit_length() - 4))
-        self._rows, self.devices, self._placed = rows, devices, None
-        self.specs = jax.tree.map(lambda a: _spec(a, count if _can_share(a) else -(-count // grain) * grain), rows)
+        self.rows = rows
+        self.devices = devices
+        self.specs: Rows = jax.tree.map(_resident_spec, rows)
+        self._placed: Rows | None = None
 
     def placed(self) -> Rows:
+        """Return the split on the devices."""
         if self._placed is None:
-            self._placed = jax.tree.map(self._place, self._rows, self.specs)
-        assert self._placed is not None
+            placed: Rows = jax.tree.map(self._place, self.rows, self.specs)
+            self._placed = placed
         return self._placed
 
     def forget(self) -> None:
-        """The rows were changed on the host."""
+        """Drop the devices' copy, because the rows were changed on the host."""
         self._placed = None
 
-    def _place(self, array: np.ndarray, spec: Any) -> jax.Array:
-        if not _can_share(array):
+    def _place(self, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> jax.Array:
+        if not _can_alias(array):
             padded = aligned_empty(spec.shape, spec.dtype)
             padded[: len(array)] = array
             array = padded
         return jax.device_put(array, self.devices.sharding())
 
 
-def _can_share(array: np.ndarray) -> bool:
-    return array.nbytes >= _LEAST_BYTES_TO_SHARE and is_aligned(array) and array.dtype == device_dtype(array)
+class ResidentFeed:
+    """A `Feed` of resident data. `layouts` has that of a full step, and then that of the last if it differs."""
+
+    def __init__(self, resident: Resident, order: RowOrder, layouts: list[Layout]) -> None:
+        self._resident = resident
+        self._order = order
+        self._layouts = layouts
+
+    @property
+    def is_over(self) -> bool:
+        return self._order.is_over
+
+    def upcoming(self) -> Layout | None:
+        return None if self.is_over else self._next_layout()
+
+    def take(self, most: int, capacity: int) -> Block:
+        layout = self._next_layout()
+        return _ResidentBlock(self._resident, layout, self._order.take(min(most, capacity)))
+
+    def close(self) -> None:
+        """Do nothing, since nothing runs in the background."""
+
+    def _next_layout(self) -> Layout:
+        return self._layouts[-1] if self._order.is_at_remainder else self._layouts[0]
+
+
+@dataclass(frozen=True, eq=False)
+class _ResidentBlock:
+    """A `Block` whose data is the whole split."""
+
+    resident: Resident
+    layout: Layout
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def data(self) -> Rows:
+        return self.resident.placed()
+
+    def batch(self, step: int) -> Rows:
+        return gather(self.resident.rows, self.resident.devices.share_of(self.indices[step]))
+
+    def origin(self, step: int) -> Origin:
+        return Origin.of(self.indices[step])
+
+    def position_after(self, step: int) -> None:
+        return None
 
 
 def can_stay_on(devices: Devices, rows: Rows) -> bool:
-    """Not with several processes, each of which is to read its share only."""
+    """Return whether a split should be resident. With several processes it never is, since each reads a share."""
     arrays = jax.tree.leaves(rows)
-    is_small = bytes_of(specs_for(rows, len(arrays[0]))) <= _RESIDENT_SHARE * device_memory(devices)
-    return is_small and devices.team.is_alone and not any(map(is_on_disk, arrays))
+    if not devices.team.is_alone or any(is_on_disk(array) for array in arrays):
+        return False
+    return bytes_of(specs_for(rows, len(arrays[0]))) <= _MOST_MEMORY_FRACTION * device_memory(devices)
+
+
+def device_memory(devices: Devices) -> int:
+    """Return the bytes of memory of one device. CPU devices divide the host's among them."""
+    stats = devices.local[0].memory_stats() or {}
+    if limit := stats.get("bytes_limit"):
+        return int(limit)
+    return _host_memory() // len(devices.local)
+
+
+def gather(rows: Rows, indices: np.ndarray) -> Rows:
+    """Return the rows at `indices` as a batch on the host, in the device's dtypes."""
+    return jax.tree.map(lambda array: take_rows(array, indices, device_dtype(array)), rows)
+
+
+def specs_for(rows: Rows, count: int) -> Rows:
+    """Return the shapes and device dtypes of a batch of `count` such rows."""
+    return jax.tree.map(lambda array: _spec(array, count), rows)
+
+
+def bytes_of(specs: StepBatch) -> int:
+    """Return the total size of a batch that is given as shapes."""
+    return sum(spec.size * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
+
+
+def _host_memory() -> int:
+    """Return the bytes of memory of the machine, or of the container if that has less."""
+    memory = _ASSUMED_HOST_MEMORY
+    if hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (limit := container.read_text().strip()).isdigit():
+        return min(memory, int(limit))
+    return memory
+
+
+def _spec(array: np.ndarray, count: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((count, *array.shape[1:]), device_dtype(array))
+
+
+def _resident_spec(array: np.ndarray) -> jax.ShapeDtypeStruct:
+    count = len(array)
+    if _can_alias(array):
+        return _spec(array, count)
+    # A copy's length is rounded up, so that sets of nearly one size, such as folds, share a compiled program.
+    multiple = max(_LEAST_ROW_MULTIPLE, 1 << max(0, count.bit_length() - 4))
+    return _spec(array, -(-count // multiple) * multiple)
+
+
+def _can_alias(array: np.ndarray) -> bool:
+    """Return whether an array is large, and in a form that a CPU device can use without a copy."""
+    return array.nbytes >= _LEAST_BYTES_TO_ALIAS and is_aligned(array) and array.dtype == device_dtype(array)

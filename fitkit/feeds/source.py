@@ -1,9 +1,9 @@
-"""What the engine needs of a split's data, whatever its kind."""
+"""What a fit or an evaluation needs of a split's data, whatever its kind."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import abc
 from typing import Any
+
+import numpy as np
 
 from fitkit.base.text import some
 from fitkit.base.trees import named_arrays, named_leaves
@@ -12,107 +12,122 @@ from fitkit.data.batch import Rows, describe
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Encoder
 from fitkit.data.stream import Data, classes_of
+from fitkit.data.stream_reader import StreamPosition
 from fitkit.errors import warn
-from fitkit.feeds.base import Feed, HostFeed, Layout
-from fitkit.feeds.multihost import SharedFeed
+from fitkit.feeds.base import Feed, Layout
+from fitkit.feeds.host import Check
 from fitkit.feeds.resident import Resident
 from fitkit.parallel.devices import Devices
 
 SAME_DATA = "Give every process the whole set, split with the same seed. Each then reads its share of each batch."
 
-Check = Callable[[Rows], None]
 
+class Source(abc.ABC):
+    """One split's data, which opens a `Feed` for each epoch.
 
-@dataclass(frozen=True)
-class BatchSpec:
-    """How rows become batches. Without a seed they keep their order. A step takes `accumulate` batches."""
+    A kind of data implements `open`, `again` and `facts`. The other methods do what suits arrays in memory.
 
-    batch_size: int
-    drop_last: bool = False
-    seed: int | None = None
-    accumulate: int = 1
+    Attributes:
+        name: The name of the split, such as "train".
+        devices: The devices of the run.
+        encoder: The model's encoder, which has also learned the names in this data.
+        example: The rows that can be checked before step 1: all of them, a sample, or a stream's first batch.
+        rows: `example`, encoded.
+        is_whole: Whether `example` is all of the data.
+        allow_nan: Whether the rows that are read later may hold NaN.
+        resident: The data on the devices, if it stays there.
+        one_batch: The shapes of one full batch.
+        layouts: The layouts of the steps that are known to come. A stream may bring others.
+        batch_size: The number of rows in a full batch, or 0 for a stream.
+        row_count: The number of rows in an epoch, if that is known.
+        batches: The number of batches in an epoch, if that is known.
+        steps: The number of steps in an epoch, if that is known.
+    """
 
-    def steps_for(self, batches: int) -> int:
-        """Return the number of steps in an epoch of this many batches. The last step may take fewer batches."""
-        return -(-batches // self.accumulate)
-
-
-class Source:
-    """`example` holds the rows that can be checked beforehand, and `layouts` the batches known to come."""
-
-    example: Dataset
-    rows: Rows
-    layouts: list[Layout]
-    one_batch: Rows
-    batch_size: int = 0
-    batches: int | None = None
-    resident: Resident | None = None
-    row_count: int | None = None
-    steps: int | None = None
     is_whole = False
     allow_nan = False
-    _advice = SAME_DATA
+    resident: Resident | None = None
+    one_batch: Rows
+    layouts: list[Layout]
+    batch_size: int = 0
+    row_count: int | None = None
+    batches: int | None = None
+    steps: int | None = None
+
+    _advice = SAME_DATA  # What to do if the processes' data differs.
 
     def __init__(self, encoder: Encoder, devices: Devices, name: str, data: Data, example: Dataset) -> None:
+        self.name = name
         self.devices = devices
-        self.encoder, self.name, self.example = encoder.with_names_of(data, example), name, example
+        self.encoder = encoder.with_names_of(data, example)
+        self.example = example
         self.rows = self.encoder.rows(name, example)
-        for target, labels in named_leaves("y", example.y).items():
-            classes = self.encoder.vocabulary.classes.get(target, (0,))
-            are_numbers = labels.dtype.kind in "iu" and labels.shape[-1:] != (len(classes),)
-            if isinstance(classes[0], str) and are_numbers and classes_of(data, target) != classes:
-                warn(
-                    f"The {describe(name, 'targets')} are numbers, but the model's classes have names. They are read "
-                    f"as places in [{some(classes)}]. If your numbering is another, pass the names."
-                )
+        self._warn_of_numbers_for_named_classes(data)
 
+    @abc.abstractmethod
     def open(self, epoch: int, done: int, check: Check) -> Feed:
-        raise NotImplementedError
+        """Start a pass over an epoch, after its first `done` steps. Rows that are read on the way must pass `check`."""
 
-    def _feed(self, *arguments: Any) -> Feed:
-        devices = self.devices
-        return HostFeed(*arguments) if devices.team.is_alone else SharedFeed(devices, *arguments)
+    @abc.abstractmethod
+    def again(self) -> "Source":
+        """Return the same data with one batch to a step, for a pass that leaves this source undisturbed."""
 
-    @functools.cached_property
+    @property
+    @abc.abstractmethod
     def facts(self) -> dict[str, str]:
-        """What must be the same to resume."""
-        return checksums(self.name, self.rows)
+        """A description of the data that must be the same on resuming. Checkpoints store its wording."""
 
     def require_same_everywhere(self) -> None:
-        names = {"classes": self.encoder.vocabulary.classes, "columns": self.encoder.vocabulary.columns}
-        self.devices.team.require_same("their names", names, "List them in one order, such as sorted.")
-        self.devices.team.require_same("their data", self.facts, self._advice)
+        """Raise a DataError unless all processes have the same data. All must call this together."""
+        team = self.devices.team
+        vocabulary = self.encoder.vocabulary
+        names = {"classes": vocabulary.classes, "columns": vocabulary.columns}
+        team.require_same("their names", names, "List them in one order, such as sorted.")
+        team.require_same("their data", self.facts, self._advice)
 
     def sample(self) -> int | None:
-        """Return the checksum of the rows that were read beforehand, if `facts` cannot cover their values."""
+        """Return the checksum of `rows` if `facts` does not cover their values, and otherwise None."""
         return None
 
     def sample_again(self) -> int | None:
-        """Read those rows anew. Another checksum shows that they are random on purpose."""
+        """Read those rows anew and return their checksum. If it differs, they are random on purpose."""
         return None
 
-    def mark_trained(self, place: Any) -> None:
-        """Note that the batches up to this place have been trained on. The next pass goes on after them."""
+    def mark_trained(self, position: StreamPosition | None) -> None:
+        """Note that a stream's batches up to this position have been trained on. The next pass goes on after them."""
+        return None
 
     def get_state(self) -> Any:
-        """Return that place, for a checkpoint."""
+        """Return that position in a form that a checkpoint can hold, or None if the data is not a stream."""
+        return None
 
     def set_state(self, state: Any, epoch: int) -> None:
-        """Go on from a checkpoint's place, which lies in `epoch`."""
-
-    def again(self) -> "Source":
-        """The same data batch by batch, for a pass that leaves this one undisturbed."""
-        raise NotImplementedError
+        """Go on from a position that `get_state` returned, which lies in `epoch`."""
+        return None
 
     def close(self) -> None:
-        """Release what a fit or an evaluation opened."""
+        """Release what the passes opened, such as a loader's workers."""
+        return None
+
+    def _warn_of_numbers_for_named_classes(self, data: Data) -> None:
+        for target, labels in named_leaves("y", self.example.y).items():
+            classes = self.encoder.vocabulary.classes.get(target)
+            if classes is None or not isinstance(classes[0], str):
+                continue
+            may_be_one_hot = labels.shape[-1:] == (len(classes),)
+            if labels.dtype.kind in "iu" and not may_be_one_hot and classes_of(data, target) != classes:
+                warn(
+                    f"The {describe(self.name, 'targets')} are numbers, but the model's classes have names. They are "
+                    f"read as places in [{some(classes)}]. If your numbering is another, pass the names."
+                )
 
 
-def described(array: Any) -> str:
+def describe_array(array: np.ndarray) -> str:
+    """Return an array's dtype, shape and checksum as text."""
     return f"{array.dtype} {array.shape} with checksum {checksum_of([array]):08x}"
 
 
-def checksums(split: str, rows: Rows) -> dict[str, str]:
-    return {
-        f"{split} data {name}": described(array) for name, array in named_arrays(rows.x, rows.y, rows.weights).items()
-    }
+def describe_arrays(split: str, rows: Rows) -> dict[str, str]:
+    """Return the description of each array, under a name such as "train data x"."""
+    arrays = named_arrays(rows.x, rows.y, rows.weights)
+    return {f"{split} data {name}": describe_array(array) for name, array in arrays.items()}

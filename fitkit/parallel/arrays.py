@@ -1,42 +1,56 @@
-"""Arrays that may be split among devices, some of which belong to other processes."""
+"""Reading, copying and placing arrays that may be sharded over devices, some of which belong to other processes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Sharding
+from jax.typing import ArrayLike
+
+Device: TypeAlias = Any  # jax.Device, which type checkers cannot use as a type.
+Tree = TypeVar("Tree")
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
+    """Return whether a value is an array of typed random keys."""
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def is_split(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not value.is_fully_replicated
-
-
-def default_device() -> Any:
+def default_device() -> Device:
+    """Return the device on which JAX puts an array that nobody has placed."""
     chosen = jax.config.values["jax_default_device"]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def local_parts(array: Any) -> list[np.ndarray]:
-    """What this process holds of an array."""
-    return [np.asarray(shard.data) for shard in array.addressable_shards] if is_split(array) else [np.asarray(array)]
+def sharding_of(value: object) -> Sharding | None:
+    """Return an array's sharding, or None for a value that nobody has placed."""
+    return value.sharding if isinstance(value, jax.Array) and value.committed else None
 
 
-def is_finite(array: Any) -> bool:
-    """As far as this process holds it."""
+def local_parts(array: ArrayLike) -> list[np.ndarray]:
+    """Return the shards of an array that this process holds, or the whole array if it is not sharded."""
+    if isinstance(array, jax.Array) and not array.is_fully_replicated:
+        return [np.asarray(shard.data) for shard in array.addressable_shards]
+    return [np.asarray(array)]
+
+
+def is_finite(array: ArrayLike) -> bool:
+    """Return whether the parts of an array that this process holds are free of NaN and infinity."""
     is_float = jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
     return not is_float or all(np.isfinite(part).all() for part in local_parts(array))
 
 
 def to_host(value: Any) -> np.ndarray:
-    """A copy, since the original may be donated or changed. If other processes hold parts, they must call this too."""
-    value = jax.random.key_data(value) if is_key(value) else value
-    if is_split(value) and not value.is_fully_addressable:
+    """Return a whole array, or a key's data, in NumPy. If other processes hold parts, they must call this too.
+
+    The result is a copy, since the original may be donated or changed.
+    """
+    if is_key(value):
+        value = jax.random.key_data(value)
+    if isinstance(value, jax.Array) and not value.is_fully_replicated and not value.is_fully_addressable:
         value = multihost_utils.process_allgather(value, tiled=True)
     return np.array(value, order="C")
 
@@ -46,37 +60,46 @@ def map_parts(function: Callable[..., np.ndarray], *arrays: jax.Array) -> jax.Ar
     first = arrays[0]
     if not first.committed:
         return jax.device_put(function(*map(np.asarray, arrays)), may_alias=False)
-    by_device = zip(*(array.addressable_shards for array in arrays), strict=True)
-    parts = [jax.device_put(function(*(np.asarray(s.data) for s in own)), own[0].device) for own in by_device]
+    parts = []
+    for shards in zip(*(array.addressable_shards for array in arrays), strict=True):
+        result = function(*(np.asarray(shard.data) for shard in shards))
+        parts.append(jax.device_put(result, shards[0].device))
     return jax.make_array_from_single_device_arrays(first.shape, first.sharding, parts)
 
 
-def put(value: Any, sharding: Any, *, copy: bool = False) -> jax.Array:
-    """With no sharding, on the default device. Only a `copy` may be donated."""
-    if is_key(value) and sharding is not None:
-        return jax.random.wrap_key_data(
-            put(jax.random.key_data(value), sharding, copy=copy), impl=jax.random.key_impl(value)
-        )
+def put(value: ArrayLike, sharding: Sharding | None, *, copy: bool = False) -> jax.Array:
+    """Return a value with this sharding, or with None on the default device.
+
+    Without `copy`, the result may share memory with the value, and so must not be donated.
+    """
     if not isinstance(value, jax.Array):
-        host = np.asarray(value)
-        if sharding is None:
-            return jax.device_put(np.array(host))
-        return jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))
+        return _put_from_host(np.asarray(value), sharding)
     if sharding is None:
-        if value.sharding.device_set != {default_device()}:
-            return put(to_host(value), None) if not is_key(value) else jax.device_put(value, default_device())
-        return jax.device_put(value, may_alias=False) if copy else value
+        return _put_on_default_device(value, copy)
+    if is_key(value):
+        data = put(jax.random.key_data(value), sharding, copy=copy)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
     if not value.sharding.is_equivalent_to(sharding, value.ndim):
-        return put(to_host(value), sharding)
+        return _put_from_host(to_host(value), sharding)
     parts = [jax.device_put(shard.data, may_alias=not copy) for shard in value.addressable_shards]
     return jax.make_array_from_single_device_arrays(value.shape, sharding, parts)
 
 
-def sharding_of(value: Any) -> Any:
-    """None for a value that nobody has placed."""
-    return value.sharding if isinstance(value, jax.Array) and value.committed else None
-
-
-def copied(arrays: Any) -> Any:
-    """Copy each where it is. Unlike `jnp.copy`, this compiles nothing."""
+def copied(arrays: Tree) -> Tree:
+    """Return a copy of each array, on the devices where it is. Unlike `jnp.copy`, this compiles nothing."""
     return jax.tree.map(lambda array: put(array, sharding_of(array), copy=True), arrays)
+
+
+def _put_from_host(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
+    # A CPU device may keep the memory that it is given, so it is given a copy.
+    if sharding is None:
+        return jax.device_put(np.array(array))
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+
+
+def _put_on_default_device(array: jax.Array, copy: bool) -> jax.Array:
+    if array.sharding.device_set == {default_device()}:
+        return jax.device_put(array, may_alias=False) if copy else array
+    if is_key(array):
+        return jax.device_put(array, default_device())
+    return _put_from_host(to_host(array), None)

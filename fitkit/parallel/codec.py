@@ -1,8 +1,13 @@
-"""Nested Python values as JSON plus a list of arrays. No pickle."""
+"""Nested Python values as JSON plus a list of arrays, and arrays as raw bytes. Nothing here uses pickle.
+
+Checkpoints and the messages among processes share this encoding, so a change to it changes a stored format.
+"""
 
 import base64
-from collections.abc import Callable, Mapping
-from typing import Any
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -10,32 +15,18 @@ import numpy as np
 from fitkit.base.scores import score_to_json
 from fitkit.parallel.arrays import is_key, to_host
 
-
-def dtype_name(dtype: np.dtype) -> str:
-    """Return a name that `dtype_from` reads. NumPy's own codes cannot tell bfloat16 or float8 from raw bytes."""
-    return dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype.str
+Json: TypeAlias = Any
+ArrayLayout: TypeAlias = list[tuple[str, tuple[int, ...]]]  # The dtype's name and the shape of each array.
 
 
-def dtype_from(name: str) -> np.dtype:
-    # Version 1 of the checkpoint has NumPy's code for this type, which NumPy cannot read back.
-    return jax.numpy.dtype("float8_e5m2" if name == "<f1" else name)
+def encode(value: object, arrays: list[np.ndarray], where: str = "the state") -> Json:
+    """Return a value as JSON, in which each object has one key that names a type.
 
-
-def _is_storable_array(value: Any) -> bool:
-    """Arrays of objects, of records and of strings of varying length are more than their bytes."""
-    if isinstance(value, np.ndarray | np.generic):
-        return not value.dtype.hasobject and value.dtype.names is None
-    return isinstance(value, jax.Array)
-
-
-def encode(value: Any, arrays: list[np.ndarray], where: str = "the state") -> Any:
-    """Return JSON in which each object has one key that names a type. Arrays are appended to `arrays`."""
-    if _is_storable_array(value):
-        arrays.append(to_host(value))
-        if is_key(value):
-            return {"key": [len(arrays) - 1, str(jax.random.key_impl(value))]}  # type: ignore[arg-type]
-        kind = "jax" if isinstance(value, jax.Array) else "scalar" if isinstance(value, np.generic) else "array"
-        return {kind: len(arrays) - 1}
+    Arrays are copied to the host and appended to `arrays`, and the JSON holds their indices. `where` names the value
+    in the TypeError for anything that cannot be encoded.
+    """
+    if isinstance(value, jax.Array) or _is_plain_numpy(value):
+        return _encode_array(value, arrays)
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
@@ -46,15 +37,16 @@ def encode(value: Any, arrays: list[np.ndarray], where: str = "the state") -> An
         items = [encode(item, arrays, f"{where}[{index}]") for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, dict):
-        return {"dict": [[encode(k, arrays, where), encode(v, arrays, f"{where}[{k!r}]")] for k, v in value.items()]}
+        pairs = [[encode(key, arrays, where), encode(item, arrays, f"{where}[{key!r}]")] for key, item in value.items()]
+        return {"dict": pairs}
     raise TypeError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use None, numbers, strings, bytes and "
         "arrays, in lists, tuples and dicts; for a module's state, nnx.to_pure_dict(state)."
     )
 
 
-def decode(value: Any, arrays: list[np.ndarray], put: Callable[[np.ndarray], Any] = jax.device_put) -> Any:
-    """`put` makes what was a JAX array."""
+def decode(value: Json, arrays: list[np.ndarray], put: Callable[[np.ndarray], object] = jax.device_put) -> Any:
+    """Return the value that `encode` was given. `put` is applied to each array that was a JAX array."""
     match value:
         case list():
             return [decode(item, arrays, put) for item in value]
@@ -72,17 +64,89 @@ def decode(value: Any, arrays: list[np.ndarray], put: Callable[[np.ndarray], Any
             return arrays[index][()]
         case {"jax": index}:
             return put(arrays[index])
-        case {"key": [index, kind]}:
-            return jax.random.wrap_key_data(arrays[index], impl=kind)
+        case {"key": [index, implementation]}:
+            return jax.random.wrap_key_data(arrays[index], impl=implementation)
     return value
 
 
-def stored_names(names: Mapping[str, Any], only: str) -> Any:
-    """Class or column names by array; as a plain list if they are those of `only`, the whole of "x" or "y"."""
-    return dict(names) if names.keys() - {only} else names.get(only)
+def _is_plain_numpy(value: object) -> bool:
+    """Return whether a NumPy value is fully given by its bytes, unlike objects, records and variable-width strings."""
+    return isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None
 
 
-def names_from(stored: Any, only: str) -> dict[str, tuple[Any, ...]]:
-    return {
-        name: tuple(names) for name, names in (stored if isinstance(stored, dict) else {only: stored}).items() if names
-    }
+def _encode_array(value: Any, arrays: list[np.ndarray]) -> Json:
+    index = len(arrays)
+    arrays.append(to_host(value))
+    if is_key(value):
+        return {"key": [index, str(jax.random.key_impl(value))]}
+    if isinstance(value, jax.Array):
+        return {"jax": index}
+    if isinstance(value, np.generic):
+        return {"scalar": index}
+    return {"array": index}
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    """Return a name that `dtype_from` reads. NumPy's own codes cannot tell bfloat16 or float8 from raw bytes."""
+    return dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype.str
+
+
+def dtype_from(name: str) -> np.dtype:
+    """Return the dtype that `dtype_name` has named."""
+    # Version 1 of the checkpoint has NumPy's code for this type, which NumPy cannot read back.
+    return jax.numpy.dtype("float8_e5m2" if name == "<f1" else name)
+
+
+def array_layout(arrays: Iterable[np.ndarray]) -> ArrayLayout:
+    """Return what is needed to read arrays back from their raw bytes, in a form that JSON can hold."""
+    return [(dtype_name(array.dtype), array.shape) for array in arrays]
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    """Return an array's bytes in C order, without a copy if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def byte_sizes(layout: ArrayLayout) -> list[int]:
+    """Return the number of raw bytes of each array."""
+    return [dtype_from(name).itemsize * math.prod(shape) for name, shape in layout]
+
+
+def arrays_from(buffers: Iterable[np.ndarray], layout: ArrayLayout) -> list[np.ndarray]:
+    """Return the arrays as views of `buffers`, each of which holds one array's raw bytes as uint8."""
+    return [buffer.view(dtype_from(name)).reshape(shape) for buffer, (name, shape) in zip(buffers, layout, strict=True)]
+
+
+def pack(value: object) -> bytes:
+    """Return a value as one message: a line of JSON, followed by the raw bytes of its arrays."""
+    arrays: list[np.ndarray] = []
+    encoded = encode(value, arrays)
+    header = json.dumps([encoded, array_layout(arrays)]) + "\n"
+    return b"".join([header.encode(), *map(raw_bytes, arrays)])
+
+
+def unpack(message: bytes) -> Any:
+    """Return the value that `pack` was given. Padding at the end of the message is ignored."""
+    offset = message.index(b"\n") + 1
+    encoded, layout = json.loads(message[:offset])
+    buffers = []
+    for size in byte_sizes(layout):
+        buffers.append(np.frombuffer(message, np.uint8, size, offset))
+        offset += size
+    return decode(encoded, arrays_from(buffers, layout))
+
+
+def stored_names(names: Mapping[str, tuple[Any, ...]], only: str) -> Json:
+    """Return class or column names as files store them.
+
+    That is a dict by the name of the array, unless the only array is `only`, which is "x" or "y". Then it is that
+    array's names alone, or None if there are none.
+    """
+    has_other_arrays = bool(names.keys() - {only})
+    return dict(names) if has_other_arrays else names.get(only)
+
+
+def names_from(stored: Json, only: str) -> dict[str, tuple[Any, ...]]:
+    """Return the names that `stored_names` was given."""
+    by_array = stored if isinstance(stored, dict) else {only: stored}
+    return {array: tuple(names) for array, names in by_array.items() if names}

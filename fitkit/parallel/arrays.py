@@ -19,6 +19,11 @@ def is_key(value: object) -> bool:
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def is_sharded(value: object) -> bool:
+    """Return whether a value is an array that is cut into shards, and not whole on each of its devices."""
+    return isinstance(value, jax.Array) and not value.is_fully_replicated
+
+
 def default_device() -> Device:
     """Return the device on which JAX puts an array that nobody has placed."""
     chosen = jax.config.values["jax_default_device"]
@@ -32,7 +37,7 @@ def sharding_of(value: object) -> Sharding | None:
 
 def local_parts(array: ArrayLike) -> list[np.ndarray]:
     """Return the shards of an array that this process holds, or the whole array if it is not sharded."""
-    if isinstance(array, jax.Array) and not array.is_fully_replicated:
+    if isinstance(array, jax.Array) and is_sharded(array):
         return [np.asarray(shard.data) for shard in array.addressable_shards]
     return [np.asarray(array)]
 
@@ -50,7 +55,7 @@ def to_host(value: Any) -> np.ndarray:
     """
     if is_key(value):
         value = jax.random.key_data(value)
-    if isinstance(value, jax.Array) and not value.is_fully_replicated and not value.is_fully_addressable:
+    if is_sharded(value) and not value.is_fully_addressable:
         value = multihost_utils.process_allgather(value, tiled=True)
     return np.array(value, order="C")
 

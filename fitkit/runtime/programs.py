@@ -1,12 +1,12 @@
-"""Compiling programs side by side, and remembering them."""
+"""Tracing functions, compiling them in the background, and remembering the compiled programs."""
 
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 
@@ -16,50 +16,64 @@ from fitkit.runtime.compiler import Compiler
 from fitkit.tracing.cpu import rewrite as cpu
 from fitkit.tracing.fingerprint import Fingerprint
 
+PyTree: TypeAlias = Any
+Attempt: TypeAlias = Callable[[], jax.stages.Compiled]
+
+WHOLE = "whole on every device"  # In place of a result's spec, this stands for replicated arrays of any shape.
+_SECONDS_PER_WAIT = 0.1
+
+
+class _Outcome(NamedTuple):
+    """A compiled function, and the first error if earlier attempts to compile it failed."""
+
+    compiled: jax.stages.Compiled
+    first_failure: str | None
+
 
 class Program:
-    """A function that is being compiled in the background, by the first of `attempts` that works."""
+    """A function that is compiled in the background, by the first of `attempts` that works.
 
-    def __init__(self, *attempts: Callable[[], Any]) -> None:
-        def compile() -> tuple[Any, str | None]:
-            failure = None
-            for attempt in attempts[:-1]:
-                try:
-                    return attempt(), failure
-                except Exception as error:
-                    failure = failure or f"{type(error).__name__}: {error}"
-            return attempts[-1](), failure
+    Calling it waits for the compilation, and raises the last attempt's error if all have failed.
+    """
 
-        self._compiled = _COMPILER.submit(compile)
+    def __init__(self, *attempts: Attempt) -> None:
+        self._outcome = _COMPILER.submit(functools.partial(_first_that_works, attempts))
 
     @property
     def failed(self) -> bool:
-        return self._compiled.done() and self._compiled.exception() is not None
+        """Whether the compilation has ended with an error."""
+        return self._outcome.done() and self._outcome.exception() is not None
 
     def is_ready(self) -> bool:
-        """Wait, but so briefly that the caller can answer a stop meanwhile."""
-        return self._compiled.done() or bool(wait([self._compiled], 0.1).done)
+        """Return whether the compilation has ended. This waits only briefly, so that the caller can answer a stop."""
+        return self._outcome.done() or bool(wait([self._outcome], _SECONDS_PER_WAIT).done)
 
-    def __call__(self, *arguments: Any) -> Any:
-        compiled, fell_back_from = self._compiled.result()
-        if fell_back_from is not None:
-            _warn_of_fallback(fell_back_from)
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        compiled, first_failure = self._outcome.result()
+        if first_failure is not None:
+            _warn_of_fallback(first_failure)
         return compiled(*arguments)
 
 
 class Eager(Program):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    """A function that runs as plain Python in a program's place, for debugging under `jax.disable_jit()`."""
+
+    def __init__(self, function: Callable[..., PyTree]) -> None:
         self._function = function
+
+    @property
+    def failed(self) -> bool:
+        return False
 
     def is_ready(self) -> bool:
         return True
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         return self._function(*jax.device_put(arguments))
 
 
 class ProgramCache:
-    """Keeps the `size` programs that were used last."""
+    """Keeps the `size` programs that were used last. It is thread-safe."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -67,6 +81,7 @@ class ProgramCache:
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], Program]) -> Program:
+        """Return the program under `key`. It is made if there is none, or if it failed to compile."""
         with self._lock:
             program = self._programs.get(key)
         if program is None or program.failed:
@@ -79,86 +94,125 @@ class ProgramCache:
         return program
 
 
-WHOLE = "whole on every device"
-_COMPILER = Compiler()
-_SHARED = ProgramCache(64)
+_COMPILER: Compiler[_Outcome] = Compiler()
+_SHARED = ProgramCache(64)  # By what a trace computes, so that equal models share their programs.
+_warned_of_fallback = threading.Event()
 
 
 def is_eager() -> bool:
-    """Under `jax.disable_jit()`, steps run as plain Python."""
+    """Return whether steps are to run as plain Python, as they do under `jax.disable_jit()`."""
     return bool(jax.config.values["jax_disable_jit"])
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """A spec with no sharding is whole on every device. `results` has specs for the results, or a prefix of them."""
+    """A traced function, with the arguments that `trace` was given, so that it can be traced again once rewritten."""
 
     traced: jax.stages.Traced
-    specs: Any
+    specs: PyTree
     devices: Devices
-    results: Any
+    results: PyTree
     donate_first: bool
 
     def lower(self) -> jax.stages.Lowered:
+        """Return the function in the form that XLA compiles."""
         with self.devices.tracing():
             return self.traced.lower()
 
 
-def _shardings(specs: Any, devices: Devices) -> Any:
-    whole = devices.sharding()
-    return jax.tree.map(lambda spec: getattr(spec, "sharding", None) or whole, specs)
-
-
 def trace(
-    function: Callable[..., Any], specs: Any, devices: Devices, results: Any = WHOLE, *, donate_first: bool = False
+    function: Callable[..., PyTree],
+    specs: PyTree,
+    devices: Devices,
+    results: PyTree = WHOLE,
+    *,
+    donate_first: bool = False,
 ) -> Trace:
-    options: dict[str, Any] = {"donate_argnums": (0,) * donate_first}
+    """Trace a function for some devices.
+
+    Args:
+        function: The function to trace.
+        specs: The shapes of its arguments, as a tuple. An array whose spec has no sharding is replicated.
+        devices: The devices on which it is to run.
+        results: Specs with the shardings of its results, or a prefix of that tree.
+        donate_first: Whether a call may reuse the memory of the first argument.
+    """
+    options: dict[str, Any] = {"donate_argnums": (0,) if donate_first else ()}
     if devices.mesh:
-        options |= {"in_shardings": _shardings(specs, devices), "out_shardings": _shardings(results, devices)}
+        options["in_shardings"] = _shardings(specs, devices)
+        options["out_shardings"] = _shardings(results, devices)
     with devices.tracing():
         # A new function each time, so that JAX's own cache cannot return a trace with stale closures.
         traced = jax.jit(lambda *arguments: function(*arguments), **options).trace(*specs)
     return Trace(traced, specs, devices, results, donate_first)
 
 
-def compile_program(own: Trace, rewrite_ops: bool = False, *, only_rewritten: bool = False) -> Program:
-    """Compile a trace, unless an equal one has been compiled before.
+def compile_program(original: Trace, rewrite_ops: bool = False, *, only_rewritten: bool = False) -> Program:
+    """Start compiling a trace, or return the program of an equal one that was compiled before.
 
-    If the rewrites break, the trace is compiled as it is; with `only_rewritten` the program fails instead.
+    Args:
+        original: The trace.
+        rewrite_ops: Whether to replace operations that are slow on the CPU with faster equivalents.
+        only_rewritten: Whether the program is to fail if those rewrites break. Otherwise the trace is then compiled
+            as it is, with a warning.
     """
-    jaxpr, result_tree, devices = own.traced.jaxpr, jax.tree.structure(own.traced.out_info), own.devices
+    jaxpr = original.traced.jaxpr
+    devices = original.devices
+    result_tree = jax.tree.structure(original.traced.out_info)
     rewriter = cpu.rewriter(is_sharded=devices.mesh is not None)
     rewrites = rewrite_ops and devices.is_cpu and rewriter.has_work(jaxpr.jaxpr)
 
-    def rewritten(*arguments: Any) -> Any:
+    def rewritten(*arguments: PyTree) -> PyTree:
         return jax.tree.unflatten(result_tree, rewriter.evaluate(jaxpr, jax.tree.leaves(arguments)))
 
     def make() -> Program:
         if not rewrites:
-            return Program(own.lower().compile)
-        try:
-            lowered = trace(rewritten, own.specs, devices, own.results, donate_first=own.donate_first).lower()
-            attempts = [lambda: lowered.compile(cpu.COMPILER_OPTIONS), lowered.compile]
-        except Exception as error:
-            attempts = [functools.partial(_raise, error)]
-        return Program(*attempts) if only_rewritten else Program(*attempts, lambda: own.lower().compile())
+            return Program(original.lower().compile)
+        attempts = _attempts_for(rewritten, original)
+        if not only_rewritten:
+            attempts.append(lambda: original.lower().compile())
+        return Program(*attempts)
 
     fingerprint = Fingerprint(jaxpr)
     if not fingerprint.shareable:
         return make()
-    shardings, tree = jax.tree.flatten(_shardings((own.specs, own.results), devices))
-    key = (fingerprint.key, tree, result_tree, tuple(shardings), own.donate_first, rewrites, only_rewritten)
+    shardings, tree = jax.tree.flatten(_shardings((original.specs, original.results), devices))
+    key = (fingerprint.key, tree, result_tree, tuple(shardings), original.donate_first, rewrites, only_rewritten)
     return _SHARED.get(key, make)
 
 
-def _raise(error: Exception) -> Any:
+def _attempts_for(rewritten: Callable[..., PyTree], original: Trace) -> list[Attempt]:
+    """Return the ways to compile a rewritten function: with the CPU's compiler options, and then without."""
+    try:
+        lowered = trace(
+            rewritten, original.specs, original.devices, original.results, donate_first=original.donate_first
+        ).lower()
+    except Exception as error:  # The program reports it, as it would a failure to compile.
+        return [functools.partial(_raise, error)]
+    return [lambda: lowered.compile(cpu.COMPILER_OPTIONS), lowered.compile]
+
+
+def _first_that_works(attempts: Sequence[Attempt]) -> _Outcome:
+    first_failure = None
+    for attempt in attempts[:-1]:
+        try:
+            return _Outcome(attempt(), first_failure)
+        except Exception as error:
+            first_failure = first_failure or f"{type(error).__name__}: {error}"
+    return _Outcome(attempts[-1](), first_failure)
+
+
+def _raise(error: Exception) -> NoReturn:
     raise error
 
 
-_warned_of_fallback = threading.Event()
+def _shardings(specs: PyTree, devices: Devices) -> PyTree:
+    replicated = devices.sharding()
+    return jax.tree.map(lambda spec: getattr(spec, "sharding", None) or replicated, specs)
 
 
 def _warn_of_fallback(failure: str) -> None:
+    """Warn, once in a process, that the CPU rewrites did not compile."""
     if not _warned_of_fallback.is_set():
         _warned_of_fallback.set()
         warn(

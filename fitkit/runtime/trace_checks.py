@@ -1,7 +1,7 @@
-"""Inputs that a model accepts without complaint, but misreads."""
+"""Finding, in a model's trace, inputs that it would accept without complaint but misread."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -11,30 +11,37 @@ from fitkit.data.arrays import find_first
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.tracing.jaxpr import equations, shape_of
 
+PyTree: TypeAlias = Any
 
-def input_checks(jaxpr: core.Jaxpr, variables: Sequence[Any], what: str, x: Any) -> Callable[[Any], None]:
-    """Check the shapes, and return the check of the values. `variables` begin with those that hold rows of `x`."""
-    sizes: list[tuple[int, int]] = []
-    for place, (batch, array) in enumerate(zip(variables, jax.tree.leaves(x), strict=False)):
-        _check_rows_stay_apart(jaxpr, shape_of(batch), what, array)
-        for equation in jaxpr.eqns:
-            if equation.params.get("name") == "_take" and equation.invars[1] is batch:
-                table, result = shape_of(equation.invars[0]), shape_of(equation.outvars[0])
-                if result == (*shape_of(batch), *table[1:]):
-                    sizes.append((place, table[0]))
 
-    def check_ids(x: Any) -> None:
-        for place, count in sizes:
-            _check_ids(what, jax.tree.leaves(x)[place], count)
+def input_checks(jaxpr: core.Jaxpr, variables: Sequence[core.Var], what: str, x: PyTree) -> Callable[[PyTree], None]:
+    """Check the inputs' shapes now, and return a function that checks the ids in a batch of inputs.
+
+    Args:
+        jaxpr: The trace of the forward pass.
+        variables: The trace's input variables, beginning with one for each leaf of `x`.
+        what: The words for the inputs in a message.
+        x: Some of the inputs, on the host.
+    """
+    embeddings = []  # The index of an input among the leaves, and the size of a table in which it is looked up.
+    for index, (variable, array) in enumerate(zip(variables, jax.tree.leaves(x), strict=False)):
+        _check_rows_stay_apart(jaxpr, shape_of(variable), what, array)
+        embeddings += [(index, size) for size in _embedding_sizes(jaxpr, variable)]
+
+    def check_ids(inputs: PyTree) -> None:
+        for index, size in embeddings:
+            _check_ids(what, jax.tree.leaves(inputs)[index], size)
 
     return check_ids
 
 
-def _check_rows_stay_apart(jaxpr: core.Jaxpr, batch: tuple[int, ...], what: str, x: np.ndarray) -> None:
-    """Flax's Conv takes a batch that lacks an axis for a single sample."""
+def _check_rows_stay_apart(jaxpr: core.Jaxpr, batch_shape: tuple[int, ...], what: str, x: np.ndarray) -> None:
+    """Refuse a batch that lacks an axis, which Flax's Conv would take for a single sample."""
     for equation in equations(jaxpr):
-        is_convolution = equation.primitive.name == "conv_general_dilated"
-        if is_convolution and shape_of(equation.invars[0])[:-1] == (1, *batch[:-1]) and batch[0] > 1:
+        if equation.primitive.name != "conv_general_dilated":
+            continue
+        takes_batch_as_one_sample = shape_of(equation.invars[0])[:-1] == (1, *batch_shape[:-1])
+        if takes_batch_as_one_sample and batch_shape[0] > 1:
             raise ShapeError(
                 f"The {what} have shape {x.shape}, one axis fewer than the model's Conv expects, so it would slide "
                 "across the rows of a batch. If the channel axis is missing, add it: x[..., None], with a Conv "
@@ -42,11 +49,23 @@ def _check_rows_stay_apart(jaxpr: core.Jaxpr, batch: tuple[int, ...], what: str,
             )
 
 
-def _check_ids(what: str, x: np.ndarray, count: int) -> None:
-    if found := find_first(x, lambda ids: (ids >= count) | (ids < -count)):
+def _embedding_sizes(jaxpr: core.Jaxpr, ids: core.Var) -> Iterator[int]:
+    """Yield the length of each table whose rows `jnp.take` looks up by `ids`, as an embedding layer does."""
+    for equation in jaxpr.eqns:
+        if equation.params.get("name") == "_take" and equation.invars[1] is ids:
+            table_shape = shape_of(equation.invars[0])
+            if shape_of(equation.outvars[0]) == (*shape_of(ids), *table_shape[1:]):
+                yield table_shape[0]
+
+
+def _check_ids(what: str, x: np.ndarray, size: int) -> None:
+    """Refuse ids beyond an embedding's table, and warn of negative ones, which count from its end."""
+    if found := find_first(x, lambda ids: (ids >= size) | (ids < -size)):
+        value, where = found
         raise DataError(
-            f"The {what} have the id {found[0]} at {found[1]}, but the model's embedding holds the ids 0 to "
-            f"{count - 1}. Build it with {max(int(np.max(x)) + 1, count)} entries, or renumber the ids from 0."
+            f"The {what} have the id {value} at {where}, but the model's embedding holds the ids 0 to "
+            f"{size - 1}. Build it with {max(int(np.max(x)) + 1, size)} entries, or renumber the ids from 0."
         )
     if found := find_first(x, lambda ids: ids < 0):
-        warn(f"The {what} have the id {found[0]} at {found[1]}, which an embedding reads as id {found[0] + count}.")
+        value, where = found
+        warn(f"The {what} have the id {value} at {where}, which an embedding reads as id {value + size}.")

@@ -1,18 +1,17 @@
 """How each array of a module, and of its optimizer, is sharded over the devices."""
 
 import math
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from fitkit.base.text import some
+from fitkit.base.trees import PyTree
 from fitkit.errors import warn
 from fitkit.parallel.arrays import is_sharded, put, sharding_of
 from fitkit.parallel.choosing import is_user_mesh
 from fitkit.parallel.devices import Devices
-
-PyTree: TypeAlias = Any
 
 _LEAST_BYTES_TO_WARN_OF = 1 << 22
 

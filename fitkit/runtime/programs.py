@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 
+from fitkit.base.trees import PyTree
 from fitkit.errors import warn
 from fitkit.parallel.devices import Devices
 from fitkit.runtime.compiler import Compiler
 from fitkit.tracing.cpu import rewrite as cpu
 from fitkit.tracing.fingerprint import Fingerprint
 
-PyTree: TypeAlias = Any
 Attempt: TypeAlias = Callable[[], jax.stages.Compiled]
 
 WHOLE = "whole on every device"  # In place of a result's spec, this stands for replicated arrays of any shape.

@@ -1,17 +1,15 @@
 """Finding, in a model's trace, inputs that it would accept without complaint but misread."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from fitkit.base.trees import PyTree
 from fitkit.data.arrays import find_first
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.tracing.jaxpr import equations, shape_of
-
-PyTree: TypeAlias = Any
 
 
 def input_checks(jaxpr: core.Jaxpr, variables: Sequence[core.Var], what: str, x: PyTree) -> Callable[[PyTree], None]:

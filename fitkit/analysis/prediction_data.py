@@ -10,7 +10,7 @@ from fitkit.base import tasks
 from fitkit.base.tasks import Task
 from fitkit.base.trees import map_leaves
 from fitkit.data.arrays import is_text
-from fitkit.data.labels import places
+from fitkit.data.labels import class_indices
 from fitkit.errors import DataError
 from fitkit.metrics.whole_set import WholeSet
 
@@ -132,7 +132,7 @@ class PredictionData:
         are_numbers_already = isinstance(self.classes[0], str) and not is_text(labels)
         if are_numbers_already:
             return labels
-        return places(field, labels, self.classes, "pass all the classes as classes=")
+        return class_indices(field, labels, self.classes, "pass all the classes as classes=")
 
     def as_whole_set(self) -> WholeSet:
         """Return the arrays in the form that metrics take when they need every row at once."""

@@ -139,7 +139,7 @@ class Dataset:
         order = generator.permutation(len(self)) if shuffle else np.arange(len(self))
         is_valid = np.zeros(len(self), bool)
         if stratify:
-            is_valid[_stratified_tail(order, _class_indices(self.y), valid_count)] = True
+            is_valid[_stratified_tail(order, _class_of_each_row(self.y), valid_count)] = True
         else:
             is_valid[order[-valid_count:]] = True
         return self[~is_valid], self[is_valid]
@@ -382,7 +382,7 @@ def _stack_rows(rows: list[PyTree], numbers: list[int]) -> PyTree:
         ) from error
 
 
-def _class_indices(y: PyTree) -> np.ndarray:
+def _class_of_each_row(y: PyTree) -> np.ndarray:
     """Return the class of each row as a number from 0. If a row has several labels, each combination is a class."""
     if y is None or is_tree(y) or _has_fractions(y):
         found = "there are no targets" if y is None else "the targets are not one array of whole numbers or text"

@@ -39,10 +39,10 @@ def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
             f"The {what} are text, but the training targets are numbers, or their classes are unknown. Label both the "
             "same way; give a stream its classes, as in fk.Stream(batches, classes=[...])."
         )
-    return places(what, y, classes, "compile a new model for other classes").astype(np.int32)
+    return class_indices(what, y, classes, "compile a new model for other classes").astype(np.int32)
 
 
-def places(what: str, y: np.ndarray, classes: Classes | None, other_fix: str) -> np.ndarray:
+def class_indices(what: str, y: np.ndarray, classes: Classes | None, other_fix: str) -> np.ndarray:
     """Return the index in `classes` of each label. The error for an unknown label ends with `other_fix`."""
     known = np.array(classes)
     if bad := find_first(y, lambda labels: ~np.isin(labels, known)):

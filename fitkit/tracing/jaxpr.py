@@ -18,7 +18,7 @@ AnyJaxpr: TypeAlias = Any
 
 def open_jaxpr(traced: AnyJaxpr) -> core.Jaxpr:
     """Return a jaxpr without the values of its constants."""
-    return getattr(traced, "jaxpr", traced)
+    return traced.jaxpr if isinstance(traced, core.ClosedJaxpr) else traced
 
 
 def constants_of(traced: AnyJaxpr) -> list[Any]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from fitkit.base.trees import is_tree, map_named, name_within, named_leaves
+from fitkit.base.trees import PyTree, is_tree, map_named, name_within, named_leaves
 from fitkit.data.arrays import is_text
 from fitkit.data.batch import Rows, describe, float32_remainder
 from fitkit.data.dataset import Dataset, columns_of
@@ -16,8 +15,6 @@ from fitkit.data.labels import Classes, encode
 from fitkit.data.memmap import is_on_disk
 from fitkit.data.stream import Data, classes_of
 from fitkit.errors import DataError, ShapeError
-
-PyTree: TypeAlias = Any
 
 
 @dataclass(frozen=True, eq=False)

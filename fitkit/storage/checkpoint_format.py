@@ -7,7 +7,6 @@
 
 import hashlib
 import json
-import math
 import shutil
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,7 +15,7 @@ import numpy as np
 
 from fitkit.base import jsontext
 from fitkit.base.files import draft_beside, flush_to_disk
-from fitkit.parallel.codec import dtype_from, dtype_name
+from fitkit.parallel.codec import array_layout, arrays_from, byte_sizes, raw_bytes
 from fitkit.storage import checkpoint_v1
 
 # A checkpoint's description, which can be read without its arrays. Its keys are:
@@ -43,9 +42,8 @@ def write(path: Path, about: About, state: EncodedState, arrays: list[np.ndarray
     try:
         draft.mkdir(parents=True)
         with (draft / _ARRAYS).open("wb") as file:
-            file.writelines(map(_bytes_of, arrays))
-        layout = [[dtype_name(array.dtype), array.shape] for array in arrays]
-        (draft / _STATE).write_text(json.dumps({"arrays": layout, "state": state}))
+            file.writelines(map(raw_bytes, arrays))
+        (draft / _STATE).write_text(json.dumps({"arrays": array_layout(arrays), "state": state}))
         _write_manifest(draft, about)
         for item in (*draft.iterdir(), draft):
             flush_to_disk(item)
@@ -63,15 +61,14 @@ def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
             raise DamagedError(f"{name} is missing or does not match its checksum")
 
     stored = json.loads((path / _STATE).read_text())
-    layout = [(dtype_from(name), shape) for name, shape in stored["arrays"]]
-    sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in layout]
+    layout = stored["arrays"]
+    sizes = byte_sizes(layout)
     if _ARRAYS in checksums:
         with (path / _ARRAYS).open("rb") as file:
             buffers = [np.fromfile(file, np.uint8, size) for size in sizes]
     else:
         buffers = checkpoint_v1.read_buffers(path, sizes)
-    arrays = [buffer.view(dtype).reshape(shape) for buffer, (dtype, shape) in zip(buffers, layout, strict=True)]
-    return stored["state"], arrays
+    return stored["state"], arrays_from(buffers, layout)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -120,7 +117,3 @@ def _document_checksum(document: dict[str, Any]) -> str:
 def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

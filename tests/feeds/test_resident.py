@@ -28,7 +28,7 @@ def test_the_cpu_device_shares_the_memory_of_a_split():
     assert placed.x.unsafe_buffer_pointer() == train.x.ctypes.data
 
 
-def test_folds_and_trials_after_the_first_compile_nothing(compiles):
+def test_folds_after_the_first_compile_nothing(compiles):
     data = fk.Dataset(*blobs(60))
     for fold in range(3):
         held_out = np.arange(60) % 3 == fold

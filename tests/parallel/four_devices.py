@@ -58,15 +58,27 @@ def compiled_texts(monkeypatch):
     return texts
 
 
-def test_devices_is_a_count_a_list_or_a_mesh_and_by_default_all():
-    def devices(chosen):
-        return quiet(fk.compile(Net(), loss="cross_entropy"), blobs(), devices=chosen).devices
+def devices_for(chosen):
+    return quiet(fk.compile(Net(), loss="cross_entropy"), blobs(), devices=chosen).devices
 
+
+def test_all_devices_are_used_by_default():
     assert len(jax.devices()) == 4
-    assert devices(None) == devices(Mesh(np.array(jax.devices()), ("x",))) == jax.devices()
-    assert (devices(3), devices(jax.devices()[2:])) == (jax.devices()[:3], jax.devices()[2:])
+    assert devices_for(None) == jax.devices()
+
+
+def test_a_default_device_that_was_set_is_used_alone():
     with jax.default_device(jax.devices()[1]):
-        assert devices(None) == jax.devices()[1:2]
+        assert devices_for(None) == jax.devices()[1:2]
+
+
+def test_devices_is_a_count_a_list_or_a_mesh():
+    assert devices_for(3) == jax.devices()[:3]
+    assert devices_for(jax.devices()[2:]) == jax.devices()[2:]
+    assert devices_for(Mesh(np.array(jax.devices()), ("x",))) == jax.devices()
+
+
+def test_a_bad_choice_of_devices_is_refused():
     for bad, message in (
         (5, "finds 4 devices"),
         (0, "devices"),
@@ -74,7 +86,7 @@ def test_devices_is_a_count_a_list_or_a_mesh_and_by_default_all():
         (jax.devices()[:1] * 2, "distinct"),
     ):
         with pytest.raises((ValueError, TypeError), match=message):
-            devices(bad)
+            devices_for(bad)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +192,9 @@ def test_under_fsdp_each_device_holds_a_quarter_of_the_weights_and_optimizer_sta
     assert share(jax.tree.leaves(nnx.state(net, nnx.Param))) == 1
     fitted(blobs(), None, net=net, devices=1)
     assert net.head.kernel[...].devices() == {jax.devices()[0]}
+
+
+def test_fsdp_warns_of_a_large_weight_that_it_cannot_shard():
     with pytest.warns(fk.FitWarning, match="still holds all of .*kernel.*divides by 4"):
         layer = nnx.Linear(1201, 1201, rngs=nnx.Rngs(0))
         quiet(fk.compile(layer, loss="mse"), (np.ones((4, 1201)), np.ones((4, 1201))), shard="fsdp").lr_find(steps=10)
@@ -255,20 +270,37 @@ def test_hundreds_of_single_step_calls_do_not_deadlock():
     assert quiet(model, (x, 3 * x), batch_size=4, steps_per_call=600).fit(1).history.steps["loss"][-1] < 1e-6
 
 
-def test_a_divergence_is_diagnosed_and_a_split_model_saves_exports_and_survives(tmp_path):
-    trainer = fitted(blobs(), None, batch_size=10, shard="fsdp")
-    model, (x, y) = trainer.model, blobs()
-    model.save(tmp_path / "model")
-    model.export(tmp_path / "export", x)
+@pytest.fixture
+def sharded_model():
+    return fitted(blobs(), None, batch_size=10, shard="fsdp").model
+
+
+def test_a_sharded_model_loads_on_one_device(tmp_path, sharded_model):
+    x, _ = blobs()
+    sharded_model.save(tmp_path / "model")
     other = fk.compile(Net(0.3, seed=1), loss="cross_entropy")
     other.load(tmp_path / "model")
+    close([other.predict(x)], [sharded_model.predict(x)])
+
+
+def test_a_sharded_model_is_exported(tmp_path, sharded_model):
+    x, _ = blobs()
+    sharded_model.export(tmp_path / "export", x)
     exported = jax.export.deserialize((tmp_path / "export").read_bytes()).call(x)
-    close([other.predict(x), exported], [model.predict(x)] * 2)
-    assert "first" in model.summary(x)
+    close([exported], [sharded_model.predict(x)])
+
+
+def test_a_sharded_model_has_a_summary(sharded_model):
+    assert "first" in sharded_model.summary(blobs()[0])
+
+
+def test_a_sharded_model_survives_a_diagnosed_divergence(sharded_model):
+    x, y = blobs()
     x[7] = np.nan
     with pytest.raises(fk.NonFiniteLossError, match="inputs themselves") as caught:
-        quiet(model, fk.Dataset(x, y, allow_nan=True), batch_size=10, shard="fsdp").fit(1)
-    assert 7 in caught.value.rows and np.isfinite(model.predict(x[:5])).all()
+        quiet(sharded_model, fk.Dataset(x, y, allow_nan=True), batch_size=10, shard="fsdp").fit(1)
+    assert 7 in caught.value.rows
+    assert np.isfinite(sharded_model.predict(x[:5])).all()
 
 
 def test_the_manuals_examples_run_on_several_devices():

@@ -62,7 +62,7 @@ def assert_close(found, expected):
             np.testing.assert_allclose(a, b, atol=2e-5, err_msg=key)
 
 
-def test_two_processes_train_and_evaluate_as_one_device_does(job, tmp_path):
+def test_two_processes_give_the_results_of_one_device(job, tmp_path):
     (first, _, _), (second, _, predicted_alone) = job["training"]
     expected, _, predicted = worker.training(tmp_path)
     assert first == second
@@ -76,8 +76,11 @@ def test_each_process_reads_only_its_share(job):
     assert (len(first), len(second)) == (28, 26)
 
 
-def test_one_process_displays_and_logs(job):
+def test_only_the_leader_displays(job):
     assert ["epoch 1/1" in output for output in job.outputs] == [True, False]
+
+
+def test_only_the_leader_logs(job):
     assert len(fk.History.load(job.folder / "training").steps["loss"]) == 7
     assert len(list((job.folder / "training" / "tensorboard").iterdir())) == 1
 
@@ -120,10 +123,13 @@ def test_what_differs_among_processes_is_refused_by_both(job):
         assert first[name].startswith(start), first[name]
 
 
-def test_a_kill_ends_the_other_process_and_a_restart_resumes_to_the_same_bits(job, restart):
+def test_a_kill_ends_the_other_process(job):
     assert job.codes == [1, -signal.SIGKILL]
     assert "WorkerError: Process 1 died" in job.outputs[0]
     assert job.lag < 60  # Left to JAX, it would hang for 95 seconds and abort.
+
+
+def test_a_restart_after_a_kill_resumes_bit_for_bit(job, restart):
     assert restart["resumable"] == job["unbroken"]
     assert logs_of(restart.folder / "resumable") == logs_of(job.folder / "unbroken")
 

@@ -1,29 +1,31 @@
-"""A module together with its loss, optimizer and metrics."""
+"""`fk.compile`, and the compiled model that it returns."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from fitkit.adapters import adapter_for
-from fitkit.adapters.base import LoadReport
+from fitkit.adapters.base import Filter, ForwardFunction, LoadReport, Module
 from fitkit.adapters.filters import resolve_scales
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
 from fitkit.base.scores import TEST
 from fitkit.base.text import some
+from fitkit.base.trees import PyTree
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Vocabulary
 from fitkit.data.stream import Data, Stream, as_data, as_inputs
-from fitkit.inference import predict as inference
 from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.export import export
+from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
+from fitkit.inference.predict import first_chunk, predict
 from fitkit.inference.summary import layer_table
 from fitkit.loop.evaluate_all import assess, named_sets
 from fitkit.parallel.arrays import to_host
@@ -32,253 +34,388 @@ from fitkit.records.config import Config
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, Scores, only_scores
 from fitkit.render.html import card, name_value_table
+from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import initialize
-from fitkit.step.augment import resolve_augment
-from fitkit.step.optimizers import DEFAULT_LR, resolve_optimizer
-from fitkit.step.recipe import Recipe
-from fitkit.step.supervised import resolve_heads, with_metrics
+from fitkit.runtime.programs import ProgramCache
+from fitkit.step.augment import Augmentation, resolve_augment
+from fitkit.step.heads import Head, LossLike, LossWeights, MetricsLike, OneMetric, resolve_heads, with_metrics
+from fitkit.step.optimizers import DEFAULT_LR, OptimizerLike, resolve_optimizer
+from fitkit.step.supervised import Supervised
+from fitkit.step.update import UpdateOptions
 from fitkit.storage.saved_model import StoredModel, load_model, save_model
 from fitkit.tracing.precision import PRECISIONS
 
 _DEFAULT_BATCH_SIZE = 256
+_CACHED_PROGRAMS = 32
+
+# Data with targets: a `Dataset`, a `Stream`, a pair `(x, y)`, or anything else that `as_data` accepts.
+DataLike: TypeAlias = Any
+# Inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.
+InputsLike: TypeAlias = Any
 
 
 class CompiledModel:
-    """What `fk.compile` returns. Its methods run the module in evaluation mode; only `load` changes it."""
+    """A module together with its loss, optimizer and metrics. `fk.compile` makes one, and `fk.Trainer` trains it.
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    Its methods run the module in evaluation mode, on the devices where its weights are. Each compiles on its first
+    call with a new shape of batch. Of the methods only `load` changes the module, except that a Linen module with no
+    variables yet gets them from the first data that it meets.
+
+    >>> from flax import nnx
+    >>> compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
+    CompiledModel(Linear, loss='cross_entropy', optimizer='adamw')
+    """
+
+    def __init__(self, parts: ModelParts) -> None:
+        self._parts = parts
 
     @property
-    def module(self) -> Any:
+    def module(self) -> Module:
         """The module that was passed, not a copy. A Linen module is wrapped in an NNX one that holds its variables."""
-        return self._recipe.adapter.module
+        return self._parts.adapter.module
 
     @property
-    def variables(self) -> dict[str, Any]:
-        """A Linen module's variables, as its `apply` takes them. They can be set too."""
-        return self._recipe.adapter.get_variables()
+    def variables(self) -> dict[str, PyTree]:
+        """A Linen module's variables, as its `apply` takes them. They can be set too. An NNX module has none."""
+        return self._parts.adapter.get_variables()
 
     @variables.setter
-    def variables(self, variables: Any) -> None:
-        self._recipe.adapter.set_variables(variables)
-
-    @contextmanager
-    def _where_it_is(self) -> Iterator[Recipe]:
-        recipe = self._recipe.on(devices_of(self._recipe.adapter.arrays()))
-        with recipe.devices.team.together():
-            yield recipe
-
-    def _example(self, x: Any) -> Any:
-        inputs = self._recipe.vocabulary.inputs("inputs", inference.first_piece(_inputs(x)))
-        initialize(self._recipe, inputs)
-        return inputs
+    def variables(self, variables: Mapping[str, PyTree]) -> None:
+        self._parts.adapter.set_variables(variables)
 
     @property
     def config(self) -> Config:
-        """The settings, frozen."""
-        recipe = self._recipe
-        optimizer, heads = recipe.optimizer, [head for head in recipe.heads if head.loss]
-        losses = (
-            f"{head.loss}" if head.key is None else f"{head.key}: {head.weight:g} * {head.loss}" for head in heads
-        )
-        metrics = tuple(metric.name for metric in self._recipe.metrics)
+        """The arguments of `fk.compile`, with their defaults filled in, as a frozen record of plain values."""
+        objective = self._parts.objective
+        update = self._parts.update
         return Config(
-            loss=", ".join(losses),
-            optimizer=optimizer.name,
-            metrics=metrics,
-            lr=optimizer.lr,
-            weight_decay=optimizer.weight_decay,
-            grad_clip=optimizer.grad_clip,
-            precision=recipe.precision,
-            rewrite_ops=recipe.rewrite_ops,
-            accumulate=recipe.accumulate,
-            ema=recipe.ema,
-            trainable=None if recipe.trainable is None else _named(recipe.trainable),
-            lr_scales=", ".join(f"{_named(chosen)}: {factor:g}" for chosen, factor in recipe.lr_scales) or None,
-            augment=", ".join(map(_named, recipe.augment)) or None,
+            loss=", ".join(_loss_text(head) for head in objective.heads if head.loss),
+            optimizer=update.optimizer.name,
+            metrics=tuple(metric.name for metric in objective.metrics),
+            lr=update.optimizer.lr,
+            weight_decay=update.optimizer.weight_decay,
+            grad_clip=update.optimizer.grad_clip,
+            precision=self._parts.precision,
+            rewrite_ops=self._parts.rewrite_ops,
+            accumulate=update.accumulate,
+            ema=update.ema,
+            trainable=None if update.trainable is None else _stable_name(update.trainable),
+            lr_scales=", ".join(f"{_stable_name(chosen)}: {factor:g}" for chosen, factor in update.lr_scales) or None,
+            augment=", ".join(map(_stable_name, objective.augment)) or None,
         )
 
-    def predict(self, x: Any, *, batch_size: int | None = None, method: Any = None) -> Any:
-        """Return the raw outputs of the module, or of its `method`, for inputs, a `Dataset` or a `Stream`, as NumPy."""
-        with self._where_it_is() as recipe:
-            return inference.predict(recipe, _inputs(recipe.vocabulary.narrowed(x)), _batch_size(batch_size), method)
+    def predict(
+        self, x: InputsLike, *, batch_size: int | None = None, method: str | Callable[..., PyTree] | None = None
+    ) -> PyTree:
+        """Return the module's raw outputs, such as logits, as NumPy arrays with an entry for each row.
 
-    def get_preds(self, data: Any, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0) -> Predictions:
-        """Return outputs, probabilities, labels and losses for each row. Targets are optional.
+        For probabilities and labels, use `get_preds`.
 
-        With `tta`, they are the mean over each row and so many augmented copies of it.
+        Args:
+            x: The inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.
+            batch_size: The most rows that the module sees at a time. None means 256.
+            method: A method of the module, or its name, to call in place of `__call__`.
+
+        >>> from flax import nnx
+        >>> model = compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
+        >>> model.predict([[1.0, 2.0, 3.0, 4.0]]).shape
+        (1, 3)
         """
-        data = as_inputs("data", data, self._recipe.vocabulary.narrowed)
-        with self._where_it_is() as recipe:
-            return inference.get_preds(recipe, "", data, _batch_size(batch_size), flag("with_x", with_x), tta)
+        with self._running() as parts:
+            return predict(parts, _as_inputs(parts.vocabulary.narrowed(x)), _batch_size(batch_size), method)
+
+    def get_preds(
+        self, data: DataLike, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0
+    ) -> Predictions:
+        """Return `Predictions`: the outputs, probabilities, decoded labels and losses of each row, in the data's order.
+
+        Args:
+            data: A `Dataset`, a `Stream`, a pair `(x, y)`, or inputs alone. Without targets there are no losses.
+            with_x: Whether to keep the inputs in the result too.
+            batch_size: The most rows that the module sees at a time. None means 256.
+            tta: Test-time augmentation: the number of augmented copies of each row, whose predictions are averaged
+                with the row's own. It needs a model that was compiled with `augment`.
+        """
+        data = as_inputs("data", data, self._parts.vocabulary.narrowed)
+        with self._running() as parts:
+            return get_preds(parts, "", data, _batch_size(batch_size), flag("with_x", with_x), tta)
 
     def evaluate(
-        self, data: Any, *, batch_size: int | None = None, callbacks: Iterable[Callback] = (), progress: Any = False
+        self,
+        data: DataLike,
+        *,
+        batch_size: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        progress: bool | str | Callback = False,
     ) -> Scores:
-        """Return the loss and the metrics of the whole set."""
+        """Return the loss and the metrics of the whole set, by name. They are not means of the batches' scores.
+
+        Args:
+            data: A `Dataset`, a `Stream`, or a pair `(x, y)`.
+            batch_size: The most rows that the module sees at a time. None means 256.
+            callbacks: Callbacks that are told of the evaluation as it goes.
+            progress: True for a progress bar, "dashboard", or a callback that takes over the display.
+        """
         named = {TEST: as_data("data", data)}
         return only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
 
     def evaluate_all(
         self,
-        named: Mapping[str, Any],
+        named: Mapping[str, DataLike],
         *,
         batch_size: int | None = None,
         callbacks: Iterable[Callback] = (),
-        progress: Any = False,
+        progress: bool | str | Callback = False,
     ) -> Evaluation:
-        """Score each named set, in order. All are checked before the first is scored."""
-        sets, shown, callbacks, evaluators = named_sets(named), displays(progress), checked_callbacks(callbacks), []
-        with self._where_it_is() as recipe:
+        """Score several sets in order, and return each one's scores by its name. All are checked before any is scored.
+
+        Args:
+            named: The sets by name, each in a form that `evaluate` takes.
+            batch_size: The most rows that the module sees at a time. None means 256.
+            callbacks: Callbacks that are told of the evaluation as it goes.
+            progress: True for a progress bar, "dashboard", or a callback that takes over the display.
+        """
+        sets = named_sets(named)
+        shown = displays(progress)
+        callbacks = checked_callbacks(callbacks)
+        with self._running() as parts:
+            evaluators = []
             for name, data in sets.items():
-                evaluators.append(Evaluator(recipe, name, data, _batch_size(batch_size)))
-                recipe = evaluators[-1].split.recipe  # The first set names the classes, if no fit has.
-            run, team = Run(self.module, recipe.adapter.description), recipe.devices.team
+                evaluators.append(Evaluator(parts, name, data, _batch_size(batch_size)))
+                parts = evaluators[-1].split.parts  # The first set names the classes, if no fit has.
+            run = Run(self.module, parts.adapter.description)
+            team = parts.devices.team
             with team.together(run._control):
                 return assess(evaluators, run, with_displays(shown, callbacks, team.is_leader))
 
     def permutation_importance(
         self,
-        data: Any,
+        data: DataLike,
         *,
-        metric: Any = "loss",
+        metric: OneMetric = "loss",
         repeats: int = 5,
         seed: int = 0,
         axis: int = -1,
         batch_size: int | None = None,
     ) -> Importance:
-        """How much `metric` worsens when each feature or channel, along `axis`, is shuffled among the rows."""
+        """Return how much a score worsens when each feature, in turn, is shuffled among the rows.
+
+        Args:
+            data: A `Dataset` or a pair `(x, y)` that is in memory. It is not changed.
+            metric: The score: "loss", the name of one of the model's metrics, or any other metric.
+            repeats: How often each feature is shuffled. The result has the mean and the standard deviation.
+            seed: The seed of the shuffles.
+            axis: The axis of the inputs that holds the features or channels.
+            batch_size: The most rows that the module sees at a time. None means 256.
+        """
         data = as_data("data", data)
-        with self._where_it_is() as recipe:
-            return permutation_importance(recipe, data, _batch_size(batch_size), metric, repeats, seed, axis)
+        with self._running() as parts:
+            return permutation_importance(parts, data, _batch_size(batch_size), metric, repeats, seed, axis)
+
+    def summary(self, x: InputsLike) -> str:
+        """Return a table of the layers, with their output shapes and their numbers of parameters. Nothing is computed.
+
+        Args:
+            x: Example inputs, in a form that `predict` takes.
+        """
+        return layer_table(self._on_own_devices(), self._example_inputs(x))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, statistics, random keys, and class and column names to one safetensors file.
 
-        It replaces, in one move, a model that fitkit saved, and nothing else. A folder gets "model.safetensors".
+        The write is atomic. It replaces a model that fitkit saved, and refuses to replace any other file. The
+        optimizer's state is not saved; to go on with a fit later, give the `Trainer` a directory.
+
+        Args:
+            path: The file to write, or a folder, which gets "model.safetensors".
         """
-        self._recipe.adapter.require_initialized()
-        leaves = self._recipe.adapter.named_arrays()
-        with self._where_it_is() as recipe, recipe.devices.team.collectively("saving the model"):
-            arrays = {name: to_host(leaf) for name, leaf in leaves.items()}
-        stored = StoredModel(arrays, recipe.vocabulary.classes, recipe.vocabulary.columns, recipe.adapter.layout())
+        adapter = self._parts.adapter
+        adapter.require_initialized()
+        on_device = adapter.named_arrays()
+        with self._running() as parts, parts.devices.team.collectively("saving the model"):
+            arrays = {name: to_host(array) for name, array in on_device.items()}
+        stored = StoredModel(arrays, parts.vocabulary.classes, parts.vocabulary.columns, adapter.layout())
         save_model(as_path("path", path), stored, self.config.to_json())
 
     def load(self, path: str | os.PathLike[str], *, which: str | None = None, strict: bool = True) -> LoadReport:
-        """Read a saved model, any safetensors file, or the "last" or "best" checkpoint of a run's directory.
+        """Read stored weights into the module, and return a report of what was `loaded` and `skipped`.
 
-        Without `which`, a directory gives the model that was saved into it, else its last checkpoint.
-        A mismatch changes nothing. With `strict=False`, what matches is loaded and the report has the rest.
         What a module gathers as it runs, such as sown values and caches, may differ between it and the file.
+
+        Args:
+            path: A model that `save` wrote, any safetensors file, or a run's directory.
+            which: For a run's directory, the "last" or the "best" checkpoint. None means the model that was saved into
+                the directory, or else its last checkpoint.
+            strict: If True, any mismatch raises a `ShapeError` and changes nothing. If False, what matches is loaded.
         """
-        path, which = as_path("path", path), which and known_name("value of which", which, ("last", "best"))
+        path = as_path("path", path)
+        if which:
+            which = known_name("value of which", which, ("last", "best"))
         stored = load_model(path, which)
         strict = flag("strict", strict)
-        report = self._recipe.adapter.restore(
+        report = self._parts.adapter.restore(
             stored.weights, path, layout=stored.layout, strict=strict, excuse_added=True
         )
-        if not report.skipped:  # A new head has classes of its own.
-            classes, columns = (
-                stored.classes or self._recipe.vocabulary.classes,
-                stored.columns or self._recipe.vocabulary.columns,
-            )
-            self._recipe = replace(self._recipe, vocabulary=Vocabulary(classes, columns))
+        if not report.skipped:  # A model with a new head has classes of its own.
+            known = self._parts.vocabulary
+            record_vocabulary(self, Vocabulary(stored.classes or known.classes, stored.columns or known.columns))
         return report
 
-    def export(self, path: str | os.PathLike[str], x: Any) -> None:
-        """Write `predict` as a `jax.export` function for any number of rows like `x`'s. Needs the `export` extra."""
-        with self._where_it_is() as recipe, recipe.devices.tracing():
-            export(recipe, as_path("path", path), self._example(x))
+    def export(self, path: str | os.PathLike[str], x: InputsLike) -> None:
+        """Write `predict` as a function that `jax.export.deserialize` reads. It needs the `export` extra.
 
-    def summary(self, x: Any) -> str:
-        """Return a table of the layers, with their output shapes for `x` and their sizes. Nothing is computed."""
-        return layer_table(self._recipe.on(devices_of(self._recipe.adapter.arrays())), self._example(x))
+        The function takes any number of rows, and runs without fitkit and without the module's code.
+
+        Args:
+            path: The file to write. It replaces an export of fitkit's, and refuses to replace any other file.
+            x: Example inputs, in a form that `predict` takes. They fix the shape and the type of a row.
+        """
+        with self._running() as parts, parts.devices.tracing():
+            export(parts, as_path("path", path), self._example_inputs(x))
 
     def __repr__(self) -> str:
         config = self.config
-        return f"CompiledModel({self._recipe.adapter.name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
-
-    def _facts(self) -> dict[str, object]:
-        config, classes = self.config, self._recipe.vocabulary.classes
-        settings = {"rate": config.lr, "weight decay": config.weight_decay, "clipping at": config.grad_clip}
-        optimizer = ", ".join([config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)])
-        metrics = ", ".join(config.metrics) or None
-        return {
-            "loss": config.loss,
-            "optimizer": optimizer,
-            "metrics": metrics,
-            "classes": "; ".join(map(some, classes.values())) or None,
-        }
+        return f"CompiledModel({self._parts.adapter.name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
 
     def _repr_html_(self) -> str:
-        return card("CompiledModel", self._recipe.adapter.description, name_value_table(self._facts()))
+        return card("CompiledModel", self._parts.adapter.description, name_value_table(overview_of(self)))
 
+    def _on_own_devices(self) -> ModelParts:
+        return self._parts.on(devices_of(self._parts.adapter.arrays()))
 
-def _named(value: Any) -> str:
-    """The same in every process."""
-    return re.sub(r" at 0x[0-9a-f]+", "", getattr(value, "__name__", None) or repr(value))
+    @contextmanager
+    def _running(self) -> Iterator[ModelParts]:
+        """Yield the parts on the devices that hold the weights. All processes that share those must enter together."""
+        parts = self._on_own_devices()
+        with parts.devices.team.together():
+            yield parts
 
-
-def _inputs(x: Any) -> Data:
-    return x if isinstance(x, Dataset | Stream) else Dataset(x)
-
-
-def _batch_size(value: int | None) -> int:
-    return _DEFAULT_BATCH_SIZE if value is None else whole_number("batch_size", value)
+    def _example_inputs(self, x: InputsLike) -> PyTree:
+        inputs = self._parts.vocabulary.inputs("inputs", first_chunk(_as_inputs(x)))
+        initialize(self._parts, inputs)
+        return inputs
 
 
 def compile(
-    module: Any,
+    module: Module,
     *,
-    loss: Any,
-    optimizer: Any = "adamw",
-    metrics: Any = None,
+    loss: LossLike,
+    optimizer: OptimizerLike = "adamw",
+    metrics: MetricsLike | None = None,
     lr: float = DEFAULT_LR,
     weight_decay: float | None = None,
     grad_clip: float | None = None,
     precision: str = "float32",
     accumulate: int = 1,
-    trainable: Any = None,
-    lr_scales: Any = None,
+    trainable: Filter | None = None,
+    lr_scales: Mapping[Filter, float] | Sequence[tuple[Filter, float]] | None = None,
     ema: float | None = None,
-    augment: Any = None,
-    forward: Callable[[Any, Any, bool], Any] | None = None,
-    loss_weights: Any = None,
-    variables: Any = None,
+    augment: Augmentation | Iterable[Augmentation] | None = None,
+    forward: ForwardFunction | None = None,
+    loss_weights: LossWeights | None = None,
+    variables: Mapping[str, PyTree] | None = None,
     rewrite_ops: bool = True,
 ) -> CompiledModel:
-    """Join a Flax module to a loss, an optimizer and metrics. XLA compiles later, on first use.
+    """Join a Flax module to a loss, an optimizer and metrics, and return the model that `fk.Trainer` trains.
 
-    `loss` is a name, an object from `fk.losses`, a function `(outputs, targets)` that gives a loss per row, or a dict
-    of these by output, weighted by `loss_weights`; `metrics` may then be a dict too. `optimizer` is a name, a
-    function of the rate or a ready Optax transformation. `metrics=None` means accuracy under a classification
-    loss. `weight_decay=None` means 0.01 for "adamw" and 0 otherwise. `grad_clip` is a global norm.
-    `precision` is that of the matrix products. `accumulate` batches make one step. `trainable` is a filter of the
-    parameters that train, and `lr_scales` maps filters to factors of the rate. With `ema`, a decay, the module gets
-    averaged weights. `augment(key, x, y) -> (x, y)`, or a list of such, changes each training batch.
-    `forward(module, x, train)` overrides how the module is called. A Linen module is initialised from the first
-    data, unless its `variables` are given.
-    `rewrite_ops=False` leaves convolutions and pooling on the CPU to XLA, which is often several times slower.
+    The arguments are checked now, but XLA compiles later, on first use. The module is not copied: training changes it.
 
+    Args:
+        module: An instance of `flax.nnx.Module` or `flax.linen.Module`.
+        loss: A name such as "cross_entropy" or "mse", an object from `fk.losses`, or a function `(outputs, targets)`
+            that returns a loss for each row. For a module with several outputs, a dict or a tuple of these.
+        optimizer: A name such as "adamw" or "sgd", a function from the learning rate to an Optax transformation, such
+            as `optax.adam`, or a ready transformation, whose learning rate fitkit then cannot set.
+        metrics: A name such as "accuracy", an object from `fk.metrics`, a function, or a list of these. For several
+            outputs, a dict of them by output. None means accuracy under a classification loss, and else no metric.
+        lr: The learning rate of fits that are given none. A schedule goes to the fit.
+        weight_decay: The decoupled weight decay of a named optimizer. It spares arrays with fewer than two axes, such
+            as biases. None means 0.01 for "adamw" and 0 for the others.
+        grad_clip: The global norm to which the gradients are clipped. None or 0 turns clipping off.
+        precision: The type of matrix products and convolutions: "float32", "bfloat16", or "float16", which comes with
+            a dynamic loss scale. The weights keep their own type.
+        accumulate: The number of batches whose gradients are combined into one optimizer step.
+        trainable: A filter for the parameters that train: a part of a dotted path such as "head", an NNX filter such
+            as `nnx.LoRAParam`, or a list of these. The others are frozen. None trains all.
+        lr_scales: Factors of the learning rate by filter, such as `{"body": 0.1}`. The first that matches counts.
+        ema: The decay of an exponential moving average of the weights, such as 0.999. The module gets the average, so
+            evaluation and saving use it.
+        augment: A function `(key, x, y) -> (x, y)`, such as `fk.augment.flip()`, or a list of these. It is applied on
+            the device to each training batch.
+        forward: A function `(module, x, train)` that returns the outputs, for a module that is called in its own way.
+        loss_weights: For several losses, the factor of each in the total, in the same form as `loss`. The default is 1.
+        variables: A Linen module's variables. Without them, it is initialised from the first data that it meets.
+        rewrite_ops: Whether to replace convolutions and pooling on the CPU with equivalents that are often several
+            times faster than XLA's own.
+
+    >>> from flax import nnx
     >>> model = compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
-    >>> model.predict([[1.0, 2.0, 3.0, 4.0]]).shape
-    (1, 3)
-    >>> model.config.weight_decay
-    0.01
+    >>> model.config.metrics, model.config.weight_decay
+    (('accuracy',), 0.01)
     """
     adapter = adapter_for(module, variables, forward)
     heads = with_metrics(resolve_heads(loss, loss_weights), metrics)
-    updates = resolve_optimizer(optimizer, lr, weight_decay, grad_clip)
-    options: dict[str, Any] = {
-        "precision": known_name("precision", precision, PRECISIONS),
-        "accumulate": whole_number("accumulate", accumulate),
-        "trainable": trainable,
-        "lr_scales": resolve_scales(lr_scales),
-        "ema": None if ema is None else number_within("ema", ema, 1e-6, 0.999999),
-        "augment": resolve_augment(augment),
+    update = UpdateOptions(
+        optimizer=resolve_optimizer(optimizer, lr, weight_decay, grad_clip),
+        accumulate=whole_number("accumulate", accumulate),
+        trainable=trainable,
+        lr_scales=resolve_scales(lr_scales),
+        ema=None if ema is None else number_within("ema", ema, 1e-6, 0.999999),
+    )
+    parts = ModelParts(
+        adapter=adapter,
+        objective=Supervised(heads, resolve_augment(augment)),
+        update=update,
+        programs=ProgramCache(_CACHED_PROGRAMS),
+        precision=known_name("precision", precision, PRECISIONS),
+        rewrite_ops=flag("rewrite_ops", rewrite_ops),
+    )
+    if (
+        adapter.is_initialized
+    ):  # Refuse filters that match nothing. For a module with no arrays yet, the first fit does.
+        adapter.split(update.trainable)
+        adapter.lr_scale_of_each(update.lr_scales)
+    return CompiledModel(parts)
+
+
+# The trainer reaches a compiled model through these three functions, which keeps them out of its public methods.
+
+
+def parts_of(model: CompiledModel) -> ModelParts:
+    """Return the parts that a model was compiled from."""
+    return model._parts
+
+
+def record_vocabulary(model: CompiledModel, vocabulary: Vocabulary) -> None:
+    """Give a model the names of its classes and columns, which it uses for later data and is saved with."""
+    model._parts = replace(model._parts, vocabulary=vocabulary)
+
+
+def overview_of(model: CompiledModel) -> dict[str, object]:
+    """Return the model's main settings in words, as a notebook shows them."""
+    config = model.config
+    settings = {"rate": config.lr, "weight decay": config.weight_decay, "clipping at": config.grad_clip}
+    optimizer = [config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)]
+    return {
+        "loss": config.loss,
+        "optimizer": ", ".join(optimizer),
+        "metrics": ", ".join(config.metrics) or None,
+        "classes": "; ".join(map(some, parts_of(model).vocabulary.classes.values())) or None,
     }
-    if adapter.is_initialized:  # Else the first fit checks them.
-        adapter.split(trainable)
-        adapter.lr_scale_of_each(options["lr_scales"])
-    return CompiledModel(Recipe(adapter, heads, updates, flag("rewrite_ops", rewrite_ops), **options))
+
+
+def _loss_text(head: Head) -> str:
+    return str(head.loss) if head.key is None else f"{head.key}: {head.weight:g} * {head.loss}"
+
+
+def _stable_name(value: object) -> str:
+    """Return the name or the repr of a value without any memory address, so that it is the same in every process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", getattr(value, "__name__", None) or repr(value))
+
+
+def _as_inputs(x: InputsLike) -> Data:
+    return x if isinstance(x, Dataset | Stream) else Dataset(x)
+
+
+def _batch_size(value: int | None) -> int:
+    return _DEFAULT_BATCH_SIZE if value is None else whole_number("batch_size", value)

@@ -1,13 +1,14 @@
-"""A pass over a split in evaluation mode."""
+"""Scoring a model on one split of the data, in evaluation mode."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from fitkit.adapters.base import Weights
+from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.data.stream import Data
 from fitkit.errors import ShapeError
@@ -19,23 +20,189 @@ from fitkit.records.events import Steps
 from fitkit.records.results import Scores
 from fitkit.records.usage import Meter
 from fitkit.runtime.executor import Call
-from fitkit.runtime.preflight import Split
+from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.preflight import BoundSplit
 from fitkit.runtime.reading_pass import ReadingPass
-from fitkit.step.recipe import Recipe
-from fitkit.step.supervised import Head
+from fitkit.step.heads import Head
+from fitkit.step.pure_model import StepKeys
+
+# What an evaluation can keep for each row, besides computing the scores.
+PerRow: TypeAlias = Literal["outputs", "losses", "x"]
+
+
+class HeadLosses(NamedTuple):
+    """One head's loss for each row, and how much each row counts in it, or None if all count alike."""
+
+    losses: PyTree = None
+    row_weights: PyTree = None
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluated:
-    """`losses` has each row's loss and mass, for each head with a loss. `rows` are those that were scored."""
+    """The result of a pass over a split. All but the scores are there only if they were to be kept.
+
+    Attributes:
+        scores: The loss and the metrics of the whole split.
+        outputs: The model's outputs for each row.
+        losses: The losses of each head that has a loss.
+        rows: The rows that were scored.
+    """
 
     scores: Scores
-    outputs: Any = None
-    losses: Any = None
-    rows: Any = None
+    outputs: PyTree = None
+    losses: Sequence[HeadLosses] = ()
+    rows: Rows = Rows(None)  # noqa: RUF009
 
 
-def joined(batches: Sequence[Any]) -> Any:
+class _Kept(NamedTuple):
+    outputs: PyTree
+    losses: list[HeadLosses]
+    rows: Rows | None
+
+
+class Evaluator:
+    """Scores a model on one split. Making it checks the data; each `run` scores the model as it is then.
+
+    Attributes:
+        split: The data, bound to the model.
+        preflight: What the checks have shown.
+    """
+
+    def __init__(
+        self,
+        parts: ModelParts,
+        name: str,
+        data: Data,
+        batch_size: int,
+        steps_per_call: int | None = None,
+        *,
+        keep: Sequence[PerRow] = (),
+    ) -> None:
+        self.split = BoundSplit(parts, source_of(parts.encoder, parts.devices, name, data, BatchSpec(batch_size)))
+        self.preflight = self.split.preflight(train=False)
+        self._steps_per_call = steps_per_call
+        self._keep = frozenset(keep)
+        if any(isinstance(metric, WholeSetMetric) for metric in parts.objective.metrics):
+            self._keep |= {"outputs"}
+        self._pass: ReadingPass | None = None
+
+    def compile(self) -> ReadingPass:
+        """Start compiling, or find the programs that were compiled before."""
+        if self._pass is None:
+            source = self.split.source
+            key = ("evaluate", self._keep, source.is_whole)
+            outputs = self.preflight.outputs if "outputs" in self._keep else None
+            recorded = (self.preflight.sums, outputs, self._rows_to_keep(source.one_batch))
+            self._pass = ReadingPass(self.split, self.preflight, self._score_batch, key, recorded)
+        return self._pass
+
+    def run(
+        self,
+        on_steps: Callable[[Steps], None] = lambda _: None,
+        should_stop: Callable[[], bool] = lambda: False,
+        reported: int = 0,
+    ) -> Evaluated | None:
+        """Score the whole split. Return None if asked to stop before the end, since part of a split has no score.
+
+        Args:
+            on_steps: Is told of each block of batches that has been scored.
+            should_stop: Is asked between blocks.
+            reported: The number of first batches that `on_steps` is not told of, because an interrupted run did that.
+        """
+        parts = self.split.parts
+        blueprint, weights = parts.adapter.split()
+        if blueprint != self.preflight.model.blueprint:
+            self.preflight = self.split.preflight(train=False)
+            self._pass = None
+        require_same_weights(parts.devices.team, parts.adapter.named_weights)
+        meter = Meter(parts.devices.memory_in_use)
+        tally = Tally(parts.objective.metrics, self.split.name)
+        done = 0
+        kept: list[_Kept] = []
+
+        def deliver(call: Call, records: tuple[np.ndarray, _Kept]) -> None:
+            nonlocal tally, done
+            packed_sums, kept_by_step = records
+            sums = unpack(self.preflight.sums, packed_sums)
+            tally = tally.plus(sums)
+            first = done + 1
+            done += len(call)
+            kept.append(jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), kept_by_step))
+            no_lr = np.full(len(call), np.nan, np.float32)
+            rows = len(call) * call.batch_size
+            steps = Steps(self.split.name, first, step_losses(sums), no_lr, rows, done, tally.scores, meter.add(rows))
+            if done > reported:
+                on_steps(steps)
+
+        is_complete = self.compile().run(
+            weights, deliver, should_stop, self._steps_per_call, cut_at=reported, on_call=meter.start
+        )
+        return self._result(tally, kept) if is_complete else None
+
+    def _score_batch(self, weights: Weights, batch: Rows, number: jax.Array) -> tuple[jax.Array, _Kept]:
+        """Inside a trace, return a batch's packed sums and what is kept of its rows."""
+        objective = self.preflight.objective
+        scored = objective(self.preflight.model, weights, batch, StepKeys(step=number))
+        losses = []
+        if "losses" in self._keep:
+            losses = [self._losses_of(head, scored.outputs, batch.y) for head in objective.heads if head.loss]
+        outputs = scored.outputs if "outputs" in self._keep else None
+        return pack(scored.sums), _Kept(outputs, losses, self._rows_to_keep(batch))
+
+    def _losses_of(self, head: Head, outputs: PyTree, y: PyTree) -> HeadLosses:
+        objective = self.preflight.objective
+        losses, row_weights, _ = objective.row_losses(head, outputs, y, self.split.name)
+        if losses.ndim == 0:  # A loss that gives only the batch's mean is asked row by row.
+
+            def loss_of_row(outputs: PyTree, y: PyTree) -> jax.Array:
+                return objective.row_losses(head, outputs, y, self.split.name).losses
+
+            single_outputs, single_targets = jax.tree.map(lambda array: array[:, None], (outputs, y))
+            losses = jax.vmap(loss_of_row)(single_outputs, single_targets)
+        return HeadLosses(losses, row_weights)
+
+    def _rows_to_keep(self, batch: Rows) -> Rows | None:
+        """Rows that are not all in memory come back from the devices, since no one process may have read them all."""
+        if not self._keep or self.split.source.is_whole:
+            return None
+        return Rows(batch.x if "x" in self._keep else None, batch.y, batch.weights)
+
+    def _result(self, tally: Tally, kept: list[_Kept]) -> Evaluated:
+        if not self._keep:
+            return Evaluated(tally.scores({}))
+        outputs, losses, rows = joined(kept)
+        if self.split.source.is_whole:
+            rows = self.split.source.rows
+        return Evaluated(tally.scores(self._whole_sets(outputs, rows)), outputs, losses, rows)
+
+    def _whole_sets(self, outputs: PyTree, rows: Rows) -> dict[str, WholeSet]:
+        """Return, by the name of each metric that needs every row at once, the rows that it is to score."""
+        whole_sets: dict[str, WholeSet] = {}
+        for head in self.split.parts.objective.heads:
+            if names := [metric.name for metric in head.metrics if isinstance(metric, WholeSetMetric)]:
+                whole_sets |= dict.fromkeys(names, self._whole_set(head, outputs, rows))
+        return whole_sets
+
+    def _whole_set(self, head: Head, outputs: PyTree, rows: Rows) -> WholeSet:
+        parts = self.split.parts
+        source = self.split.source
+        output = head.output(outputs)
+        encoded = np.asarray(head.target(rows.y))
+        name = head.target_name(rows.y)
+        was_encoded = encoded is not head.target(source.example.y) and encoded.dtype == np.int32
+        return WholeSet(
+            outputs=output,
+            targets=labels_of(parts, name, encoded) if was_encoded else encoded,
+            encoded=encoded,
+            weights=source.example.weights if source.is_whole else rows.weights,
+            task=head.task(output, encoded),
+            classes=parts.vocabulary.classes.get(name),
+            ignore_index=head.ignore_index,
+        )
+
+
+def joined(batches: Sequence[PyTree]) -> PyTree:
+    """Concatenate the batches' arrays along their rows, on the host."""
     try:
         return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts]), *batches)
     except ValueError as error:
@@ -45,111 +212,10 @@ def joined(batches: Sequence[Any]) -> Any:
         ) from error
 
 
-def labels_of(recipe: Recipe, name: str, encoded: Any) -> Any:
-    classes = recipe.vocabulary.classes.get(name)
-    are_classes = classes and encoded.dtype.kind in "iu" and encoded.min() >= 0 and encoded.max() < len(classes)
-    ignores = any(head.ignore_index is not None for head in recipe.heads)
-    return np.array(classes)[encoded] if are_classes and not ignores else encoded
-
-
-class Evaluator:
-    """Scores the module as it is at each `run`. `keep` may have "outputs", "losses" and "x", for each row."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        name: str,
-        data: Data,
-        batch_size: int,
-        steps_per_call: int | None = None,
-        *,
-        keep: Sequence[str] = (),
-    ) -> None:
-        self.split = Split(recipe, source_of(recipe.encoder, recipe.devices, name, data, BatchSpec(batch_size)))
-        self.probe = self.split.probe(train=False)
-        needs_rows = any(isinstance(metric, WholeSetMetric) for metric in recipe.metrics)
-        self._steps_per_call, self._keep = steps_per_call, (*keep, "outputs") if needs_rows else tuple(keep)
-        self._pass: ReadingPass | None = None
-
-    def compile(self) -> ReadingPass:
-        """Start compiling, or find the programs that were compiled before."""
-        if self._pass is not None:
-            return self._pass
-        forward, keep, source = self.probe.forward, self._keep, self.split.source
-
-        def rows_to_keep(batch: Rows) -> Rows | None:
-            """They come back from the devices, since no one process may have read them all."""
-            return (
-                Rows(batch.x if "x" in keep else None, batch.y, batch.weights) if keep and not source.is_whole else None
-            )
-
-        def row_losses(head: Head, outputs: Any, y: Any) -> Any:
-            losses, masses, _ = forward.losses(head, outputs, y)
-            if losses.ndim == 0:  # A loss that gives only the mean is asked row by row.
-                alone = jax.tree.map(lambda array: array[:, None], (outputs, y))
-                losses = jax.vmap(lambda *row: forward.losses(head, *row).losses)(*alone)
-            return losses, masses
-
-        def compute(weights: Weights, batch: Rows, number: Any) -> Any:
-            outputs, _ = forward.outputs(weights, batch.x, np.uint32(0), number)
-            losses = [
-                row_losses(head, outputs, batch.y) for head in forward.recipe.heads if head.loss and "losses" in keep
-            ]
-            kept = outputs if "outputs" in keep else None, losses, rows_to_keep(batch)
-            return pack(forward.score(outputs, batch).sums), kept
-
-        recorded = (self.probe.sums, self.probe.outputs if "outputs" in keep else None, rows_to_keep(source.one_batch))
-        self._pass = ReadingPass(self.split, self.probe, compute, ("evaluate", keep, source.is_whole), recorded)
-        return self._pass
-
-    def run(
-        self,
-        on_steps: Callable[[Steps], None] = lambda _: None,
-        should_stop: Callable[[], bool] = lambda: False,
-        reported: int = 0,
-    ) -> Evaluated | None:
-        """Return None if asked to stop before the end: part of a set has no score.
-
-        The first `reported` steps are not passed to `on_steps`, because an interrupted run did that.
-        """
-        split, source = self.split, self.split.source
-        blueprint, weights = split.recipe.adapter.split()
-        if blueprint != self.probe.forward.blueprint:
-            self.probe, self._pass = split.probe(train=False), None
-        require_same_weights(split.recipe.devices.team, split.recipe.adapter.named_weights)
-        meter = Meter(split.recipe.devices.memory_in_use)
-        tally, done, kept = Tally(split.recipe.metrics, split.name), 0, []
-
-        def deliver(call: Call, records: Any) -> None:
-            nonlocal tally, done
-            sums = unpack(self.probe.sums, records[0])
-            tally, first, done = tally.plus(sums), done + 1, done + len(call)
-            kept.append(jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), records[1]))
-            no_rates, rows = np.full(len(call), np.nan, np.float32), len(call) * call.batch_size
-            steps = Steps(split.name, first, step_losses(sums), no_rates, rows, done, tally.scores, meter.add(rows))
-            if done > reported:
-                on_steps(steps)
-
-        if not self.compile().run(
-            weights, deliver, should_stop, self._steps_per_call, cut_at=reported, on_call=meter.start
-        ):
-            return None
-        if not self._keep:
-            return Evaluated(tally.scores({}))
-        outputs, losses, read = joined(kept)
-        rows = source.rows if source.is_whole else read
-        return Evaluated(tally.scores(self._whole_sets(outputs, rows)), outputs, losses, rows)
-
-    def _whole_sets(self, outputs: Any, rows: Rows) -> dict[str, WholeSet]:
-        recipe, source = self.split.recipe, self.split.source
-        found: dict[str, WholeSet] = {}
-        for head in recipe.heads:
-            if names := [metric.name for metric in head.metrics if isinstance(metric, WholeSetMetric)]:
-                output, y, name = head.output(outputs), np.asarray(head.target(rows.y)), head.target_name(rows.y)
-                weights = source.example.weights if source.is_whole else rows.weights
-                about = (head.task(output, y), recipe.vocabulary.classes.get(name), None, head.ignore_index)
-                is_named = y is not head.target(source.example.y) and y.dtype == np.int32
-                found |= dict.fromkeys(
-                    names, WholeSet(output, labels_of(recipe, name, y) if is_named else y, y, weights, *about)
-                )
-        return found
+def labels_of(parts: ModelParts, target_name: str, encoded: np.ndarray) -> np.ndarray:
+    """Turn class numbers back into the user's labels. Anything that may not be class numbers is returned as it is."""
+    classes = parts.vocabulary.classes.get(target_name)
+    if not classes or any(head.ignore_index is not None for head in parts.objective.heads):
+        return encoded
+    are_class_numbers = encoded.dtype.kind in "iu" and encoded.min() >= 0 and encoded.max() < len(classes)
+    return np.array(classes)[encoded] if are_class_numbers else encoded

@@ -1,51 +1,59 @@
-"""The module as a `jax.export` function that needs neither fitkit nor the module's class."""
+"""Writing a model as a `jax.export` function, which runs without fitkit and without the model's class."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
 from fitkit.base.extras import optional
 from fitkit.base.files import write_ours
+from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
 from fitkit.parallel.arrays import put
-from fitkit.step.objective import Forward
-from fitkit.step.recipe import Recipe
+from fitkit.runtime.parts import ModelParts
+from fitkit.step.pure_model import StepKeys
 
 _MARK = "fitkit_export_v"
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def export(recipe: Recipe, path: Path, x: Any) -> None:
+def export(parts: ModelParts, path: Path, x: PyTree) -> None:
+    """Write the model, with its weights built in, as a function of any number of rows like those of `x`."""
     optional("flatbuffers", "export")
-    blueprint, weights = recipe.adapter.split()
+    blueprint, weights = parts.adapter.split()
     weights = jax.tree.map(lambda array: put(array, None), weights)
-    forward, example = Forward(recipe, blueprint, "", count_of(x)), specs_for(Rows(x), 2).x
+    model = parts.pure_model(blueprint, row_count=count_of(x))
+    example = specs_for(Rows(x), 2).x
 
-    def whole_batch(batch: Any) -> Any:
-        return forward.outputs(weights, batch, np.uint32(0), np.uint32(0))[0]
+    def whole_batch(batch: PyTree) -> PyTree:
+        outputs, _ = parts.objective.outputs(model, weights, batch, StepKeys())
+        return outputs
 
-    def row_by_row(batch: Any) -> Any:
-        return jax.vmap(
-            lambda row: jax.tree.map(lambda output: output[0], whole_batch(jax.tree.map(lambda leaf: leaf[None], row)))
-        )(batch)
+    def one_row(row: PyTree) -> PyTree:
+        outputs = whole_batch(jax.tree.map(lambda array: array[None], row))
+        return jax.tree.map(lambda array: array[0], outputs)
 
-    def exported(function: Any) -> Any:
-        # The file has no other place for a format version, or for the JAX that a reader must match or exceed.
-        function.__name__ = f"{_MARK}1_jax_{jax.__version__.replace('.', '_')}"
-        rows = jax.export.symbolic_shape("rows")
-        spec = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape[1:]), leaf.dtype), example)
-        return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(spec)
+    def row_by_row(batch: PyTree) -> PyTree:
+        return jax.vmap(one_row)(batch)
 
-    jax.eval_shape(whole_batch, example)
+    jax.eval_shape(whole_batch, example)  # An error that is not about the number of rows is raised here.
     try:
-        function = exported(whole_batch)
-    except Exception:  # The module needs the number of rows as a number, as len(x) does.
-        function = exported(row_by_row)
-    data = function.serialize()
-    write_ours(
-        path, "an export of fitkit's", lambda old: _MARK.encode() in old.read_bytes(), lambda new: new.write_bytes(data)
-    )
+        exported = _for_any_number_of_rows(whole_batch, example)
+    except Exception:  # The model needs the number of rows as a Python number, as len(x) does.
+        exported = _for_any_number_of_rows(row_by_row, example)
+    data = exported.serialize()
+    write_ours(path, "an export of fitkit's", _is_an_export, lambda new: new.write_bytes(data))
+
+
+def _for_any_number_of_rows(function: Callable[[PyTree], PyTree], example: PyTree) -> jax.export.Exported:
+    # The file has no other place for a format version, or for the JAX that a reader must match or exceed.
+    function.__name__ = f"{_MARK}1_jax_{jax.__version__.replace('.', '_')}"
+    rows = jax.export.symbolic_shape("rows")
+    specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape[1:]), leaf.dtype), example)
+    return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(specs)
+
+
+def _is_an_export(path: Path) -> bool:
+    return _MARK.encode() in path.read_bytes()

@@ -1,66 +1,79 @@
-"""Scoring a set again and again with one feature shuffled."""
-
-from typing import Any
+"""Permutation importance: scoring a dataset again and again, each time with one feature shuffled."""
 
 import numpy as np
 
 from fitkit.analysis.importance import Importance
 from fitkit.base.arguments import seed_number, whole_number
-from fitkit.base.trees import named_leaves
+from fitkit.base.trees import PyTree, named_leaves
 from fitkit.data.dataset import Dataset, SourceDataset, arrays_of
+from fitkit.data.encoder import Vocabulary
 from fitkit.data.memmap import is_on_disk
 from fitkit.data.stream import Data
 from fitkit.errors import DataError
 from fitkit.inference.evaluate import Evaluator
-from fitkit.step.recipe import Recipe
+from fitkit.runtime.parts import ModelParts
+from fitkit.step.heads import OneMetric
 
 
 def permutation_importance(
-    recipe: Recipe, data: Data, batch_size: int, metric: Any, repeats: int, seed: int, axis: int
+    parts: ModelParts, data: Data, batch_size: int, metric: OneMetric, repeats: int, seed: int, axis: int
 ) -> Importance:
-    repeats, generator = whole_number("repeats", repeats), np.random.default_rng(seed_number(seed))
+    """Measure each feature's importance, as `CompiledModel.permutation_importance` describes."""
+    repeats = whole_number("repeats", repeats)
+    generator = np.random.default_rng(seed_number(seed))
+    own_copy = _copy_in_memory(data)
+    objective = parts.objective.without_metrics(but=metric)
+    if not objective.metrics and metric != "loss":
+        objective = objective.with_metrics([metric])
+    name = objective.metrics[0].name if objective.metrics else "loss"
+    higher_is_better = objective.metrics[0].higher_is_better if objective.metrics else False
+    if higher_is_better is None:
+        raise ValueError(f"The direction of {name!r} is unknown, so worse has no meaning. Give it a higher_is_better.")
+    evaluator = Evaluator(parts.with_objective(objective), "", own_copy, batch_size)
+    source = evaluator.split.source
+
+    def score() -> float:
+        if source.resident:
+            source.resident.forget()  # The device's copy of the rows does not have the last shuffle.
+        evaluated = evaluator.run()
+        assert evaluated is not None
+        return float(evaluated.scores[name])
+
+    baseline = score()
+    features = _views_of_features(evaluator.split.parts.vocabulary, source.rows.x, axis)
+    scores = np.empty((len(features), repeats))
+    for number, feature in enumerate(features.values()):
+        original = feature.copy()
+        for repeat in range(repeats):
+            feature[:] = original[generator.permutation(len(feature))]
+            scores[number, repeat] = score()
+        feature[:] = original
+    worsening = baseline - scores if higher_is_better else scores - baseline
+    return Importance(name, baseline, list(features), worsening)
+
+
+def _copy_in_memory(data: Data) -> Dataset:
+    """Return a copy of the rows, whose features can be shuffled in place."""
     if (
         not isinstance(data, Dataset)
         or isinstance(data, SourceDataset)
         or any(map(is_on_disk, arrays_of(data).values()))
     ):
         raise DataError("Shuffling a feature needs the rows in memory. Pass some of them as fk.Dataset(x, y).")
-    recipe = recipe.keeping_metric(metric)
-    recipe = recipe if recipe.metrics or metric == "loss" else recipe.with_metrics([metric])
-    name, higher_is_better = next(((m.name, m.higher_is_better) for m in recipe.metrics), ("loss", False))
-    if higher_is_better is None:
-        raise ValueError(f"The direction of {name!r} is unknown, so worse has no meaning. Give it a higher_is_better.")
-    evaluator = Evaluator(recipe, "", data[np.arange(len(data))], batch_size)
-    source = evaluator.split.source
-
-    def score() -> float:
-        if source.resident:
-            source.resident.forget()
-        evaluated = evaluator.run()
-        assert evaluated is not None
-        return float(evaluated.scores[name])
-
-    baseline, features = score(), _features(evaluator.split.recipe, source.rows.x, axis)  # The rows are our own copy.
-    scores = np.empty((len(features), repeats))
-    for line, feature in zip(scores, features.values(), strict=True):
-        original = feature.copy()
-        for repeat in range(repeats):
-            feature[:] = original[generator.permutation(len(feature))]
-            line[repeat] = score()
-        feature[:] = original
-    return Importance(name, baseline, list(features), baseline - scores if higher_is_better else scores - baseline)
+    return data[np.arange(len(data))]
 
 
-def _features(recipe: Recipe, x: Any, axis: int) -> dict[Any, np.ndarray]:
-    features: dict[Any, np.ndarray] = {}
+def _views_of_features(vocabulary: Vocabulary, x: PyTree, axis: int) -> dict[str | int, np.ndarray]:
+    """Return a writable view of each feature along `axis`, by its column's name or else its index."""
+    features: dict[str | int, np.ndarray] = {}
     for name, array in named_leaves("x", x).items():
         if array.ndim == 1:
             features[name] = array
             continue
-        if (own := whole_number("axis", axis, least=-array.ndim, most=array.ndim - 1) % array.ndim) == 0:
+        own_axis = whole_number("axis", axis, least=-array.ndim, most=array.ndim - 1) % array.ndim
+        if own_axis == 0:
             raise DataError(f"{name} is {array.shape}, and the first axis is the rows. Choose the features' axis.")
-        labels = recipe.vocabulary.columns.get(name) or range(array.shape[own])
-        features |= {
-            k if name == "x" else f"{name} {k}": v for k, v in zip(labels, np.moveaxis(array, own, 0), strict=True)
-        }
+        labels = vocabulary.columns.get(name) or range(array.shape[own_axis])
+        for label, view in zip(labels, np.moveaxis(array, own_axis, 0), strict=True):
+            features[label if name == "x" else f"{name} {label}"] = view
     return features

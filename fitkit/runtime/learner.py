@@ -1,209 +1,325 @@
-"""The state that training carries on the device, and its way from and back to the module."""
+"""The state that training carries on the device, and its way from the user's model and back."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.adapters.base import Weights, spec_of
+from fitkit.adapters.base import Blueprint, Filter, Weights, dotted, spec_of
+from fitkit.base.text import counted
+from fitkit.base.trees import PyTree
 from fitkit.errors import CheckpointError, warn
 from fitkit.feeds.base import Block
-from fitkit.loop.nan_replay import first_fault
-from fitkit.losses.sums import as_float
 from fitkit.parallel.arrays import copied, is_finite, map_parts, put
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import placed, state_specs, warn_if_left_whole
 from fitkit.runtime.executor import Call, FusedStep
-from fitkit.runtime.preflight import COUNTER, Split
-from fitkit.runtime.programs import compile_program, is_eager, trace
-from fitkit.step.optimizers import SETTINGS
-from fitkit.step.update import Average, Carry, State, training_step
+from fitkit.runtime.nan_replay import Fault, first_fault
+from fitkit.runtime.preflight import COUNTER, BoundSplit
+from fitkit.runtime.programs import compile_program, trace
+from fitkit.step import hyperparameters
+from fitkit.step.gradients import Microbatches
+from fitkit.step.pure_model import StepKeys
+from fitkit.step.update import GRAD_NORM, TrainState, Update, UpdateState
+from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.jaxpr import constant_results
-from fitkit.tracing.precision import LossScale
 
 
 @dataclass
 class OptimizerState:
-    """Outlives a fit. It starts anew when `layout`, the paths and shapes of the trained parameters, changes.
+    """The update rule's state between fits. A trainer keeps one, and each fit's learner reads and replaces its arrays.
 
-    With `ema` the module has the averaged parameters, and the leaves end with the raw ones.
+    Attributes:
+        layout: The paths and shapes that the state was made for. If a fit has others, the state starts anew.
+        leaves: The leaves of the `UpdateState`. With `ema` the model holds the averaged parameters, so the raw ones
+            follow here.
     """
 
-    layout: Any = None
-    leaves: list[Any] | None = field(default=None, repr=False)
+    layout: Hashable = None
+    leaves: list[jax.Array] | None = field(default=None, repr=False)
 
 
-def _like(array: Any, other: Any) -> Any:
-    return array if array.dtype == other.dtype else map_parts(lambda part: part.astype(other.dtype), array)
+class BodyScale(NamedTuple):
+    """For fine-tuning: a further factor of the learning rate, for all parameters outside the filter `head`."""
+
+    head: Filter
+    factor: float
 
 
 class Learner:
-    """Trains a copy of the module's arrays between `load` and `store`; otherwise the module has the only one."""
+    """Trains a copy of the model's arrays on the device.
 
-    def __init__(self, split: Split, optimizer_state: OptimizerState, seed: int) -> None:
-        self.split, self._optimizer_state, self._seed = split, optimizer_state, np.uint32(seed)
-        self._recipe, self._adapter = split.recipe, split.recipe.adapter
-        self._carry: Carry | None = None
-        self._devices, self.is_ruined = split.recipe.devices, False
-        self._inspect()
-        warn_if_left_whole(self._devices, self._blueprint, self.probe.weights)
-        if not self._devices.team.is_alone:
-            update = {"trace": self.update_digest(), "trained": self._blueprint.param_paths, "rates": self.rate_scales}
-            self._devices.team.require_same("what the optimizer does", update, SAME_SCRIPT, ValueError)
+    `load` makes the copy, `advance` trains it, and `store` writes it back. Outside of these the model has the only
+    copy, so callbacks may read and edit it.
+
+    Attributes:
+        split: The training data, bound to the model.
+        preflight: What the checks before step 1 have shown.
+        update: The update rule.
+        has_non_finite_weights: What `step_if_sound` last found.
+    """
+
+    def __init__(
+        self,
+        split: BoundSplit,
+        optimizer_state: OptimizerState,
+        seed: int,
+        *,
+        track_grad_norm: bool = False,
+        body_scale: BodyScale | None = None,
+    ) -> None:
+        self.split = split
+        self.has_non_finite_weights = False
+        self._adapter = split.parts.adapter
+        self._devices = split.parts.devices
+        self._options = split.parts.update
+        self._optimizer_state = optimizer_state
+        self._seed = np.uint32(seed)
+        self._track_grad_norm = track_grad_norm
+        self._body_scale = body_scale
+        self._state: TrainState | None = None
+        self._was_finite: list[bool] = []
+        self._inspect_model()
+        warn_if_left_whole(self._devices, self._blueprint, self.preflight.weights)
+        self._require_same_update()
         if not self._blueprint.weights.params:
             warn("The module has no nnx.Param, so training cannot change it. Wrap its weights in nnx.Param.")
 
-    def _inspect(self) -> None:
-        self.probe = self.split.probe(train=True)
-        self._blueprint = blueprint = self.probe.forward.blueprint
-        self._setting = jax.ShapeDtypeStruct((len(SETTINGS),), jax.dtypes.canonicalize_dtype(float))
-        params, recipe = blueprint.weights.params, self._recipe
-        scales = self._adapter.lr_scale_of_each(recipe.lr_scales)
-        if recipe.body:
-            head, factor = self._adapter.matching("head", recipe.body[0]), recipe.body[1]
-            scales = {path: scales.get(path, 1.0) * (1 if path in head else factor) for path in blueprint.param_paths}
-        self.rate_scales = tuple(scales.get(path, 1.0) for path in blueprint.param_paths) if scales else None
-
-        def init(params: list[Any], settings: Any) -> State:
-            scale = LossScale.first() if recipe.precision == "float16" else None
-            average = None if recipe.ema is None else Average([*map(as_float, params)], jnp.zeros((), jnp.int32))
-            return State(recipe.optimizer.init(blueprint.named_params(params), settings), scale, average)
-
-        traced, state = jax.make_jaxpr(init, return_shape=True)(params, self._setting)
-        self._init, self._init_trace = init, traced
-        self._state_tree: Any = jax.tree.structure(state)
-        self._state_shapes = [*map(spec_of, jax.tree.leaves(state))]
-        self._kept_shapes = self._state_shapes + ([] if recipe.ema is None else params)
-        self._layout = (blueprint.param_structure, tuple(params), tuple(self._state_shapes))
-        if state.average:  # By their paths, the averages are known to lie as the parameters do.
-            state = state._replace(average=state.average._replace(params=blueprint.named_params(state.average.params)))
-        self._state_specs = state_specs(self._devices, state, blueprint.named_params(self.probe.weights.params))
-
     def compile(self) -> None:
-        """Start compiling, or find the programs that were compiled before."""
-        carry = Carry(self.probe.weights, self._state_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
-        recipe, batch_size = self._recipe, self.split.source.batch_size
-        # A user's own optimizer may read a closure that has changed, so it is traced every time.
-        clips = bool(recipe.optimizer.grad_clip)
-        key = (self.rate_scales, recipe.ema, batch_size, clips) if recipe.optimizer.form == "named" else object()
-        record_bytes = 4 * recipe.accumulate * sum(leaf.size for leaf in jax.tree.leaves(self.probe.sums))
-        step = training_step(self.probe.forward, self._state_tree, batch_size, self.rate_scales)
-        self.step = FusedStep(step, key, self.split, self.probe, (carry, COUNTER, self._setting), record_bytes)
+        """Start compiling the step, or find the programs that were compiled before."""
+        state = TrainState(self.preflight.weights, self._update_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
+        specs = (state, COUNTER, hyperparameters.vector_spec())
+        record_bytes = 4 * self.update.accumulate * sum(leaf.size for leaf in jax.tree.leaves(self.preflight.sums))
+        key = self.update.cache_key()
+        self.step = FusedStep(self.update.step, key, self.split, self.preflight, specs, record_bytes)
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the weights are on the device, between `load` and `store`."""
+        return self._state is not None
+
+    def load(self, step: int, settings: np.ndarray) -> None:
+        """Copy the model's arrays, with any edits, to the device.
+
+        Args:
+            step: The number of steps taken so far.
+            settings: The next step's packed hyperparameters, with which a new optimizer state is made.
+        """
+        blueprint, weights = self._adapter.split(self._options.trainable)
+        if blueprint != self._blueprint:
+            self._inspect_model()
+            self.compile()
+        require_same_weights(self._devices.team, self._adapter.named_weights)
+        weights = placed(weights, self.preflight.weights, copy=True)
+        kept = self.get_optimizer_state()
+        if kept is None:
+            leaves = placed(self._initial_leaves(weights.params, settings), self._update_specs, copy=True)
+        else:
+            count = len(self._update_specs)
+            leaves = placed(kept[:count], self._update_specs)
+            if self.update.ema is not None:
+                raw_params = placed(kept[count:], self.preflight.weights.params)
+                leaves, weights = self._resume_from_raw_params(leaves, raw_params, weights)
+        self._was_finite = [is_finite(array) for array in jax.tree.leaves(weights)]
+        self._state = TrainState(weights, leaves, np.uint32(step), np.True_)
+
+    def advance(self, block: Block, settings: np.ndarray) -> Call:
+        """Start a block's steps, each with its row of packed hyperparameters, and return without waiting."""
+        self._state, call = self.step.dispatch(self._state, self._seed, block, settings)
+        return call
+
+    def step_if_sound(self) -> int | None:
+        """Return the number of steps that the weights have had, or None if they cannot be used.
+
+        That is so after a device failure, or if an update made a weight non-finite.
+        All processes must call it together.
+        """
+        assert self._state is not None
+        self.has_non_finite_weights = False
+        arrays = zip(jax.tree.leaves(self._state.weights), self._was_finite, strict=True)
+        try:
+            step = int(self._state.step)
+            found_here = any(not is_finite(array) and was_finite for array, was_finite in arrays)
+        except (RuntimeError, ValueError):  # The device failed, which reading the steps' records has reported.
+            return None
+        self.has_non_finite_weights = self._devices.team.any_still_there("the weights after some steps", found_here)
+        return None if self.has_non_finite_weights else step
+
+    def store(self, *, is_sound: bool) -> None:
+        """Write the weights back to the model. If they are not sound, leave it as it was at `load`."""
+        state = self._state
+        self._state = None
+        self._optimizer_state.leaves = None  # The first step consumed these arrays.
+        if state is None or not is_sound:
+            return
+        weights = state.weights
+        kept = state.update_leaves
+        average = self.update.unflatten(state.update_leaves).ema
+        if average is not None:
+            kept = kept + weights.params
+            weights = weights._replace(params=list(map(_cast_like, average.params, weights.params)))
+        self._adapter.write_back(self._blueprint, jax.tree.map(self._devices.to_user_mesh, weights))
+        self._optimizer_state.layout = self._layout
+        self._optimizer_state.leaves = kept
+
+    def get_optimizer_state(self) -> list[jax.Array] | None:
+        """Return `OptimizerState.leaves`, or None if there are none that fit this model and optimizer."""
+        return self._optimizer_state.leaves if self._optimizer_state.layout == self._layout else None
+
+    def set_optimizer_state(self, leaves: list[jax.Array] | None) -> None:
+        """Put back what `get_optimizer_state` returned, or raise a CheckpointError if it does not fit."""
+        if leaves is not None and (mismatch := _first_mismatch(leaves, self._kept_specs())):
+            raise CheckpointError(
+                f"The checkpoint's optimizer state has other arrays than this optimizer: {mismatch}. Use the optimizer "
+                "and the version of Optax that wrote it, or take only the weights, with model.load(directory)."
+            )
+        self._optimizer_state.layout = self._layout
+        self._optimizer_state.leaves = leaves
 
     def update_digest(self) -> str | None:
-        """Tells a user's optimizer from the same one with other arguments."""
-        optimizer = self._recipe.optimizer
-        if optimizer.form == "named":
+        """Return a hash of what a user's own optimizer computes, or None for a built-in one."""
+        optimizer = self.update.optimizer
+        if optimizer.is_builtin:
             return None
 
-        def update(leaves: Any, state: Any, settings: Any) -> Any:
-            params, state = self._blueprint.named_params(leaves), self._state_tree.unflatten(state).optimizer
-            return optimizer.update(params, state, params, settings, jnp.zeros(()), lambda _: jnp.zeros(()))
+        def apply(flat_params: list[jax.Array], leaves: list[jax.Array], hyper: jax.Array) -> PyTree:
+            params = self._blueprint.named_params(flat_params)
+            state = self.update.unflatten(leaves).optimizer
+            return optimizer.update(params, state, params, hyper, loss=jnp.zeros(()), loss_fn=lambda _: jnp.zeros(()))
 
-        specs = (self._blueprint.weights.params, self._state_shapes, self._setting)
-        return Fingerprint(jax.make_jaxpr(update)(*specs)).digest()
+        traced = jax.make_jaxpr(apply)(
+            self._blueprint.weights.params, self._update_shapes, hyperparameters.vector_spec()
+        )
+        return Fingerprint(traced).digest()
 
     def scratch_copy(self) -> "Learner":
         """Return a learner whose steps leave this one's optimizer state alone."""
         state = OptimizerState(self._optimizer_state.layout, copied(self._optimizer_state.leaves))
-        return Learner(self.split, state, int(self._seed))
+        return Learner(
+            self.split, state, int(self._seed), track_grad_norm=self._track_grad_norm, body_scale=self._body_scale
+        )
 
-    def get_optimizer_state(self) -> list[Any] | None:
-        return self._optimizer_state.leaves if self._optimizer_state.layout == self._layout else None
-
-    def set_optimizer_state(self, leaves: list[Any] | None) -> None:
-        if leaves is not None and [*map(spec_of, leaves)] != self._kept_shapes:
-            raise CheckpointError(
-                "The checkpoint's optimizer state has other arrays than this optimizer. Use the optimizer and the "
-                "version of Optax that wrote it, or take only the weights, with model.load(directory)."
-            )
-        self._optimizer_state.layout, self._optimizer_state.leaves = self._layout, leaves
-
-    def load(self, step: int, settings: np.ndarray) -> None:
-        """Read the module, with any edits."""
-        blueprint, weights = self._adapter.split(self._recipe.trainable)
-        if blueprint != self._blueprint:
-            self._inspect()
-            self.compile()
-        require_same_weights(self._devices.team, self._adapter.named_weights)
-        weights, count = placed(weights, self.probe.weights, copy=True), len(self._state_specs)
-        if (leaves := self.get_optimizer_state()) is None:
-            state = placed(self._first_state(weights.params, settings), self._state_specs, copy=True)
+    def find_fault(self, batch: Microbatches, step: int) -> Fault:
+        """Replay the step with this number, which was not finite, and return where that began."""
+        assert self._state is not None
+        if self.has_non_finite_weights:
+            _, weights = self._adapter.split(self._options.trainable)
         else:
-            state = placed(leaves[:count], self._state_specs)
-            if self._recipe.ema is not None:
-                state, weights = self._with_raw_params(
-                    state, placed(leaves[count:], self.probe.weights.params), weights
-                )
-        self._was_finite = [is_finite(array) for array in jax.tree.leaves(weights)]
-        self._carry = Carry(weights, state, np.uint32(step), np.True_)
+            weights = self._state.weights  # No step has changed them since the one that failed.
+        weights = jax.tree.map(lambda array: put(array, None), weights)
+        keys = StepKeys(self._seed, np.uint32(step - 1))
+        return first_fault(self.update, weights, batch, keys, self._state.weights.params)
 
-    def _first_state(self, params: list[Any], settings: np.ndarray) -> list[Any]:
+    @property
+    def _blueprint(self) -> Blueprint:
+        return self.preflight.model.blueprint
+
+    def _inspect_model(self) -> None:
+        """Trace the model as it is now, and build the update rule for it."""
+        reserved_terms = (GRAD_NORM,) if self._track_grad_norm else ()
+        self.preflight = self.split.preflight(train=True, reserved_terms=reserved_terms)
+        self.update = Update(
+            objective=self.preflight.objective,
+            model=self.preflight.model,
+            optimizer=self._options.optimizer,
+            batch_size=self.split.source.batch_size,
+            accumulate=self._options.accumulate,
+            lr_scales=self._lr_scales(),
+            ema=self._options.ema,
+            scale_loss=self.split.parts.precision == "float16",
+            track_grad_norm=self._track_grad_norm,
+        )
+        blueprint = self._blueprint
+        shapes = self._named_update_shapes()
+        self._update_shapes = [spec_of(leaf) for leaf in jax.tree.leaves(shapes)]
+        self._update_specs = state_specs(self._devices, shapes, blueprint.named_params(self.preflight.weights.params))
+        self._layout = (blueprint.param_structure, tuple(blueprint.weights.params), tuple(self._update_shapes))
+
+    def _lr_scales(self) -> tuple[float, ...] | None:
+        paths = self._blueprint.param_paths
+        scales = self._adapter.lr_scale_of_each(self._options.lr_scales)
+        if self._body_scale is not None:
+            head = self._adapter.matching("head", self._body_scale.head)
+            factor = self._body_scale.factor
+            scales = {path: scales.get(path, 1.0) * (1 if path in head else factor) for path in paths}
+        return tuple(scales.get(path, 1.0) for path in paths) if scales else None
+
+    def _named_update_shapes(self) -> UpdateState:
+        """Return the shapes of the update rule's state, with each average under the path of its parameter."""
+        _, shapes = self.update.traced_init
+        if shapes.ema is None:
+            return shapes
+        return shapes._replace(ema=shapes.ema._replace(params=self._blueprint.named_params(shapes.ema.params)))
+
+    def _kept_specs(self) -> list[tuple[str, jax.ShapeDtypeStruct]]:
+        """Return the path and the shape of each of `OptimizerState.leaves`."""
+        specs = [
+            (jax.tree_util.keystr(path, simple=True, separator="."), spec_of(leaf))
+            for path, leaf in jax.tree.leaves_with_path(self._named_update_shapes())
+        ]
+        if self.update.ema is not None:
+            names = [f"raw_params.{dotted(path)}" for path in self._blueprint.param_paths]
+            specs += zip(names, self._blueprint.weights.params, strict=True)
+        return specs
+
+    def _require_same_update(self) -> None:
+        team = self._devices.team
+        if not team.is_alone:
+            own = {
+                "trace": self.update_digest(),
+                "trained": self._blueprint.param_paths,
+                "rates": self.update.lr_scales,
+            }
+            team.require_same("what the optimizer does", own, SAME_SCRIPT, ValueError)
+
+    def _initial_leaves(self, params: list[jax.Array], settings: np.ndarray) -> list[jax.Array]:
         if is_eager():
-            return jax.tree.leaves(self._init(params, settings))
-        if filled := constant_results(self._init_trace):  # Most optimizers start from constants, which need no compile.
-            return filled
-        specs, results = (self.probe.weights.params, self._setting), self._state_tree.unflatten(self._state_specs)
-        program = compile_program(trace(self._init, specs, self._devices, results))
+            return jax.tree.leaves(self.update.init(params, settings))
+        jaxpr, _ = self.update.traced_init
+        if constants := constant_results(jaxpr):  # Most optimizers start from constants, which need no compiling.
+            return constants
+        specs = (self.preflight.weights.params, hyperparameters.vector_spec())
+        results = self.update.unflatten(self._update_specs)
+        program = compile_program(trace(self.update.init, specs, self._devices, results))
         with self._devices.team.collectively("the optimizer's first state"):
             return jax.tree.leaves(program(params, settings))
 
-    def _with_raw_params(self, leaves: list[Any], raw: list[Any], weights: Weights) -> tuple[list[Any], Weights]:
-        """A value that was edited in the module replaces both the raw one and the average."""
-        state = self._state_tree.unflatten(leaves)
+    def _resume_from_raw_params(
+        self, leaves: list[jax.Array], raw_params: list[jax.Array], weights: Weights
+    ) -> tuple[list[jax.Array], Weights]:
+        """Return the state's leaves and the weights to train, given the model's `weights`, which are the averages.
 
-        def unless_edited(old: list[Any]) -> list[Any]:
-            def choose(now: np.ndarray, average: np.ndarray, old: np.ndarray) -> np.ndarray:
-                return np.where(now == average.astype(now.dtype), old, now)
+        A value that was edited in the model since `store` replaces both the raw value and its average.
+        """
+        state = self.update.unflatten(leaves)
+        ema = state.ema
+        assert ema is not None
 
-            return [
-                map_parts(choose, *arrays) for arrays in zip(weights.params, state.average.params, old, strict=True)
-            ]
+        def choose(in_model: np.ndarray, average: np.ndarray, kept: np.ndarray) -> np.ndarray:
+            return np.where(in_model == average.astype(in_model.dtype), kept, in_model)
 
-        params, averages = unless_edited(raw), unless_edited(state.average.params)
-        state = state._replace(average=state.average._replace(params=averages))
+        def unless_edited(kept: list[jax.Array]) -> list[jax.Array]:
+            return [map_parts(choose, *arrays) for arrays in zip(weights.params, ema.params, kept, strict=True)]
+
+        params = unless_edited(raw_params)
+        state = state._replace(ema=ema._replace(params=unless_edited(ema.params)))
         return jax.tree.leaves(state), Weights(params, weights.variables)
 
-    def advance(self, block: Block, settings: np.ndarray) -> Call:
-        self._carry, call = self.step.dispatch(self._carry, self._seed, block, settings)
-        return call
 
-    @property
-    def is_loaded(self) -> bool:
-        return self._carry is not None
+def _cast_like(array: jax.Array, other: jax.Array) -> jax.Array:
+    return array if array.dtype == other.dtype else map_parts(lambda part: part.astype(other.dtype), array)
 
-    def find_fault(self, batch: Any, step: int) -> tuple[str | None, str]:
-        """Replay a step that failed: from the carry, which has not moved since, or else from the module's weights."""
-        assert self._carry is not None
-        weights = self._adapter.split(self._recipe.trainable)[1] if self.is_ruined else self._carry.weights
-        weights = jax.tree.map(lambda array: put(array, None), weights)
-        about = (self.split.source.batch_size, self._seed, np.uint32(step - 1))
-        return first_fault(self.probe.forward, weights, batch, *about, self._carry.weights.params)
 
-    def step_if_sound(self) -> int | None:
-        """The number of steps that the weights have had; None if an update or a device failure ruined them."""
-        assert self._carry is not None
-        arrays, self.is_ruined = zip(jax.tree.leaves(self._carry.weights), self._was_finite, strict=True), False
-        try:
-            step = int(self._carry.step)
-            is_ruined = any(not is_finite(now) and was_finite for now, was_finite in arrays)
-        except (RuntimeError, ValueError):  # The device failed, which the pipeline has reported.
-            return None
-        self.is_ruined = self._devices.team.any_still_there("the weights after some steps", is_ruined)
-        return None if self.is_ruined else step
-
-    def store(self, *, is_sound: bool) -> None:
-        """Write the module, or else leave it as it was at `load`."""
-        carry, self._carry, self._optimizer_state.leaves = self._carry, None, None
-        if carry is None or not is_sound:
-            return
-        weights, average = carry.weights, self._state_tree.unflatten(carry.state).average
-        shown = weights.params if average is None else [*map(_like, average.params, weights.params)]
-        self._adapter.write_back(
-            self._blueprint, jax.tree.map(self._devices.to_user_mesh, weights._replace(params=shown))
-        )
-        self._optimizer_state.layout = self._layout
-        self._optimizer_state.leaves = carry.state + (weights.params if average else [])
+def _first_mismatch(saved: list[jax.Array], expected: list[tuple[str, jax.ShapeDtypeStruct]]) -> str | None:
+    """Return, in words, the first way in which the saved arrays differ from the expected ones."""
+    for array, (path, spec) in zip(saved, expected, strict=False):
+        found = spec_of(array)
+        if found != spec:
+            return f"at {path} it has {found.dtype}{list(found.shape)}, but {spec.dtype}{list(spec.shape)} is expected"
+    if len(saved) != len(expected):
+        return f"it has {counted(len(saved), 'array')}, but this optimizer has {len(expected)}"
+    return None

@@ -1,143 +1,195 @@
-"""A split checked against a model. Data that does not fit it is refused here, before step 1."""
+"""The checks before step 1. One trace of the model on one batch refuses data that does not fit it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from fitkit.adapters.base import Path, Weights, changed_among, spec_of
 from fitkit.base.scores import ScoreInfo
-from fitkit.base.trees import named_arrays
+from fitkit.base.trees import PyTree, named_arrays
 from fitkit.data.arrays import check_values, check_weights
 from fitkit.data.batch import Rows, describe
-from fitkit.data.labels import check_labels
 from fitkit.feeds.base import Feed
-from fitkit.feeds.choose import Source
 from fitkit.feeds.resident import gather
+from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
 from fitkit.metrics.names import check_distinct
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import weight_specs
 from fitkit.records.events import SplitInfo
-from fitkit.runtime.programs import is_eager
+from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.trace_checks import input_checks
-from fitkit.step.objective import Forward
-from fitkit.step.recipe import Recipe
+from fitkit.step.objective import Objective, Scored, Sums
+from fitkit.step.pure_model import PureModel, StepKeys
+from fitkit.step.supervised import Supervised
 from fitkit.tracing.cpu.rewrite import covers_all_convolutions
+from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.jaxpr import has_convolution
 
+# The shape and type of a seed, and of the number of a step.
 COUNTER = jax.ShapeDtypeStruct((), np.uint32)
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
-    """What one trace of the forward pass shows. `key` changes whenever the computation does."""
+class Preflight:
+    """What one trace of the model and the objective on one batch has shown.
 
-    forward: Forward
-    key: Any
+    Attributes:
+        model: The model that was traced.
+        objective: The objective that was traced, which knows the classes of the data.
+        key: A key for cached programs, which changes whenever the computation does. Looking programs up by it spares
+            a second fit the tracing of gradients and updates.
+        digest: Returns a hash of the computation that is the same in every process. Checkpoints hold it.
+        has_convolution: Whether the model has a convolution.
+        is_rewritable: Whether the CPU rewrites can replace all of its convolutions.
+        outputs: The shapes of the model's outputs for one batch.
+        sums: The shapes of a batch's sums.
+        check: Refuses rows, on the host, whose values do not fit the model.
+        weights: The shapes of the weights, with their shardings.
+        momenta: The momentum of each BatchNorm whose statistics a step moves.
+        constant_paths: The paths of the arrays that no step changes, such as frozen parameters.
+    """
+
+    model: PureModel
+    objective: Supervised
+    key: Hashable
     digest: Callable[[], str]
     has_convolution: bool
     is_rewritable: bool
-    outputs: Any
-    sums: Any
+    outputs: PyTree
+    sums: Sums
     check: Callable[[Rows], None]
-    weights: Weights  # As shapes, with their shardings.
-    momenta: dict[Any, float]  # Of the BatchNorms whose statistics move.
-    constant_paths: frozenset[Path]  # Of the arrays that no step changes, such as frozen parameters.
+    weights: Weights
+    momenta: dict[Path, float]
+    constant_paths: frozenset[Path]
 
 
-def initialize(recipe: Recipe, x: Any, seed: int = 0, split: str = "") -> None:
-    """A Linen module gets its variables from the first data that it meets."""
-    if recipe.adapter.is_initialized:
+def initialize(parts: ModelParts, x: PyTree, seed: int = 0, split_name: str = "") -> None:
+    """Give a model that has no arrays yet, as a Linen module may not, its arrays from the first rows of `x`."""
+    if parts.adapter.is_initialized:
         return
     rows = gather(Rows(x), np.arange(min(2, count_of(x)))).x
-    with recipe.devices.tracing():
-        recipe.adapter.initialize(rows, seed, describe(split, "inputs"), count_of(x))
+    with parts.devices.tracing():
+        parts.adapter.initialize(rows, seed, describe(split_name, "inputs"), count_of(x))
 
 
-class Split:
-    def __init__(self, recipe: Recipe, source: Source, seed: int = 0) -> None:
+class BoundSplit:
+    """A split of the data, such as the training set, bound to the model that is to run on it.
+
+    Attributes:
+        source: The split's batches.
+        name: Its name, such as "train".
+        parts: The model, which now also knows any classes and columns that it first met in this data.
+    """
+
+    def __init__(self, parts: ModelParts, source: Source, seed: int = 0) -> None:
         self.source = source
         self.name = source.name
-        self.recipe = replace(recipe, vocabulary=source.encoder.vocabulary)
-        if not self.recipe.devices.team.is_alone:
+        self.parts = replace(parts, vocabulary=source.encoder.vocabulary)
+        if not parts.devices.team.is_alone:
             source.require_same_everywhere()
-        initialize(self.recipe, source.rows.x, seed, self.name)
+        initialize(self.parts, source.rows.x, seed, self.name)
 
-    def probe(self, *, train: bool) -> Probe:
-        """Trace the module, loss and metrics on one batch, and check the rows at hand against the outputs."""
-        source, devices = self.source, self.recipe.devices
-        blueprint, weights = self.recipe.adapter.split(self.recipe.trainable if train else None)
-        forward = Forward(self.recipe, blueprint, self.name, len(source.example) if source.is_whole else None, train)
+    def preflight(self, *, train: bool, reserved_terms: tuple[str, ...] = ()) -> Preflight:
+        """Trace the model and the objective on one batch, and check the rows at hand against the outputs.
 
-        moving: set[int] = set()
+        All processes must call it together. For `reserved_terms`, see `Supervised`.
+        """
+        parts = self.parts
+        blueprint, weights = parts.adapter.split(parts.update.trainable if train else None)
+        row_count = len(self.source.example) if self.source.is_whole else None
+        model = parts.pure_model(blueprint, train=train, split_name=self.name, row_count=row_count)
+        objective = replace(parts.objective, classes=parts.vocabulary.classes, reserved_terms=reserved_terms)
 
-        def run(weights: Weights, batch: Rows, seed: Any, number: Any) -> Any:
-            batch = forward.augmented(weights, batch, seed, number)
-            outputs, variables = forward.outputs(weights, batch.x, seed, number)
-            moving.update(changed_among(variables, weights.variables))
-            return outputs, variables, forward.score(outputs, batch)
-
-        batch, example = source.one_batch, source.rows.x
-        if is_eager():  # A debugger is to meet real values only.
-            rows = gather(source.rows, np.arange(count_of(batch)) % count_of(example))
-            results = run(weights, jax.tree.map(jax.device_put, rows), np.uint32(0), np.uint32(0))
-            traced, (outputs, _, scored) = jax.make_jaxpr(lambda: 0)(), jax.tree.map(spec_of, results)
-        else:
-            with devices.tracing():
-                shaped = jax.make_jaxpr(run, return_shape=True)
-                traced, (outputs, _, scored) = shaped(blueprint.weights, batch, COUNTER, COUNTER)
+        traced, scored, changed = self._trace(objective, model, weights)
         inputs = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
-        check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), example)
-        check_distinct([*_loss_names(scored.sums), *(metric.name for metric in self.recipe.metrics)])
+        check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), self.source.rows.x)
+        check_distinct([*_loss_names(scored.sums), *(metric.name for metric in objective.metrics)])
 
         def check(rows: Rows) -> None:
-            if not source.is_whole:  # A Dataset has checked its own.
-                for name, array in named_arrays(rows.x, rows.y).items():
-                    check_values(
-                        name, array, allow_nan=source.allow_nan, columns=self.recipe.vocabulary.columns.get(name)
-                    )
-                check_weights(rows.weights)
+            if not self.source.is_whole:  # A Dataset has checked its own values.
+                self._check_values(rows)
             check_ids(rows.x)
-            for head in self.recipe.heads:
-                output, y = head.output(outputs), head.target(rows.y)
-                if y is not None and (task := head.task(output, head.target(batch.y))) != "regression":
-                    is_soft = head.target(batch.y).shape == output.shape
-                    classes = self.recipe.vocabulary.classes.get(head.target_name(rows.y))
-                    what = describe(self.name, "targets") + ("" if head.key is None else f" for {head.key!r}")
-                    check_labels(what, y, task, output.shape[-1], is_soft, classes, head.ignore_index)
+            objective.check_labels(self.name, rows.y, scored.outputs, self.source.one_batch.y)
 
-        check(source.rows)
+        check(self.source.rows)
         fingerprint = Fingerprint(traced, will_differentiate=train)
-        key = (fingerprint.key, blueprint.param_structure, train, self.recipe.accumulate if train else 1)
-        owners = {blueprint.variable_paths[place][:-1] for place in moving}
-        momenta = {path: momentum for path, momentum in forward.momenta.items() if path in owners}
-        convolutions = has_convolution(traced.jaxpr), covers_all_convolutions(traced.jaxpr)
-        specs = weight_specs(devices, blueprint, weights)
-        forward = replace(forward, stored=specs)  # Only now, so that the digest is the same on any devices.
-        if not devices.team.is_alone:
-            require_same_weights(devices.team, self.recipe.adapter.named_weights)
-            facts = {"the trace": fingerprint.digest(), "shardings": [s.sharding.spec for s in jax.tree.leaves(specs)]}
-            devices.team.require_same("what the model, loss and metrics compute", facts, SAME_SCRIPT, ValueError)
-        constants = frozenset(path for place, path in enumerate(blueprint.variable_paths) if place not in moving)
-        return Probe(
-            forward, key, fingerprint.digest, *convolutions, outputs, scored.sums, check, specs, momenta, constants
+        specs = weight_specs(parts.devices, blueprint, weights)
+        self._require_same_computation(fingerprint, specs)
+        changed_layers = {blueprint.variable_paths[index][:-1] for index in changed}
+        return Preflight(
+            # The trace was made without the shardings, so that its digest is the same on any devices.
+            model=replace(model, weight_specs=specs),
+            objective=objective,
+            key=(fingerprint.key, blueprint.param_structure, train),
+            digest=fingerprint.digest,
+            has_convolution=has_convolution(traced.jaxpr),
+            is_rewritable=covers_all_convolutions(traced.jaxpr),
+            outputs=scored.outputs,
+            sums=scored.sums,
+            check=check,
+            weights=specs,
+            momenta={path: momentum for path, momentum in model.momenta.items() if path in changed_layers},
+            constant_paths=frozenset(
+                path for index, path in enumerate(blueprint.variable_paths) if index not in changed
+            ),
         )
 
-    def open(self, probe: Probe, epoch: int = 1, done: int = 0) -> Feed:
-        return self.source.open(epoch, done, probe.check)
+    def open(self, preflight: Preflight, epoch: int = 1, done: int = 0) -> Feed:
+        """Return a feed of an epoch's checked batches, less those of its first `done` steps."""
+        return self.source.open(epoch, done, preflight.check)
 
-    def info(self, probe: Probe) -> SplitInfo:
-        lower_is_better = ["loss", *probe.sums.get("heads", ())]
-        scores = [
-            ScoreInfo(name, False if name in lower_is_better else None) for name in ["loss", *_loss_names(probe.sums)]
-        ]
-        scores += [ScoreInfo(m.name, m.higher_is_better, m.format) for m in probe.forward.metrics]
+    def info(self, preflight: Preflight) -> SplitInfo:
+        """Return what callbacks are told of this split: its size, and the scores that it will report."""
+        losses = ["loss", *preflight.sums.get("heads", ())]
+        scores = [ScoreInfo(name, False) for name in losses]
+        scores += [ScoreInfo(name, None) for name in preflight.sums["terms"]]
+        for metric in preflight.objective.metrics_for(train=preflight.model.train):
+            scores.append(ScoreInfo(metric.name, metric.higher_is_better, metric.format))
         return SplitInfo(self.source.row_count, self.source.steps, {score.name: score for score in scores})
 
+    def _trace(
+        self, objective: Objective, model: PureModel, weights: Weights
+    ) -> tuple[core.ClosedJaxpr, Scored, set[int]]:
+        """Return the jaxpr of one batch, the shapes of its result, and the indices of the variables that it changes."""
+        changed: set[int] = set()
 
-def _loss_names(sums: dict[str, Any]) -> list[str]:
+        def run(weights: Weights, batch: Rows, seed: jax.Array, step: jax.Array) -> Scored:
+            keys = StepKeys(seed, step)
+            scored = objective(model, weights, objective.prepare(model, weights, batch, keys), keys)
+            changed.update(changed_among(scored.variables, weights.variables))
+            return scored
+
+        source = self.source
+        if is_eager():  # A debugger is to meet real values only, so nothing is traced.
+            rows = gather(source.rows, np.arange(count_of(source.one_batch)) % count_of(source.rows.x))
+            scored = run(weights, jax.tree.map(jax.device_put, rows), np.uint32(0), np.uint32(0))
+            return jax.make_jaxpr(lambda: 0)(), jax.tree.map(spec_of, scored), changed
+        with model.devices.tracing():
+            trace = jax.make_jaxpr(run, return_shape=True)
+            traced, shapes = trace(model.blueprint.weights, source.one_batch, COUNTER, COUNTER)
+        return traced, shapes, changed
+
+    def _check_values(self, rows: Rows) -> None:
+        columns = self.parts.vocabulary.columns
+        for name, array in named_arrays(rows.x, rows.y).items():
+            check_values(name, array, allow_nan=self.source.allow_nan, columns=columns.get(name))
+        check_weights(rows.weights)
+
+    def _require_same_computation(self, fingerprint: Fingerprint, specs: Weights) -> None:
+        team = self.parts.devices.team
+        if team.is_alone:
+            return
+        require_same_weights(team, self.parts.adapter.named_weights)
+        shardings = [spec.sharding.spec for spec in jax.tree.leaves(specs)]
+        computation = {"the trace": fingerprint.digest(), "shardings": shardings}
+        team.require_same("what the model, loss and metrics compute", computation, SAME_SCRIPT, ValueError)
+
+
+def _loss_names(sums: Sums) -> list[str]:
+    """Return the names of each head's loss and of the extra terms."""
     return [*sums.get("heads", ()), *sums["terms"]]

@@ -1,94 +1,133 @@
-"""Applying augmentations: to training batches, and to predictions that are averaged."""
+"""Applying augmentations: to training batches, and to copies of the inputs for test-time augmentation."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.errors import DataError, ShapeError
 from fitkit.losses.sums import count_of
-from fitkit.step.recipe import Recipe
-from fitkit.step.supervised import Head
+from fitkit.step.heads import Head
+
+# A function `(key, x, y) -> (x, y)` of a whole batch.
+Augmentation: TypeAlias = Callable[[jax.Array, PyTree, PyTree], tuple[PyTree, PyTree]]
 
 
-def resolve_augment(augment: Any) -> tuple[Callable[..., Any], ...]:
-    steps = () if augment is None else tuple(augment) if isinstance(augment, Iterable) else (augment,)
-    for step in steps:
-        if not callable(step) or (getattr(step, "__module__", "") == "fitkit.augment" and not hasattr(step, "mixes")):
+def resolve_augment(augment: Augmentation | Iterable[Augmentation] | None) -> tuple[Augmentation, ...]:
+    """Check this argument of `fk.compile`, and return the augmentations in order."""
+    if augment is None:
+        return ()
+    augmentations = tuple(augment) if isinstance(augment, Iterable) else (augment,)
+    for one in augmentations:
+        is_uncalled_factory = getattr(one, "__module__", "") == "fitkit.augment" and not hasattr(one, "mixes")
+        if not callable(one) or is_uncalled_factory:
             raise TypeError(
-                f"augment has {step!r}, but it takes functions (key, x, y) -> (x, y), such as fk.augment.flip()."
+                f"augment has {one!r}, but it takes functions (key, x, y) -> (x, y), such as fk.augment.flip()."
             )
-    return steps
+    return augmentations
 
 
-def mixes(step: Any) -> bool:
-    return bool(getattr(step, "mixes", False))
+def augment_batch(
+    augmentations: Sequence[Augmentation],
+    heads: Sequence[Head],
+    batch: Rows,
+    key: jax.Array,
+    output_shapes: Callable[[], PyTree],
+) -> Rows:
+    """Return an augmented training batch.
+
+    Mixup and CutMix average the targets of two rows, so class numbers are made one-hot first. Only then is
+    `output_shapes` called, to learn the number of classes.
+    """
+    y = batch.y
+    mixer = next(filter(_mixes_rows, augmentations), None)
+    if mixer is not None:
+        if batch.weights is not None or any(head.ignore_index is not None for head in heads):
+            raise DataError(f"{mixer} blends rows, so it cannot keep row weights or ignore_index. Drop one of them.")
+        for head in heads:
+            y = _with_soft_target(head, y, output_shapes, mixer)
+    x, y = _apply_in_turn(augmentations, key, batch.x, y)
+    return Rows(x, y, batch.weights)
 
 
-def _chain(steps: Sequence[Callable[..., Any]], key: jax.Array, x: Any, y: Any) -> tuple[Any, Any]:
-    count = count_of(x)
-    for number, step in enumerate(steps):
-        result = step(jax.random.fold_in(key, number), x, y)
-        if (
-            type(result) is not tuple
-            or len(result) != 2
-            or any(jnp.shape(a)[:1] != (count,) for a in jax.tree.leaves(result))
-        ):
+def average_over_augmentations(
+    augmentations: Sequence[Augmentation],
+    heads: Sequence[Head],
+    predict: Callable[[PyTree], PyTree],
+    x: PyTree,
+    key: jax.Array,
+    copies: int,
+) -> PyTree:
+    """Return the mean of `predict` over `x` and this many augmented copies of it.
+
+    For a classifier the probabilities are averaged, and the result is turned back into logits.
+    """
+    usable = [one for one in augmentations if not _mixes_rows(one)]
+    if not usable:
+        raise ValueError("tta needs augmentations other than mixup and cutmix. Compile the model with augment=.")
+
+    def predict_copy(key: jax.Array) -> PyTree:
+        augmented, _ = _apply_in_turn(usable, key, x, None)
+        return predict(augmented)
+
+    of_copies = jax.lax.map(predict_copy, jax.random.split(key, copies))
+    stacked = jax.tree.map(lambda plain, more: jnp.concatenate([plain[None], more]), predict(x), of_copies)
+    loss_kinds = {id(head.output(stacked)): head.loss.kind for head in heads if head.loss}
+
+    def mean(outputs: jax.Array) -> jax.Array:
+        if outputs.ndim > 3 or any(getattr(one, "moves_targets", False) for one in usable):
             raise ShapeError(
-                f"An augmentation must return (x, y) with the batch's {count} rows, but {step!r} returned "
+                f"The model returns {outputs.shape[1:]}, a value for each position, which a flip or a crop would move. "
+                "tta is for one answer a row."
+            )
+        kind = loss_kinds.get(id(outputs))
+        if kind == "multiclass":
+            return jax.nn.logsumexp(jax.nn.log_softmax(outputs), 0) - math.log(len(outputs))
+        if kind == "binary":
+            return jax.nn.logsumexp(jax.nn.log_sigmoid(outputs), 0) - jax.nn.logsumexp(jax.nn.log_sigmoid(-outputs), 0)
+        return outputs.mean(0)
+
+    return jax.tree.map(mean, stacked)
+
+
+def _mixes_rows(augmentation: Augmentation) -> bool:
+    return bool(getattr(augmentation, "mixes", False))
+
+
+def _apply_in_turn(
+    augmentations: Sequence[Augmentation], key: jax.Array, x: PyTree, y: PyTree
+) -> tuple[PyTree, PyTree]:
+    count = count_of(x)
+    for number, augmentation in enumerate(augmentations):
+        result = augmentation(jax.random.fold_in(key, number), x, y)
+        is_pair = type(result) is tuple and len(result) == 2
+        if not is_pair or any(jnp.shape(array)[:1] != (count,) for array in jax.tree.leaves(result)):
+            raise ShapeError(
+                f"An augmentation must return (x, y) with the batch's {count} rows, but {augmentation!r} returned "
                 f"{jax.tree.map(jnp.shape, result)}."
             )
         x, y = result
     return x, y
 
 
-def augmented(recipe: Recipe, batch: Rows, key: jax.Array, output_shapes: Callable[[], Any]) -> Rows:
-    y = batch.y
-    if mixing := [step for step in recipe.augment if mixes(step)]:
-        if batch.weights is not None or any(head.ignore_index is not None for head in recipe.heads):
-            raise DataError(
-                f"{mixing[0]} blends rows, so it cannot keep row weights or ignore_index. Drop one of them."
-            )
-        for head in recipe.heads:
-            y = _averageable(head, y, output_shapes, mixing[0])
-    return Rows(*_chain(recipe.augment, key, batch.x, y), batch.weights)
-
-
-def _averageable(head: Head, y: Any, output_shapes: Callable[[], Any], step: Any) -> Any:
+def _with_soft_target(head: Head, y: PyTree, output_shapes: Callable[[], PyTree], mixer: Augmentation) -> PyTree:
+    """Return the targets, with this head's in a form that `mixer` can average."""
     target = head.target(y)
-    if head.loss and head.loss.kind == "custom" and any(a.dtype.kind in "iu" for a in jax.tree.leaves(target)):
-        raise DataError(f"{step} would average whole numbers that may be classes. Make the targets one-hot, or floats.")
-    if not (head.loss and head.loss.kind == "multiclass") or target is None:
+    if head.loss_kind == "custom" and any(array.dtype.kind in "iu" for array in jax.tree.leaves(target)):
+        raise DataError(
+            f"{mixer} would average whole numbers that may be classes. Make the targets one-hot, or floats."
+        )
+    if head.loss_kind != "multiclass" or target is None:
         return y
-    if target.shape != (shape := head.output(output_shapes()).shape) and target.size == math.prod(shape[:-1]):
+    shape = head.output(output_shapes()).shape
+    if target.shape != shape and target.size == math.prod(shape[:-1]):
         target = jax.nn.one_hot(target.reshape(shape[:-1]).astype(int), shape[-1])
     if head.key is None or not isinstance(y, dict | tuple):
         return target
-    return {**y, head.key: target} if isinstance(y, dict) else (*y[: head.key], target, *y[head.key + 1 :])
-
-
-def averaged(recipe: Recipe, run: Callable[[Any], Any], x: Any, key: jax.Array) -> Any:
-    """The mean over the plain inputs and `recipe.tta` augmented copies; of probabilities, for a classifier."""
-    steps = [step for step in recipe.augment if not mixes(step)]
-    if not steps:
-        raise ValueError("tta needs augmentations other than mixup and cutmix. Compile the model with augment=.")
-    others = jax.lax.map(lambda key: run(_chain(steps, key, x, None)[0]), jax.random.split(key, recipe.tta))
-    every = jax.tree.map(lambda plain, more: jnp.concatenate([plain[None], more]), run(x), others)
-    kinds = {id(head.output(every)): head.loss.kind for head in recipe.heads if head.loss}
-
-    def mean(outputs: jax.Array) -> jax.Array:
-        if outputs.ndim > 3 or any(getattr(step, "moves_targets", False) for step in steps):
-            raise ShapeError(
-                f"The model returns {outputs.shape[1:]}, a value for each position, which a flip or a crop would move. "
-                "tta is for one answer a row."
-            )
-        if kinds.get(id(outputs)) == "multiclass":
-            return jax.nn.logsumexp(jax.nn.log_softmax(outputs), 0) - math.log(len(outputs))
-        if kinds.get(id(outputs)) == "binary":
-            return jax.nn.logsumexp(jax.nn.log_sigmoid(outputs), 0) - jax.nn.logsumexp(jax.nn.log_sigmoid(-outputs), 0)
-        return outputs.mean(0)
-
-    return jax.tree.map(mean, every)
+    if isinstance(y, dict):
+        return {**y, head.key: target}
+    return tuple(target if index == head.key else other for index, other in enumerate(y))

@@ -1,8 +1,11 @@
-"""The three forms of optimizer, built inside the step from a traced rate, momentum and decay."""
+"""Optimizers, which turn gradients into new parameters.
 
-from collections.abc import Callable
+The Optax transformation is built inside the compiled step, from that step's traced learning rate and momentum.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +13,23 @@ import numpy as np
 import optax
 
 from fitkit.base.arguments import known_name, number_within, positive_number
+from fitkit.base.trees import PyTree
 from fitkit.losses.rowwise import name_of
-from fitkit.losses.sums import as_float
 from fitkit.schedules import Schedule
+from fitkit.step import hyperparameters
+from fitkit.step.clipping import clip_by_global_norm
+from fitkit.step.hyperparameters import Hyperparameters
 
 DEFAULT_LR = 1e-3
 _DEFAULT_MOMENTUM = 0.9
-_DEFAULT_DECAY = {"adamw": 0.01}
+_DEFAULT_WEIGHT_DECAY = {"adamw": 0.01}
 
-Builder = Callable[[Any, Any], optax.GradientTransformation]
+# What `fk.compile` takes as `optimizer`: a name, a function of the learning rate, or a ready transformation.
+OptimizerLike: TypeAlias = str | Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+# Makes the transformation from a learning rate and a momentum.
+Builder: TypeAlias = Callable[[jax.Array, jax.Array], optax.GradientTransformation]
 
-# Decay is added to all of them in one way, so Optax's own is off.
+# `Optimizer.update` adds weight decay to all of these in one way, so Optax's own is off.
 _NAMED: dict[str, Builder] = {
     "adamw": lambda lr, momentum: optax.adam(lr, b1=momentum),
     "adam": lambda lr, momentum: optax.adam(lr, b1=momentum),
@@ -35,11 +44,20 @@ _NAMED: dict[str, Builder] = {
     "adafactor": lambda lr, _: optax.adafactor(lr),
 }
 
-SETTINGS = ("lr", "momentum", "weight_decay", "grad_clip")
-
 
 @dataclass(frozen=True)
 class Optimizer:
+    """An Optax transformation, with gradient clipping before it and weight decay after it.
+
+    Attributes:
+        name: The name that `model.config` shows.
+        form: How the user gave it: by name, as a function of the learning rate, or as a ready transformation.
+        build: Makes the transformation.
+        lr: The default learning rate. It is None for a ready transformation, which has its own built in.
+        weight_decay: The strength of the decoupled weight decay. Only a named optimizer has one.
+        grad_clip: The global norm to which gradients are clipped. None or 0 turns clipping off.
+    """
+
     name: str
     form: Literal["named", "function", "ready"]
     build: Builder
@@ -47,8 +65,13 @@ class Optimizer:
     weight_decay: float | None
     grad_clip: float | None
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it was chosen by name, so that no code of the user's runs in it."""
+        return self.form == "named"
+
     def require_rate(self, purpose: str) -> float:
-        """Return the default rate, or refuse if the optimizer has its rate built in."""
+        """Return the default learning rate, or refuse `purpose` if the optimizer has its own built in."""
         if self.lr is None:
             raise ValueError(
                 f"{purpose} sets the learning rate, but the optimizer is a ready transformation with its rate "
@@ -58,45 +81,61 @@ class Optimizer:
         return self.lr
 
     def settings(self, schedule: Schedule, first: int, count: int, scale: float = 1, floor: float = 0) -> np.ndarray:
-        """The values of `SETTINGS` for `count` steps, a step per line."""
-        rates, momenta = schedule.values(np.arange(first, first + count))
-        lines = np.empty((count, len(SETTINGS)), jax.dtypes.canonicalize_dtype(float))
-        lines[:, 0] = np.maximum(rates * scale, np.minimum(rates, floor))
-        lines[:, 1] = _DEFAULT_MOMENTUM if momenta is None else momenta
-        lines[:, 2:] = self.weight_decay or 0, self.grad_clip or 0
-        return lines
+        """Return the packed hyperparameters of `count` steps, from step `first` of the schedule on.
 
-    def init(self, params: Any, settings: jax.Array) -> Any:
-        return self._transformation(settings).init(params)
+        The scheduled learning rate is multiplied by `scale`, but that does not take it below `floor`.
+        """
+        rates, momenta = schedule.values(np.arange(first, first + count))
+        values = Hyperparameters(
+            lr=np.maximum(rates * scale, np.minimum(rates, floor)),
+            momentum=_DEFAULT_MOMENTUM if momenta is None else momenta,
+            weight_decay=self.weight_decay or 0,
+            grad_clip=self.grad_clip or 0,
+        )
+        return hyperparameters.pack(values, count)
+
+    def init(self, params: PyTree, hyper: jax.Array) -> optax.OptState:
+        """Return the state before the first update. `hyper` is one step's packed hyperparameters."""
+        return self._transformation(hyper).init(params)
 
     def update(
         self,
-        params: Any,
-        state: Any,
-        grads: Any,
-        settings: jax.Array,
+        params: PyTree,
+        state: optax.OptState,
+        grads: PyTree,
+        hyper: jax.Array,
+        *,
         loss: jax.Array,
-        loss_fn: Any,
-        scales: Any = None,
-    ) -> tuple[Any, Any]:
-        """Return the new parameters and state. Line searches, such as L-BFGS's, use the loss and its function."""
-        lr, _, decay, clip = settings
+        loss_fn: Callable[[PyTree], jax.Array] | None,
+        lr_scales: Sequence[float] | None = None,
+    ) -> tuple[PyTree, optax.OptState]:
+        """Clip the gradients, transform them, add the weight decay, and return the new parameters and state.
+
+        Args:
+            params: The parameters that train.
+            state: What `init` or the last update returned.
+            grads: The gradients, with the structure of `params`.
+            hyper: This step's packed hyperparameters.
+            loss: The loss at `params`, for a line search such as that of L-BFGS.
+            loss_fn: The loss as a function of the parameters, also for a line search. It is None under accumulation.
+            lr_scales: A factor of the learning rate for each leaf of `params`.
+        """
+        values = hyperparameters.unpack(hyper)
         if self.grad_clip:
-            norm = global_norm(grads)
-            grads = jax.tree.map(lambda grad: (grad * jnp.minimum(1, clip / norm)).astype(grad.dtype), grads)
-        transformation = optax.with_extra_args_support(self._transformation(settings))
+            grads = clip_by_global_norm(grads, values.grad_clip)
+        transformation = optax.with_extra_args_support(self._transformation(hyper))
         updates, state = transformation.update(
-            grads, state, params, value=loss, grad=grads, value_fn=loss_fn or _no_line_search
+            grads, state, params, value=loss, grad=grads, value_fn=loss_fn or _refuse_line_search
         )
-        if self.form == "named":
-            updates = jax.tree.map(lambda u, p: u - lr * decay * p if p.ndim >= 2 else u, updates, params)
-        if scales:
-            updates = jax.tree.map(jnp.multiply, updates, jax.tree.unflatten(jax.tree.structure(updates), scales))
+        if self.is_builtin:
+            updates = _add_weight_decay(updates, params, values)
+        if lr_scales:
+            updates = jax.tree.map(jnp.multiply, updates, jax.tree.unflatten(jax.tree.structure(updates), lr_scales))
         return optax.apply_updates(params, updates), state
 
-    def _transformation(self, settings: jax.Array) -> optax.GradientTransformation:
-        transformation = self.build(settings[0], settings[1])
-        if not _is_transformation(transformation):
+    def _transformation(self, hyper: jax.Array) -> optax.GradientTransformation:
+        transformation = self.build(hyperparameters.read(hyper, "lr"), hyperparameters.read(hyper, "momentum"))
+        if not isinstance(transformation, optax.GradientTransformation):
             raise TypeError(
                 f"The optimizer {self.name} returned a {type(transformation).__name__}, but it must return an "
                 "Optax transformation, as `lambda lr: optax.sgd(lr)` does."
@@ -104,36 +143,43 @@ class Optimizer:
         return transformation
 
 
-def global_norm(grads: Any) -> jax.Array:
-    return jnp.sqrt(sum(jnp.sum(abs(as_float(grad)) ** 2) for grad in jax.tree.leaves(grads)))
+def _add_weight_decay(updates: PyTree, params: PyTree, values: Hyperparameters) -> PyTree:
+    """Decay matrices and kernels, as AdamW does. Biases and normalisation scales are spared."""
+
+    def decayed(update: jax.Array, param: jax.Array) -> jax.Array:
+        return update - values.lr * values.weight_decay * param if param.ndim >= 2 else update
+
+    return jax.tree.map(decayed, updates, params)
 
 
-def _is_transformation(value: Any) -> bool:
-    return isinstance(value, optax.GradientTransformation)
-
-
-def _no_line_search(*_: Any, **__: Any) -> Any:
+def _refuse_line_search(*_: object, **__: object) -> NoReturn:
     raise ValueError("An optimizer with a line search cannot accumulate. Use a larger batch_size instead.")
 
 
-def resolve_optimizer(optimizer: Any, lr: Any, weight_decay: Any, grad_clip: Any) -> Optimizer:
+def resolve_optimizer(
+    optimizer: OptimizerLike, lr: float, weight_decay: float | None, grad_clip: float | None
+) -> Optimizer:
+    """Check these four arguments of `fk.compile`, and return the optimizer that they describe."""
     if callable(lr):
         raise ValueError("compile takes a constant lr. Pass a schedule to the fit: trainer.fit(n, lr=schedule).")
     lr = positive_number("lr", lr)
-    clip = None if grad_clip is None else number_within("grad_clip", grad_clip, 0)
-    decay = None if weight_decay is None else number_within("weight_decay", weight_decay, 0)
-    if not callable(optimizer) and not _is_transformation(optimizer):
+    if grad_clip is not None:
+        grad_clip = number_within("grad_clip", grad_clip, 0)
+    if weight_decay is not None:
+        weight_decay = number_within("weight_decay", weight_decay, 0)
+    if not callable(optimizer) and not isinstance(optimizer, optax.GradientTransformation):
         name = known_name("optimizer", optimizer, _NAMED)
-        decay = _DEFAULT_DECAY.get(name, 0.0) if decay is None else decay
-        return Optimizer(name, "named", _NAMED[name], lr, decay, clip)
-    if decay:
+        if weight_decay is None:
+            weight_decay = _DEFAULT_WEIGHT_DECAY.get(name, 0.0)
+        return Optimizer(name, "named", _NAMED[name], lr, weight_decay, grad_clip)
+    if weight_decay:
         raise ValueError(
-            f"weight_decay is {decay}, but an optimizer of your own is left as given. Name one, as in "
-            f'optimizer="adamw", or set the decay there: lambda lr: optax.adamw(lr, weight_decay={decay}).'
+            f"weight_decay is {weight_decay}, but an optimizer of your own is left as given. Name one, as in "
+            f'optimizer="adamw", or set the decay there: lambda lr: optax.adamw(lr, weight_decay={weight_decay}).'
         )
     if callable(optimizer):
-        return Optimizer(name_of(optimizer), "function", lambda rate, _: optimizer(rate), lr, None, clip)
-    ready = Optimizer("transformation", "ready", lambda *_: optimizer, None, None, clip)
+        return Optimizer(name_of(optimizer), "function", lambda rate, _: optimizer(rate), lr, None, grad_clip)
+    ready = Optimizer("transformation", "ready", lambda *_: optimizer, None, None, grad_clip)
     if lr != DEFAULT_LR:
         ready.require_rate(f"lr={lr}")
     return ready

@@ -1,138 +1,221 @@
-"""A model's outputs, each with its loss and metrics."""
+"""The supervised objective: `loss(model(x), y)`, for each of the model's outputs."""
 
-import copy
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from fitkit.base.arguments import known_name, number_within
-from fitkit.base.tasks import Task, same_but_for_trailing_ones, yes_or_no_task
-from fitkit.base.trees import is_tree, name_within
-from fitkit.data.encoder import TargetSpec, entry_of
-from fitkit.errors import NoTargets, ShapeError
-from fitkit.losses.base import Loss
-from fitkit.losses.names import resolve_loss
-from fitkit.metrics.base import Metric, traits_of
-from fitkit.metrics.names import resolve_metric
+import jax
+import jax.numpy as jnp
 
-
-def prefixed(key: Any, name: str) -> str:
-    return name if key is None else f"{key if isinstance(key, str) else f'output_{key}'}_{name}"
+from fitkit.adapters.base import Weights
+from fitkit.base.trees import PyTree
+from fitkit.data.batch import Rows, describe
+from fitkit.data.labels import Classes, check_labels
+from fitkit.errors import DataError, NoTargets, ShapeError
+from fitkit.losses.base import RowLosses
+from fitkit.losses.sums import accurate_sum, count_of, weighted_sum
+from fitkit.metrics.base import Batch, Metric, by_position, traits_of
+from fitkit.metrics.names import check_distinct
+from fitkit.metrics.totals import for_each_metric
+from fitkit.metrics.whole_set import WholeSetMetric
+from fitkit.step.augment import Augmentation, augment_batch, average_over_augmentations
+from fitkit.step.heads import Head, MetricsLike, prefixed, with_metrics
+from fitkit.step.objective import Scored, Sums, TotalWeight, mean_loss
+from fitkit.step.pure_model import PureModel, StepKeys
+from fitkit.tracing.eager import is_eager
 
 
 @dataclass(frozen=True, eq=False)
-class Head:
-    """The output under `key`, or with None all that the module returns. One without a loss only has metrics."""
+class Supervised:
+    """The `Objective` that compares a model's outputs with targets. It needs one entry of each output for each row.
 
-    key: Any
-    loss: Loss | None
-    weight: float = 1.0
-    metrics: tuple[Metric, ...] = ()
+    Attributes:
+        heads: The outputs, each with its loss and metrics.
+        augment: The augmentations of training batches.
+        classes: The class labels of each target, by the target's name. Losses that weigh classes by name need them.
+        reserved_terms: The names of terms that are reported as 0, for the update rule to fill in.
+        tta: For test-time augmentation, the number of augmented copies whose outputs are averaged with the plain ones.
+    """
+
+    heads: tuple[Head, ...]
+    augment: tuple[Augmentation, ...] = ()
+    classes: Mapping[str, Classes] = field(default_factory=dict)
+    reserved_terms: tuple[str, ...] = ()
+    tta: int = 0
+
+    def __post_init__(self) -> None:
+        check_distinct(metric.name for metric in self.metrics)
 
     @property
-    def ignore_index(self) -> int | None:
-        return self.loss.ignore_index if self.loss else None
+    def metrics(self) -> tuple[Metric, ...]:
+        """The metrics of all heads."""
+        return tuple(metric for head in self.heads for metric in head.metrics)
 
-    @property
-    def has_a_named_loss(self) -> bool:
-        return self.loss is not None and self.loss.kind != "custom"
+    def metrics_for(self, *, train: bool) -> tuple[Metric, ...]:
+        """Return the metrics of a pass. Training leaves out those that need every row at once."""
+        return tuple(metric for metric in self.metrics if not (train and isinstance(metric, WholeSetMetric)))
 
-    @property
-    def target_spec(self) -> TargetSpec:
-        """What the loss and the metrics need of their target."""
-        loss = self.loss
-        return TargetSpec(
-            self.key,
-            is_class=loss is not None and loss.classifies,
-            numeric_loss=loss.name if loss and loss.kind == "regression" else None,
-            needs_remainder=any(traits_of(metric).needs_exact_targets for metric in self.metrics),
+    def with_metrics(self, metrics: MetricsLike) -> "Supervised":
+        """Return the objective with these metrics added."""
+        return replace(self, heads=with_metrics(self.heads, metrics))
+
+    def without_metrics(self, but: object = None) -> "Supervised":
+        """Return the objective with no metrics, except any whose name is `but`."""
+        heads = [replace(head, metrics=tuple(m for m in head.metrics if m.name == but)) for head in self.heads]
+        return replace(self, heads=tuple(head for head in heads if head.loss or head.metrics))
+
+    def prepare(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> Rows:
+        """Return the batch, augmented if the model is in training mode."""
+        if not (model.train and self.augment):
+            return batch
+        output_shapes = functools.cache(lambda: self._output_shapes(model, weights, batch.x))
+        return augment_batch(self.augment, self.heads, batch, keys.for_augmentation(), output_shapes)
+
+    def __call__(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> Scored:
+        """Run the model on a prepared batch, and compute the losses and the metrics of its outputs."""
+        outputs, variables = self.outputs(model, weights, batch.x, keys)
+        return self._score(model, outputs, variables, batch)
+
+    def total_weights(self, model: PureModel, weights: Weights, batch: Rows) -> list[TotalWeight]:
+        """Return each loss's total weight. It depends on the targets alone, so zeros stand in for the outputs."""
+        shapes = self._output_shapes(model, weights, batch.x)
+        zeros = jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), shapes)
+        return self._score(model, zeros, weights.variables, batch).total_weights
+
+    def outputs(self, model: PureModel, weights: Weights, x: PyTree, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
+        """Return the model's outputs, checked to have an entry for each row, and its variables after the call."""
+
+        def call(x: PyTree) -> tuple[PyTree, list[jax.Array]]:
+            outputs, variables = model(weights, x, keys)
+            _require_an_entry_per_row(outputs, x, model.split_name)
+            return outputs, variables
+
+        if not self.tta:
+            return call(x)
+        key = keys.for_augmentation()
+        mean = average_over_augmentations(self.augment, self.heads, lambda x: call(x)[0], x, key, self.tta)
+        return mean, weights.variables
+
+    def row_losses(self, head: Head, outputs: PyTree, y: PyTree, split_name: str) -> RowLosses:
+        """Return one head's loss for each row, given all of the outputs and targets."""
+        assert head.loss is not None
+        try:
+            return head.loss.row_losses(head.output(outputs), head.target(y), self.classes.get(head.target_name(y)))
+        except Exception as error:
+            if y is None:
+                raise NoTargets(
+                    f"There are no {describe(split_name, 'targets')}, so the loss {head.loss.name} got None, and "
+                    f"failed: {error}. Use fk.Dataset(x, y)."
+                ) from error
+            raise
+
+    def check_labels(self, split_name: str, y: PyTree, output_specs: PyTree, target_specs: PyTree) -> None:
+        """Refuse, on the host, labels `y` that the model has no output for. The specs are the shapes of one batch."""
+        for head in self.heads:
+            output = head.output(output_specs)
+            labels = head.target(y)
+            if labels is None:
+                continue
+            target = head.target(target_specs)
+            task = head.task(output, target)
+            if task == "regression":
+                continue
+            what = describe(split_name, "targets") + ("" if head.key is None else f" for {head.key!r}")
+            is_soft = target.shape == output.shape
+            classes = self.classes.get(head.target_name(y))
+            check_labels(what, labels, task, output.shape[-1], is_soft, classes, head.ignore_index)
+
+    def _output_shapes(self, model: PureModel, weights: Weights, x: PyTree) -> PyTree:
+        def run(weights: Weights, x: PyTree) -> PyTree:
+            outputs, _ = self.outputs(model, weights, x, StepKeys())
+            return outputs
+
+        return run(weights, x) if is_eager() else jax.eval_shape(run, weights, x)
+
+    def _score(self, model: PureModel, outputs: PyTree, variables: list[jax.Array], batch: Rows) -> Scored:
+        count = count_of(batch.x)
+        loss_sums: list[jax.Array] = []
+        total_weights: list[TotalWeight] = []
+        terms: dict[str, jax.Array] = {}
+        by_head: dict[str, Sums] = {}
+        for head in self.heads:
+            head.check(describe(model.split_name, "targets"), head.output(outputs), head.target(batch.y))
+            if head.loss is None:
+                continue
+            losses, own_weights, own_terms = self.row_losses(head, outputs, batch.y, model.split_name)
+            row_weights = _product(own_weights, batch.weights)
+            total = weighted_sum(f"The loss {head.loss.name}", losses, row_weights, count)
+            share = total if head.weight == 1 else head.weight * total
+            total_weight = _total_weight(row_weights, count)
+            loss_sums.append(share)
+            total_weights.append(total_weight)
+            for name, term in own_terms.items():
+                terms[prefixed(head.key, name)] = weighted_sum(f"The term {name!r}", term, batch.weights, count)
+            if head.key is not None:
+                by_head[prefixed(head.key, "loss")] = {"total": total, "share": share, "weight": total_weight}
+        for name in self.reserved_terms:
+            terms[name] = jnp.zeros(())
+
+        sums: Sums
+        if by_head:
+            weight = _total_weight(batch.weights, count)
+            sums = {"heads": by_head, "weight": weight, "loss": mean_loss(loss_sums, total_weights) * weight}
+        else:
+            sums = {"weight": total_weights[0], "loss": loss_sums[0]}
+        sums["terms"] = terms
+        sums["metrics"] = self._measure(model, jax.lax.stop_gradient(outputs), batch)
+        return Scored(outputs, variables, loss_sums, total_weights, sums)
+
+    def _measure(self, model: PureModel, outputs: PyTree, batch: Rows) -> dict[str, dict[str, jax.Array]]:
+        """Return each metric's sums for this batch, by the metric's name."""
+        head_of = {metric.name: head for head in self.heads for metric in head.metrics}
+        return for_each_metric(
+            self.metrics_for(train=model.train),
+            model.split_name,
+            lambda metric: _sums_of(metric, head_of[metric.name], outputs, batch),
+            passing=DataError,
         )
 
-    def output(self, outputs: Any) -> Any:
-        return outputs if self.key is None else entry_of("model's outputs", outputs, self.key)
 
-    def target(self, y: Any) -> Any:
-        """One array of targets serves every head."""
-        return entry_of("targets", y, self.key) if self.key is not None and isinstance(y, dict | tuple) else y
+def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows) -> dict[str, jax.Array]:
+    output = head.output(outputs)
+    target = head.target(batch.y)
+    task = head.task(output, target)
+    tasks = traits_of(metric).tasks
+    if task not in tasks:
+        raise DataError(
+            f"The metric {metric.name!r} is for {' or '.join(tasks)} tasks, but outputs of shape "
+            f"{output.shape} under the loss {str(head.loss)!r} make a {task} one. Drop the metric, or "
+            "change the loss."
+        )
+    remainder = (batch.remainder or {}).get(head.target_name(batch.y))
+    seen = Batch(output, target, task, batch.weights, remainder)
+    if head.ignore_index is not None and not isinstance(metric, WholeSetMetric):
+        seen = by_position(seen, head.ignore_index)
+    sums = metric.measure(seen)
+    if not isinstance(sums, dict):
+        raise TypeError(f"measure returned a {type(sums).__name__}, but it must return a dict of arrays")
+    return {key: jnp.asarray(value, float) for key, value in sums.items()}
 
-    def target_name(self, y: Any) -> str:
-        return name_within("y", self.key if is_tree(y) else None)
 
-    def task(self, outputs: Any, targets: Any) -> Task:
-        """How the metrics read the outputs. Under a user's own loss, the shapes decide."""
-        if self.loss and self.has_a_named_loss:
-            return self.loss.task(outputs.shape)
-        if not any(traits_of(metric).needs_classes for metric in self.metrics):
-            return "regression"
-        outputs, targets = outputs.shape, targets.shape
-        if len(outputs) > 1 and outputs[-1] > 1 and same_but_for_trailing_ones(outputs[:-1], targets):
-            return "multiclass"
-        if len(outputs) > 1 and outputs[-1] > 1 and outputs == targets:
+def _require_an_entry_per_row(outputs: PyTree, x: PyTree, split_name: str) -> None:
+    count = count_of(x)
+    for leaf in jax.tree.leaves(outputs) or [outputs]:
+        if getattr(leaf, "shape", ())[:1] != (count,):
             raise ShapeError(
-                f"Outputs and targets are both {outputs}, so under a loss of your own a class metric cannot tell "
-                "one-hot classes from several labels a row. Use class numbers as targets, a named loss, or a "
-                "metric function of your own."
+                f"For a batch of {describe(split_name, 'inputs')} of shape {jax.tree.map(jnp.shape, x)} the model "
+                f"returns {getattr(leaf, 'shape', leaf)}, but it must return one entry for each of the {count} rows. "
+                "Look for a reshape, squeeze or mean that takes in the first axis, or for a missing channel axis "
+                "(x[..., None])."
             )
-        if not same_but_for_trailing_ones(outputs, targets):
-            raise ShapeError(
-                f"The model returns {outputs} but the targets are {targets}. A class metric needs one logit per "
-                "class and class numbers as targets, or one logit and 0 or 1."
-            )
-        return yes_or_no_task(outputs)
-
-    def check(self, what: str, outputs: Any, targets: Any) -> None:
-        """Refuse what the loss or a built-in metric cannot compare."""
-        users = [f"The loss {self.loss.name!r}"] if self.loss and self.has_a_named_loss else []
-        users += [f"The metric {metric.name!r}" for metric in self.metrics if traits_of(metric).needs_arrays]
-        if users and targets is None:
-            raise NoTargets(
-                f"There are no {what} to compare the outputs with. Use fk.Dataset(x, y), batches (x, y), or for an "
-                "autoencoder fk.Dataset(x, x). Only a loss function of your own can do without."
-            )
-        for found, value in (("model returns", outputs), (f"{what} are", targets)):
-            if users and not hasattr(value, "shape"):
-                raise ShapeError(
-                    f"{users[0]} needs one array, but the {found} a {type(value).__name__}. Give a loss and metrics "
-                    'for each output, as in loss={"price": "mse"} and metrics={"price": ["r2"]}, or use functions.'
-                )
-        if self.loss and self.has_a_named_loss:
-            self.loss.check_shapes(what, outputs.shape, targets.shape)
 
 
-def resolve_heads(loss: Any, loss_weights: Any) -> tuple[Head, ...]:
-    if not isinstance(loss, Mapping | tuple | list):
-        if loss_weights is not None:
-            raise ValueError("loss_weights weighs the losses of several outputs, but there is one loss. Leave it out.")
-        return (Head(None, resolve_loss(loss)),)
-    losses, weights = (dict(v) if isinstance(v, Mapping) else dict(enumerate(v or ())) for v in (loss, loss_weights))
-    if not losses:
-        raise ValueError("loss is empty. Give a loss for at least one output.")
-    for key in weights.keys() - losses.keys():
-        known_name("output in loss_weights", key, map(str, losses))
-    return tuple(
-        Head(key, resolve_loss(one), number_within(f"loss_weights[{key!r}]", weights.get(key, 1), 0))
-        for key, one in losses.items()
-    )
+def _product(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    """Multiply two sets of row weights, where None means that all rows count alike."""
+    if first is None:
+        return second
+    return first if second is None else first * second
 
 
-def with_metrics(heads: tuple[Head, ...], metrics: Any) -> tuple[Head, ...]:
-    """Add one metric, a list, or a dict of those by output. None stands for accuracy under a classification loss."""
-    if metrics is None:
-        metrics = {head.key: "accuracy" for head in heads if head.loss and head.loss.classifies}
-    by_key = {head.key: head for head in heads}
-    only = heads[0].key if len(heads) == 1 else None
-    for key, chosen in metrics.items() if isinstance(metrics, Mapping) else [(only, metrics)]:
-        head, added = by_key.get(key, Head(key, None)), []
-        for metric in map(
-            resolve_metric, [chosen] if isinstance(chosen, str) or not isinstance(chosen, Iterable) else chosen
-        ):
-            if traits_of(metric).needs_classes and head.loss and head.loss.kind == "regression":
-                raise ValueError(
-                    f"The metric {metric.name!r} needs classes, but {head.loss.name!r} is a regression loss. "
-                    'Use loss="cross_entropy" or "binary_cross_entropy", or drop the metric.'
-                )
-            added.append(metric if key is None else copy.copy(metric))
-            if key is not None:
-                added[-1].name = prefixed(key, metric.name)
-        by_key[key] = replace(head, metrics=(*head.metrics, *added))
-    return tuple(head for head in by_key.values() if head.loss or head.metrics)
+def _total_weight(row_weights: jax.Array | None, count: int) -> TotalWeight:
+    return count if row_weights is None else accurate_sum(row_weights)

@@ -1,150 +1,203 @@
-"""The training step: gradients of one batch or of a group, and the update."""
+"""The update rule: one training step as a pure function of the state and a batch.
 
-import itertools
-from typing import Any, NamedTuple
+A step takes the gradients (`gradients.py`), undoes the loss scale and checks that they are finite (`wrappers.py`),
+clips them (`clipping.py`), applies the optimizer (`optimizers.py`), and updates the moving average (`wrappers.py`).
+"""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.extend import core
+from jax.typing import ArrayLike
 
-from fitkit.adapters.base import Weights, changed_among, same_type, with_changes
-from fitkit.data.batch import Rows
-from fitkit.data.batching import Batching
-from fitkit.losses.sums import count_of
+from fitkit.adapters.base import Filter, Weights, same_type, with_changes
 from fitkit.metrics.totals import pack
-from fitkit.runtime.executor import Step
-from fitkit.step.objective import GRAD_NORM, Forward, mean_loss
-from fitkit.step.optimizers import global_norm
-from fitkit.tracing.precision import LossScale
+from fitkit.step import hyperparameters
+from fitkit.step.clipping import global_norm
+from fitkit.step.gradients import Gradients, Microbatches, accumulated_gradients, batch_gradients, stack_microbatches
+from fitkit.step.objective import Objective
+from fitkit.step.optimizers import Optimizer
+from fitkit.step.pure_model import PureModel, StepKeys
+from fitkit.step.wrappers import FiniteCheck, LossScale, MovingAverage, apply_if, check_finite
+
+GRAD_NORM = "grad_norm"
 
 
-class Average(NamedTuple):
-    """An exponential mean of the parameters after each update, in which the initial ones have no share."""
+@dataclass(frozen=True)
+class UpdateOptions:
+    """The arguments of `fk.compile` that say how the parameters are updated. Its docstring explains them."""
 
-    params: list[Any]
-    updates: Any
-
-    def after(self, params: list[Any], decay: float) -> "Average":
-        share = (1 - decay) / -jnp.expm1((self.updates + 1) * jnp.log1p(decay - 1))
-        pairs = zip(self.params, params, strict=True)
-        return Average([(old + share * (new - old)).astype(old.dtype) for old, new in pairs], self.updates + 1)
-
-
-class State(NamedTuple):
-    """What updates carry on besides the weights."""
-
-    optimizer: Any
-    scale: LossScale | None = None
-    average: Average | None = None
+    optimizer: Optimizer
+    accumulate: int = 1
+    trainable: Filter | None = None
+    lr_scales: tuple[tuple[Filter, float], ...] = ()
+    ema: float | None = None
 
 
-class Carry(NamedTuple):
+class UpdateState(NamedTuple):
+    """What the update rule remembers from step to step. Checkpoints hold its leaves, in this order."""
+
+    optimizer: optax.OptState
+    loss_scale: LossScale | None = None
+    ema: MovingAverage | None = None
+
+
+class TrainState(NamedTuple):
+    """All that a training step reads and replaces.
+
+    Attributes:
+        weights: The model's arrays.
+        update_leaves: The leaves of the `UpdateState`. They are kept flat because every call of the compiled step
+            flattens its arguments, which is slow for a nested state. `Update.unflatten` names them again.
+        step: The number of steps taken.
+        is_healthy: False from the first step that was not finite on. Steps already in flight then change nothing.
+    """
+
     weights: Weights
-    state: list[Any]
-    step: Any
-    healthy: Any
+    update_leaves: list[jax.Array]
+    step: ArrayLike
+    is_healthy: ArrayLike
 
 
-def stacked_batches(group: Any, batch_size: int) -> list[Rows]:
-    """A group's batches, those of one shape stacked. It is their rows joined, or from a stream a tuple of them."""
-    if not isinstance(group, Rows):
-        runs = itertools.groupby(group, lambda batch: jax.tree.map(jnp.shape, batch))
-        return [jax.tree.map(lambda *arrays: jnp.stack(arrays), *run) for _, run in runs]
-    cut = Batching.of(count_of(group), batch_size)
-    full = jax.tree.map(lambda a: a[: cut.full * cut.size].reshape(cut.full, cut.size, *a.shape[1:]), group)
-    return [full, jax.tree.map(lambda array: array[None, -cut.last :], group)] if cut.last else [full]
+class _Learned(NamedTuple):
+    """The part of the state that only a finite step may change."""
+
+    params: list[jax.Array]
+    update_leaves: list[jax.Array]
+    variables: dict[int, jax.Array]
 
 
-def _of_batch(forward: Forward, weights: Weights, batch: Rows, keys: Any, shares: Any, factor: Any) -> Any:
-    """Return the objective, and what `jax.value_and_grad` makes of it. `shares` are a group's total weights."""
-    batch = forward.recipe.devices.split_rows(batch)
+@dataclass(frozen=True)
+class Update:
+    """The update rule for one model and objective, as a pair of pure functions: `init` and `step`.
 
-    def objective(params: Any) -> tuple[Any, Any]:
-        outputs, variables = forward.outputs(Weights(jax.tree.leaves(params), weights.variables), batch.x, *keys)
-        scored = forward.score(outputs, batch)
-        loss = mean_loss(scored.totals, shares or scored.weights)
-        changed = changed_among(variables, weights.variables)
-        return loss if factor is None else loss * factor, (loss, changed, scored.sums)
+    Attributes:
+        objective: What is minimised.
+        model: The model, in training mode.
+        optimizer: Turns gradients into new parameters.
+        batch_size: The rows of one microbatch.
+        accumulate: The number of microbatches whose gradients make one step.
+        lr_scales: A factor of the learning rate for each trained parameter, or None if there are no factors.
+        ema: The decay of the moving average of the parameters, or None for no average.
+        scale_loss: Whether to use a dynamic loss scale, as float16 needs.
+        track_grad_norm: Whether to report the gradients' norm, as the term `GRAD_NORM`. The objective must reserve it.
+    """
 
-    (_, results), grads = jax.value_and_grad(objective, has_aux=True)(forward.blueprint.named_params(weights.params))
-    return lambda params: objective(params)[1][0], grads, *results
+    objective: Objective = field(compare=False)
+    model: PureModel = field(compare=False)
+    optimizer: Optimizer
+    batch_size: int
+    accumulate: int = 1
+    lr_scales: tuple[float, ...] | None = None
+    ema: float | None = None
+    scale_loss: bool = False
+    track_grad_norm: bool = False
 
+    def cache_key(self) -> Hashable:
+        """Return a key that is equal only for rules that compute the same from the same model and objective."""
+        if not self.optimizer.is_builtin:
+            return object()  # A user's own optimizer may read a closure that has changed, so it is traced every time.
+        return tuple(getattr(self, option.name) for option in fields(self) if option.compare)
 
-def _of_group(forward: Forward, weights: Weights, stacks: list[Rows], seed: Any, step: Any, factor: Any) -> Any:
-    """One batch at a time. Each head's total weight is found first, so that the gradients simply add up."""
-    split_rows = forward.recipe.devices.split_rows
-    firsts = list(itertools.accumulate(map(count_of, stacks), initial=0))
-    numbered = [(first + jnp.arange(count_of(stack)), stack) for first, stack in zip(firsts, stacks, strict=False)]
+    def init(self, params: list[jax.Array], hyper: jax.Array) -> UpdateState:
+        """Return the rule's state before the first step. `hyper` is that step's packed hyperparameters."""
+        loss_scale = LossScale.init() if self.scale_loss else None
+        ema = None if self.ema is None else MovingAverage.init(params)
+        return UpdateState(self.optimizer.init(self.model.named_params(params), hyper), loss_scale, ema)
 
-    def prepare(part: Any, batch: Rows) -> Any:
-        batch = forward.augmented(weights, split_rows(batch), seed, step, part)
-        outputs = jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), forward.output_shapes(weights, batch.x))
-        return (part, batch), [jnp.asarray(weight, float) for weight in forward.score(outputs, batch).weights]
+    def step(
+        self, state: TrainState, seed: jax.Array, batch: Microbatches, hyper: jax.Array
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        """Train on one batch, and return the new state and the step's record.
 
-    prepared, masses = zip(*(jax.lax.map(lambda pair: prepare(*pair), pairs) for pairs in numbered), strict=True)
-    shares = [sum(part.sum() for part in parts) for parts in zip(*masses, strict=True)]
-    changing: set[int] = set()
+        The record's "sums" are the batch's packed sums. Under accumulation they have a row for each microbatch, and
+        "loss" is the loss of the whole step.
+        """
+        loss_scale = self.unflatten(state.update_leaves).loss_scale
+        gradients = self._gradients(state.weights, batch, StepKeys(seed, state.step), loss_scale)
+        check = check_finite(gradients.loss, gradients.grads, loss_scale, check_grads=self._checks_grads)
+        if self.track_grad_norm:
+            norm = jnp.where(check.overflowed, 0, global_norm(gradients.grads))
+            gradients.sums["terms"][GRAD_NORM] = norm * gradients.sums["weight"]
 
-    def add(totals: Any, pair: Any) -> Any:
-        (grads, loss, variables), (part, batch) = totals, pair
-        now = Weights(weights.params, variables)
-        _, more, own, changed, sums = _of_batch(forward, now, batch, (seed, step, part), shares, factor)
-        changing.update(changed)
-        return (jax.tree.map(jnp.add, grads, more), loss + own, with_changes(variables, changed)), sums
+        is_healthy = state.is_healthy & check.passed
+        is_applied = is_healthy if loss_scale is None else is_healthy & ~check.overflowed
+        old_variables = {index: state.weights.variables[index] for index in gradients.changed}
+        learned = apply_if(
+            is_applied,
+            lambda old: self._learn(old, gradients, hyper),
+            _Learned(state.weights.params, state.update_leaves, old_variables),
+        )
 
-    zeros = jax.tree.map(jnp.zeros_like, forward.blueprint.named_params(weights.params))
-    totals, sums = (zeros, jnp.zeros((), float), weights.variables), []
-    for pairs in prepared:
-        totals, own = jax.lax.scan(add, totals, pairs)
-        sums.append(own)
-    changed = {place: totals[2][place] for place in sorted(changing)}
-    return None, *totals[:2], changed, jax.tree.map(lambda *parts: jnp.concatenate(parts), *sums)
+        leaves = learned.update_leaves
+        if loss_scale is not None:  # It must shrink after the very steps that are skipped.
+            adjusted = loss_scale.update(check.overflowed)
+            adjusted = jax.tree.map(lambda new, old: jnp.where(is_healthy, new, old), adjusted, loss_scale)
+            leaves = jax.tree.leaves(self.unflatten(leaves)._replace(loss_scale=adjusted))
+        weights = Weights(learned.params, with_changes(state.weights.variables, learned.variables))
+        return TrainState(weights, leaves, state.step + is_healthy, is_healthy), self._record(gradients, check)
 
+    @functools.cached_property
+    def traced_init(self) -> tuple[core.ClosedJaxpr, UpdateState]:
+        """The jaxpr of `init`, and the shapes of the state that it returns."""
+        trace = jax.make_jaxpr(self.init, return_shape=True)
+        return trace(self.model.blueprint.weights.params, hyperparameters.vector_spec())
 
-def training_step(forward: Forward, state_tree: Any, batch_size: int, rate_scales: Any) -> Step:
-    """Its record has the batch's sums; or a line of them for each batch of a group, and the group's loss."""
-    recipe, named = forward.recipe, forward.blueprint.named_params
+    def unflatten(self, leaves: list[jax.Array]) -> UpdateState:
+        """Return the named state that has these leaves."""
+        _, shapes = self.traced_init
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
-    def step(carry: Carry, seed: Any, batch: Any, settings: Any) -> tuple[Carry, Any]:
-        weights, scale = carry.weights, state_tree.unflatten(carry.state).scale
-        factor = scale and scale.factor
-        if recipe.accumulate == 1:
-            batch = forward.augmented(weights, recipe.devices.split_rows(batch), seed, carry.step)
-            objective, grads, loss, changed, sums = _of_batch(forward, weights, batch, (seed, carry.step), None, factor)
-        else:
-            stacks = recipe.devices.split_rows(stacked_batches(batch, batch_size), axis=1)
-            objective, grads, loss, changed, sums = _of_group(forward, weights, stacks, seed, carry.step, factor)
-        if scale:
-            grads = jax.tree.map(lambda grad: (grad / factor).astype(grad.dtype), grads)
+    @property
+    def _checks_grads(self) -> bool:
         # Looking at every gradient would slow a small model by an eighth, so only a norm that is needed anyway is
-        # watched. An optimizer of the user's own may be built to cope with what is not finite.
-        is_watched = recipe.optimizer.form == "named" and (recipe.optimizer.grad_clip or recipe.grad_norm)
-        has_grads = jnp.isfinite(global_norm(grads)) if scale or is_watched else jnp.bool_(True)
-        is_skipped = scale is not None and ~has_grads & scale.can_shrink
-        is_fine = jnp.isfinite(loss) & (has_grads | is_skipped)
-        if recipe.grad_norm:
-            sums["terms"][GRAD_NORM] = jnp.where(is_skipped, 0, global_norm(grads)) * sums["weight"]
+        # checked. An optimizer of the user's own may be built to cope with gradients that are not finite.
+        return self.optimizer.is_builtin and bool(self.optimizer.grad_clip or self.track_grad_norm)
 
-        def update(params: list[Any], leaves: list[Any], _: Any) -> Any:
-            state = state_tree.unflatten(leaves)
-            new, own = recipe.optimizer.update(
-                named(params), state.optimizer, grads, settings, loss, objective, rate_scales
-            )
-            params = jax.tree.leaves(new)
-            state = state._replace(optimizer=own, average=state.average and state.average.after(params, recipe.ema))
-            pairs = zip(jax.tree.leaves(state), leaves, strict=True)
-            return params, [same_type("A part of the optimizer's state", new, old) for new, old in pairs], changed
+    def _gradients(
+        self, weights: Weights, batch: Microbatches, keys: StepKeys, loss_scale: LossScale | None
+    ) -> Gradients:
+        devices = self.model.devices
+        factor = None if loss_scale is None else loss_scale.factor
+        if self.accumulate == 1:
+            rows = self.objective.prepare(self.model, weights, devices.split_rows(batch), keys)
+            gradients = batch_gradients(self.objective, self.model, weights, rows, keys, loss_scale=factor)
+        else:
+            stacks = devices.split_rows(stack_microbatches(batch, self.batch_size), axis=1)
+            gradients = accumulated_gradients(self.objective, self.model, weights, stacks, keys, loss_scale=factor)
+        if loss_scale is None:
+            return gradients
+        return gradients._replace(grads=loss_scale.unscale(gradients.grads))
 
-        # From the first step that is not finite on, steps already in flight change nothing.
-        healthy, before = carry.healthy & is_fine, {place: weights.variables[place] for place in changed}
-        applies = healthy & ~is_skipped if scale else healthy
-        params, leaves, changed = jax.lax.cond(applies, update, lambda *old: old, weights.params, carry.state, before)
-        if scale:
-            rescaled = jax.tree.map(lambda new, old: jnp.where(healthy, new, old), scale.after(is_skipped), scale)
-            leaves = jax.tree.leaves(state_tree.unflatten(leaves)._replace(scale=rescaled))
-        carry = Carry(Weights(params, with_changes(weights.variables, changed)), leaves, carry.step + healthy, healthy)
-        flaw = jnp.where(is_fine | ~jnp.isfinite(loss), 0, jnp.nan)
-        if recipe.accumulate == 1:
-            return carry, {"sums": pack({**sums, "loss": sums["loss"] + flaw})}
-        return carry, {"sums": jax.vmap(pack)(sums), "loss": loss + flaw}
+    def _learn(self, old: _Learned, gradients: Gradients, hyper: jax.Array) -> _Learned:
+        """Apply the optimizer, update the moving average, and take over the variables that the model changed."""
+        state = self.unflatten(old.update_leaves)
+        named_params, optimizer_state = self.optimizer.update(
+            self.model.named_params(old.params),
+            state.optimizer,
+            gradients.grads,
+            hyper,
+            loss=gradients.loss,
+            loss_fn=gradients.loss_fn,
+            lr_scales=self.lr_scales,
+        )
+        params = jax.tree.leaves(named_params)
+        state = state._replace(optimizer=optimizer_state)
+        if state.ema is not None and self.ema is not None:
+            state = state._replace(ema=state.ema.update(params, self.ema))
+        pairs = zip(jax.tree.leaves(state), old.update_leaves, strict=True)
+        leaves = [same_type("A part of the optimizer's state", new, before) for new, before in pairs]
+        return _Learned(params, leaves, gradients.changed)
 
-    return step
+    def _record(self, gradients: Gradients, check: FiniteCheck) -> dict[str, jax.Array]:
+        # The host watches only the loss, so a step that failed for its gradients alone reports a loss of NaN.
+        nan_if_failed = jnp.where(check.passed | ~jnp.isfinite(gradients.loss), 0, jnp.nan)
+        sums = gradients.sums
+        if self.accumulate == 1:
+            return {"sums": pack({**sums, "loss": sums["loss"] + nan_if_failed})}
+        return {"sums": jax.vmap(pack)(sums), "loss": gradients.loss + nan_if_failed}

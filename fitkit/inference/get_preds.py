@@ -1,0 +1,115 @@
+"""Building `Predictions`: for each row the outputs, the probabilities, the decoded answer and the loss."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from fitkit.analysis.prediction_data import PredictionData
+from fitkit.analysis.predictions import Predictions, predictions_from
+from fitkit.base import tasks
+from fitkit.base.arguments import whole_number
+from fitkit.base.trees import map_leaves, map_named, name_within
+from fitkit.data.batch import Rows
+from fitkit.data.dataset import SourceDataset, columns_of
+from fitkit.data.stream import Data, Stream
+from fitkit.errors import NoTargets
+from fitkit.inference.evaluate import Evaluated, Evaluator, HeadLosses, PerRow, joined, labels_of
+from fitkit.inference.predict import input_chunks, predict
+from fitkit.losses.sums import count_of
+from fitkit.records.results import Scores
+from fitkit.runtime.parts import ModelParts
+from fitkit.step.heads import Head
+
+
+def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x: bool, tta: int) -> Predictions:
+    """Run the model on every row, as `CompiledModel.get_preds` describes. `name` names the data in errors."""
+    objective = replace(parts.objective.without_metrics(), tta=whole_number("tta", tta, least=0))
+    parts = parts.with_objective(objective)
+    keep: Sequence[PerRow] = ("outputs", "losses", "x") if with_x else ("outputs", "losses")
+    evaluated = None
+    with suppress(NoTargets):
+        evaluator = Evaluator(parts, name, data, batch_size, keep=keep)
+        evaluated = evaluator.run()
+        parts = evaluator.split.parts
+    if evaluated is None:
+        evaluated = _without_targets(parts, data, batch_size, with_x)
+
+    whole = _undecoded(parts, data, evaluated, with_x)
+    heads = objective.heads
+    losses = evaluated.losses or [HeadLosses()] * len(heads)
+    by_head = {head.key: _decoded(parts, head, whole, own) for head, own in zip(heads, losses, strict=True)}
+    if None in by_head:
+        return predictions_from(by_head[None])
+    total_losses = None
+    if evaluated.losses:
+        total_losses = sum(head.weight * own.losses for head, own in zip(heads, losses, strict=True))
+    several = replace(
+        whole,
+        parts={head.key: replace(by_head[head.key], loss_weight=head.weight) for head in heads},
+        preds={key: own.preds for key, own in by_head.items()},
+        decoded={key: own.decoded for key, own in by_head.items()},
+        losses=total_losses,
+    )
+    return predictions_from(several)
+
+
+def _without_targets(parts: ModelParts, data: Data, batch_size: int, with_x: bool) -> Evaluated:
+    x = None
+    if with_x:
+        x = joined([map_leaves(np.array, chunk) for chunk in input_chunks(parts, data, batch_size, as_given=True)])
+    return Evaluated(Scores({}), predict(parts, data, batch_size), rows=Rows(x))
+
+
+def _undecoded(parts: ModelParts, data: Data, evaluated: Evaluated, with_x: bool) -> PredictionData:
+    """Return all outputs, with copies of the rows as the user gave them."""
+    if isinstance(data, Stream | SourceDataset):
+        labels = map_named(lambda name, encoded: labels_of(parts, name, encoded), "y", evaluated.rows.y)
+        rows = evaluated.rows._replace(y=labels)
+        columns = parts.vocabulary.columns.get("x")
+    else:
+        rows = Rows(data.x, parts.vocabulary.targets("targets", data), data.weights)
+        columns = columns_of(data).get("x")
+    return PredictionData(
+        outputs=evaluated.outputs,
+        preds=evaluated.outputs,
+        decoded=evaluated.outputs,
+        targets=map_leaves(np.array, rows.y),
+        x=map_leaves(np.array, rows.x if with_x else None),
+        weights=map_leaves(np.array, rows.weights),
+        indices=np.arange(count_of(evaluated.outputs)),
+        task="several",
+        columns=columns,
+    )
+
+
+def _decoded(parts: ModelParts, head: Head, whole: PredictionData, losses: HeadLosses) -> PredictionData:
+    """Return one head's part of the predictions, with its outputs read as its loss reads them."""
+    outputs = head.output(whole.outputs)
+    targets = head.target(whole.targets)
+    own = replace(
+        whole,
+        outputs=outputs,
+        preds=outputs,
+        decoded=outputs,
+        targets=targets,
+        losses=losses.losses,
+        loss_denominators=losses.row_weights,
+    )
+    if head.loss is None or not hasattr(outputs, "shape"):
+        return own
+
+    task = head.loss.task(outputs.shape)
+    target_name = name_within("y", head.key)
+    known = parts.vocabulary.classes
+    classes = None if task == "regression" else known.get(target_name, known.get("y"))
+    preds = tasks.probabilities(task, outputs)
+    decoded = tasks.decode(task, outputs, classes, getattr(targets, "shape", None))
+    if classes and isinstance(classes[0], str) and targets is not None and targets.shape == decoded.shape:
+        own = replace(own, targets=labels_of(parts, head.target_name(whole.targets), targets))
+    if task != "regression" and getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape:
+        decoded = decoded.astype(bool)
+    if task == "multilabel":
+        classes = parts.vocabulary.columns.get(target_name)
+    return replace(own, preds=preds, decoded=decoded, task=task, classes=classes, ignore_index=head.ignore_index)

@@ -1,0 +1,62 @@
+"""The parts that `fk.compile` puts together, as the rest of fitkit receives them."""
+
+from dataclasses import dataclass, field, replace
+
+from fitkit.adapters.base import Blueprint, Filter, ModelAdapter
+from fitkit.data.encoder import Encoder, Vocabulary
+from fitkit.parallel.devices import Devices
+from fitkit.runtime.programs import ProgramCache
+from fitkit.step.pure_model import PureModel
+from fitkit.step.supervised import Supervised
+from fitkit.step.update import UpdateOptions
+from fitkit.tracing.eager import is_eager
+
+
+@dataclass(frozen=True, eq=False)
+class ModelParts:
+    """The parts of a compiled model. A fit or an evaluation works on a copy, in which it may replace some.
+
+    Attributes:
+        adapter: The user's model.
+        objective: The losses, metrics and augmentations.
+        update: How the parameters are updated.
+        programs: The compiled model's cache of programs, which all copies share.
+        precision: The type of matrix products and convolutions.
+        rewrite_ops: Whether to replace convolutions and pooling on the CPU with faster equivalents.
+        vocabulary: The names of the classes and columns.
+        devices: Where it runs.
+    """
+
+    adapter: ModelAdapter
+    objective: Supervised
+    update: UpdateOptions
+    programs: ProgramCache
+    precision: str = "float32"
+    rewrite_ops: bool = True
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    devices: Devices = field(default_factory=Devices)
+
+    @property
+    def encoder(self) -> Encoder:
+        """What turns a user's data into the rows that the objective takes."""
+        return Encoder(self.vocabulary, tuple(head.target_spec for head in self.objective.heads))
+
+    def on(self, devices: Devices) -> "ModelParts":
+        """Return the parts on these devices. Under `jax.disable_jit()`, a lone process uses one device instead."""
+        if is_eager() and devices.team.is_alone:
+            devices = Devices()
+        return replace(self, devices=devices)
+
+    def with_objective(self, objective: Supervised) -> "ModelParts":
+        """Return the parts with another objective."""
+        return replace(self, objective=objective)
+
+    def with_trainable(self, trainable: Filter) -> "ModelParts":
+        """Return the parts with another choice of the parameters that train."""
+        return replace(self, update=replace(self.update, trainable=trainable))
+
+    def pure_model(
+        self, blueprint: Blueprint, *, train: bool = False, split_name: str = "", row_count: int | None = None
+    ) -> PureModel:
+        """Return the model as a pure function, on these devices and at this precision. See `PureModel`."""
+        return PureModel(blueprint, self.devices, self.precision, train, split_name, row_count)

@@ -1,0 +1,194 @@
+"""Heads: each of a model's outputs, together with its loss and its metrics."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from fitkit.base.arguments import known_name, number_within
+from fitkit.base.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
+from fitkit.base.trees import PyTree, is_tree, name_within
+from fitkit.data.encoder import TargetSpec, entry_of
+from fitkit.errors import NoTargets, ShapeError
+from fitkit.losses.base import Loss
+from fitkit.losses.names import resolve_loss
+from fitkit.metrics.base import Metric, traits_of
+from fitkit.metrics.names import resolve_metric
+
+# The name or the index of one of a model's outputs. None stands for all that the model returns.
+OutputKey: TypeAlias = str | int | None
+
+# The forms in which users give losses and metrics.
+OneLoss: TypeAlias = str | Loss | Callable[..., Any]
+LossLike: TypeAlias = OneLoss | Mapping[Any, OneLoss] | Sequence[OneLoss]
+LossWeights: TypeAlias = Mapping[Any, float] | Sequence[float]
+OneMetric: TypeAlias = str | Metric | Callable[..., Any]
+MetricsLike: TypeAlias = OneMetric | Iterable[OneMetric] | Mapping[Any, OneMetric | Iterable[OneMetric]]
+
+
+def prefixed(key: OutputKey, name: str) -> str:
+    """Return the name under which an output's score is reported, such as "price_mae" or "output_1_loss"."""
+    if key is None:
+        return name
+    return f"{key}_{name}" if isinstance(key, str) else f"output_{key}_{name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """One of a model's outputs, with its loss and its metrics.
+
+    Attributes:
+        key: Which output it is.
+        loss: Its loss, or None if it only has metrics.
+        weight: The factor of its loss in the total loss.
+        metrics: Its metrics, whose names are already prefixed with the key.
+    """
+
+    key: OutputKey
+    loss: Loss | None
+    weight: float = 1.0
+    metrics: tuple[Metric, ...] = ()
+
+    @property
+    def loss_kind(self) -> str | None:
+        """The kind of its loss, such as "multiclass" or "custom", or None if it has no loss."""
+        return None if self.loss is None else self.loss.kind
+
+    @property
+    def builtin_loss(self) -> Loss | None:
+        """Its loss, unless that is a function of the user's own, about which nothing is known."""
+        return None if self.loss_kind == "custom" else self.loss
+
+    @property
+    def ignore_index(self) -> int | None:
+        """The label of the positions that count for nothing."""
+        return None if self.loss is None else self.loss.ignore_index
+
+    @property
+    def target_spec(self) -> TargetSpec:
+        """What the loss and the metrics need of their target."""
+        loss = self.loss
+        return TargetSpec(
+            self.key,
+            is_class=loss is not None and loss.classifies,
+            numeric_loss=loss.name if loss and loss.kind == "regression" else None,
+            needs_remainder=any(traits_of(metric).needs_exact_targets for metric in self.metrics),
+        )
+
+    def output(self, outputs: PyTree) -> PyTree:
+        """Return this head's part of what the model returned."""
+        return outputs if self.key is None else entry_of("model's outputs", outputs, self.key)
+
+    def target(self, y: PyTree) -> PyTree:
+        """Return this head's part of the targets. If they are one array, it serves every head."""
+        if self.key is not None and isinstance(y, dict | tuple):
+            return entry_of("targets", y, self.key)
+        return y
+
+    def target_name(self, y: PyTree) -> str:
+        """Return the name of this head's array of targets, such as "y" or "y['price']"."""
+        return name_within("y", self.key if is_tree(y) else None)
+
+    def task(self, output: PyTree, target: PyTree) -> Task:
+        """Return how the metrics are to read the output. Under a user's own loss, the shapes decide."""
+        if self.builtin_loss is not None:
+            return self.builtin_loss.task(output.shape)
+        if any(traits_of(metric).needs_classes for metric in self.metrics):
+            return _classification_task(output.shape, target.shape)
+        return "regression"
+
+    def check(self, what: str, output: PyTree, target: PyTree) -> None:
+        """Refuse an output and a target that a built-in loss or metric cannot compare. `what` names the targets."""
+        readers = [f"The metric {metric.name!r}" for metric in self.metrics if traits_of(metric).needs_arrays]
+        if self.builtin_loss is not None:
+            readers.insert(0, f"The loss {self.builtin_loss.name!r}")
+        if not readers:
+            return
+        if target is None:
+            raise NoTargets(
+                f"There are no {what} to compare the outputs with. Use fk.Dataset(x, y), batches (x, y), or for an "
+                "autoencoder fk.Dataset(x, x). Only a loss function of your own can do without."
+            )
+        for found, value in (("model returns", output), (f"{what} are", target)):
+            if not hasattr(value, "shape"):
+                raise ShapeError(
+                    f"{readers[0]} needs one array, but the {found} a {type(value).__name__}. Give a loss and metrics "
+                    'for each output, as in loss={"price": "mse"} and metrics={"price": ["r2"]}, or use functions.'
+                )
+        if self.builtin_loss is not None:
+            self.builtin_loss.check_shapes(what, output.shape, target.shape)
+
+
+def _classification_task(outputs: Shape, targets: Shape) -> Task:
+    has_several_logits = len(outputs) > 1 and outputs[-1] > 1
+    if has_several_logits and same_but_for_trailing_ones(outputs[:-1], targets):
+        return "multiclass"
+    if has_several_logits and outputs == targets:
+        raise ShapeError(
+            f"Outputs and targets are both {outputs}, so under a loss of your own a class metric cannot tell "
+            "one-hot classes from several labels a row. Use class numbers as targets, a named loss, or a "
+            "metric function of your own."
+        )
+    if not same_but_for_trailing_ones(outputs, targets):
+        raise ShapeError(
+            f"The model returns {outputs} but the targets are {targets}. A class metric needs one logit per "
+            "class and class numbers as targets, or one logit and 0 or 1."
+        )
+    return yes_or_no_task(outputs)
+
+
+def resolve_heads(loss: LossLike, loss_weights: LossWeights | None) -> tuple[Head, ...]:
+    """Check these two arguments of `fk.compile`, and return a head for each loss."""
+    if not isinstance(loss, Mapping | tuple | list):
+        if loss_weights is not None:
+            raise ValueError("loss_weights weighs the losses of several outputs, but there is one loss. Leave it out.")
+        return (Head(None, resolve_loss(loss)),)
+    losses = _by_output(loss)
+    weights = _by_output(loss_weights)
+    if not losses:
+        raise ValueError("loss is empty. Give a loss for at least one output.")
+    for key in weights.keys() - losses.keys():
+        known_name("output in loss_weights", key, map(str, losses))
+    return tuple(
+        Head(key, resolve_loss(one), number_within(f"loss_weights[{key!r}]", weights.get(key, 1), 0))
+        for key, one in losses.items()
+    )
+
+
+def _by_output(values: Mapping[Any, Any] | Sequence[Any] | None) -> dict[OutputKey, Any]:
+    return dict(values) if isinstance(values, Mapping) else dict(enumerate(values or ()))
+
+
+def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[Head, ...]:
+    """Return the heads with these metrics added. None stands for accuracy under each classification loss.
+
+    Metrics for an output that has no loss get a head of their own.
+    """
+    by_output: Mapping[OutputKey, Any]
+    if metrics is None:
+        by_output = {head.key: "accuracy" for head in heads if head.loss and head.loss.classifies}
+    elif isinstance(metrics, Mapping):
+        by_output = metrics
+    else:
+        by_output = {heads[0].key if len(heads) == 1 else None: metrics}
+    by_key = {head.key: head for head in heads}
+    for key, chosen in by_output.items():
+        head = by_key.get(key, Head(key, None))
+        is_single = isinstance(chosen, str) or not isinstance(chosen, Iterable)
+        added = [_metric_for(head, one) for one in ([chosen] if is_single else chosen)]
+        by_key[key] = replace(head, metrics=(*head.metrics, *added))
+    return tuple(head for head in by_key.values() if head.loss or head.metrics)
+
+
+def _metric_for(head: Head, chosen: OneMetric) -> Metric:
+    metric = resolve_metric(chosen)
+    if traits_of(metric).needs_classes and head.loss and head.loss.kind == "regression":
+        raise ValueError(
+            f"The metric {metric.name!r} needs classes, but {head.loss.name!r} is a regression loss. "
+            'Use loss="cross_entropy" or "binary_cross_entropy", or drop the metric.'
+        )
+    if head.key is None:
+        return metric
+    renamed = copy.copy(metric)  # The user may have given the same object for another output.
+    renamed.name = prefixed(head.key, metric.name)
+    return renamed

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from fitkit.adapters.base import Filter
 from fitkit.base.arguments import flag, optional_count, seed_number, whole_number
 from fitkit.base.interrupt import Interrupter, interrupter_for_run
 from fitkit.base.scores import TRAIN, VALID
@@ -27,15 +28,16 @@ from fitkit.loop.evaluate_all import assess
 from fitkit.loop.fit import Fit, Plan
 from fitkit.loop.identity import callback_facts, defaults_of
 from fitkit.loop.resume import Session
-from fitkit.model import CompiledModel
+from fitkit.model import CompiledModel, parts_of, record_vocabulary
 from fitkit.parallel.choosing import choose_devices
 from fitkit.parallel.consistency import SAME_SCRIPT
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, FitResult, TrainerState
-from fitkit.runtime.learner import Learner, OptimizerState
-from fitkit.runtime.preflight import Split
+from fitkit.runtime.learner import BodyScale, Learner, OptimizerState
+from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.preflight import BoundSplit
 from fitkit.schedules import Schedule
-from fitkit.step.recipe import Recipe
+from fitkit.step.supervised import Supervised
 from fitkit.storage.run_directory import versions
 
 
@@ -70,7 +72,7 @@ class Runner:
                 f"Trainer needs a compiled model, but got a {type(model).__name__}. "
                 "Use fk.Trainer(fk.compile(module, loss=...), train)."
             )
-        self._model, self._devices = model, choose_devices(devices, shard, model._recipe.adapter.arrays())
+        self._model, self._devices = model, choose_devices(devices, shard, parts_of(model).adapter.arrays())
         self._team = self._devices.team
         self._train = as_data("train", train)
         self._valid = None if valid is None else as_data("valid", valid)
@@ -160,34 +162,37 @@ class Runner:
             )
         self._batch_size = size
 
-    def _recipe(self) -> Recipe:
-        return functools.reduce(Recipe.with_metrics, self._metrics, self._model._recipe.on(self._devices))
+    def _parts(self) -> ModelParts:
+        parts = parts_of(self._model).on(self._devices)
+        return parts.with_objective(functools.reduce(Supervised.with_metrics, self._metrics, parts.objective))
 
-    def _split_of(self, recipe: Recipe, data: Any, epoch: int) -> Split:
-        source = source_of(recipe.encoder, recipe.devices, TRAIN, data, self._batch_spec(recipe), epoch)
-        return Split(recipe, source, self._seed)
+    def _split_of(self, parts: ModelParts, data: Any, epoch: int) -> BoundSplit:
+        source = source_of(parts.encoder, parts.devices, TRAIN, data, self._batch_spec(parts), epoch)
+        return BoundSplit(parts, source, self._seed)
 
-    def _batch_spec(self, recipe: Recipe) -> BatchSpec:
-        return BatchSpec(self._batch_size, self._drop_last, self._seed if self._shuffle else None, recipe.accumulate)
+    def _batch_spec(self, parts: ModelParts) -> BatchSpec:
+        return BatchSpec(
+            self._batch_size, self._drop_last, self._seed if self._shuffle else None, parts.update.accumulate
+        )
 
-    def _training_split(self, **changes: Any) -> Split:
-        recipe = replace(self._recipe(), grad_norm=self._grad_norm, **changes)
-        return self._split_of(recipe, self._reader or self._train, self._state.epoch + 1)
+    def _training_split(self, trainable: Filter | None = None) -> BoundSplit:
+        parts = self._parts() if trainable is None else self._parts().with_trainable(trainable)
+        return self._split_of(parts, self._reader or self._train, self._state.epoch + 1)
 
-    def _informed_recipe(self) -> Recipe:
+    def _informed_parts(self) -> ModelParts:
         """Before the first fit, the training set has yet to give its names, and a Linen module its variables."""
-        return self._recipe() if self._state.step or self._busy.locked() else self._training_split().recipe
+        return self._parts() if self._state.step or self._busy.locked() else self._training_split().parts
 
     def _steps_in(self, epochs: int) -> int | None:
         epochs = whole_number("epochs", epochs)
-        steps = steps_per_epoch(self._train, self._batch_spec(self._model._recipe), self._team)
+        steps = steps_per_epoch(self._train, self._batch_spec(parts_of(self._model)), self._team)
         return steps and epochs * steps
 
-    def _evaluator(self, recipe: Recipe, name: str, data: Data) -> Evaluator:
-        return Evaluator(recipe, name, data, self._batch_size, self._steps_per_call)
+    def _evaluator(self, parts: ModelParts, name: str, data: Data) -> Evaluator:
+        return Evaluator(parts, name, data, self._batch_size, self._steps_per_call)
 
-    def _settings(self, recipe: Recipe) -> dict[str, Any]:
-        config = replace(self._model.config, metrics=tuple(metric.name for metric in recipe.metrics))
+    def _settings(self, parts: ModelParts) -> dict[str, Any]:
+        config = replace(self._model.config, metrics=tuple(metric.name for metric in parts.objective.metrics))
         batches = {"batch_size": self._batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
         return {**asdict(config), **batches, "seed": self._seed, **self._validation, "grad_norm": self._grad_norm}
 
@@ -203,7 +208,7 @@ class Runner:
         """Call it with the `_busy` lock held, which it releases."""
         try:
             with interrupter_for_run(self._interrupter) as control:
-                about = (self._model._recipe.adapter.description, self._label, self.directory)
+                about = (parts_of(self._model).adapter.description, self._label, self.directory)
                 place = (self._state.epoch, self._state.step)
                 with self._team.together(control):
                     yield Run(self._model.module, *about, *place, _control=control, _shared=self._interrupter)
@@ -212,23 +217,23 @@ class Runner:
 
     def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
         with self._team.together():
-            recipe = self._informed_recipe()
-            evaluators = [self._evaluator(recipe, name, data) for name, data in sets.items()]
+            parts = self._informed_parts()
+            evaluators = [self._evaluator(parts, name, data) for name, data in sets.items()]
             if not self._busy.acquire(blocking=False):  # From a callback: it fires no hook, and no stop is for it.
-                return assess(evaluators, Run(recipe.adapter.module, recipe.adapter.description), [])
-            return self._assess(recipe, evaluators, last_fit)
+                return assess(evaluators, Run(parts.adapter.module, parts.adapter.description), [])
+            return self._assess(parts, evaluators, last_fit)
 
-    def _assess(self, recipe: Recipe, evaluators: list[Evaluator], last_fit: FitResult | None) -> Evaluation:
-        logging: Any = self._session.evaluating(self._settings(recipe)) if self._session else nullcontext([])
+    def _assess(self, parts: ModelParts, evaluators: list[Evaluator], last_fit: FitResult | None) -> Evaluation:
+        logging: Any = self._session.evaluating(self._settings(parts)) if self._session else nullcontext([])
         with self._running() as run, logging as logs:
-            run.settings = self._settings(recipe)
+            run.settings = self._settings(parts)
             listeners = with_displays(self._displays, [*self._callbacks, *logs], self._team.is_leader)
             return assess(evaluators, run, listeners, last_fit)
 
     def _require_same_settings(self, epochs: int, schedule: Schedule, callbacks: list[Callback]) -> None:
         if self._team.is_alone:
             return
-        facts = self._settings(self._recipe()) | {"epochs": epochs, **schedule.describe(), **versions()}
+        facts = self._settings(self._parts()) | {"epochs": epochs, **schedule.describe(), **versions()}
         facts |= {"step": self._state.step, "steps_per_call": self._steps_per_call, "shard": self._devices.shard}
         facts |= {"devices": self._devices.mesh and (self._devices.mesh.shape_tuple, self._devices.mesh.device_ids)}
         facts |= {"if_exists": self._session.directory.if_exists if self._session else "no directory"}
@@ -236,7 +241,15 @@ class Runner:
         facts |= {"checkpoints": [vars(callback) for callback in callbacks if isinstance(callback, Checkpoint)]}
         self._team.require_same("their settings", facts, SAME_SCRIPT, ValueError)
 
-    def _fit(self, epochs: int, schedule: Schedule, callbacks: Iterable[Callback], **changes: Any) -> FitResult:
+    def _fit(
+        self,
+        epochs: int,
+        schedule: Schedule,
+        callbacks: Iterable[Callback],
+        *,
+        trainable: Filter | None = None,
+        body_scale: BodyScale | None = None,
+    ) -> FitResult:
         own = [*self._callbacks, *checked_callbacks(callbacks)]
         listeners = [Recorder(self._state), *with_displays(self._displays, own, self._team.is_leader)]
         if self._session is None and any(isinstance(listener, Checkpoint) for listener in listeners):
@@ -245,15 +258,22 @@ class Runner:
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
         with self._running() as run:
             self._require_same_settings(int(epochs), schedule, own)
-            self._last_fit, learner = None, Learner(self._training_split(**changes), self._optimizer_state, self._seed)
-            recipe = learner.split.recipe
-            run.model, run._continues = recipe.adapter.description, "body" in changes
-            run.settings = {**self._settings(recipe), "epochs": int(epochs), **schedule.describe()}
-            validator = None if self._valid is None else self._evaluator(recipe, VALID, self._valid)
-            self._model._recipe = replace(self._model._recipe, vocabulary=recipe.vocabulary)
+            self._last_fit = None
+            learner = Learner(
+                self._training_split(trainable),
+                self._optimizer_state,
+                self._seed,
+                track_grad_norm=self._grad_norm,
+                body_scale=body_scale,
+            )
+            parts = learner.split.parts
+            run.model, run._continues = parts.adapter.description, body_scale is not None
+            run.settings = {**self._settings(parts), "epochs": int(epochs), **schedule.describe()}
+            validator = None if self._valid is None else self._evaluator(parts, VALID, self._valid)
+            record_vocabulary(self._model, parts.vocabulary)
             plan = Plan(int(epochs), schedule, self._steps_per_call, **self._validation)
             fit = Fit(plan, learner, validator, self._state, run, listeners)
             self._last_fit = (
-                self._session.fit(fit, self._settings(recipe), self._defaults()) if self._session else fit.execute()
+                self._session.fit(fit, self._settings(parts), self._defaults()) if self._session else fit.execute()
             )
             return self._last_fit

@@ -18,7 +18,7 @@ from fitkit.base.extras import optional
 from fitkit.base.tasks import probabilities
 from fitkit.data.dataset import Dataset
 from fitkit.losses.base import Loss
-from fitkit.model import CompiledModel, compile
+from fitkit.model import CompiledModel, compile, parts_of
 from fitkit.parallel.arrays import to_host
 from fitkit.records.results import FitResult
 from fitkit.trainer import Trainer
@@ -127,7 +127,7 @@ class _Estimator(BaseEstimator):
         return self.model_.predict(validate_data(self, x, reset=False, **_ACCEPTED_INPUTS))
 
     def _adapter(self) -> ModelAdapter:
-        return self.model_._recipe.adapter
+        return parts_of(self.model_).adapter
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what a pickle or a copy holds. Compiled programs cannot be pickled, so the model is its arrays."""

@@ -18,14 +18,16 @@ from fitkit.data.stream import Data, Stream, as_data, as_inputs
 from fitkit.data.stream_reader import second_reader
 from fitkit.errors import DataError
 from fitkit.history import slice_history
-from fitkit.inference import predict as inference
+from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
 from fitkit.loop.evaluate_all import named_sets
 from fitkit.loop.lr_find import sweep
+from fitkit.model import overview_of, parts_of
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, FitResult, Scores, only_scores
 from fitkit.render.html import card, name_value_table
 from fitkit.runner import Runner
+from fitkit.runtime.learner import BodyScale
 from fitkit.schedules import Constant, OneCycle, Sweep, known_length, resolve_schedule
 
 _PCT_START, _DIV, _DIV_FINAL, _MOMS = 0.25, 25, 1e5, (0.95, 0.85, 0.95)
@@ -67,13 +69,13 @@ class Trainer(Runner):
     def add_metric(self, metric: Any) -> Self:
         """Track one more metric, or `{output: metric}`, in this trainer. The compiled model keeps its own."""
         added = metric if isinstance(metric, Mapping) else [metric]
-        self._recipe().with_metrics(added)  # Refuses a clash now.
+        self._parts().objective.with_metrics(added)  # Refuses a clash now.
         self._metrics.append(added)
         return self
 
     def fit(self, epochs: int, *, lr: Any = None, callbacks: Iterable[Callback] = ()) -> FitResult:
         """Train for `epochs` more epochs. `lr` is a number or an Optax schedule, which starts from its step 0."""
-        optimizer, steps = self._model._recipe.optimizer, self._steps_in(epochs)
+        optimizer, steps = parts_of(self._model).update.optimizer, self._steps_in(epochs)
         if lr is None:
             return self._fit(epochs, Constant(optimizer.lr or math.nan), callbacks)
         optimizer.require_rate("fit(lr=...)")
@@ -94,7 +96,7 @@ class Trainer(Runner):
 
         `max_lr` defaults to the compiled rate. The momentum of a named optimizer follows `moms`.
         """
-        default = self._model._recipe.optimizer.require_rate("fit_one_cycle")
+        default = parts_of(self._model).update.optimizer.require_rate("fit_one_cycle")
         peak = default if max_lr is None else max_lr
         cycle = OneCycle.checked(
             known_length("fit_one_cycle", self._steps_in(epochs)), peak, pct_start, div, div_final, moms
@@ -130,25 +132,31 @@ class Trainer(Runner):
 
         In the second, the rate outside the head is multiplied by `body_scale`. The result covers both.
         """
-        recipe, callbacks = self._model._recipe, checked_callbacks(callbacks)
-        default = recipe.optimizer.require_rate("fine_tune")
+        parts, callbacks = parts_of(self._model), checked_callbacks(callbacks)
+        default = parts.update.optimizer.require_rate("fine_tune")
         peak = default if max_lr is None else max_lr
         lengths = [known_length("fine_tune", self._steps_in(count)) for count in (head_epochs, epochs)]
         cycles = [OneCycle.checked(steps, peak, _PCT_START, _DIV, _DIV_FINAL, _MOMS) for steps in lengths]
-        body = head, number_within("body_scale", body_scale, 0)
-        alone = head if recipe.trainable is None else recipe.adapter.intersect(head, recipe.trainable)
+        body = BodyScale(head, number_within("body_scale", body_scale, 0))
+        alone = head if parts.update.trainable is None else parts.adapter.intersect(head, parts.update.trainable)
         epoch, step = self._state.epoch + 1, self._state.step + 1
         result = self._fit(head_epochs, cycles[0], callbacks, trainable=alone)
         if result.stop_reason is None or result.stop_reason.startswith(STOPPED_EARLY):
-            result = self._fit(epochs, cycles[1], callbacks, body=body)
+            result = self._fit(epochs, cycles[1], callbacks, body_scale=body)
         both = slice_history(self.history, (epoch, self._state.epoch), (step, self._state.step), list(result.history))
         self._last_fit = replace(result, history=both)
         return self._last_fit
 
     def lr_find(self, start_lr: float = 1e-7, end_lr: float = 10.0, steps: int = 100) -> RateSweep:
         """Train a copy of the model at a rate that grows at each step, until the loss blows up. It leaves no trace."""
-        recipe = replace(self._recipe().keeping_metric(), adapter=self._recipe().adapter.clone(), ema=None)
-        recipe.optimizer.require_rate("lr_find")
+        parts = self._parts()
+        parts = replace(
+            parts,
+            adapter=parts.adapter.clone(),
+            objective=parts.objective.without_metrics(),
+            update=replace(parts.update, ema=None),
+        )
+        parts.update.optimizer.require_rate("lr_find")
         start = positive_number("start_lr", start_lr)
         schedule = Sweep(
             start, number_within("end_lr", end_lr, 2 * start, 1e30), whole_number("steps", steps, least=10)
@@ -157,7 +165,7 @@ class Trainer(Runner):
         with interrupter_for_run(self._interrupter) as control, self._team.together(control):
             self._require_same_settings(schedule.steps, schedule, [])
             return sweep(
-                self._split_of(recipe, data, 1), schedule, self._seed, Run(recipe.adapter.module, _control=control)
+                self._split_of(parts, data, 1), schedule, self._seed, Run(parts.adapter.module, _control=control)
             )
 
     def get_preds(self, data: Any = None, *, with_x: bool = False, tta: int = 0) -> Predictions:
@@ -165,11 +173,11 @@ class Trainer(Runner):
         name, data = (
             (VALID, self._default_data())
             if data is None
-            else ("", as_inputs("data", data, self._model._recipe.vocabulary.narrowed))
+            else ("", as_inputs("data", data, parts_of(self._model).vocabulary.narrowed))
         )
         with self._team.together():
-            recipe = self._informed_recipe()
-            return inference.get_preds(recipe, name, data, self._batch_size, flag("with_x", with_x), tta)
+            parts = self._informed_parts()
+            return get_preds(parts, name, data, self._batch_size, flag("with_x", with_x), tta)
 
     def evaluate(self, data: Any = None) -> Scores:
         """Return the loss and the metrics of `data`, by default the validation set."""
@@ -186,7 +194,7 @@ class Trainer(Runner):
         """As the compiled model's; by default on the validation set."""
         data = self._default_data() if data is None else as_data("data", data)
         with self._team.together():
-            return permutation_importance(self._informed_recipe(), data, self._batch_size, metric, repeats, seed, axis)
+            return permutation_importance(self._informed_parts(), data, self._batch_size, metric, repeats, seed, axis)
 
     def stop(self, reason: str = "stop requested") -> None:
         """End the fit or evaluation that is under way, which returns with this reason. Thread-safe."""
@@ -202,7 +210,7 @@ class Trainer(Runner):
         done = f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}"
         own = {"data": rows, "batch size": self._batch_size, "trained": done, "directory": self.directory}
         return card(
-            "Trainer", self._model._recipe.adapter.description, name_value_table({**self._model._facts(), **own})
+            "Trainer", parts_of(self._model).adapter.description, name_value_table({**overview_of(self._model), **own})
         )
 
     def _default_data(self) -> Data:

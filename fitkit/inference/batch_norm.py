@@ -11,8 +11,9 @@ from fitkit.data.batch import Rows
 from fitkit.errors import warn
 from fitkit.parallel.arrays import put, sharding_of
 from fitkit.runtime.executor import Call
-from fitkit.runtime.preflight import Split
+from fitkit.runtime.preflight import BoundSplit
 from fitkit.runtime.reading_pass import ReadingPass
+from fitkit.step.pure_model import StepKeys
 
 _MOST_INITIAL_SHARE = 0.05
 
@@ -32,26 +33,28 @@ def warn_if_too_short(adapter: ModelAdapter, momenta: dict[Path, float], batches
 class Recalibrator:
     """Sets each training BatchNorm's mean and variance to those of all the rows that it sees in one pass."""
 
-    def __init__(self, split: Split) -> None:
+    def __init__(self, split: BoundSplit) -> None:
         self._split = split
         self._blueprint: Any = None
 
     def _compile(self) -> None:
-        probe = self._split.probe(train=True)
-        forward, self._blueprint = replace(probe.forward, measures_statistics=True), probe.forward.blueprint
-        self._places = [self._blueprint.statistics_indices(path) for path in probe.momenta]
+        preflight = self._split.preflight(train=True)
+        forward, self._blueprint = replace(preflight.model, measures_statistics=True), preflight.model.blueprint
+        self._places = [self._blueprint.statistics_indices(path) for path in preflight.momenta]
 
         def statistics(variables: list[Any]) -> Any:
             return [(variables[mean], variables[variance]) for mean, variance in self._places]
 
         def compute(weights: Weights, batch: Rows, number: Any) -> Any:
-            return statistics(forward.outputs(weights, batch.x, np.uint32(0), number)[1])
+            return statistics(forward(weights, batch.x, StepKeys(step=number))[1])
 
-        self._pass = ReadingPass(self._split, probe, compute, "recalibrate", statistics(probe.weights.variables))
+        self._pass = ReadingPass(
+            self._split, preflight, compute, "recalibrate", statistics(preflight.weights.variables)
+        )
 
     def __call__(self, most_batches: int) -> None:
-        recipe = self._split.recipe
-        blueprint, weights = recipe.adapter.split(recipe.trainable)
+        parts = self._split.parts
+        blueprint, weights = parts.adapter.split(parts.update.trainable)
         if blueprint != self._blueprint:
             self._compile()
         counts: list[int] = []
@@ -69,4 +72,4 @@ class Recalibrator:
             variance = np.average(variances + (means - mean) ** 2, 0, counts)
             for place, value in zip(places, (mean, variance), strict=True):
                 variables[place] = put(value.astype(variables[place].dtype), sharding_of(variables[place]))
-        recipe.adapter.write_back(blueprint, Weights(weights.params, variables))
+        parts.adapter.write_back(blueprint, Weights(weights.params, variables))

@@ -11,16 +11,16 @@ from fitkit.base.text import Text, table
 from fitkit.data.batch import Rows
 from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
-from fitkit.step.objective import Forward
-from fitkit.step.recipe import Recipe
+from fitkit.runtime.parts import ModelParts
+from fitkit.step.pure_model import StepKeys
 
 
-def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, str]]:
+def _output_shapes(parts: ModelParts, x: Any) -> tuple[dict[Any, str], dict[Any, str]]:
     """The output shapes and the type of each layer that an abstract run calls."""
-    blueprint, _ = recipe.adapter.split()
+    blueprint, _ = parts.adapter.split()
     specs = (blueprint.weights, specs_for(Rows(x), count_of(x)).x)
-    checked = Forward(recipe, blueprint, "", count_of(x))
-    jax.eval_shape(lambda weights, x: checked.outputs(weights, x, 0, 0), *specs)
+    checked = parts.pure_model(blueprint, row_count=count_of(x))
+    jax.eval_shape(lambda weights, x: parts.objective.outputs(checked, weights, x, StepKeys()), *specs)
     shapes: dict[Any, str] = {}
     kinds: dict[Any, str] = {}
 
@@ -37,17 +37,17 @@ def _output_shapes(recipe: Recipe, x: Any) -> tuple[dict[Any, str], dict[Any, st
     return shapes, kinds
 
 
-def layer_table(recipe: Recipe, x: Any) -> Text:
-    with recipe.devices.tracing():
-        shapes, called = _output_shapes(recipe, x)
-    kinds = recipe.adapter.layer_types() | called
+def layer_table(parts: ModelParts, x: Any) -> Text:
+    with parts.devices.tracing():
+        shapes, called = _output_shapes(parts, x)
+    kinds = parts.adapter.layer_types() | called
     counts: Counter[tuple[Any, ...]] = Counter()
-    for path, count in recipe.adapter.param_sizes().items():
+    for path, count in parts.adapter.param_sizes().items():
         owner = next(path[:end] for end in range(len(path), -1, -1) if path[:end] in kinds)
         counts[owner] += count
     paths = [*(path for path in counts if path not in shapes), *shapes]
     rows = [(dotted(path) or "(model)", kinds[path], shapes.get(path, ""), f"{counts[path]:,}") for path in paths]
-    _, weights = recipe.adapter.split()
+    _, weights = parts.adapter.split()
     others = sum(array.size for array in weights.variables)
     size = sum(array.nbytes for array in jax.tree.leaves(weights))
     layers = table(

@@ -23,7 +23,7 @@ def divergence_error(
     learner: Learner, training: TrainingPass, epoch: int, *, explains: bool
 ) -> NonFiniteLossError | None:
     """The error for a loss or for weights that are not finite, if there are any."""
-    if learner.is_ruined and training.last:
+    if learner.has_non_finite_weights and training.last:
         sent, what = training.last, "The weights are not finite after"
     elif training.divergence:
         sent, what = training.divergence[0], f"The loss is {training.divergence[1]} at"
@@ -31,7 +31,7 @@ def divergence_error(
         return None
     layer, finding = None, ""
     try:
-        if explains and learner.split.recipe.devices.team.is_alone:  # Else this process has only a share of the batch.
+        if explains and learner.split.parts.devices.team.is_alone:  # Else this process has only a share of the batch.
             batch = without_spare_rows(sent.call.block.batch(sent.line), sent.call.block.layout.specs())
             layer, finding = learner.find_fault(batch, sent.step)
     except Exception as failure:  # The divergence is what the user must hear of.

@@ -30,9 +30,9 @@ def starting_point(fit: Fit) -> dict[str, Any]:
 
 def _frozen_weights(fit: Fit) -> dict[str, Any]:
     constants = {
-        dotted(path) for path in fit.learner.probe.constant_paths
-    } - fit.learner.split.recipe.adapter.transient_names()
-    return {name: array for name, array in fit.learner.split.recipe.adapter.named_arrays().items() if name in constants}
+        dotted(path) for path in fit.learner.preflight.constant_paths
+    } - fit.learner.split.parts.adapter.transient_names()
+    return {name: array for name, array in fit.learner.split.parts.adapter.named_arrays().items() if name in constants}
 
 
 def warn_of_other_frozen_weights(
@@ -43,7 +43,7 @@ def warn_of_other_frozen_weights(
     if "frozen" in recorded:
         suspects = {name: a for name, a in suspects.items() if now["frozen"][name] != recorded["frozen"].get(name)}
     else:  # The first release recorded none, and callbacks may have changed the variables that are not parameters.
-        parameters = fit.learner.split.recipe.adapter.named_params()
+        parameters = fit.learner.split.parts.adapter.named_params()
         suspects = {name: array for name, array in suspects.items() if name in parameters}
     changed = []
     with fit.team.collectively("the frozen weights"):
@@ -91,7 +91,7 @@ def warn_of_other_code(fit: Fit, recorded: dict[str, Any], now: dict[str, Any], 
         warn(f"Since this run's checkpoint, {'; and '.join(changes)}. {_UNDO}")
     elif first_loss is not None:
         loss = _loss_of_the_first_step(fit)
-        tolerance = 1e-4 if fit.learner.split.recipe.precision == "float32" else 1e-2
+        tolerance = 1e-4 if fit.learner.split.parts.precision == "float32" else 1e-2
         if not math.isclose(loss, first_loss, rel_tol=tolerance, abs_tol=1e-6):
             warn(
                 f"This fit's first step now has the loss {loss:.6g}, but the run recorded {first_loss:.6g}. So the "
@@ -105,10 +105,10 @@ def _loss_of_the_first_step(fit: Fit) -> float:
     learner.compile()
     settings = fit.settings(fit.state.step, 1)
     learner.load(fit.state.step, settings[0])
-    with closing(learner.split.source), closing(learner.split.open(learner.probe, fit.state.epoch + 1)) as feed:
+    with closing(learner.split.source), closing(learner.split.open(learner.preflight, fit.state.epoch + 1)) as feed:
         while (layout := feed.upcoming()) is None or not learner.step.is_ready(layout):
             if feed.is_over:
                 return math.nan
         records = learner.advance(feed.take(1, learner.step.capacity(layout)), settings).read()
-    losses = records["loss"] if "loss" in records else step_losses(unpack(learner.probe.sums, records["sums"]))
+    losses = records["loss"] if "loss" in records else step_losses(unpack(learner.preflight.sums, records["sums"]))
     return float(losses[0])

@@ -28,9 +28,9 @@ def assess(
     last_fit: FitResult | None = None,
 ) -> Evaluation:
     """A stop leaves out the set that it cuts short, and those after it. The scores join `last_fit`'s summary."""
-    run.splits = {part.split.name: part.split.info(part.probe) for part in evaluators}
+    run.splits = {part.split.name: part.split.info(part.preflight) for part in evaluators}
     hooks, control, scores = Hooks(callbacks, run), run._control, {}
-    team = evaluators[0].split.recipe.devices.team
+    team = evaluators[0].split.parts.devices.team
 
     def should_stop() -> bool:
         return agreed_stop(team, run)[0]

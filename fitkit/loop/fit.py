@@ -61,10 +61,10 @@ class Fit:
     ) -> None:
         self.plan, self.learner, self.validator, self.state, self.run = plan, learner, validator, state, run
         self.parts: list[Learner | Evaluator] = [learner, validator] if validator else [learner]
-        run.splits = {part.split.name: part.split.info(part.probe) for part in self.parts}
+        run.splits = {part.split.name: part.split.info(part.preflight) for part in self.parts}
         run.first_epoch, run.epochs, run.first_step = state.epoch + 1, state.epoch + plan.epochs, state.step + 1
         run._engine = self.services = Services(learner)
-        self.control, self.team = run._control, learner.split.recipe.devices.team
+        self.control, self.team = run._control, learner.split.parts.devices.team
         self.hooks = Hooks(callbacks, run, plan.validate_every_steps)
         self.training = TrainingPass(learner, run, self.hooks)
         self.pipeline = Pipeline(learner.split, self.training.report, plan.steps_per_call)
@@ -141,7 +141,7 @@ class Fit:
         self.has_gone_back = False
         if self.run.is_mid_epoch and not self.validate_between_steps():
             return False
-        with closing(learner.split.open(learner.probe, self.run.epoch, self.training.done)) as feed:
+        with closing(learner.split.open(learner.preflight, self.run.epoch, self.training.done)) as feed:
             while (layout := feed.upcoming()) or not feed.is_over:
                 if self.should_stop() or self.has_gone_back:
                     return False
@@ -193,7 +193,7 @@ class Fit:
         has_interval = self.team.any("a hook's interval", self.hooks.has_interval_at(self.run.step))
         if self.training.divergence or not self.learner.is_loaded or has_interval:
             return False
-        return self.learner.step_if_sound() is None and self.learner.is_ruined
+        return self.learner.step_if_sound() is None and self.learner.has_non_finite_weights
 
     def validate_between_steps(self) -> bool:
         assert self.validator is not None
@@ -215,7 +215,7 @@ class Fit:
         self.hooks.fire("on_steps", steps)
 
     def settings(self, step: int, count: int) -> np.ndarray:
-        optimizer, first = self.learner.split.recipe.optimizer, step + 1 - self.run.first_step
+        optimizer, first = self.learner.split.parts.update.optimizer, step + 1 - self.run.first_step
         return optimizer.settings(self.plan.schedule, first, count, *self.run._rate_scale)
 
     def is_over(self) -> bool:

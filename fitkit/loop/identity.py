@@ -70,30 +70,31 @@ def callback_facts(callbacks: list[Callback]) -> dict[str, Any]:
 
 def identity(fit: Fit, settings: dict[str, Any], callbacks: list[Callback]) -> dict[str, Any]:
     """Return JSON. `settings` are the trainer's and the compiled model's."""
-    recipe, schedule = fit.learner.split.recipe, fit.plan.schedule
+    parts, schedule = fit.learner.split.parts, fit.plan.schedule
     facts = {
         **settings,
         "epochs": fit.plan.epochs,
         **schedule.describe(),
-        "classes": stored_names(recipe.vocabulary.classes, "y"),
+        "classes": stored_names(parts.vocabulary.classes, "y"),
     }
     facts["64-bit mode"] = jax.dtypes.canonicalize_dtype(float) == np.float64
-    transient = recipe.adapter.transient_names()
-    arrays = {name: leaf for name, leaf in recipe.adapter.named_arrays().items() if name not in transient}
+    transient = parts.adapter.transient_names()
+    arrays = {name: leaf for name, leaf in parts.adapter.named_arrays().items() if name not in transient}
     facts |= {f"model {name}": describe(leaf) for name, leaf in arrays.items()}
-    if recipe.trainable is not None or fit.learner.rate_scales:
-        paths = map(dotted, fit.learner.probe.forward.blueprint.param_paths)
+    if parts.update.trainable is not None or fit.learner.update.lr_scales:
+        paths = map(dotted, fit.learner.preflight.model.blueprint.param_paths)
         facts |= {
-            f"rate of {path}": scale for path, scale in zip(paths, fit.learner.rate_scales or repeat(1.0), strict=False)
+            f"rate of {path}": scale
+            for path, scale in zip(paths, fit.learner.update.lr_scales or repeat(1.0), strict=False)
         }
     for part in fit.parts:
         facts |= part.split.source.facts
     facts |= callback_facts(callbacks)
     # A stream's first batch may differ, and so may the mesh that a module's own constraints name.
-    shapes = f"{fit.learner.split.source.layouts[0].leaves}{recipe.devices.user_mesh or ''}"
+    shapes = f"{fit.learner.split.source.layouts[0].leaves}{parts.devices.user_mesh or ''}"
     traces: dict[str, Any] = {
         "build": _build() + shapes,
-        "forward": fit.learner.probe.digest(),
+        "forward": fit.learner.preflight.digest(),
         "update": fit.learner.update_digest(),
     }
     traces |= {"version": TRACE_VERSION, "packages": versions()}

@@ -9,7 +9,7 @@ from fitkit.loop.fit import Fit, Plan
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import TrainerState
 from fitkit.runtime.learner import Learner, OptimizerState
-from fitkit.runtime.preflight import Split
+from fitkit.runtime.preflight import BoundSplit
 from fitkit.schedules import Sweep
 
 _STEPS_AT_HARMLESS_RATES = 8
@@ -28,7 +28,7 @@ class _Watch(Callback):
         run._control.stop("done")
 
 
-def sweep(split: Split, schedule: Sweep, seed: int, run: Run) -> RateSweep:
+def sweep(split: BoundSplit, schedule: Sweep, seed: int, run: Run) -> RateSweep:
     watch, learner = _Watch(schedule.steps), Learner(split, OptimizerState(), seed)
     fit = Fit(Plan(schedule.steps, schedule, None, is_a_trial=True), learner, None, TrainerState(), run, [watch])
     try:

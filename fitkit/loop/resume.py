@@ -127,7 +127,7 @@ class Session:
         if not self._team.is_leader:
             return
         if not self._fits or not self.directory.is_claimed:
-            self._store.prove_round_trip(fit.learner.split.recipe.adapter.named_arrays())
+            self._store.prove_round_trip(fit.learner.split.parts.adapter.named_arrays())
         if loaded:
             self._store.go_back_to(loaded.path)
         self.directory.claim(settings, afresh=loaded is None)
@@ -143,7 +143,7 @@ class Session:
             self._newest = self._store.load_first(self._listed[::-1])
         recorded, changes = self._newest.state["fits"], ["the checkpoints changed while they were being resumed"]
         # The first release recorded MLflow and what the module had sown, which have no effect on training.
-        ignored = {"callback MLflow", *(f"model {name}" for name in fit.learner.split.recipe.adapter.transient_names())}
+        ignored = {"callback MLflow", *(f"model {name}" for name in fit.learner.split.parts.adapter.transient_names())}
         ignored |= {
             f"callback {key}" for key, callback in keyed_callbacks(fit.hooks.callbacks).items() if callback.is_observer
         }

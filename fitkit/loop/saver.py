@@ -30,7 +30,7 @@ class Policy(Protocol):
 def put_back(fit: Fit, loaded: Loaded) -> None:
     """Restore all but the callbacks, whose state is set after they have begun."""
     saved, run, state = loaded.state, fit.run, fit.state
-    fit.learner.split.recipe.adapter.restore(saved["weights"], loaded.path, layout=saved.get("layout"))
+    fit.learner.split.parts.adapter.restore(saved["weights"], loaded.path, layout=saved.get("layout"))
     fit.learner.set_optimizer_state(saved["optimizer"])
     state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
     restore_history(state.history, saved["history"])  # In place: others hold this object.
@@ -79,9 +79,7 @@ class FitKeeper:
         self._merits = [abouts[path]["merit"] for path in best_first(abouts) if abouts[path]["monitor"] == self.monitor]
         if self.loaded:  # What on_fit_begin does to the module was done before the checkpoint too.
             saved = self.loaded.state
-            self.fit.learner.split.recipe.adapter.restore(
-                saved["weights"], self.loaded.path, layout=saved.get("layout")
-            )
+            self.fit.learner.split.parts.adapter.restore(saved["weights"], self.loaded.path, layout=saved.get("layout"))
         for key, callback in self._callbacks.items():
             if self.loaded and key in self.loaded.state["callbacks"]:  # A tracker may have been added since.
                 self.fit.hooks.call(callback, "set_state", self.loaded.state["callbacks"][key])
@@ -159,16 +157,16 @@ class FitKeeper:
         """One, or none if a callback has left parameters that are not finite."""
         fit, run, state, began = self.fit, self.fit.run, self.fit.state, time.perf_counter()
         if self._team.any(
-            "a snapshot", not all(map(is_finite, self.fit.learner.split.recipe.adapter.named_params().values()))
+            "a snapshot", not all(map(is_finite, self.fit.learner.split.parts.adapter.named_params().values()))
         ):
             return []
-        recipe = fit.learner.split.recipe
+        parts = fit.learner.split.parts
         saved = {
             "fits": self.fits,
-            "weights": self.fit.learner.split.recipe.adapter.named_arrays(),
-            "layout": self.fit.learner.split.recipe.adapter.layout(),
-            "classes": stored_names(recipe.vocabulary.classes, "y"),
-            "columns": stored_names(recipe.vocabulary.columns, "x"),
+            "weights": self.fit.learner.split.parts.adapter.named_arrays(),
+            "layout": self.fit.learner.split.parts.adapter.layout(),
+            "classes": stored_names(parts.vocabulary.classes, "y"),
+            "columns": stored_names(parts.vocabulary.columns, "x"),
             "optimizer": fit.learner.get_optimizer_state(),
             **vars(state),
             "history": history_to_checkpoint(state.history),

@@ -14,7 +14,7 @@ from fitkit.records.events import Run, Steps
 from fitkit.records.usage import Meter
 from fitkit.runtime.executor import Call
 from fitkit.runtime.learner import Learner
-from fitkit.step.objective import GRAD_NORM
+from fitkit.step.update import GRAD_NORM
 
 
 class Sent(NamedTuple):
@@ -38,8 +38,8 @@ class TrainingPass:
         self.done, self.last_rate = done, last_rate
         # The scores of steps that blew up would swamp the epoch's, so they start again with the next step.
         self.rolled_back = rolled_back
-        self.tally = Tally(self._learner.split.recipe.metrics_for(train=True), TRAIN, totals)
-        self.meter = Meter(self._learner.split.recipe.devices.memory_in_use)
+        self.tally = Tally(self._learner.split.parts.objective.metrics_for(train=True), TRAIN, totals)
+        self.meter = Meter(self._learner.split.parts.devices.memory_in_use)
 
     def get_state(self) -> dict[str, Any]:
         """The arguments with which `begin` goes on from here."""
@@ -55,7 +55,7 @@ class TrainingPass:
         if self.divergence:
             return
         run, count, first = self._run, len(call), self._run.step + 1
-        sums = unpack(self._learner.probe.sums, records["sums"].reshape(-1, records["sums"].shape[-1]))
+        sums = unpack(self._learner.preflight.sums, records["sums"].reshape(-1, records["sums"].shape[-1]))
         lines, rates = len(sums["loss"]) // count, call.settings[:, 0].astype(np.float32)
         losses = records["loss"].astype(np.float32) if "loss" in records else step_losses(sums)
         if not np.isfinite(losses).all():
@@ -76,7 +76,7 @@ class TrainingPass:
         self.last_rate = as_written(rates[count - 1])
         self._learner.split.source.mark_trained(call.block.position_after(count - 1))
         rows, norms = count * call.batch_size, None
-        if self._learner.split.recipe.grad_norm:
+        if self._learner.update.track_grad_norm:
             by_step = {"loss": sums["terms"][GRAD_NORM], "weight": sums["weight"]}
             norms = step_losses(jax.tree.map(lambda array: array.reshape(count, lines).sum(1), by_step))
         lazy: tuple[Callable[[], Any], ...] = (self.tally.scores, self.meter.add(rows))

@@ -16,7 +16,7 @@ from fitkit.errors import SyncError, TrainingError, warn
 from fitkit.feeds.base import Block, Layout
 from fitkit.feeds.resident import bytes_of
 from fitkit.parallel.devices import without_spare_rows
-from fitkit.runtime.preflight import COUNTER, Probe, Split
+from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 from fitkit.runtime.programs import WHOLE, Eager, Program, compile_program, is_eager, trace
 
 # (carry, constants, batch, this step's settings) -> (carry, this step's record)
@@ -50,8 +50,8 @@ class Call:
         return jax.tree.map(lambda *parts: np.concatenate([np.asarray(p) for p in parts])[: len(self)], *self.records)
 
 
-def _device_error(split: Split, error: Exception) -> TrainingError:
-    blamed = split.recipe.devices.team.blame(error)
+def _device_error(split: BoundSplit, error: Exception) -> TrainingError:
+    blamed = split.parts.devices.team.blame(error)
     return blamed or SyncError(f"The device failed on {split.name!r}: {type(error).__name__}: {error}", split.name)
 
 
@@ -89,18 +89,24 @@ def _single(step: Step) -> Callable[..., Any]:
 class FusedStep:
     """A step's programs for one split: for each layout of batch a loop, or a plain one if it is rare.
 
-    `key` must tell the step from any other with the same probe. The carry is donated.
+    `key` must tell the step from any other with the same preflight. The carry is donated.
     """
 
     def __init__(
-        self, step: Step, key: Hashable, split: Split, probe: Probe, specs: tuple[Any, Any, Any], record_bytes: int
+        self,
+        step: Step,
+        key: Hashable,
+        split: BoundSplit,
+        preflight: Preflight,
+        specs: tuple[Any, Any, Any],
+        record_bytes: int,
     ) -> None:
-        self._step, self._key, self._split, self._specs = step, (key, probe.key), split, specs
-        self._record_bytes, self._devices = record_bytes, split.recipe.devices
+        self._step, self._key, self._split, self._specs = step, (key, preflight.key), split, specs
+        self._record_bytes, self._devices = record_bytes, split.parts.devices
         # Inside a loop, XLA's CPU back end runs a convolution 5 to 100 times slower unless it is rewritten. The
         # loop is worth having even so: each call must fault in its scratch memory, which costs up to a third.
-        self._needs_rewrites = probe.has_convolution and self._devices.is_cpu
-        self._can_loop = not self._needs_rewrites or (split.recipe.rewrite_ops and probe.is_rewritable)
+        self._needs_rewrites = preflight.has_convolution and self._devices.is_cpu
+        self._can_loop = not self._needs_rewrites or (split.parts.rewrite_ops and preflight.is_rewritable)
         self._programs: dict[Layout, tuple[Program, bool]] = {}
         self._ready: set[Layout] = set()
         for layout in split.source.layouts:
@@ -125,7 +131,7 @@ class FusedStep:
         return self._programs[layout]
 
     def _compile(self, layout: Layout, is_loop: bool) -> Program:
-        (carry, constants, setting), recipe, devices = self._specs, self._split.recipe, self._devices
+        (carry, constants, setting), parts, devices = self._specs, self._split.parts, self._devices
 
         def step(carry: Any, constants: Any, batch: Any, setting: Any) -> Any:
             return self._step(carry, constants, without_spare_rows(batch, layout.specs()), setting)
@@ -135,11 +141,11 @@ class FusedStep:
         inputs = self._loop_inputs(layout) if is_loop else (jax.tree.map(devices.sent, layout.specs()), setting)
         function, arguments = (_looped if is_loop else _single)(step), (carry, constants, *inputs)
         leaves, tree = jax.tree.flatten(arguments)
-        return recipe.programs.get(
+        return parts.programs.get(
             (self._key, devices, layout, tree, tuple(leaves)),
             lambda: compile_program(
                 trace(function, arguments, devices, (carry, WHOLE), donate_first=True),
-                recipe.rewrite_ops,
+                parts.rewrite_ops,
                 only_rewritten=is_loop and self._needs_rewrites,
             ),
         )
@@ -196,7 +202,7 @@ def _filled(lines: np.ndarray, capacity: int, dtype: Any) -> np.ndarray:
 class Pipeline:
     """Reads call n after call n + 1 has been dispatched, and sizes calls to last about 150 ms."""
 
-    def __init__(self, split: Split, deliver: Callable[[Call, Any], None], steps_per_call: int | None) -> None:
+    def __init__(self, split: BoundSplit, deliver: Callable[[Call, Any], None], steps_per_call: int | None) -> None:
         self._split, self._deliver = split, deliver
         self._is_paced = steps_per_call is None
         self.steps_per_call = steps_per_call or 1

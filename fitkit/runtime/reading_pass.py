@@ -12,7 +12,7 @@ from fitkit.adapters.base import Weights
 from fitkit.data.batch import Rows
 from fitkit.parallel.sharding import placed
 from fitkit.runtime.executor import Call, FusedStep, Pipeline
-from fitkit.runtime.preflight import COUNTER, Probe, Split
+from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 
 _NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
 
@@ -21,14 +21,19 @@ class ReadingPass:
     """`compute(weights, batch, number)` gives a batch's record, which has about the size of `recorded`."""
 
     def __init__(
-        self, split: Split, probe: Probe, compute: Callable[[Weights, Rows, Any], Any], key: Hashable, recorded: Any
+        self,
+        split: BoundSplit,
+        preflight: Preflight,
+        compute: Callable[[Weights, Rows, Any], Any],
+        key: Hashable,
+        recorded: Any,
     ) -> None:
         def step(number: Any, weights: Weights, batch: Rows, _: Any) -> Any:
-            return number + 1, compute(weights, split.recipe.devices.split_rows(batch), number)
+            return number + 1, compute(weights, split.parts.devices.split_rows(batch), number)
 
         record_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(recorded))
-        self._split, self._probe = split, probe
-        self._step = FusedStep(step, key, split, probe, (COUNTER, probe.weights, _NO_SETTINGS), record_bytes)
+        self._split, self._preflight = split, preflight
+        self._step = FusedStep(step, key, split, preflight, (COUNTER, preflight.weights, _NO_SETTINGS), record_bytes)
 
     def run(
         self,
@@ -42,9 +47,9 @@ class ReadingPass:
         on_call: Callable[[], None] = lambda: None,
     ) -> bool:
         """Return whether it reached the end, or `most` batches. A call ends at batch `cut_at`."""
-        weights, pipeline = placed(weights, self._probe.weights), Pipeline(self._split, deliver, steps_per_call)
+        weights, pipeline = placed(weights, self._preflight.weights), Pipeline(self._split, deliver, steps_per_call)
         number, sent = np.uint32(0), 0
-        with closing(self._split.source), closing(self._split.open(self._probe)) as feed:
+        with closing(self._split.source), closing(self._split.open(self._preflight)) as feed:
             while sent < most and ((layout := feed.upcoming()) or not feed.is_over):
                 if should_stop():
                     return False

@@ -19,6 +19,7 @@ from helpers import (
 )
 
 import fitkit as fk
+from fitkit.model import parts_of
 
 X, Y = blobs(50)
 
@@ -92,7 +93,7 @@ def test_accumulation_holds_one_batchs_activations():
         net = nnx.Sequential(nnx.Linear(4, 2048, rngs=nnx.Rngs(0)), nnx.tanh, nnx.Linear(2048, 3, rngs=nnx.Rngs(0)))
         model = fk.compile(net, loss="cross_entropy", accumulate=options.pop("accumulate", 1))
         quiet(model, blobs(2048), **options).fit(1)
-        (program,) = model._recipe.programs._programs.values()
+        (program,) = parts_of(model).programs._programs.values()
         return program._compiled.result()[0].memory_analysis().temp_size_in_bytes
 
     assert scratch(batch_size=256, accumulate=8) < scratch(batch_size=2048) / 4

@@ -12,7 +12,8 @@ from helpers import (
 )
 
 import fitkit as fk
-from fitkit.step.objective import Forward
+from fitkit.model import parts_of
+from fitkit.step.pure_model import StepKeys
 from fitkit.tracing.jaxpr import equations
 
 X, Y = blobs(50)
@@ -31,9 +32,9 @@ def test_every_product_is_16_bit_and_the_rest_is_not(precision):
 
     ids, net = np.repeat(2049 + Y[:, None], 3, 1), Deep(nnx.Rngs(0))  # 16 bits cannot tell these ids apart.
     model = fk.compile(net, loss="cross_entropy", precision=precision, lr=0.1)
-    blueprint, weights = model._recipe.adapter.split()
-    forward = Forward(model._recipe, blueprint, "", None, train=True)
-    traced = jax.make_jaxpr(jax.grad(lambda weights: forward.outputs(weights, ids, 0, 0)[0].sum()))(weights)
+    blueprint, weights = parts_of(model).adapter.split()
+    forward = parts_of(model).pure_model(blueprint, train=True)
+    traced = jax.make_jaxpr(jax.grad(lambda weights: forward(weights, ids, StepKeys())[0].sum()))(weights)
     products = [e for e in equations(traced.jaxpr) if e.primitive.name in ("dot_general", "conv_general_dilated")]
     assert len(products) > 8
     assert {str(var.aval.dtype) for product in products for var in product.invars} == {precision}

@@ -18,7 +18,7 @@ class Parts(nnx.Module):
 
 
 @pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "lion", "rmsprop"])
-def test_decay_is_decoupled_and_spares_vectors(name):
+def test_decoupled_decay_shrinks_only_matrices(name):
     net = Parts()
     quiet(fk.compile(net, loss="mse", optimizer=name, lr=0.1, weight_decay=0.1), zeros(2)).fit(1)
     assert (net.kernel[0, 0], net.bias[0], net.scale[...]) == pytest.approx((0.99, 1, 1))

@@ -79,10 +79,13 @@ def test_combinations_equal_a_plain_loop(seed):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
 
-def test_accumulation_by_hand():
+def test_the_last_step_of_an_epoch_may_accumulate_fewer_batches():
     model = fk.compile(Level(), loss=mean_output, optimizer="sgd", lr=0.1, accumulate=4)
     quiet(model, zeros(10), batch_size=2).fit(1)
     assert float(model.module.weight[...]) == pytest.approx(-0.2)
+
+
+def test_a_schedule_counts_steps_not_microbatches():
     model = fk.compile(Level(), loss=mean_output, accumulate=2)
     rates = quiet(model, zeros(10), batch_size=2).fit_one_cycle(4, 1).history.steps["lr"]
     assert (len(rates), rates.argmax()) == (12, 3)
@@ -99,13 +102,16 @@ def test_accumulation_holds_one_batchs_activations():
     assert scratch(batch_size=256, accumulate=8) < scratch(batch_size=2048) / 4
 
 
-def test_lora_trains_alone_and_a_filter_must_match():
+def test_lora_trains_alone():
     net = nnx.LoRALinear(4, 3, lora_rank=2, rngs=nnx.Rngs(0))
     kernel = np.array(net.kernel[...])
     trainer = quiet(fk.compile(net, loss="cross_entropy", trainable=nnx.LoRAParam, lr=0.05), (X, Y))
     assert trainer.fit(30).history["accuracy"][-1] > 0.8
     assert (net.kernel[...] == kernel).all()
     assert sum(leaf.size for leaf in trainer._optimizer_state.leaves) == 1 + 2 * (4 * 2 + 2 * 3)
+
+
+def test_a_filter_that_matches_nothing_is_refused():
     with pytest.raises(ValueError, match=r"'haed'.*'head.kernel'"):
         fk.compile(Net(), loss="mse", trainable="haed")
 

@@ -10,7 +10,7 @@ from fitkit.analysis.prediction_data import PredictionData
 from fitkit.analysis.predictions import Predictions, predictions_from
 from fitkit.base import tasks
 from fitkit.base.arguments import whole_number
-from fitkit.base.trees import map_leaves, map_named, name_within
+from fitkit.base.trees import PyTree, map_leaves, map_named, name_within
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import SourceDataset, columns_of
 from fitkit.data.stream import Data, Stream
@@ -42,14 +42,16 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
     by_head = {head.key: _decoded(parts, head, whole, own) for head, own in zip(heads, losses, strict=True)}
     if None in by_head:
         return predictions_from(by_head[None])
-    total_losses = None
+    preds: PyTree = {key: own.preds for key, own in by_head.items()}
+    decoded: PyTree = {key: own.decoded for key, own in by_head.items()}
+    total_losses: PyTree = None
     if evaluated.losses:
         total_losses = sum(head.weight * own.losses for head, own in zip(heads, losses, strict=True))
     several = replace(
         whole,
         parts={head.key: replace(by_head[head.key], loss_weight=head.weight) for head in heads},
-        preds={key: own.preds for key, own in by_head.items()},
-        decoded={key: own.decoded for key, own in by_head.items()},
+        preds=preds,
+        decoded=decoded,
         losses=total_losses,
     )
     return predictions_from(several)

@@ -1,5 +1,7 @@
 """Permutation importance: scoring a dataset again and again, each time with one feature shuffled."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from fitkit.analysis.importance import Importance
@@ -63,9 +65,9 @@ def _copy_in_memory(data: Data) -> Dataset:
     return data[np.arange(len(data))]
 
 
-def _views_of_features(vocabulary: Vocabulary, x: PyTree, axis: int) -> dict[str | int, np.ndarray]:
+def _views_of_features(vocabulary: Vocabulary, x: PyTree, axis: int) -> dict[Hashable, np.ndarray]:
     """Return a writable view of each feature along `axis`, by its column's name or else its index."""
-    features: dict[str | int, np.ndarray] = {}
+    features: dict[Hashable, np.ndarray] = {}
     for name, array in named_leaves("x", x).items():
         if array.ndim == 1:
             features[name] = array

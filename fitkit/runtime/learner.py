@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.adapters.base import Blueprint, Filter, Weights, dotted, spec_of
+from fitkit.adapters.base import Blueprint, Filter, Leaf, Weights, dotted, spec_of
 from fitkit.base.text import counted
 from fitkit.base.trees import PyTree
 from fitkit.errors import CheckpointError, warn
@@ -276,7 +276,7 @@ class Learner:
             }
             team.require_same("what the optimizer does", own, SAME_SCRIPT, ValueError)
 
-    def _initial_leaves(self, params: list[jax.Array], settings: np.ndarray) -> list[jax.Array]:
+    def _initial_leaves(self, params: list[jax.Array], settings: np.ndarray) -> list[Leaf]:
         if is_eager():
             return jax.tree.leaves(self.update.init(params, settings))
         jaxpr, _ = self.update.traced_init

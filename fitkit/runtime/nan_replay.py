@@ -64,6 +64,7 @@ def first_fault(
 
 def _microbatches(update: Update, batch: Microbatches, keys: StepKeys) -> Iterator[tuple[Rows, StepKeys]]:
     if update.accumulate == 1:
+        assert isinstance(batch, Rows)
         yield batch, keys
         return
     number = 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from fitkit.adapters.base import Path, Weights, changed_among, spec_of
 from fitkit.base.scores import ScoreInfo
@@ -158,7 +159,7 @@ class BoundSplit:
         """Return the jaxpr of one batch, the shapes of its result, and the indices of the variables that it changes."""
         changed: set[int] = set()
 
-        def run(weights: Weights, batch: Rows, seed: jax.Array, step: jax.Array) -> Scored:
+        def run(weights: Weights, batch: Rows, seed: ArrayLike, step: ArrayLike) -> Scored:
             keys = StepKeys(seed, step)
             scored = objective(model, weights, objective.prepare(model, weights, batch, keys), keys)
             changed.update(changed_among(scored.variables, weights.variables))

@@ -20,7 +20,7 @@ OutputKey: TypeAlias = str | int | None
 
 # The forms in which users give losses and metrics.
 OneLoss: TypeAlias = str | Loss | Callable[..., Any]
-LossLike: TypeAlias = OneLoss | Mapping[Any, OneLoss] | Sequence[OneLoss]
+LossLike: TypeAlias = OneLoss | Mapping[Any, OneLoss] | tuple[OneLoss, ...] | list[OneLoss]
 LossWeights: TypeAlias = Mapping[Any, float] | Sequence[float]
 OneMetric: TypeAlias = str | Metric | Callable[..., Any]
 MetricsLike: TypeAlias = OneMetric | Iterable[OneMetric] | Mapping[Any, OneMetric | Iterable[OneMetric]]
@@ -174,10 +174,15 @@ def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[
     by_key = {head.key: head for head in heads}
     for key, chosen in by_output.items():
         head = by_key.get(key, Head(key, None))
-        is_single = isinstance(chosen, str) or not isinstance(chosen, Iterable)
-        added = [_metric_for(head, one) for one in ([chosen] if is_single else chosen)]
+        added = [_metric_for(head, one) for one in _listed(chosen)]
         by_key[key] = replace(head, metrics=(*head.metrics, *added))
     return tuple(head for head in by_key.values() if head.loss or head.metrics)
+
+
+def _listed(chosen: OneMetric | Iterable[OneMetric]) -> list[OneMetric]:
+    if isinstance(chosen, str) or not isinstance(chosen, Iterable):
+        return [chosen]
+    return list(chosen)
 
 
 def _metric_for(head: Head, chosen: OneMetric) -> Metric:

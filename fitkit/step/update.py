@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.extend import core
-from jax.typing import ArrayLike
 
-from fitkit.adapters.base import Filter, Weights, same_type, with_changes
+from fitkit.adapters.base import Filter, Leaf, Weights, same_type, with_changes
 from fitkit.metrics.totals import pack
 from fitkit.step import hyperparameters
 from fitkit.step.clipping import global_norm
@@ -59,9 +58,9 @@ class TrainState(NamedTuple):
     """
 
     weights: Weights
-    update_leaves: list[jax.Array]
-    step: ArrayLike
-    is_healthy: ArrayLike
+    update_leaves: list[Leaf]
+    step: Leaf
+    is_healthy: Leaf
 
 
 class _Learned(NamedTuple):
@@ -104,7 +103,7 @@ class Update:
             return object()  # A user's own optimizer may read a closure that has changed, so it is traced every time.
         return tuple(getattr(self, option.name) for option in fields(self) if option.compare)
 
-    def init(self, params: list[jax.Array], hyper: jax.Array) -> UpdateState:
+    def init(self, params: list[Leaf], hyper: Leaf) -> UpdateState:
         """Return the rule's state before the first step. `hyper` is that step's packed hyperparameters."""
         loss_scale = LossScale.init() if self.scale_loss else None
         ema = None if self.ema is None else MovingAverage.init(params)
@@ -148,7 +147,7 @@ class Update:
         trace = jax.make_jaxpr(self.init, return_shape=True)
         return trace(self.model.blueprint.weights.params, hyperparameters.vector_spec())
 
-    def unflatten(self, leaves: list[jax.Array]) -> UpdateState:
+    def unflatten(self, leaves: list[Leaf]) -> UpdateState:
         """Return the named state that has these leaves."""
         _, shapes = self.traced_init
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)

@@ -4,7 +4,7 @@ Casting the inputs and weights would not be enough, since BatchNorm, embeddings 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from fitkit.base.trees import PyTree
 from fitkit.tracing.rewriting import Rewriter
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-_FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**15, 2.0**-14, 2.0**40
-_GOOD_STEPS_TO_GROW = 1000
 
 
 def with_products_in(precision: str, function: Callable[[], PyTree]) -> PyTree:
@@ -37,23 +35,3 @@ def with_products_in(precision: str, function: Callable[[], PyTree]) -> PyTree:
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     results = Rewriter(("dot_general", "conv_general_dilated"), narrow_product).evaluate(traced, [])
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-class LossScale(NamedTuple):
-    """The factor that keeps small gradients above float16's floor. It halves when they overflow, and slowly grows."""
-
-    factor: Any
-    good_steps: Any
-
-    @classmethod
-    def first(cls) -> "LossScale":
-        return cls(jnp.full((), _FIRST_SCALE, jnp.float32), jnp.zeros((), jnp.int32))
-
-    @property
-    def can_shrink(self) -> Any:
-        return self.factor > _LEAST_SCALE
-
-    def after(self, overflowed: Any) -> "LossScale":
-        grows = self.good_steps + 1 >= _GOOD_STEPS_TO_GROW
-        factor = jnp.minimum(self.factor * jnp.where(overflowed, 0.5, jnp.where(grows, 2, 1)), _MOST_SCALE)
-        return LossScale(factor.astype(jnp.float32), jnp.where(overflowed | grows, 0, self.good_steps + 1))

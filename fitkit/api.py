@@ -32,6 +32,7 @@ from fitkit.errors import (
 from fitkit.history import History
 from fitkit.model import CompiledModel, compile
 from fitkit.records.config import Config
+from fitkit.records.events import Run, Steps
 from fitkit.records.results import FitResult, Scores, TrainerState
 from fitkit.trainer import Trainer
 from fitkit.version import __version__
@@ -57,8 +58,10 @@ __all__ = [
     "RecalibrateBatchNorm",
     "ReduceLROnPlateau",
     "Rollback",
+    "Run",
     "Scores",
     "ShapeError",
+    "Steps",
     "Stream",
     "SyncError",
     "TensorBoard",

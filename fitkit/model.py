@@ -27,7 +27,8 @@ from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
 from fitkit.inference.predict import first_chunk, predict
 from fitkit.inference.summary import layer_table
-from fitkit.loop.evaluate_all import assess, named_sets
+from fitkit.loop.controls import Stopper
+from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.parallel.arrays import to_host
 from fitkit.parallel.choosing import devices_of
 from fitkit.records.config import Config
@@ -185,8 +186,9 @@ class CompiledModel:
                 parts = evaluators[-1].split.parts  # The first set names the classes, if no fit has.
             run = Run(self.module, parts.adapter.description)
             team = parts.devices.team
-            with team.together(run._control):
-                return assess(evaluators, run, with_displays(shown, callbacks, team.is_leader))
+            stopper = Stopper(team)
+            with team.together(stopper.interrupter):
+                return evaluate_sets(evaluators, run, stopper, with_displays(shown, callbacks, team.is_leader))
 
     def permutation_importance(
         self,

@@ -1,56 +1,74 @@
-"""A compiled model together with its data."""
+"""A compiled model together with its data: the fit methods, and the state that carries on from one fit to the next."""
 
+import inspect
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, Self
 
+import jax
+
+from fitkit.adapters.base import Filter
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.analysis.sweep import RateSweep
-from fitkit.base.arguments import flag, number_within, positive_number, whole_number
-from fitkit.base.interrupt import interrupter_for_run
-from fitkit.base.scores import TEST, VALID
+from fitkit.base.arguments import flag, number_within, optional_count, positive_number, seed_number, whole_number
+from fitkit.base.interrupt import Interrupter, interrupter_for_run
+from fitkit.base.scores import TEST, TRAIN, VALID
 from fitkit.base.text import counted
+from fitkit.base.trees import PyTree
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
-from fitkit.callbacks.early_stopping import STOPPED_EARLY, EarlyStopping
-from fitkit.data.stream import Data, Stream, as_data, as_inputs
-from fitkit.data.stream_reader import second_reader
+from fitkit.callbacks.checkpoint import Checkpoint, CheckpointPolicy
+from fitkit.callbacks.display.choose import displays, with_displays
+from fitkit.callbacks.early_stopping import EarlyStopping, stopped_early
+from fitkit.callbacks.logs.run_log import RunLog
+from fitkit.callbacks.recorder import Recorder
+from fitkit.data.stream import Data, Stream, as_data, as_inputs, is_one_shot
+from fitkit.data.stream_reader import StreamReader, second_reader, training_reader
 from fitkit.errors import DataError
-from fitkit.history import slice_history
-from fitkit.inference.get_preds import get_preds
+from fitkit.feeds.choose import BatchSpec, source_of, steps_per_epoch
+from fitkit.history import History, slice_history
+from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.importance import permutation_importance
-from fitkit.loop.evaluate_all import named_sets
+from fitkit.inference.predict import get_preds
+from fitkit.loop.controls import Stopper
+from fitkit.loop.evaluate_all import evaluate_sets, named_sets
+from fitkit.loop.fit import Fit
+from fitkit.loop.identity import Settings, callback_facts, defaults_of
 from fitkit.loop.lr_find import sweep
-from fitkit.model import overview_of, parts_of
+from fitkit.loop.plan import Plan
+from fitkit.loop.resume import Session
+from fitkit.metrics.names import MetricLike
+from fitkit.model import CompiledModel, overview_of, parts_of, record_vocabulary
+from fitkit.parallel.choosing import choose_devices
+from fitkit.parallel.consistency import SAME_SCRIPT
 from fitkit.records.events import Run
-from fitkit.records.results import Evaluation, FitResult, Scores, only_scores
+from fitkit.records.results import Evaluation, FitResult, Scores, TrainerState, only_scores
 from fitkit.render.html import card, name_value_table
-from fitkit.runner import Runner
-from fitkit.runtime.learner import BodyScale
-from fitkit.schedules import Constant, OneCycle, Sweep, known_length, resolve_schedule
+from fitkit.runtime.learner import BodyScale, Learner, OptimizerState
+from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.preflight import BoundSplit
+from fitkit.schedules import Constant, OneCycle, RelativeSchedule, Schedule, Sweep, known_length, resolve_schedule
+from fitkit.storage.run_directory import RunDirectory, versions
 
-_PCT_START, _DIV, _DIV_FINAL, _MOMS = 0.25, 25, 1e5, (0.95, 0.85, 0.95)
+# A `Dataset`, a `Stream`, or a pair (x, y) of whole arrays.
+DataLike = Data | tuple[PyTree, PyTree]
+# A number, a function of the step such as an Optax schedule, or a schedule from `fk.schedules`.
+LearningRate = float | Callable[[Any], Any] | RelativeSchedule
+
+# The shape of one cycle, unless `fit_one_cycle` is given another.
+_PCT_START = 0.25
+_DIV = 25
+_DIV_FINAL = 1e5
+_MOMS = (0.95, 0.85, 0.95)
 
 
-class Trainer(Runner):
-    """Trains `model.module` in place. Weights, optimizer state and counters carry on from fit to fit.
-
-    Each epoch sees every row once: with `shuffle` in an order that depends on `(seed, epoch)` alone, and with
-    `drop_last` without a short last batch. `steps_per_call` fixes how many steps the device runs between reports; it
-    changes no bit of the result.
-
-    `callbacks` serve every fit and evaluation. `progress` is True, False, "dashboard" or a callback that takes over
-    the display, and `label` names the run there and in logs. Trainers with one `interrupter` stop together.
-
-    `devices` is a count, a list or a `Mesh`, by default all of them; `batch_size` counts the rows of all together.
-    `shard` is "data", for a whole copy of the model on each, or "fsdp", to split weights and optimizer state.
-
-    Validation runs every `validate_every` epochs and after the last, and also every `validate_every_steps` steps.
-    `track_grad_norm` adds the gradients' norm, before clipping, to the history.
-
-    Nothing is written without `directory`. With it the run is logged and checkpointed, and if it holds a run
-    already, `if_exists` is "error", "overwrite" or "resume".
+class Trainer:
+    """Trains a compiled model's module in place. Weights, optimizer state and counters carry on from fit to fit.
 
     >>> import fitkit as fk, numpy as np
     >>> from flax import nnx
@@ -59,23 +77,185 @@ class Trainer(Runner):
     >>> result = fk.Trainer(model, (x, 3 * x), progress=False).fit(20)
     >>> round(float(model.predict([[1.0]])[0, 0]), 2)
     3.0
+
+    Args:
+        model: What `fk.compile` returned.
+        train: The training data: a `Dataset`, a `Stream` or a pair `(x, y)`.
+        valid: The validation data, in the same forms.
+        batch_size: The rows in a batch, over all devices together. A stream's batches are taken as they come.
+        shuffle: Whether each epoch sees the rows in a new order, which depends on `seed` and the epoch alone.
+        drop_last: Whether to leave out an epoch's last batch if it is short.
+        seed: Decides the order of the rows, dropout, augmentation, and a Linen module's initial weights.
+        callbacks: They serve every fit and evaluation of this trainer.
+        progress: True, False, "dashboard", or a callback that takes over the display.
+        directory: Where the run is logged and checkpointed. Without it, nothing is written.
+        if_exists: What to do if `directory` holds a run already: "error", "overwrite" or "resume".
+        devices: A count, a list of devices or a `Mesh`. The default is all of them.
+        shard: "data" puts a whole copy of the model on each device. "fsdp" splits the weights and optimizer state.
+        steps_per_call: How many steps the device runs between reports. It does not change the result, bit for bit.
+            The default makes a call last about 150 ms.
+        validate_every: Validate after each epoch whose number is a multiple of this, and after a fit's last.
+        validate_every_steps: Also validate after each step whose number is a multiple of this.
+        track_grad_norm: Whether to add the gradients' norm, before clipping, to the history.
+        label: The run's name in displays and logs.
+        interrupter: Trainers that share one are stopped together.
     """
 
+    def __init__(
+        self,
+        model: CompiledModel,
+        train: DataLike,
+        valid: DataLike | None = None,
+        *,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        callbacks: Iterable[Callback] = (),
+        progress: bool | str | Callback = True,
+        directory: str | os.PathLike[str] | None = None,
+        if_exists: str = "error",
+        devices: int | Iterable[jax.Device] | jax.sharding.Mesh | None = None,
+        shard: str = "data",
+        steps_per_call: int | None = None,
+        validate_every: int = 1,
+        validate_every_steps: int | None = None,
+        track_grad_norm: bool = False,
+        label: str | None = None,
+        interrupter: Interrupter | None = None,
+    ) -> None:
+        if not isinstance(model, CompiledModel):
+            raise TypeError(
+                f"Trainer needs a compiled model, but got a {type(model).__name__}. "
+                "Use fk.Trainer(fk.compile(module, loss=...), train)."
+            )
+        self._model = model
+        self._devices = choose_devices(devices, shard, parts_of(model).adapter.arrays())
+        self._team = self._devices.team
+
+        self._train = as_data("train", train)
+        self._valid = None if valid is None else as_data("valid", valid)
+        if is_one_shot(self._valid):
+            raise DataError(
+                "valid is a stream over one iterator, so each validation would see other batches. Give fk.Stream a "
+                "list of them, or the function that makes them."
+            )
+        self._shuffle = flag("shuffle", shuffle)
+        self._drop_last = flag("drop_last", drop_last)
+        self.batch_size = batch_size
+        self._seed = seed_number(seed)
+
+        self._callbacks = checked_callbacks(callbacks)
+        self._displays = displays(progress)
+        self._steps_per_call = optional_count("steps_per_call", steps_per_call)
+        self._validate_every = whole_number("validate_every", validate_every)
+        self._validate_every_steps = optional_count("validate_every_steps", validate_every_steps)
+        if self._valid is None and (validate_every != 1 or validate_every_steps):
+            raise ValueError("validate_every and validate_every_steps need a validation set, and none was given.")
+        self._track_grad_norm = flag("track_grad_norm", track_grad_norm)
+        self._label = None if label is None else str(label)
+        self.interrupter = Interrupter() if interrupter is None else interrupter
+
+        self._added_metrics: list[Any] = []
+        self._reader = training_reader(self._train) if isinstance(self._train, Stream) else None
+        self._state = TrainerState()
+        self._optimizer_state = OptimizerState()
+        self._last_fit: FitResult | None = None
+        self._busy = threading.Lock()
+        self._session = self._open_session(directory, if_exists)
+
+    @property
+    def model(self) -> CompiledModel:
+        """The compiled model that is trained."""
+        return self._model
+
+    @property
+    def train_data(self) -> Data:
+        """The training data, as a `Dataset` or a `Stream`."""
+        return self._train
+
+    @property
+    def valid_data(self) -> Data | None:
+        """The validation data, if there is any."""
+        return self._valid
+
+    @property
+    def devices(self) -> list[jax.Device]:
+        """The devices that it trains on, those of other processes included."""
+        return self._devices.all
+
+    @property
+    def directory(self) -> Path | None:
+        """The absolute path of the run's directory, if there is one."""
+        return self._session.directory.path if self._session else None
+
+    @property
+    def interrupter(self) -> Interrupter:
+        """The object behind `stop`. Give one to several trainers to stop them together."""
+        return self._interrupter
+
+    @interrupter.setter
+    def interrupter(self, value: Interrupter) -> None:
+        if not isinstance(value, Interrupter):
+            raise TypeError(f"interrupter is {value!r}, but it must be an fk.Interrupter.")
+        self._interrupter = value
+
+    @property
+    def state(self) -> TrainerState:
+        """The counts of epochs and steps, the lowest validation loss and the history."""
+        return self._state
+
+    @property
+    def history(self) -> History:
+        """The history of all this trainer's fits."""
+        return self._state.history
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in a batch. A new value holds from the next fit on."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        size = whole_number("batch_size", value)
+        if self._drop_last and not isinstance(self._train, Stream) and size > len(self._train):
+            raise DataError(
+                f"With drop_last=True, batch_size={size} leaves no step, since there are only {len(self._train)} "
+                "training rows. Lower batch_size, or leave drop_last off."
+            )
+        self._batch_size = size
+
     def add_callback(self, callback: Callback) -> Self:
-        """For every later fit and evaluation of this trainer."""
+        """Add a callback to every later fit and evaluation, and return the trainer.
+
+        Args:
+            callback: An instance of a subclass of `fk.Callback`.
+        """
         self._callbacks.append(checked_callback(callback))
         return self
 
-    def add_metric(self, metric: Any) -> Self:
-        """Track one more metric, or `{output: metric}`, in this trainer. The compiled model keeps its own."""
+    def add_metric(self, metric: MetricLike | Mapping[Any, Any]) -> Self:
+        """Track one more metric in this trainer, and return the trainer. The compiled model keeps its own metrics.
+
+        Args:
+            metric: A name, a function or a `Metric`; or for a model with several outputs, `{output: metric}`.
+        """
         added = metric if isinstance(metric, Mapping) else [metric]
-        self._parts().objective.with_metrics(added)  # Refuses a clash now.
-        self._metrics.append(added)
+        self._parts().objective.with_metrics(added)  # This refuses a clash of names now, and not at the next fit.
+        self._added_metrics.append(added)
         return self
 
-    def fit(self, epochs: int, *, lr: Any = None, callbacks: Iterable[Callback] = ()) -> FitResult:
-        """Train for `epochs` more epochs. `lr` is a number or an Optax schedule, which starts from its step 0."""
-        optimizer, steps = parts_of(self._model).update.optimizer, self._steps_in(epochs)
+    def fit(self, epochs: int, *, lr: LearningRate | None = None, callbacks: Iterable[Callback] = ()) -> FitResult:
+        """Train for more epochs.
+
+        Args:
+            epochs: How many.
+            lr: The learning rate: a number, or a schedule, which starts from its step 0. The default is the compiled
+                model's.
+            callbacks: They serve this fit only, after the trainer's own.
+        """
+        optimizer = parts_of(self._model).update.optimizer
+        steps = self._steps_in(epochs)
         if lr is None:
             return self._fit(epochs, Constant(optimizer.lr or math.nan), callbacks)
         optimizer.require_rate("fit(lr=...)")
@@ -92,16 +272,20 @@ class Trainer(Runner):
         moms: tuple[float, float, float] | None = _MOMS,
         callbacks: Iterable[Callback] = (),
     ) -> FitResult:
-        """Train with a rate that rises from `max_lr / div` to `max_lr`, then falls to `max_lr / div_final`.
+        """Train with a learning rate that rises along half a cosine, and then falls along another.
 
-        `max_lr` defaults to the compiled rate. The momentum of a named optimizer follows `moms`.
+        Args:
+            epochs: The length of the cycle.
+            max_lr: The peak learning rate. The default is the compiled model's.
+            pct_start: The share of the steps that comes before the peak.
+            div: The learning rate starts at `max_lr / div`.
+            div_final: It ends at `max_lr / div_final`.
+            moms: The momentum of a named optimizer at the start, the peak and the end. None leaves it constant.
+            callbacks: They serve this fit only, after the trainer's own.
         """
-        default = parts_of(self._model).update.optimizer.require_rate("fit_one_cycle")
-        peak = default if max_lr is None else max_lr
-        cycle = OneCycle.checked(
-            known_length("fit_one_cycle", self._steps_in(epochs)), peak, pct_start, div, div_final, moms
-        )
-        return self._fit(epochs, cycle, callbacks)
+        peak = self._peak_lr("fit_one_cycle", max_lr)
+        steps = known_length("fit_one_cycle", self._steps_in(epochs))
+        return self._fit(epochs, OneCycle.checked(steps, peak, pct_start, div, div_final, moms), callbacks)
 
     def fit_with_early_stopping(
         self,
@@ -111,112 +295,343 @@ class Trainer(Runner):
         monitor: str = "val_loss",
         min_delta: float = 1e-3,
         restore_best: bool = True,
-        lr: Any = None,
+        lr: LearningRate | None = None,
         callbacks: Iterable[Callback] = (),
     ) -> FitResult:
-        """`fit` for at most `epochs` epochs, with `fk.EarlyStopping`."""
-        stopper = EarlyStopping(patience, monitor=monitor, min_delta=min_delta, restore_best=restore_best)
-        return self.fit(epochs, lr=lr, callbacks=[stopper, *checked_callbacks(callbacks)])
+        """Train until a score stops improving. It is `fit` with `fk.EarlyStopping`.
+
+        Args:
+            epochs: The most epochs to train.
+            patience: Stop after this many validated epochs in a row without an improvement.
+            monitor: The score to follow, by its key in the history.
+            min_delta: A score must beat the best so far by more than this to count as an improvement.
+            restore_best: Whether to put the best epoch's weights back at the end.
+            lr: The learning rate, as in `fit`.
+            callbacks: They serve this fit only, after the trainer's own.
+        """
+        stopping = EarlyStopping(patience, monitor=monitor, min_delta=min_delta, restore_best=restore_best)
+        return self.fit(epochs, lr=lr, callbacks=[stopping, *checked_callbacks(callbacks)])
 
     def fine_tune(
         self,
         epochs: int,
-        head: Any,
+        head: Filter,
         max_lr: float | None = None,
         *,
         head_epochs: int = 1,
         body_scale: float = 0.1,
         callbacks: Iterable[Callback] = (),
     ) -> FitResult:
-        """One cycle of `head_epochs` for the filter `head` alone, then one of `epochs` for all that is trainable.
+        """Train the head alone for one cycle, and then all that is trainable for another. The result covers both.
 
-        In the second, the rate outside the head is multiplied by `body_scale`. The result covers both.
+        Args:
+            epochs: The length of the second cycle.
+            head: A filter for the parameters of the new layers, such as "head".
+            max_lr: The peak learning rate of both cycles. The default is the compiled model's.
+            head_epochs: The length of the first cycle.
+            body_scale: In the second cycle, the learning rate outside the head is multiplied by this.
+            callbacks: They serve both cycles, after the trainer's own.
         """
-        parts, callbacks = parts_of(self._model), checked_callbacks(callbacks)
-        default = parts.update.optimizer.require_rate("fine_tune")
-        peak = default if max_lr is None else max_lr
+        callbacks = checked_callbacks(callbacks)
+        peak = self._peak_lr("fine_tune", max_lr)
         lengths = [known_length("fine_tune", self._steps_in(count)) for count in (head_epochs, epochs)]
-        cycles = [OneCycle.checked(steps, peak, _PCT_START, _DIV, _DIV_FINAL, _MOMS) for steps in lengths]
+        head_cycle, cycle = (OneCycle.checked(steps, peak, _PCT_START, _DIV, _DIV_FINAL, _MOMS) for steps in lengths)
         body = BodyScale(head, number_within("body_scale", body_scale, 0))
-        alone = head if parts.update.trainable is None else parts.adapter.intersect(head, parts.update.trainable)
-        epoch, step = self._state.epoch + 1, self._state.step + 1
-        result = self._fit(head_epochs, cycles[0], callbacks, trainable=alone)
-        if result.stop_reason is None or result.stop_reason.startswith(STOPPED_EARLY):
-            result = self._fit(epochs, cycles[1], callbacks, body_scale=body)
-        both = slice_history(self.history, (epoch, self._state.epoch), (step, self._state.step), list(result.history))
-        self._last_fit = replace(result, history=both)
+        parts = parts_of(self._model)
+        head_alone = head if parts.update.trainable is None else parts.adapter.intersect(head, parts.update.trainable)
+        first_epoch = self._state.epoch + 1
+        first_step = self._state.step + 1
+
+        result = self._fit(head_epochs, head_cycle, callbacks, trainable=head_alone)
+        if result.stop_reason is None or stopped_early(result):
+            result = self._fit(epochs, cycle, callbacks, body_scale=body)
+
+        epoch_range = (first_epoch, self._state.epoch)
+        step_range = (first_step, self._state.step)
+        history = slice_history(self.history, epoch_range, step_range, list(result.history))
+        self._last_fit = replace(result, history=history)
         return self._last_fit
 
     def lr_find(self, start_lr: float = 1e-7, end_lr: float = 10.0, steps: int = 100) -> RateSweep:
-        """Train a copy of the model at a rate that grows at each step, until the loss blows up. It leaves no trace."""
+        """Train a copy of the model at a learning rate that grows with each step, until the loss blows up.
+
+        The model, the trainer and its directory are left as they were.
+
+        Args:
+            start_lr: The learning rate of the first step.
+            end_lr: That of the last step.
+            steps: The most steps to take.
+        """
         parts = self._parts()
-        parts = replace(
+        parts.update.optimizer.require_rate("lr_find")
+        start = positive_number("start_lr", start_lr)
+        end = number_within("end_lr", end_lr, 2 * start, 1e30)
+        schedule = Sweep(start, end, whole_number("steps", steps, least=10))
+        copy = replace(
             parts,
             adapter=parts.adapter.clone(),
             objective=parts.objective.without_metrics(),
             update=replace(parts.update, ema=None),
         )
-        parts.update.optimizer.require_rate("lr_find")
-        start = positive_number("start_lr", start_lr)
-        schedule = Sweep(
-            start, number_within("end_lr", end_lr, 2 * start, 1e30), whole_number("steps", steps, least=10)
-        )
         data = second_reader(self._train, for_training=True) if isinstance(self._train, Stream) else self._train
-        with interrupter_for_run(self._interrupter) as control, self._team.together(control):
+        with interrupter_for_run(self._interrupter) as own, self._team.together(own):
             self._require_same_settings(schedule.steps, schedule, [])
-            return sweep(
-                self._split_of(parts, data, 1), schedule, self._seed, Run(parts.adapter.module, _control=control)
-            )
+            learner = Learner(self._bind(copy, data, epoch=1), OptimizerState(), self._seed)
+            return sweep(learner, schedule, Stopper(self._team, own))
 
-    def get_preds(self, data: Any = None, *, with_x: bool = False, tta: int = 0) -> Predictions:
-        """Return predictions for `data`, by default the validation set, in the data's order."""
-        name, data = (
-            (VALID, self._default_data())
-            if data is None
-            else ("", as_inputs("data", data, parts_of(self._model).vocabulary.narrowed))
-        )
+    def get_preds(self, data: DataLike | PyTree = None, *, with_x: bool = False, tta: int = 0) -> Predictions:
+        """Return the outputs, probabilities, labels and losses of each row, in the data's order.
+
+        Args:
+            data: The rows, with or without targets. The default is the validation set.
+            with_x: Whether to keep the inputs too.
+            tta: Average over each row and so many augmented copies of it.
+        """
+        if data is None:
+            name = VALID
+            rows = self._default_data()
+        else:
+            name = ""
+            rows = as_inputs("data", data, parts_of(self._model).vocabulary.narrowed)
         with self._team.together():
-            parts = self._informed_parts()
-            return get_preds(parts, name, data, self._batch_size, flag("with_x", with_x), tta)
+            return get_preds(self._informed_parts(), name, rows, self._batch_size, flag("with_x", with_x), tta)
 
-    def evaluate(self, data: Any = None) -> Scores:
-        """Return the loss and the metrics of `data`, by default the validation set."""
-        named = {VALID: self._default_data()} if data is None else {TEST: as_data("data", data)}
-        return only_scores(self._evaluate(named, None))
+    def evaluate(self, data: DataLike | None = None) -> Scores:
+        """Return the loss and the metrics of a whole set.
 
-    def evaluate_all(self, named: Mapping[str, Any]) -> Evaluation:
-        """Score each named set, in order, and add the scores to the last fit's summary."""
+        Args:
+            data: The set. The default is the validation set.
+        """
+        sets = {VALID: self._default_data()} if data is None else {TEST: as_data("data", data)}
+        return only_scores(self._evaluate(sets, last_fit=None))
+
+    def evaluate_all(self, named: Mapping[str, DataLike]) -> Evaluation:
+        """Score several sets in order, and add the scores to the last fit's summary.
+
+        Args:
+            named: The sets by name.
+        """
         return self._evaluate(named_sets(named), self._last_fit)
 
     def permutation_importance(
-        self, data: Any = None, *, metric: Any = "loss", repeats: int = 5, seed: int = 0, axis: int = -1
+        self,
+        data: DataLike | None = None,
+        *,
+        metric: MetricLike = "loss",
+        repeats: int = 5,
+        seed: int = 0,
+        axis: int = -1,
     ) -> Importance:
-        """As the compiled model's; by default on the validation set."""
-        data = self._default_data() if data is None else as_data("data", data)
+        """Return how much a score worsens when each feature is shuffled among the rows.
+
+        Args:
+            data: Rows that are in memory. The default is the validation set.
+            metric: The score: "loss" or a metric.
+            repeats: How many times each feature is shuffled.
+            seed: Decides the shuffles.
+            axis: The axis of the inputs along which the features or channels lie.
+        """
+        rows = self._default_data() if data is None else as_data("data", data)
         with self._team.together():
-            return permutation_importance(self._informed_parts(), data, self._batch_size, metric, repeats, seed, axis)
+            return permutation_importance(self._informed_parts(), rows, self._batch_size, metric, repeats, seed, axis)
 
     def stop(self, reason: str = "stop requested") -> None:
-        """End the fit or evaluation that is under way, which returns with this reason. Thread-safe."""
+        """End the fit or evaluation that is under way, which then returns. Thread-safe.
+
+        Args:
+            reason: The result's `stop_reason`.
+        """
         self._interrupter.stop(reason)
 
     def __repr__(self) -> str:
-        rows = f"train={_size(self._train)}" + (f", valid={_size(self._valid)}" if self._valid else "")
-        return f"Trainer({self._model!r}, {rows}, batch_size={self._batch_size}, epoch={self._state.epoch})"
+        sizes = f"train={_size(self._train)}"
+        if self._valid is not None:
+            sizes += f", valid={_size(self._valid)}"
+        return f"Trainer({self._model!r}, {sizes}, batch_size={self._batch_size}, epoch={self._state.epoch})"
 
     def _repr_html_(self) -> str:
         sets = {"training": self._train, "validation": self._valid}
-        rows = ", ".join(f"{name}: {_size(data)}" for name, data in sets.items() if data is not None)
-        done = f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}"
-        own = {"data": rows, "batch size": self._batch_size, "trained": done, "directory": self.directory}
-        return card(
-            "Trainer", parts_of(self._model).adapter.description, name_value_table({**overview_of(self._model), **own})
+        overview = {
+            **overview_of(self._model),
+            "data": ", ".join(f"{name}: {_size(data)}" for name, data in sets.items() if data is not None),
+            "batch size": self._batch_size,
+            "trained": f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}",
+            "directory": self.directory,
+        }
+        return card("Trainer", parts_of(self._model).adapter.description, name_value_table(overview))
+
+    # Starting fits and evaluations.
+
+    def _fit(
+        self,
+        epochs: int,
+        schedule: Schedule,
+        callbacks: Iterable[Callback],
+        *,
+        trainable: Filter | None = None,
+        body_scale: BodyScale | None = None,
+    ) -> FitResult:
+        """Check the model against the data, and run the loop. The last two arguments are those of `fine_tune`."""
+        plan = Plan(int(epochs), schedule, self._steps_per_call, self._validate_every, self._validate_every_steps)
+        own_callbacks = [*self._callbacks, *checked_callbacks(callbacks)]
+        callbacks = [Recorder(self._state), *with_displays(self._displays, own_callbacks, self._team.is_leader)]
+        if self._session is None and any(isinstance(callback, Checkpoint) for callback in callbacks):
+            raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
+        if not self._busy.acquire(blocking=False):
+            raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
+        with self._running() as stopper:
+            self._require_same_settings(plan.epochs, schedule, own_callbacks)
+            self._last_fit = None
+            learner = Learner(
+                self._training_split(trainable),
+                self._optimizer_state,
+                self._seed,
+                track_grad_norm=self._track_grad_norm,
+                body_scale=body_scale,
+            )
+            parts = learner.split.parts
+            validator = None if self._valid is None else self._evaluator(parts, VALID, self._valid)
+            record_vocabulary(self._model, parts.vocabulary)
+
+            settings = self._settings(parts)
+            run = self._new_run({**settings, "epochs": plan.epochs, **schedule.describe()})
+            run.is_continuation = body_scale is not None
+            fit = Fit(plan, learner, validator, self._state, run, stopper, callbacks)
+            if self._session is None:
+                self._last_fit = fit.execute()
+            else:
+                self._last_fit = self._session.fit(fit, CheckpointPolicy(callbacks, run), settings, self._defaults())
+            return self._last_fit
+
+    def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
+        with self._team.together():
+            parts = self._informed_parts()
+            evaluators = [self._evaluator(parts, name, data) for name, data in sets.items()]
+            if not self._busy.acquire(blocking=False):  # A callback called it. It fires no hook, and no stop is for it.
+                run = Run(parts.adapter.module, parts.adapter.description)
+                return evaluate_sets(evaluators, run, Stopper(self._team), callbacks=[])
+            settings = self._settings(parts)
+            logging: AbstractContextManager[list[Callback]] = nullcontext([])
+            if self._session:
+                logging = self._session.evaluating(settings)
+            with self._running() as stopper, logging as logs:
+                callbacks = with_displays(self._displays, [*self._callbacks, *logs], self._team.is_leader)
+                return evaluate_sets(evaluators, self._new_run(settings), stopper, callbacks, last_fit)
+
+    @contextmanager
+    def _running(self) -> Iterator[Stopper]:
+        """Surround one fit or evaluation. The caller must hold the `_busy` lock, which this releases."""
+        try:
+            with interrupter_for_run(self._interrupter) as own, self._team.together(own):
+                yield Stopper(self._team, own, shared=self._interrupter)
+        finally:
+            self._busy.release()
+
+    def _new_run(self, settings: Settings) -> Run:
+        adapter = parts_of(self._model).adapter
+        return Run(
+            adapter.module,
+            model=adapter.description,
+            label=self._label,
+            directory=self.directory,
+            epoch=self._state.epoch,
+            step=self._state.step,
+            settings=settings,
         )
+
+    def _open_session(self, directory: str | os.PathLike[str] | None, if_exists: str) -> Session | None:
+        if directory is None:
+            if if_exists != "error":
+                raise ValueError(f"if_exists={if_exists!r} needs a directory, and none was given. Pass directory=.")
+            return None
+        run_directory = RunDirectory(directory, if_exists)
+        history = self._state.history
+        return Session(run_directory, self._team, make_log=lambda: RunLog(run_directory, history))
+
+    # Joining the model to the data.
+
+    def _parts(self) -> ModelParts:
+        """Return the compiled model's parts, on this trainer's devices and with its added metrics."""
+        parts = parts_of(self._model).on(self._devices)
+        for metrics in self._added_metrics:
+            parts = parts.with_objective(parts.objective.with_metrics(metrics))
+        return parts
+
+    def _informed_parts(self) -> ModelParts:
+        """Return the parts with all that the training set gives them: class names, and a Linen module's variables."""
+        has_seen_the_data = self._state.step > 0 or self._busy.locked()
+        return self._parts() if has_seen_the_data else self._training_split().parts
+
+    def _training_split(self, trainable: Filter | None = None) -> BoundSplit:
+        parts = self._parts() if trainable is None else self._parts().with_trainable(trainable)
+        return self._bind(parts, self._reader or self._train, epoch=self._state.epoch + 1)
+
+    def _bind(self, parts: ModelParts, data: Data | StreamReader, epoch: int) -> BoundSplit:
+        source = source_of(parts.encoder, parts.devices, TRAIN, data, self._batch_spec(), epoch)
+        return BoundSplit(parts, source, self._seed)
+
+    def _evaluator(self, parts: ModelParts, name: str, data: Data) -> Evaluator:
+        return Evaluator(parts, name, data, self._batch_size, self._steps_per_call)
+
+    def _batch_spec(self) -> BatchSpec:
+        seed = self._seed if self._shuffle else None
+        return BatchSpec(self._batch_size, self._drop_last, seed, parts_of(self._model).update.accumulate)
+
+    def _steps_in(self, epochs: int) -> int | None:
+        """Return the number of steps in so many epochs, or None for a stream of unknown length."""
+        epochs = whole_number("epochs", epochs)
+        steps = steps_per_epoch(self._train, self._batch_spec(), self._team)
+        return None if steps is None else epochs * steps
+
+    def _peak_lr(self, method: str, max_lr: float | None) -> float:
+        default = parts_of(self._model).update.optimizer.require_rate(method)
+        return default if max_lr is None else max_lr
 
     def _default_data(self) -> Data:
         if self._valid is None:
             raise DataError("This trainer has no validation set. Pass the data to use, such as trainer.train_data.")
         return self._valid
+
+    # The settings, which a resumed run and every process must share.
+
+    def _settings(self, parts: ModelParts) -> Settings:
+        config = replace(self._model.config, metrics=tuple(metric.name for metric in parts.objective.metrics))
+        return {
+            **asdict(config),
+            "batch_size": self._batch_size,
+            "shuffle": self._shuffle,
+            "drop_last": self._drop_last,
+            "seed": self._seed,
+            "validate_every": self._validate_every,
+            "validate_every_steps": self._validate_every_steps,
+            "grad_norm": self._track_grad_norm,
+        }
+
+    def _defaults(self) -> Settings:
+        """Return what each setting was in a run that is older than the setting: the default of its argument."""
+        defaults: Settings = {"grad_norm": False}  # This is the stored name of `track_grad_norm`.
+        for _, method in inspect.getmembers(Trainer, inspect.isfunction):
+            defaults |= defaults_of(method)
+        return defaults | defaults_of(Trainer) | defaults_of(type(self._model.config))
+
+    def _require_same_settings(self, epochs: int, schedule: Schedule, callbacks: list[Callback]) -> None:
+        if self._team.is_alone:
+            return
+        mesh = self._devices.mesh
+        settings = {
+            **self._settings(self._parts()),
+            **schedule.describe(),
+            **versions(),
+            **callback_facts(callbacks),
+            "epochs": epochs,
+            "step": self._state.step,
+            "steps_per_call": self._steps_per_call,
+            "shard": self._devices.shard,
+            "devices": None if mesh is None else (mesh.shape_tuple, mesh.device_ids),
+            "if_exists": self._session.directory.if_exists if self._session else "no directory",
+            "checkpoints": [vars(callback) for callback in callbacks if isinstance(callback, Checkpoint)],
+        }
+        self._team.require_same("their settings", settings, SAME_SCRIPT, ValueError)
 
 
 def _size(data: Data) -> str:

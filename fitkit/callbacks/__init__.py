@@ -1,1 +1,1 @@
-"""The callback protocol and the built-in callbacks. Those that need more than a user's ask `run._engine`."""
+"""The callback protocol and the built-in callbacks. They use only what a user's own callback could."""

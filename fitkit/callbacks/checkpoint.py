@@ -1,18 +1,36 @@
-"""When checkpoints are written, and which are kept."""
+"""The user's choice of when checkpoints are written, and which are kept."""
 
-from fitkit.base.arguments import known_name, optional_count, positive_number, whole_number
+from collections.abc import Sequence
+
+from fitkit.base.arguments import optional_count, positive_number, whole_number
+from fitkit.base.scores import VALID
 from fitkit.callbacks.base import Callback
+from fitkit.callbacks.early_stopping import EarlyStopping
+from fitkit.callbacks.monitor import Monitor, checked_mode
+from fitkit.records.events import Run
+from fitkit.records.results import Scores
 
-_SECONDS_WITHIN_AN_EPOCH = 180.0
-_TRAINING_PER_SAVING = 40  # Half of the 5%; the rest is for the save at the end, and the best epochs held in memory.
+_SECONDS_BETWEEN_SAVES_IN_AN_EPOCH = 180.0
+# Checkpoints should cost under 5% of training time. Periodic saves get half of that, so train for 40 times the last
+# save's duration before the next. The other half is for the last save, and for the best epochs held in memory.
+_MIN_TRAIN_TO_SAVE_RATIO = 40
 
 
 class Checkpoint(Callback):
-    """The policy for a trainer's `directory`. There is always a checkpoint at the end of a fit, and at a stop.
+    """Says when a trainer with a `directory` saves, and how many checkpoints it keeps.
 
-    With no `every_*`, epoch ends are saved as often as keeps their cost under 5% of training, and a long epoch
-    every three minutes. Kept are the last `keep_last`, the `keep_best` best epochs by `monitor`, and the end of
-    each fit. `monitor` defaults to that of early stopping, else "val_loss", else "loss".
+    The end of a fit and a stop are always saved, and the end of each fit is kept. If no `every_*` is given, the ends
+    of epochs are saved as often as keeps their cost under 5% of training, and a long epoch every three minutes.
+
+    Args:
+        every_steps: Save after each step whose number is a multiple of this.
+        every_epochs: Save after each epoch whose number is a multiple of this.
+        every_seconds: Save once this long has passed since the last save.
+        keep_last: How many of the newest checkpoints to keep.
+        keep_best: How many of the best epochs to keep.
+        monitor: The score that says which are the best. The default is that of early stopping, else "val_loss",
+            else "loss".
+        mode: "min" or "max". It is needed only for a score that declares no direction.
     """
 
     def __init__(
@@ -32,17 +50,49 @@ class Checkpoint(Callback):
         self.keep_last = whole_number("keep_last", keep_last)
         self.keep_best = whole_number("keep_best", keep_best, least=0)
         self.monitor = monitor
-        self.mode = None if mode is None else known_name("mode", mode, ("min", "max"))
+        self.mode = checked_mode(mode)
+
+
+class CheckpointPolicy:
+    """Answers the loop's questions about saving, by the last `Checkpoint` among a fit's callbacks.
+
+    So a fit's own `Checkpoint` overrides the trainer's.
+    """
+
+    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+        chosen = [callback for callback in callbacks if isinstance(callback, Checkpoint)]
+        self._settings = chosen[-1] if chosen else Checkpoint()
+        self._monitor = _choose_monitor(self._settings, callbacks, run)
+        self.monitor = self._monitor.key
+        self.keep_last = self._settings.keep_last
+        self.keep_best = self._settings.keep_best
 
     @property
     def _is_automatic(self) -> bool:
-        return not (self.every_steps or self.every_epochs or self.every_seconds)
+        return not (self._settings.every_steps or self._settings.every_epochs or self._settings.every_seconds)
 
-    def _is_time(self, seconds_since_save: float) -> bool:
-        period = _SECONDS_WITHIN_AN_EPOCH if self._is_automatic else self.every_seconds
+    def signed_score(self, scores: Scores) -> float:
+        return self._monitor.signed_score(scores)
+
+    def wants_step(self, step: int) -> bool:
+        return self._settings.every_steps is not None and step % self._settings.every_steps == 0
+
+    def wants_time(self, seconds_since_save: float) -> bool:
+        period = _SECONDS_BETWEEN_SAVES_IN_AN_EPOCH if self._is_automatic else self._settings.every_seconds
         return period is not None and seconds_since_save >= period
 
-    def _wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool:
+    def wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool:
         if self._is_automatic:
-            return seconds_since_save >= _TRAINING_PER_SAVING * seconds_per_save
-        return bool(self.every_epochs and epoch % self.every_epochs == 0) or self._is_time(seconds_since_save)
+            return seconds_since_save >= _MIN_TRAIN_TO_SAVE_RATIO * seconds_per_save
+        if self._settings.every_epochs is not None and epoch % self._settings.every_epochs == 0:
+            return True
+        return self.wants_time(seconds_since_save)
+
+
+def _choose_monitor(settings: Checkpoint, callbacks: Sequence[Callback], run: Run) -> Monitor:
+    if settings.monitor is not None:
+        return Monitor(run, settings.monitor, settings.mode)
+    for callback in callbacks:
+        if isinstance(callback, EarlyStopping):
+            return Monitor(run, callback.monitor, callback.mode)
+    return Monitor(run, "val_loss" if VALID in run.splits else "loss", settings.mode)

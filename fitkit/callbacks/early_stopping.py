@@ -3,25 +3,36 @@
 import math
 from typing import Any
 
-from fitkit.base.arguments import flag, known_name, number_within, whole_number
+from fitkit.base.arguments import flag, number_within, whole_number
 from fitkit.base.text import counted
 from fitkit.callbacks.base import Callback
-from fitkit.callbacks.monitor import Monitor
-from fitkit.records.events import Run
+from fitkit.callbacks.monitor import Monitor, checked_mode
+from fitkit.records.events import Run, Snapshot
 from fitkit.records.results import FitResult, Scores
 
-STOPPED_EARLY = "early stopping"  # How its reason begins, in stored runs too.
+_REASON = "early stopping"  # Stored runs have only these words to tell an early stop from another.
+
+
+def stopped_early(result: FitResult) -> bool:
+    """Return whether `EarlyStopping` ended this fit, also if the result was restored from a checkpoint."""
+    return result.stop_reason is not None and result.stop_reason.startswith(_REASON)
 
 
 class EarlyStopping(Callback):
-    """Stop after `patience` epochs in a row that beat the best score by no more than `min_delta`.
+    """Stops a fit once a score has not improved for some epochs.
 
-    The best epoch is the one with the best score, however small its lead. With `restore_best` its weights
-    and statistics are put back when the fit returns, whether or not the stop fired. `mode` is "min" or
-    "max", and is needed only for a score that declares no direction.
+    The best epoch is the one with the best score, however small its lead.
+
+    Args:
+        patience: Stop after this many validated epochs in a row without an improvement.
+        monitor: The score to follow, by its key in the history.
+        min_delta: A score must beat the best so far by more than this to count as an improvement.
+        restore_best: Whether to put the best epoch's weights and statistics back when the fit returns, whether or not
+            it was stopped early.
+        mode: "min" or "max". It is needed only for a score that declares no direction.
     """
 
-    _resume_settings = ("patience", "monitor", "min_delta", "restore_best", "mode")
+    resume_settings = ("patience", "monitor", "min_delta", "restore_best", "mode")
 
     def __init__(
         self,
@@ -36,45 +47,49 @@ class EarlyStopping(Callback):
         self.monitor = monitor
         self.min_delta = number_within("min_delta", min_delta, 0)
         self.restore_best = flag("restore_best", restore_best)
-        self.mode = None if mode is None else known_name("mode", mode, ("min", "max"))
+        self.mode = checked_mode(mode)
 
     def on_fit_begin(self, run: Run) -> None:
         self._monitor = Monitor(run, self.monitor, self.mode)
-        self._best_merit = -math.inf
+        self._best_score = -math.inf
         self._best_epoch: int | None = None
-        self._best_weights: list[Any] | None = None
-        self._waited = 0
+        self._best_weights: Snapshot | None = None
+        self._epochs_waited = 0
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
-        if self.monitor not in scores:
+        if self.monitor not in scores:  # This epoch was not validated.
             run.best_epoch = self._best_epoch
             return
-        merit = self._monitor.merit(scores)
-        self._waited = 0 if merit - self._best_merit > self.min_delta else self._waited + 1
-        if merit > self._best_merit:
-            self._best_merit, self._best_epoch = merit, run.epoch
+        score = self._monitor.signed_score(scores)
+        if score - self._best_score > self.min_delta:
+            self._epochs_waited = 0
+        else:
+            self._epochs_waited += 1
+        if score > self._best_score:
+            self._best_score = score
+            self._best_epoch = run.epoch
             if self.restore_best:
-                self._best_weights = run._engine.weights()
+                self._best_weights = run.snapshot(optimizer=False)
         run.best_epoch = self._best_epoch
-        if self._waited >= self.patience:
-            run.stop(
-                f"{STOPPED_EARLY}: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True
-            )
+        if self._epochs_waited >= self.patience:
+            run.stop(f"{_REASON}: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True)
+
+    def on_fit_end(self, run: Run, result: FitResult) -> None:
+        best_weights = self._best_weights
+        self._best_weights = None
+        if best_weights is not None and result.error is None:
+            run.restore(best_weights)
 
     def get_state(self) -> dict[str, Any]:
         return {
-            "merit": self._best_merit,
+            "merit": self._best_score,
             "epoch": self._best_epoch,
             "weights": self._best_weights,
-            "waited": self._waited,
+            "waited": self._epochs_waited,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._best_merit, self._best_epoch = state["merit"], state["epoch"]
-        self._best_weights, self._waited = state["weights"], state["waited"]
-
-    def on_fit_end(self, run: Run, result: FitResult) -> None:
-        weights, self._best_weights = self._best_weights, None
-        if weights is not None and result.error is None:
-            run._engine.set_weights(weights)
-            run._engine.after_restoring()
+        self._best_score = state["merit"]
+        self._best_epoch = state["epoch"]
+        self._best_weights = state["weights"]
+        self._epochs_waited = state["waited"]

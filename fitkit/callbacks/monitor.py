@@ -2,15 +2,24 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from fitkit.base.arguments import known_name
 from fitkit.base.scores import VALID, VALID_PREFIX
 from fitkit.records.events import Run
 
 
+def checked_mode(mode: str | None) -> str | None:
+    return None if mode is None else known_name("mode", mode, ("min", "max"))
+
+
 class Monitor:
-    """A score's key and direction, checked against a run."""
+    """The key of a score and its direction, checked against a run.
+
+    Args:
+        run: The fit whose epochs give the score.
+        key: The score's key in the history, such as "val_loss".
+        mode: "min" or "max", or None for the direction that the score declares.
+    """
 
     def __init__(self, run: Run, key: str, mode: str | None) -> None:
         if isinstance(key, str) and key.startswith(VALID_PREFIX) and VALID not in run.splits:
@@ -28,8 +37,8 @@ class Monitor:
             )
         self._sign = 1 if higher_is_better else -1
 
-    def merit(self, scores: Mapping[str, Any]) -> float:
-        """The score, turned so that higher is better. NaN is worse than anything."""
+    def signed_score(self, scores: Mapping[str, float | str]) -> float:
+        """Return the score, negated if lower is better. A missing score or NaN is worse than any other."""
         value = scores.get(self.key, math.nan)
         if isinstance(value, str):
             raise ValueError(f"The monitor {self.key!r} is text ({value!r}), but it must be a number.")

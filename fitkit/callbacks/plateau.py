@@ -1,22 +1,28 @@
-"""Lowering the rate when a score has stopped improving."""
+"""Lowering the learning rate when a score has stopped improving."""
 
 import math
-from typing import Any
 
-from fitkit.base.arguments import known_name, number_within, whole_number
+from fitkit.base.arguments import number_within, whole_number
 from fitkit.callbacks.base import Callback
-from fitkit.callbacks.monitor import Monitor
+from fitkit.callbacks.monitor import Monitor, checked_mode
 from fitkit.records.events import Run
 from fitkit.records.results import Scores
 
 
 class ReduceLROnPlateau(Callback):
-    """Multiply the rate by `factor` after `patience` epochs in a row that gain no more than `min_delta`.
+    """Lowers the learning rate once a score has not improved for some epochs. It works on top of any schedule.
 
-    Then `cooldown` epochs do not count. It works on top of a schedule, and lowers no rate below `min_lr`.
+    Args:
+        factor: The number that the learning rate is multiplied by each time.
+        patience: Lower it after this many validated epochs in a row without an improvement.
+        monitor: The score to follow, by its key in the history.
+        min_delta: A score must beat the best so far by more than this to count as an improvement.
+        cooldown: How many epochs after a reduction do not count towards the next.
+        min_lr: No learning rate is lowered below this.
+        mode: "min" or "max". It is needed only for a score that declares no direction.
     """
 
-    _resume_settings = ("factor", "patience", "monitor", "min_delta", "cooldown", "min_lr", "mode")
+    resume_settings = ("factor", "patience", "monitor", "min_delta", "cooldown", "min_lr", "mode")
 
     def __init__(
         self,
@@ -29,27 +35,44 @@ class ReduceLROnPlateau(Callback):
         min_lr: float = 0.0,
         mode: str | None = None,
     ) -> None:
-        self.factor, self.patience = number_within("factor", factor, 1e-6, 0.999999), whole_number("patience", patience)
-        self.monitor, self.mode = monitor, None if mode is None else known_name("mode", mode, ("min", "max"))
-        self.min_delta, self.min_lr = number_within("min_delta", min_delta, 0), number_within("min_lr", min_lr, 0)
+        self.factor = number_within("factor", factor, 1e-6, 0.999999)
+        self.patience = whole_number("patience", patience)
+        self.monitor = monitor
+        self.mode = checked_mode(mode)
+        self.min_delta = number_within("min_delta", min_delta, 0)
+        self.min_lr = number_within("min_lr", min_lr, 0)
         self.cooldown = whole_number("cooldown", cooldown, least=0)
 
     def on_fit_begin(self, run: Run) -> None:
-        run.scale_lr(1)  # Refuses an optimizer whose rate is built in.
-        self._monitor, self._best, self._waited, self._resting = Monitor(run, self.monitor, self.mode), -math.inf, 0, 0
+        run.scale_lr(1)  # This refuses, before step 1, an optimizer whose learning rate is built in.
+        self._monitor = Monitor(run, self.monitor, self.mode)
+        self._best_score = -math.inf
+        self._epochs_waited = 0
+        self._cooldown_left = 0
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
-        if self.monitor not in scores:
+        if self.monitor not in scores:  # This epoch was not validated.
             return
-        if is_better := (merit := self._monitor.merit(scores)) - self._best > self.min_delta:
-            self._best = merit
-        self._waited, self._resting = 0 if is_better or self._resting else self._waited + 1, max(0, self._resting - 1)
-        if self._waited >= self.patience:
+        score = self._monitor.signed_score(scores)
+        has_improved = score - self._best_score > self.min_delta
+        if has_improved:
+            self._best_score = score
+
+        if self._cooldown_left:
+            self._cooldown_left -= 1
+            self._epochs_waited = 0
+        elif has_improved:
+            self._epochs_waited = 0
+        else:
+            self._epochs_waited += 1
+
+        if self._epochs_waited >= self.patience:
             run.scale_lr(self.factor, floor=self.min_lr)
-            self._waited, self._resting = 0, self.cooldown
+            self._epochs_waited = 0
+            self._cooldown_left = self.cooldown
 
-    def get_state(self) -> Any:
-        return self._best, self._waited, self._resting
+    def get_state(self) -> tuple[float, int, int]:
+        return self._best_score, self._epochs_waited, self._cooldown_left
 
-    def set_state(self, state: Any) -> None:
-        self._best, self._waited, self._resting = state
+    def set_state(self, state: tuple[float, int, int]) -> None:
+        self._best_score, self._epochs_waited, self._cooldown_left = state

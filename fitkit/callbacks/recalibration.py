@@ -1,6 +1,6 @@
 """Computing BatchNorm's statistics anew."""
 
-import functools
+from collections.abc import Callable
 
 from fitkit.base.arguments import whole_number
 from fitkit.base.scores import TRAIN, VALID
@@ -10,34 +10,43 @@ from fitkit.records.results import FitResult, Scores
 
 
 class RecalibrateBatchNorm(Callback):
-    """Before each validation and at the end, set the statistics to those of up to `batches` training batches.
+    """Sets BatchNorm's statistics to those of the training data, before each validation and at the end of a fit.
 
-    The pass has no augmentation and no `nnx.Dropout`, and leaves frozen layers alone. Training itself is unaffected.
+    It is for short fits, after which running statistics still hold much of their initial values. The pass has no
+    augmentation and no `nnx.Dropout`, and leaves frozen layers alone. Training itself is unaffected.
+
+    Args:
+        batches: The most training batches that one pass reads.
     """
 
-    _recalibrates = True
+    recalibrates_batch_norm = True
 
     def __init__(self, batches: int = 200) -> None:
         self.batches = whole_number("batches", batches)
 
     def on_fit_begin(self, run: Run) -> None:
-        self._recalibrate = run._engine.after_restoring = functools.partial(run._engine.recalibrator(), self.batches)
-        self._done_at: int | None = None
-
-    def _refresh(self, run: Run) -> None:
-        if self._done_at != run.step:
-            self._recalibrate()
-            self._done_at = run.step
+        self._recalibrate: Callable[[int], None] | None = run.batch_norm_recalibrator()
+        self._current_at_step: int | None = None
 
     def on_split_begin(self, run: Run, split: str) -> None:
-        if run.epochs and split == VALID:
+        if run.kind == "fit" and split == VALID:
             self._refresh(run)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        if run.epochs and run.epoch == run.epochs and split == TRAIN:  # So that the last checkpoint has them.
+        if run.kind == "fit" and run.epoch == run.epochs and split == TRAIN:  # So that the last checkpoint has them.
             self._refresh(run)
+
+    def on_restore(self, run: Run) -> None:
+        self._current_at_step = None
+        if self._recalibrate is None:  # This callback has ended, and a later one has put the best weights back.
+            run.batch_norm_recalibrator()(self.batches)
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         if result.error is None:
             self._refresh(run)
-        del self._recalibrate
+        self._recalibrate = None  # It holds on to the training data.
+
+    def _refresh(self, run: Run) -> None:
+        if self._recalibrate and self._current_at_step != run.step:
+            self._recalibrate(self.batches)
+            self._current_at_step = run.step

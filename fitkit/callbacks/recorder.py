@@ -1,4 +1,4 @@
-"""Keeping the history."""
+"""The callback that fills the history."""
 
 import math
 
@@ -24,13 +24,15 @@ class Recorder(Callback):
                 add_steps(history, steps.loss, steps.lr, steps.grad_norm)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        for history in (run.history, self._state.history) if run.is_mid_epoch else ():
-            add_validation(history, run.step, scores)
+        if run.is_mid_epoch:
+            for history in (run.history, self._state.history):
+                add_validation(history, run.step, scores)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         loss = scores.get("val_loss", math.nan)
         if loss < self._best_loss:
-            self._best_loss, run.best_epoch = loss, run.epoch
+            self._best_loss = loss
+            run.best_epoch = run.epoch
         if loss < self._state.best_valid_loss:
             self._state.best_valid_loss = loss
         for history in (run.history, self._state.history):

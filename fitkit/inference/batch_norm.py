@@ -10,7 +10,7 @@ from fitkit.adapters.base import ModelAdapter, Path, Weights, dotted
 from fitkit.data.batch import Rows
 from fitkit.errors import warn
 from fitkit.parallel.arrays import put, sharding_of
-from fitkit.runtime.executor import Call
+from fitkit.runtime.fused_step import Call
 from fitkit.runtime.preflight import BoundSplit
 from fitkit.runtime.reading_pass import ReadingPass
 from fitkit.step.pure_model import StepKeys

@@ -19,7 +19,7 @@ from fitkit.parallel.consistency import require_same_weights
 from fitkit.records.events import Steps
 from fitkit.records.results import Scores
 from fitkit.records.usage import Meter
-from fitkit.runtime.executor import Call
+from fitkit.runtime.fused_step import Call
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import BoundSplit
 from fitkit.runtime.reading_pass import ReadingPass

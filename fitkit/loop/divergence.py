@@ -1,41 +1,73 @@
 """Putting into words a step whose loss, gradient or weights are not finite."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fitkit.errors import NonFiniteLossError
-from fitkit.loop.training_pass import Sent, TrainingPass, as_written
 from fitkit.parallel.devices import without_spare_rows
+from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
 
 ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
 
 
-def _error_at(sent: Sent, epoch: int, what: str) -> NonFiniteLossError:
-    rate = as_written(np.float32(sent.call.settings[sent.line, 0]))
-    rows, origin = sent.call.block.origin(sent.line)
-    at_rate = "" if np.isnan(rate) else f" at the rate {rate:.3g},"
-    return NonFiniteLossError(
-        f"{what} step {sent.step}, in epoch {epoch},{at_rate} on {origin}.", sent.step, rate, rows
-    )
+class DispatchedStep(NamedTuple):
+    """One step of a call to the device: its `offset` among that call's steps, and its `number` in the run."""
+
+    call: Call
+    offset: int
+    number: int
+
+
+def as_written(learning_rate: np.float32) -> float:
+    """Return 0.001, say, and not float32's 0.0010000000475."""
+    return float(str(learning_rate))
 
 
 def divergence_error(
-    learner: Learner, training: TrainingPass, epoch: int, *, explains: bool
+    learner: Learner,
+    last_finite: DispatchedStep | None,
+    non_finite: tuple[DispatchedStep, float] | None,
+    epoch: int,
+    explains: bool,
 ) -> NonFiniteLossError | None:
-    """The error for a loss or for weights that are not finite, if there are any."""
-    if learner.has_non_finite_weights and training.last:
-        sent, what = training.last, "The weights are not finite after"
-    elif training.divergence:
-        sent, what = training.divergence[0], f"The loss is {training.divergence[1]} at"
+    """Return the error for weights or a loss that are not finite, or None if neither is the trouble.
+
+    Args:
+        learner: It must still have the weights on the device.
+        last_finite: The last step whose loss was finite. If the weights are not, it takes the blame.
+        non_finite: The step after it and its loss, if that was not finite.
+        epoch: The number of the epoch.
+        explains: Whether to replay the step, to find the layer where the trouble began.
+    """
+    if learner.has_non_finite_weights and last_finite:
+        step = last_finite
+        opening = "The weights are not finite after"
+    elif non_finite:
+        step, loss = non_finite
+        opening = f"The loss is {loss} at"
     else:
         return None
-    layer, finding = None, ""
-    try:
-        if explains and learner.split.parts.devices.team.is_alone:  # Else this process has only a share of the batch.
-            batch = without_spare_rows(sent.call.block.batch(sent.line), sent.call.block.layout.specs())
-            layer, finding = learner.find_fault(batch, sent.step)
-    except Exception as failure:  # The divergence is what the user must hear of.
-        finding = f"A replay of the step failed ({type(failure).__name__})."
-    error = _error_at(sent, epoch, "The gradient is not finite at" if "gradient" in finding else what)
-    error.layer, error.args = layer, (f"{error} {finding}",)
+
+    layer, finding = _replay(learner, step) if explains else (None, "")
+    if "gradient" in finding:
+        opening = "The gradient is not finite at"
+    learning_rate = as_written(np.float32(step.call.settings[step.offset, 0]))
+    at_rate = "" if np.isnan(learning_rate) else f" at the rate {learning_rate:.3g},"
+    rows, origin = step.call.block.origin(step.offset)
+    message = f"{opening} step {step.number}, in epoch {epoch},{at_rate} on {origin}. {finding}"
+    error = NonFiniteLossError(message, step.number, learning_rate, rows)
+    error.layer = layer
     return error
+
+
+def _replay(learner: Learner, step: DispatchedStep) -> tuple[str | None, str]:
+    """Return the path of the layer at fault, if there is one, and the finding in words."""
+    if not learner.split.parts.devices.team.is_alone:  # This process has only a share of the batch.
+        return None, ""
+    block = step.call.block
+    try:
+        return learner.find_fault(without_spare_rows(block.batch(step.offset), block.layout.specs()), step.number)
+    except Exception as failure:  # The divergence is what the user must hear of.
+        return None, f"A replay of the step failed ({type(failure).__name__})."

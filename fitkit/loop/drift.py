@@ -11,10 +11,12 @@ from fitkit.adapters.base import dotted
 from fitkit.base.text import some
 from fitkit.data.arrays import checksum_of
 from fitkit.errors import warn
+from fitkit.loop.checkpoint import FitRecord
 from fitkit.loop.fit import Fit
-from fitkit.loop.identity import BUILD_DIGITS, TRACES
+from fitkit.loop.identity import BUILD_DIGITS, changed_traces
 from fitkit.metrics.totals import step_losses, unpack
 from fitkit.parallel.arrays import is_key, to_host
+from fitkit.runtime.executor import Executor
 
 _TRACING_PACKAGES = ("jax", "jaxlib", "flax", "optax")
 _START_ANEW = 'start anew with another directory or if_exists="overwrite"'
@@ -25,25 +27,23 @@ def starting_point(fit: Fit) -> dict[str, Any]:
     """Return the checksums of the frozen weights, and of a sample of each set that is not held in memory."""
     with fit.team.collectively("the frozen weights"):
         frozen = {name: checksum_of(to_host(array)) for name, array in _frozen_weights(fit).items()}
-    return {"frozen": frozen, "samples": {part.split.name: part.split.source.sample() for part in fit.parts}}
+    return {"frozen": frozen, "samples": {each.split.name: each.split.source.sample() for each in fit.passes}}
 
 
 def _frozen_weights(fit: Fit) -> dict[str, Any]:
-    constants = {
-        dotted(path) for path in fit.learner.preflight.constant_paths
-    } - fit.learner.split.parts.adapter.transient_names()
-    return {name: array for name, array in fit.learner.split.parts.adapter.named_arrays().items() if name in constants}
+    constants = {dotted(path) for path in fit.learner.preflight.constant_paths} - fit.adapter.transient_names()
+    return {name: array for name, array in fit.adapter.named_arrays().items() if name in constants}
 
 
 def warn_of_other_frozen_weights(
-    fit: Fit, recorded: dict[str, Any], now: dict[str, Any], checkpoints: list[Mapping[str, Any]]
+    fit: Fit, recorded: FitRecord, now: FitRecord, checkpoints: list[Mapping[str, Any]]
 ) -> None:
     """The module may hold what the fit began with, or, if it has been trained already, what a checkpoint has."""
     suspects = {name: a for name, a in _frozen_weights(fit).items() if not is_key(a)}
     if "frozen" in recorded:
         suspects = {name: a for name, a in suspects.items() if now["frozen"][name] != recorded["frozen"].get(name)}
     else:  # The first release recorded none, and callbacks may have changed the variables that are not parameters.
-        parameters = fit.learner.split.parts.adapter.named_params()
+        parameters = fit.adapter.named_params()
         suspects = {name: array for name, array in suspects.items() if name in parameters}
     changed = []
     with fit.team.collectively("the frozen weights"):
@@ -64,22 +64,23 @@ def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
     return np.allclose(first.astype(wide), second.astype(wide), rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
-def warn_of_other_samples(fit: Fit, recorded: dict[str, Any], now: dict[str, Any]) -> None:
-    for part in fit.parts:
-        name = part.split.name
+def warn_of_other_samples(fit: Fit, recorded: FitRecord, now: FitRecord) -> None:
+    for each in fit.passes:
+        name = each.split.name
         sample = now["samples"][name]
-        if recorded.get("samples", {}).get(name, sample) != sample and part.split.source.sample_again() == sample:
+        if recorded.get("samples", {}).get(name, sample) != sample and each.split.source.sample_again() == sample:
             warn(f"The {name} data has other values than before the restart. {_UNDO}")
 
 
-def warn_of_other_code(fit: Fit, recorded: dict[str, Any], now: dict[str, Any], first_loss: float | None) -> None:
+def warn_of_other_code(fit: Fit, recorded: FitRecord, now: FitRecord, first_loss: float | None) -> None:
     """Look for a changed model, loss or optimizer after an upgrade. Without one, the resume has been refused.
 
     Traces still compare if JAX, Flax and Optax are the same. If not, the fit's first step is computed again, and its
     loss is compared with `first_loss`, the recorded one.
     """
-    before, after = recorded["traces"], now["traces"]
-    changes = [meaning for key, meaning in TRACES.items() if before[key] != after[key]]
+    before = recorded["traces"]
+    after = now["traces"]
+    changes = changed_traces(recorded, now)
     if not changes or before["build"] == after["build"]:
         return
     is_same_tracing = (
@@ -103,12 +104,12 @@ def _loss_of_the_first_step(fit: Fit) -> float:
     """Run the step on a copy. Call it before the fit is restored, while the module has its initial weights."""
     learner = fit.learner.scratch_copy()
     learner.compile()
-    settings = fit.settings(fit.state.step, 1)
-    learner.load(fit.state.step, settings[0])
-    with closing(learner.split.source), closing(learner.split.open(learner.preflight, fit.state.epoch + 1)) as feed:
-        while (layout := feed.upcoming()) is None or not learner.step.is_ready(layout):
-            if feed.is_over:
-                return math.nan
-        records = learner.advance(feed.take(1, learner.step.capacity(layout)), settings).read()
+    hyperparameters = fit.training.hyperparameters(fit.cursor.step, 1)
+    learner.load(fit.cursor.step, hyperparameters[0])
+    results: list[dict[str, np.ndarray]] = []
+    executor = Executor(lambda call, records: results.append(records))
+    with closing(learner.split.source), closing(learner.split.open(learner.preflight, fit.cursor.first_epoch)) as feed:
+        executor.run(feed, learner.step, lambda block: learner.advance(block, hyperparameters), most=1)
+    (records,) = results
     losses = records["loss"] if "loss" in records else step_losses(unpack(learner.preflight.sums, records["sums"]))
     return float(losses[0])

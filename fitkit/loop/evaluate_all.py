@@ -1,58 +1,60 @@
-"""Evaluating named sets in order, with the events of a fit."""
+"""Evaluating named sets in order, and firing the callbacks' hooks as a fit does."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from fitkit.callbacks.base import Callback
 from fitkit.data.stream import Data, as_data
 from fitkit.errors import DataError
 from fitkit.history import History
 from fitkit.inference.evaluate import Evaluator
+from fitkit.loop.controls import Stopper
 from fitkit.loop.hooks import Hooks
-from fitkit.parallel.consistency import agreed_stop
-from fitkit.records.events import Run
-from fitkit.records.results import Evaluation, FitResult, add_evaluated_sets, new_fit_result
+from fitkit.records.events import Run, connect
+from fitkit.records.results import Evaluation, FitResult, Scores, add_evaluated_sets, new_fit_result
 
 
-def named_sets(named: Any) -> dict[str, Data]:
+def named_sets(named: object) -> dict[str, Data]:
+    """Check the argument of `evaluate_all`, and convert each of its sets."""
     if not isinstance(named, Mapping) or not named or not all(isinstance(name, str) and name for name in named):
         found = f"the names {list(named)}" if isinstance(named, Mapping) else f"a {type(named).__name__}"
         raise DataError(f'evaluate_all needs a dict of named sets, such as {{"test": data}}, but got {found}.')
     return {name: as_data(f"The set {name!r}", data) for name, data in named.items()}
 
 
-def assess(
+def evaluate_sets(
     evaluators: Sequence[Evaluator],
     run: Run,
+    stopper: Stopper,
     callbacks: Sequence[Callback],
     last_fit: FitResult | None = None,
 ) -> Evaluation:
-    """A stop leaves out the set that it cuts short, and those after it. The scores join `last_fit`'s summary."""
-    run.splits = {part.split.name: part.split.info(part.preflight) for part in evaluators}
-    hooks, control, scores = Hooks(callbacks, run), run._control, {}
-    team = evaluators[0].split.parts.devices.team
+    """Score each set. A stop leaves out the set that it cuts short, and those after it.
 
-    def should_stop() -> bool:
-        return agreed_stop(team, run)[0]
+    The scores are also added to the summary of `last_fit`.
+    """
+    run.splits = {evaluator.split.name: evaluator.split.info(evaluator.preflight) for evaluator in evaluators}
+    connect(run, stopper)
+    hooks = Hooks(callbacks, run, stopper)
+    scores: dict[str, Scores] = {}
 
-    try:
+    def score_each_set() -> None:
         hooks.begin("on_evaluate_begin")
         for evaluator in evaluators:
-            if should_stop():
-                break
-            hooks.fire("on_split_begin", evaluator.split.name)
-            evaluated = evaluator.run(lambda steps: hooks.fire("on_steps", steps), should_stop)
+            name = evaluator.split.name
+            if stopper.meet().should_stop:
+                return
+            hooks.fire("on_split_begin", name)
+            evaluated = evaluator.run(lambda steps: hooks.fire("on_steps", steps), lambda: stopper.meet().should_stop)
             if evaluated is None:
-                break
-            scores[evaluator.split.name] = evaluated.scores
-            hooks.end_split(evaluator.split.name, evaluated.scores)
-    except BaseException as error:
-        control.fail(error)
-    reason = None if len(scores) == len(evaluators) else control.interruption
-    merged = last_fit or new_fit_result(History(), run.model, run.definitions)
-    add_evaluated_sets(merged, run.epoch, scores)
-    result = Evaluation(scores, reason, control.error, merged.summary())
+                return
+            scores[name] = evaluated.scores
+            hooks.end_split(name, evaluated.scores)
+
+    stopper.attempt(score_each_set)
+    stop_reason = None if len(scores) == len(evaluators) else stopper.interrupter.interruption
+    summarized = last_fit or new_fit_result(History(), run.model, run.definitions)
+    add_evaluated_sets(summarized, run.epoch, scores)
+    result = Evaluation(scores, stop_reason, stopper.error, summarized.summary())
     hooks.end("on_evaluate_end", result)
-    if control.error is not None:
-        raise control.error
+    stopper.raise_any_error()
     return result

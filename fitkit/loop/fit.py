@@ -1,54 +1,61 @@
-"""The training loop."""
+"""The training loop. `Fit._loop` is all of it; the other methods are its stages."""
 
+import enum
+import math
 import signal
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
-
-import numpy as np
+from dataclasses import replace
+from typing import Protocol
 
 from fitkit.base.scores import TRAIN, VALID, by_history_key
 from fitkit.callbacks.base import Callback
+from fitkit.inference.batch_norm import warn_if_too_short
 from fitkit.inference.evaluate import Evaluator
-from fitkit.loop.divergence import ADVICE, divergence_error
+from fitkit.loop.controls import FitControls, Stopper
 from fitkit.loop.hooks import Hooks
-from fitkit.loop.services import Services
-from fitkit.loop.stop import SignalGuard
+from fitkit.loop.plan import Cursor, EpochProgress, Plan, Stage
 from fitkit.loop.training_pass import TrainingPass
-from fitkit.parallel.consistency import agreed_stop
-from fitkit.records.events import Run, Steps
+from fitkit.records.events import Run, Steps, connect
 from fitkit.records.results import FitResult, Scores, TrainerState, new_fit_result
-from fitkit.runtime.executor import Pipeline
+from fitkit.runtime.executor import Ending
 from fitkit.runtime.learner import Learner
-from fitkit.schedules import Schedule
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A trial is expected to diverge, and needs neither advice nor a diagnosis."""
+class Boundary(enum.Enum):
+    """Where one turn of the loop has ended."""
 
-    epochs: int
-    schedule: Schedule
-    steps_per_call: int | None
-    validate_every: int = 1
-    validate_every_steps: int | None = None
-    is_a_trial: bool = False
+    STEP = enum.auto()  # Between two steps, with the module up to date and all hooks run.
+    EPOCH = enum.auto()  # At an epoch's end, likewise.
+    REQUEST = enum.auto()  # Where a stop or a signal was noticed.
+    NONE = enum.auto()  # At a change of stage, where there is nothing new to save.
 
 
-class Keeper(Protocol):
-    """Saves and restores a fit. The loop calls it only after all hooks of a boundary have run."""
+class Saver(Protocol):
+    """What the loop needs of checkpointing. All processes call each method together, but for `is_overdue`."""
 
-    def restore(self) -> None: ...
-    def is_due(self) -> bool: ...
-    def after_steps(self) -> None: ...
-    def after_epoch(self, scores: Scores) -> None: ...
-    def save_now(self) -> None: ...
-    def finish(self) -> None: ...
+    def begin(self) -> None:
+        """Prepare, once the callbacks have begun. On a resume, give them their states back."""
+
+    def is_overdue(self) -> bool:
+        """Return whether this process's clock asks for a save."""
+
+    def save_if_due(self, boundary: Boundary) -> None: ...
+
+    def save_now(self) -> None:
+        """Save, and wait until the checkpoint is on the disk."""
+
+    def finish(self) -> None:
+        """Save the fit's end, and wait for it."""
 
 
 class Fit:
-    """One call of a fit method. It advances `state`, and leaves the module in step with it however it ends."""
+    """One call of a fit method. However it ends, it leaves the module and the trainer's `state` at the same step.
+
+    Attributes:
+        cursor: The fit's whole position. To resume is to set it to a saved one before `execute`.
+        passes: The learner and any validator, each of which makes passes over its own data.
+        epoch_scores: The scores of the epoch that ended last.
+    """
 
     def __init__(
         self,
@@ -57,223 +64,220 @@ class Fit:
         validator: Evaluator | None,
         state: TrainerState,
         run: Run,
+        stopper: Stopper,
         callbacks: Sequence[Callback],
     ) -> None:
-        self.plan, self.learner, self.validator, self.state, self.run = plan, learner, validator, state, run
-        self.parts: list[Learner | Evaluator] = [learner, validator] if validator else [learner]
-        run.splits = {part.split.name: part.split.info(part.preflight) for part in self.parts}
-        run.first_epoch, run.epochs, run.first_step = state.epoch + 1, state.epoch + plan.epochs, state.step + 1
-        run._engine = self.services = Services(learner)
-        self.control, self.team = run._control, learner.split.parts.devices.team
-        self.hooks = Hooks(callbacks, run, plan.validate_every_steps)
-        self.training = TrainingPass(learner, run, self.hooks)
-        self.pipeline = Pipeline(learner.split, self.training.report, plan.steps_per_call)
-        self.keeper: Keeper | None = None
-        # Where in the epoch we are: the split that has begun, if any, and the validation steps reported.
-        self.split: str | None = None
-        self.validated = 0
-        self.has_gone_back = False
+        self.plan = plan
+        self.learner = learner
+        self.state = state
+        self.run = run
+        self.stopper = stopper
+        self.adapter = learner.split.parts.adapter
+        self.team = learner.split.parts.devices.team
+        self.passes: list[Learner | Evaluator] = [learner, validator] if validator else [learner]
+        self.cursor = Cursor.after(state.epoch, state.step)
+        self.hooks = Hooks(callbacks, run, stopper)
+        self.training = TrainingPass(plan, self.cursor, learner, self.hooks, stopper, self.show_position)
+        self.epoch_scores = Scores({})
+        self._validator = validator
+        self._saver: Saver | None = None
+        run.splits = {each.split.name: each.split.info(each.preflight) for each in self.passes}
+        self.show_position()
 
-    def execute(self) -> FitResult:
-        needs_notice = self.keeper or not self.team.is_alone
-        self.guard = SignalGuard([signal.SIGINT, signal.SIGTERM] if needs_notice else [signal.SIGINT])
-        if not self.is_over():
-            if not (self.plan.is_a_trial or self.run.resumed):
-                self.services.check_length(self.plan.epochs, self.hooks.callbacks)
-            for part in self.parts:
-                part.compile()
-        with self.guard:
+    def execute(self, saver: Saver | None = None, logs: Sequence[Callback] = ()) -> FitResult:
+        """Train to the plan's end or to a stop. `logs` are callbacks that begin once all others have accepted the fit."""
+        self._saver = saver
+        self._start_compiling()
+        # SIGTERM is held back only if there is a checkpoint to write first, or another process to tell.
+        needs_notice = saver is not None or not self.team.is_alone
+        signals = self.stopper.signals
+        with signals.holding([signal.SIGINT, signal.SIGTERM] if needs_notice else [signal.SIGINT]):
+            connect(self.run, self.stopper, FitControls(self.learner, self.cursor, self.hooks.fire_restore))
             try:
-                self.hooks.begin("on_fit_begin")
-                if self.keeper:
-                    self.keeper.restore()
-                while not self.is_over() and not self.should_stop():
-                    self.run_epoch()
+                self.hooks.begin("on_fit_begin", logs)
+                if saver:
+                    saver.begin()
+                self._loop()
             except BaseException as error:
                 # Where in the loop an orderly interrupt was answered tells the user nothing.
-                self.control.fail(error.with_traceback(None) if error is self.guard.orderly_interrupt else error)
-            self.settle()
-            reason = None if self.state.epoch == self.run.epochs else self.control.interruption
-            result = new_fit_result(
-                self.run.history,
-                self.run.model,
-                self.run.definitions,
-                stop_reason=reason,
-                best_epoch=self.run.best_epoch,
-                error=self.control.error,
-            )
-            self.hooks.end("on_fit_end", result)
-        self.run._engine = None
-        if self.control.error is not None:
-            raise self.control.error
+                self.stopper.fail(error.with_traceback(None) if error is signals.orderly_interrupt else error)
+            self._settle()
+            result = self._result()
+            self.hooks.end("on_fit_end", result)  # After the last save, since it may restore the best weights.
+            connect(self.run, self.stopper)
+        self.stopper.raise_any_error()
         return result
 
-    def run_epoch(self) -> None:
-        self.run.epoch = self.state.epoch + 1
-        if self.split is None:
-            self.training.begin()
-            self.hooks.fire("on_epoch_begin")
-            self.begin_split(TRAIN)
-        if self.split == TRAIN and not self.train():
-            return
-        scores = {TRAIN: self.training.tally.scores()}
-        if self.split == TRAIN:
-            self.hooks.end_split(TRAIN, scores[TRAIN])
-            if self.validator and (self.run.epoch % self.plan.validate_every == 0 or self.run.epoch == self.run.epochs):
-                self.begin_split(VALID)
-        if self.validator and self.split == VALID:
-            if (evaluated := self.validator.run(self.report_validation, self.should_stop, self.validated)) is None:
-                return
-            scores[VALID] = evaluated.scores
-            self.learn_length(VALID, self.validated)
-            self.hooks.end_split(VALID, evaluated.scores)
-        rate = {} if np.isnan(self.training.last_rate) else {"lr": self.training.last_rate}
-        epoch_scores = Scores(by_history_key(scores) | rate)
-        with self.guard.shield():
-            self.state.epoch, self.split, self.validated = self.run.epoch, None, 0
-        self.hooks.fire("on_epoch_end", epoch_scores)
-        if self.keeper:
-            self.keeper.after_epoch(epoch_scores)
+    def _loop(self) -> None:
+        while not self.plan.is_finished(self.cursor):
+            match self.cursor.stage:
+                case Stage.BETWEEN_EPOCHS:
+                    boundary = self._begin_epoch()
+                case Stage.TRAINING:
+                    boundary = self._train()
+                case Stage.VALIDATING_MID_EPOCH | Stage.VALIDATING:
+                    boundary = self._validate()
+            if boundary is Boundary.REQUEST:
+                self._answer_any_signal()
+                if self.stopper.meet().should_stop:
+                    return
+            elif self._saver:
+                self._saver.save_if_due(boundary)  # The one save point: after all hooks of a boundary.
 
-    def train(self) -> bool:
-        """Return whether the pass reached its end. If not, and no stop was asked for, it is to be taken up again."""
-        learner, pipeline, step = self.learner, self.pipeline, self.state.step
-        self.has_gone_back = False
-        if self.run.is_mid_epoch and not self.validate_between_steps():
-            return False
-        with closing(learner.split.open(learner.preflight, self.run.epoch, self.training.done)) as feed:
-            while (layout := feed.upcoming()) or not feed.is_over:
-                if self.should_stop() or self.has_gone_back:
-                    return False
-                if not learner.is_loaded:
-                    learner.load(step, self.settings(step, 1)[0])
-                if layout is None or not learner.step.is_ready(layout):
-                    pipeline.drain()
-                    continue
-                until_interval = self.hooks.steps_until_interval(step)
-                block = feed.take(int(min(pipeline.steps_per_call, until_interval)), learner.step.capacity(layout))
-                settings = self.settings(step, len(block))
-                self.training.meter.start()
-                pipeline.start_clock()
-                with self.guard.shield():
-                    pipeline.add(learner.advance(block, settings))
-                step += len(block)
-                pipeline.drain(leave=1)
-                if self.is_pause_due(step, len(block) == until_interval) and not self.pause():
-                    return False
-        self.synchronize()
-        if not self.has_gone_back:
-            self.learn_length(TRAIN, self.training.done)
-        return not self.has_gone_back
+    def _begin_epoch(self) -> Boundary:
+        if self.stopper.meet().needs_an_answer:
+            return Boundary.REQUEST
+        self.cursor.training = EpochProgress()
+        self._enter(Stage.TRAINING)
+        self.hooks.fire("on_epoch_begin")
+        self.hooks.fire("on_split_begin", TRAIN)
+        return Boundary.NONE
 
-    def is_pause_due(self, step: int, is_at_an_interval: bool) -> bool:
-        is_due = is_at_an_interval or self.training.divergence or (self.keeper and self.keeper.is_due())
-        return self.team.any(f"step {step}, with the rate scaled by {self.run._rate_scale[0]:g}", is_due)
+    def _train(self) -> Boundary:
+        """Run steps up to the next interval, save, stop or the end of the data, and do what is due there."""
+        ending = self.training.run_steps(lambda: self._saver is not None and self._saver.is_overdue())
+        if ending is Ending.PAUSED and self._is_only_a_save() and self.training.has_hidden_damage():
+            return Boundary.NONE  # If a save set off a rollback, the run would depend on when checkpoints were taken.
+        was_rolled_back = self._write_back()
+        self.stopper.raise_any_error()
+        if ending is Ending.STOPPED:
+            return Boundary.REQUEST
+        if was_rolled_back:
+            return Boundary.NONE
+        return self._end_interval() if ending is Ending.PAUSED else self._end_training_pass()
 
-    def pause(self) -> bool:
-        """Do what is due between two steps, and return whether the pass can go straight on."""
-        self.pipeline.drain()
-        if self.is_a_save_of_ruined_weights():
-            return True
-        self.synchronize()
-        if self.has_gone_back:
-            return False
+    def _end_interval(self) -> Boundary:
         self.hooks.fire_interval()
-        if self.plan.validate_every_steps and self.run.step % self.plan.validate_every_steps == 0:
-            self.run.is_mid_epoch = True
-            self.hooks.fire("on_split_begin", VALID)
-            if not self.validate_between_steps():
-                return False
-        if self.keeper:
-            self.keeper.after_steps()
-        return True
+        if self.plan.validates_after_step(self.cursor):
+            return self._begin_validation(Stage.VALIDATING_MID_EPOCH)
+        return Boundary.STEP
 
-    def is_a_save_of_ruined_weights(self) -> bool:
-        """Such a save is left out. If it set off a rollback, the run would depend on when checkpoints were taken."""
-        has_interval = self.team.any("a hook's interval", self.hooks.has_interval_at(self.run.step))
-        if self.training.divergence or not self.learner.is_loaded or has_interval:
-            return False
-        return self.learner.step_if_sound() is None and self.learner.has_non_finite_weights
+    def _end_training_pass(self) -> Boundary:
+        self.training.close_feed()
+        self._learn_length(TRAIN, self.cursor.training.steps)
+        scores = self.training.scores()
+        self.hooks.end_split(TRAIN, scores)
+        if self._validator and self.plan.validates_after_epoch(self.cursor):
+            return self._begin_validation(Stage.VALIDATING)
+        return self._end_epoch({TRAIN: scores})
 
-    def validate_between_steps(self) -> bool:
-        assert self.validator is not None
-        if evaluated := self.validator.run(should_stop=self.should_stop):
-            self.hooks.end_split(VALID, evaluated.scores)
-            self.run.is_mid_epoch = False
-        return evaluated is not None
+    def _begin_validation(self, stage: Stage) -> Boundary:
+        self._enter(stage)
+        self.hooks.fire("on_split_begin", VALID)
+        return Boundary.NONE
 
-    def learn_length(self, split: str, steps: int) -> None:
-        """A stream's first pass tells it."""
-        self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=steps)}
+    def _validate(self) -> Boundary:
+        """Score the validation set. If a stop cuts that short, a resume does it again but reports no step twice."""
+        assert self._validator is not None
 
-    def begin_split(self, name: str) -> None:
-        self.split = name
-        self.hooks.fire("on_split_begin", name)
+        def report(steps: Steps) -> None:
+            self.cursor.validated_steps = steps.done
+            self.hooks.fire("on_steps", steps)
 
-    def report_validation(self, steps: Steps) -> None:
-        self.validated = steps.done
-        self.hooks.fire("on_steps", steps)
+        evaluated = self._validator.run(
+            report, lambda: self.stopper.meet().needs_an_answer, self.cursor.validated_steps
+        )
+        if evaluated is None:
+            return Boundary.REQUEST
+        self._learn_length(VALID, self.cursor.validated_steps)
+        self.hooks.end_split(VALID, evaluated.scores)
+        self.cursor.validated_steps = 0
+        if self.cursor.stage is Stage.VALIDATING:
+            return self._end_epoch({TRAIN: self.training.scores(), VALID: evaluated.scores})
+        self._enter(Stage.TRAINING)
+        return Boundary.STEP
 
-    def settings(self, step: int, count: int) -> np.ndarray:
-        optimizer, first = self.learner.split.parts.update.optimizer, step + 1 - self.run.first_step
-        return optimizer.settings(self.plan.schedule, first, count, *self.run._rate_scale)
+    def _end_epoch(self, by_split: dict[str, Scores]) -> Boundary:
+        scores = by_history_key(by_split)
+        if not math.isnan(self.cursor.training.last_lr):
+            scores["lr"] = self.cursor.training.last_lr
+        self.epoch_scores = Scores(scores)
+        with self.stopper.signals.shield():
+            self.cursor.finished_epochs += 1
+            self._enter(Stage.BETWEEN_EPOCHS)
+        self.hooks.fire("on_epoch_end", self.epoch_scores)
+        return Boundary.EPOCH
 
-    def is_over(self) -> bool:
-        return self.state.epoch == self.run.epochs or agreed_stop(self.team, self.run)[0]
-
-    def should_stop(self) -> bool:
-        should_stop, held = agreed_stop(self.team, self.run, self.guard.held)
-        if not held:
-            return should_stop
-        if self.keeper:
-            self.synchronize()
-            self.keeper.save_now()
+    def _answer_any_signal(self) -> None:
+        """Save, and then let a held signal act. A handler of the user's own may return, and the fit goes on."""
+        number = self.stopper.meet().signal
+        if not number:
+            return
+        if self._saver:
+            self.stopper.raise_any_error()
+            self._saver.save_now()
         try:
-            self.guard.deliver(held)
+            self.stopper.signals.deliver(number)
         except BaseException as error:
             self.team.leave(error, is_orderly=True)
             raise
-        return agreed_stop(self.team, self.run)[0]  # A handler of the user's own may have asked for a stop.
 
-    def synchronize(self) -> None:
-        """Bring the module and the counters up to date."""
-        self.pipeline.drain()
-        self.write_back()
-        if self.control.error is not None:
-            raise self.control.error
+    def _settle(self) -> None:
+        """Report the steps still in flight, write the module back and save, whatever fails meanwhile."""
 
-    def write_back(self) -> None:
-        """Give the module the weights, if they are sound. After a divergence, go back or fail."""
-        if not self.learner.is_loaded:
+        def report_in_flight() -> None:
+            with self.stopper.signals.shield():
+                self.training.report_in_flight()
+
+        def write_back() -> None:
+            with self.stopper.signals.shield():
+                self._write_back()
+
+        self.stopper.attempt(self.training.close_feed)
+        # Up to two calls are in flight, and a callback that raises on the first leaves the second unreported.
+        self.stopper.attempt(report_in_flight)
+        self.stopper.attempt(report_in_flight)
+        self.stopper.attempt(write_back)
+        if self._saver:
+            self.stopper.attempt(self._saver.finish)
+        for each in self.passes:
+            self.stopper.attempt(each.split.source.close)
+
+    def show_position(self) -> None:
+        """Copy the cursor into the run and the trainer's state, where callbacks and users read it."""
+        self.run.first_epoch = self.cursor.first_epoch
+        self.run.first_step = self.cursor.first_step
+        self.run.epochs = self.plan.last_epoch(self.cursor)
+        self.run.epoch = self.cursor.epoch
+        self.run.step = self.cursor.step
+        self.run.is_mid_epoch = self.cursor.stage is Stage.VALIDATING_MID_EPOCH
+        self.state.epoch = self.cursor.finished_epochs
+        if not self.learner.is_loaded:  # The trainer's count is that of the module, which lags while steps run.
+            self.state.step = self.cursor.step
+
+    def _enter(self, stage: Stage) -> None:
+        self.cursor.stage = stage
+        self.show_position()
+
+    def _write_back(self) -> bool:
+        return self.training.write_back(module_step=self.state.step)
+
+    def _is_only_a_save(self) -> bool:
+        """Agree with the other processes on whether no hook and no validation is due at this pause."""
+        needs_the_module = self.hooks.has_interval_hook_due() or self.plan.validates_after_step(self.cursor)
+        return not self.team.any("a hook's interval", needs_the_module)
+
+    def _learn_length(self, split: str, steps: int) -> None:
+        """Record the length of a split, which a stream may tell only by its first pass."""
+        self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=steps)}
+
+    def _start_compiling(self) -> None:
+        """Compile in the background while the callbacks begin, unless nothing is left to train."""
+        if self.plan.is_finished(self.cursor) or self.stopper.meet().should_stop:
             return
-        step, reached, error = self.learner.step_if_sound(), self.run.step, None
-        if step is None or self.training.divergence:
-            error = divergence_error(self.learner, self.training, self.run.epoch, explains=not self.plan.is_a_trial)
-        with self.guard.shield():
-            self.learner.store(is_sound=step is not None)
-            if error and self.control.error is None and self.hooks.recover(error):
-                self.training.rolled_back = True
-                step, self.has_gone_back, self.training.divergence = reached, True, None
-            elif error:
-                error.args = (f"{error} {ADVICE}",)
-                self.control.fail(error)
-            self.run.step = self.state.step = self.state.step if step is None else step
-        if step is None and self.control.error is not None:
-            self.control.error.add_note(
-                f"The newest weights were not usable, so the module is back at step {self.state.step}, and the "
-                "optimizer's state starts anew."
-            )
+        batches = self.learner.split.source.batches
+        is_recalibrated = any(callback.recalibrates_batch_norm for callback in self.hooks.callbacks)
+        if batches and not (is_recalibrated or self.plan.expects_divergence or self.run.resumed):
+            warn_if_too_short(self.adapter, self.learner.preflight.momenta, self.plan.epochs * batches)
+        for each in self.passes:
+            each.compile()
 
-    def settle(self) -> None:
-        """Account for the (at most two) calls in flight, whatever fails meanwhile, and save."""
-
-        def shielded(action: Any) -> None:
-            with self.guard.shield():
-                action()
-
-        for action in (self.pipeline.drain, self.pipeline.drain, self.write_back):
-            self.hooks.attempt(shielded, action)
-        if self.keeper:
-            self.hooks.attempt(self.keeper.finish)
-        for part in self.parts:
-            self.hooks.attempt(part.split.source.close)
+    def _result(self) -> FitResult:
+        return new_fit_result(
+            self.run.history,
+            self.run.model,
+            self.run.definitions,
+            stop_reason=None if self.plan.is_finished(self.cursor) else self.stopper.interrupter.interruption,
+            best_epoch=self.run.best_epoch,
+            error=self.stopper.error,
+        )

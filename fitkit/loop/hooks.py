@@ -1,100 +1,119 @@
-"""Firing callbacks: the one place where their exceptions are met."""
+"""Firing the hooks of callbacks. This is the one place where their exceptions are caught."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from fitkit.callbacks.base import Callback
-from fitkit.errors import TrainingError, warn
+from fitkit.callbacks.base import Callback, overrides
+from fitkit.errors import NonFiniteLossError, TrainingError, warn
+from fitkit.loop.controls import Stopper
 from fitkit.records.events import Run
-from fitkit.records.results import Scores, set_error
+from fitkit.records.results import Evaluation, FitResult, Scores, set_error
 
 
 class Hooks:
-    def __init__(self, callbacks: Sequence[Callback], run: Run, own_period: int | None = None) -> None:
-        self._own_period = own_period
-        self.callbacks = list({id(callback): callback for callback in callbacks}.values())
-        self._begun: list[Callback] = []
-        self._failed: list[Callback] = []
-        self._doubted: set[str] = set()
-        self._run = run
+    """The callbacks of one fit or evaluation.
 
-    def begin(self, hook: str) -> None:
+    Attributes:
+        callbacks: In the order in which they are called. One that was given twice is here once.
+    """
+
+    def __init__(self, callbacks: Sequence[Callback], run: Run, stopper: Stopper) -> None:
+        self.callbacks = list({id(callback): callback for callback in callbacks}.values())
+        self._run = run
+        self._stopper = stopper
+        self._begun: list[Callback] = []
+        self._failed_ids: set[int] = set()
+        self._warned_scores: set[str] = set()
+
+    def begin(self, hook: str, last: Sequence[Callback] = ()) -> None:
+        """Fire a run's first hook. The `last` callbacks join the others, and begin only if none of those refuses."""
+        self.callbacks += last
         for callback in self.callbacks:
             self.call(callback, hook, self._run)
             self._begun.append(callback)
-            has_interval = type(callback).on_interval is not Callback.on_interval
-            if hook == "on_fit_begin" and has_interval and callback.every_steps is None:
+            if hook == "on_fit_begin" and overrides(callback, "on_interval") and callback.every_steps is None:
                 raise ValueError(
                     f"{type(callback).__name__} has on_interval but its every_steps is None, so the hook would "
                     "never run. Set every_steps to a number of steps."
                 )
 
-    def fire(self, hook: str, *arguments: Any) -> None:
-        """If one callback raises, the others still get the event, so that a log misses nothing."""
+    def fire(self, hook: str, *arguments: object) -> None:
+        """Call a hook of each callback. If one raises, the others still get the event, so that a log misses nothing."""
         has_failed = False
         for callback in self._begun:
-            if not any(callback is failed for failed in self._failed):
-                try:
-                    self.call(callback, hook, self._run, *arguments)
-                except Exception as error:
-                    has_failed = True
-                    self._run._control.fail(error)
-        if has_failed and self._run._control.error is not None:
-            raise self._run._control.error
+            if id(callback) in self._failed_ids:
+                continue
+            try:
+                self.call(callback, hook, self._run, *arguments)
+            except Exception as error:
+                has_failed = True
+                self._stopper.fail(error)
+        if has_failed:
+            self._stopper.raise_any_error()
 
     def end_split(self, split: str, scores: Scores) -> None:
-        """Warn once a run of each score that is undefined. A loss that is not finite explains all the others."""
-        undefined = [name for name, value in scores.items() if isinstance(value, float) and math.isnan(value)]
-        for name in undefined if math.isfinite(scores["loss"]) else ["loss"]:
-            if name not in self._doubted:
-                self._doubted.add(name)
-                warn(
-                    f"The loss on {split!r} is {scores[name]}. get_preds(data).losses shows the rows; look for "
-                    "labels or ids out of range."
-                    if name == "loss"
-                    else f"The score {name!r} is undefined on {split!r}, so it is NaN and never the best. Common "
-                    "causes: a class that does not occur or is never predicted, and constant or zero targets."
-                )
+        self._warn_of_undefined_scores(split, scores)
         self.fire("on_split_end", split, scores)
 
-    def steps_until_interval(self, step: int) -> float:
-        periods = filter(None, [self._own_period, *(callback.every_steps for callback in self._begun)])
-        return min((period - step % period for period in periods), default=math.inf)
+    def intervals(self) -> list[int]:
+        """Return the numbers of steps at whose multiples a callback wants training to pause."""
+        return [callback.every_steps for callback in self._begun if callback.every_steps]
 
-    def has_interval_at(self, step: int) -> bool:
-        """Return whether a validation or an `on_interval` hook is due after this step."""
-        hooked = (callback for callback in self._begun if type(callback).on_interval is not Callback.on_interval)
-        periods = [self._own_period, *(callback.every_steps for callback in hooked)]
-        return any(period and step % period == 0 for period in periods)
+    def has_interval_hook_due(self) -> bool:
+        return any(overrides(callback, "on_interval") and self._is_due(callback) for callback in self._begun)
 
     def fire_interval(self) -> None:
         for callback in self._begun:
-            if callback.every_steps and self._run.step % callback.every_steps == 0:
+            if self._is_due(callback):
                 self.call(callback, "on_interval", self._run)
 
-    def recover(self, error: TrainingError) -> bool:
-        """Whether a callback has put a good state back."""
-        return any(self.call(cb, "_recover", self._run, error) for cb in self._begun)
-
-    def end(self, hook: str, result: Any) -> None:
-        """Every callback that began gets to end, whatever the others raise."""
+    def fire_restore(self) -> None:
+        """Tell of `run.restore`. A callback may call that from `on_fit_end`, so those that have ended hear of it too."""
         for callback in self._begun:
-            self.attempt(self.call, callback, hook, self._run, result)
-            if self._run._control.error is not result.error:
-                set_error(result, self._run._control.error)
+            self.call(callback, "on_restore", self._run)
 
-    def attempt(self, action: Callable[..., Any], *arguments: Any) -> None:
-        try:
-            action(*arguments)
-        except BaseException as error:
-            self._run._control.fail(error)
+    def offer_recovery(self, error: NonFiniteLossError) -> bool:
+        """Let the callbacks answer a divergence in turn, and return whether one has put a good state back."""
+        return any(self.call(callback, "on_divergence", self._run, error) for callback in self._begun)
 
-    def call(self, callback: Callback, hook: str, *arguments: Any) -> Any:
+    def end(self, hook: str, result: FitResult | Evaluation) -> None:
+        """Fire a run's last hook. Every callback that began gets to end, whatever the others raise."""
+        for callback in self._begun:
+            self._stopper.attempt(functools.partial(self.call, callback, hook, self._run, result))
+            if self._stopper.error is not result.error:
+                set_error(result, self._stopper.error)
+
+    def call(self, callback: Callback, method: str, *arguments: object) -> Any:
+        """Call one callback. If it raises, it gets no further events but the last."""
         try:
-            return getattr(callback, hook)(*arguments)
+            return getattr(callback, method)(*arguments)
         except Exception as error:
             if not isinstance(error, TrainingError):  # A metric that fails when read is not the reader's fault.
-                self._failed.append(callback)
-                error.add_note(f"Raised in {type(callback).__name__}.{hook}, at step {self._run.step}.")
+                self._failed_ids.add(id(callback))
+                error.add_note(f"Raised in {type(callback).__name__}.{method}, at step {self._run.step}.")
             raise
+
+    def _is_due(self, callback: Callback) -> bool:
+        period = callback.every_steps
+        return self._run.step % period == 0 if period else False
+
+    def _warn_of_undefined_scores(self, split: str, scores: Scores) -> None:
+        """Warn of each score once in a run. A loss that is not finite explains all the others."""
+        if math.isfinite(scores["loss"]):
+            messages = {
+                name: f"The score {name!r} is undefined on {split!r}, so it is NaN and never the best. Common "
+                "causes: a class that does not occur or is never predicted, and constant or zero targets."
+                for name, value in scores.items()
+                if isinstance(value, float) and math.isnan(value)
+            }
+        else:
+            messages = {
+                "loss": f"The loss on {split!r} is {scores['loss']}. get_preds(data).losses shows the rows; look for "
+                "labels or ids out of range."
+            }
+        for name, message in messages.items():
+            if name not in self._warned_scores:
+                self._warned_scores.add(name)
+                warn(message)

@@ -1,195 +1,173 @@
-"""Taking a fit's snapshots, and putting a fit back where one was taken."""
+"""Deciding when a fit is saved, and handing its checkpoints to the store."""
 
 import math
+import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from fitkit.errors import CheckpointError
-from fitkit.history import history_to_checkpoint, restore_history, slice_history
-from fitkit.loop.fit import Fit
-from fitkit.loop.identity import keyed_callbacks
+from fitkit.loop.checkpoint import FitRecord, checkpoint_state, restore_callbacks, stateful_callbacks
+from fitkit.loop.fit import Boundary, Fit
+from fitkit.loop.plan import Stage
 from fitkit.parallel.arrays import is_finite
-from fitkit.parallel.codec import encode, stored_names
+from fitkit.parallel.codec import encode
 from fitkit.records.results import Scores
 from fitkit.storage.checkpoint_store import CheckpointStore, Loaded, Snapshot, best_first
 
 
-class Policy(Protocol):
-    every_steps: int | None
+class SavePolicy(Protocol):
+    """When to save, which epoch is the best, and how many checkpoints to keep."""
+
     keep_last: int
     keep_best: int
+    monitor: str
 
-    def _is_time(self, seconds_since_save: float) -> bool: ...
-    def _wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool: ...
+    def signed_score(self, scores: Scores) -> float:
+        """Return the monitored score, negated if lower is better, or minus infinity if it is undefined."""
 
+    def wants_step(self, step: int) -> bool: ...
 
-def put_back(fit: Fit, loaded: Loaded) -> None:
-    """Restore all but the callbacks, whose state is set after they have begun."""
-    saved, run, state = loaded.state, fit.run, fit.state
-    fit.learner.split.parts.adapter.restore(saved["weights"], loaded.path, layout=saved.get("layout"))
-    fit.learner.set_optimizer_state(saved["optimizer"])
-    state.epoch, state.step, state.best_valid_loss = saved["epoch"], saved["step"], saved["best_valid_loss"]
-    restore_history(state.history, saved["history"])  # In place: others hold this object.
-    run.first_epoch, run.first_step, run.best_epoch = saved["first_epoch"], saved["first_step"], saved["best_epoch"]
-    run.epochs, run.epoch = run.first_epoch + fit.plan.epochs - 1, state.epoch + (saved["split"] is not None)
-    run.step, run.resumed = state.step, True
-    run.history = slice_history(
-        state.history, (run.first_epoch, state.epoch), (run.first_step, state.step), [*run.scores, "lr"]
-    )
-    fit.split, fit.validated = saved["split"], saved["validated"]
-    run._rate_scale, run.is_mid_epoch = saved.get("rate_scale", (1, 0)), saved.get("is_between_steps", False)
-    fit.training.begin(**saved["training"])
-    is_within_an_epoch = saved["split"] is not None and fit.training.done > 0
-    fit.learner.split.source.set_state(saved.get("data"), state.epoch + is_within_an_epoch)
-    if saved["final_reason"] is not None:
-        run.stop(saved["final_reason"], final=True)
+    def wants_time(self, seconds_since_save: float) -> bool: ...
+
+    def wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool: ...
 
 
-@dataclass(eq=False)
-class FitKeeper:
-    """`fits` has the identity of each fit so far, this one last. With `read_only` nothing is saved.
+class Checkpointer:
+    """Saves one fit. Every process takes part in a snapshot; the first alone has the store and the clock, and decides.
 
-    Every process takes part in a snapshot. The first one alone has the store and the clock, and decides.
+    Args:
+        records: Those of each of the trainer's fits so far, with this one last.
+        loaded: The checkpoint that the fit has been restored from, if any.
+        read_only: Save nothing. It is for a fit that is replayed, since a later one has built on it.
     """
 
-    fit: Fit
-    store: CheckpointStore
-    policy: Policy
-    monitor: str
-    merit_of: Callable[[Scores], float]
-    fits: list[dict[str, Any]]
-    loaded: Loaded | None
-    read_only: bool
-
-    def __post_init__(self) -> None:
-        self._team = self.fit.team
-        self._callbacks = keyed_callbacks(self.fit.hooks.callbacks)
-        self._saved_at, self._snapshot_seconds = time.perf_counter(), 0.0
-        self._saved_position = self._position() if self.loaded else None
+    def __init__(
+        self,
+        fit: Fit,
+        store: CheckpointStore,
+        policy: SavePolicy,
+        records: list[FitRecord],
+        loaded: Loaded | None,
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self._fit = fit
+        self._team = fit.team
+        self._store = store
+        self._policy = policy
+        self._records = records
+        self._loaded = loaded
+        self._read_only = read_only
+        self._saved_at = time.perf_counter()
+        self._saved_position = self._position() if loaded else None
+        self._seconds_per_snapshot = 0.0
+        self._last_score: float | None = None
+        self._best_scores: list[float] = []
         self._unsaved_best: list[Snapshot] = []
-        self._last_merit: float | None = None
-        self._merits: list[float] = []
 
-    def restore(self) -> None:
-        abouts = {} if self.read_only or not self._team.is_leader else self.store.abouts()
-        self._merits = [abouts[path]["merit"] for path in best_first(abouts) if abouts[path]["monitor"] == self.monitor]
-        if self.loaded:  # What on_fit_begin does to the module was done before the checkpoint too.
-            saved = self.loaded.state
-            self.fit.learner.split.parts.adapter.restore(saved["weights"], self.loaded.path, layout=saved.get("layout"))
-        for key, callback in self._callbacks.items():
-            if self.loaded and key in self.loaded.state["callbacks"]:  # A tracker may have been added since.
-                self.fit.hooks.call(callback, "set_state", self.loaded.state["callbacks"][key])
-            else:  # A state that cannot be saved is refused now, not at the first checkpoint.
-                encode(self.fit.hooks.call(callback, "get_state"), [], f"{key}.get_state()")
-        self.loaded = None
-
-    def is_due(self) -> bool:
-        is_time = self.policy._is_time(time.perf_counter() - self._saved_at)
-        return self._team.is_leader and is_time and not self.store.is_busy
-
-    def after_steps(self) -> None:
-        period = self.policy.every_steps
-        if (period and self.fit.state.step % period == 0) or self._team.any("a save by the clock", self.is_due()):
-            self._save()
-
-    def after_epoch(self, scores: Scores) -> None:
-        merit, keep = min(self.merit_of(scores), np.finfo(float).max), self.policy.keep_best
-        is_best = merit > -math.inf and sum(other >= merit for other in self._merits) < keep
-        self._last_merit = merit if merit > -math.inf else None
-        if is_best:
-            self._merits = sorted([*self._merits, merit], reverse=True)[:keep]
-        if self.fit.is_over() and self.fit.control.error is None:
+    def begin(self) -> None:
+        if self._team.is_leader and not self._read_only:
+            abouts = self._store.abouts()
+            ranked = [abouts[path] for path in best_first(abouts)]
+            self._best_scores = [about["merit"] for about in ranked if about["monitor"] == self._policy.monitor]
+        if self._loaded:
+            restore_callbacks(self._fit, self._loaded)
+            self._loaded = None  # Its arrays may be large.
             return
-        cost = math.inf if self.store.is_busy else self.store.seconds_per_save + self._snapshot_seconds
-        is_wanted = self.policy._wants_epoch(self.fit.state.epoch, time.perf_counter() - self._saved_at, cost)
-        is_wanted, is_best = self._team.gather("a save after an epoch", is_wanted, is_best)[0]
-        if is_wanted:
-            self._save()
-        elif is_best:  # It goes out with the next save; a kill before that repeats this epoch anyway.
-            still_best = [old for old in self._unsaved_best if old.about["merit"] >= self._merits[-1]]
-            self._unsaved_best = still_best + self._snapshots()
+        # A state that cannot be saved is refused now, not at the first checkpoint.
+        for key, callback in stateful_callbacks(self._fit.hooks.callbacks).items():
+            encode(self._fit.hooks.call(callback, "get_state"), [], f"{key}.get_state()")
+
+    def is_overdue(self) -> bool:
+        is_time = self._policy.wants_time(time.perf_counter() - self._saved_at)
+        return self._team.is_leader and is_time and not self._store.is_busy
+
+    def save_if_due(self, boundary: Boundary) -> None:
+        if boundary is Boundary.EPOCH:
+            self._after_epoch()
+        elif boundary is Boundary.STEP:
+            is_due = self._policy.wants_step(self._fit.cursor.step) or self.is_overdue()
+            if self._team.any("a save between steps", is_due):
+                self._save()
 
     def save_now(self) -> None:
         self._save()
-        self.store.wait()
-        if self.fit.control.error is not None:
-            raise self.fit.control.error
+        self._store.wait()
+        self._fit.stopper.raise_any_error()
         self._team.gather("a save that is on the disk")  # A signal may end the processes next.
 
     def finish(self) -> None:
-        """After an error the state is in doubt, so only what was taken before it is written."""
-        if self.fit.control.error is None:
+        """After an error the state is in doubt, so only the snapshots that were taken before it are written."""
+        stopper = self._fit.stopper
+        if stopper.error is None:
             self._save()
-        elif not isinstance(self.fit.control.error, KeyboardInterrupt | CheckpointError):
+        elif not isinstance(stopper.error, KeyboardInterrupt | CheckpointError):
             self._write([])
-        if not isinstance(self.fit.control.error, KeyboardInterrupt):  # A second Ctrl-C waits for nothing.
-            self.store.wait()
+        if not isinstance(stopper.error, KeyboardInterrupt):  # A second Ctrl-C waits for nothing.
+            self._store.wait()
 
-    def _position(self) -> Any:
-        fit = self.fit
-        return (
-            fit.state.step,
-            fit.state.epoch,
-            fit.split,
-            fit.validated,
-            fit.run._final_reason,
-            fit.run.is_mid_epoch,
-        )
+    def _after_epoch(self) -> None:
+        fit = self._fit
+        is_best = self._rank(fit.epoch_scores)
+        is_last = fit.plan.is_finished(fit.cursor) or fit.stopper.meet().should_stop
+        if is_last and fit.stopper.error is None:
+            return  # `finish` saves it.
+        cost = math.inf if self._store.is_busy else self._store.seconds_per_save + self._seconds_per_snapshot
+        is_wanted = self._policy.wants_epoch(fit.cursor.finished_epochs, time.perf_counter() - self._saved_at, cost)
+        is_wanted, is_best = self._team.gather("a save after an epoch", is_wanted, is_best)[0]
+        if is_wanted:
+            self._save()
+        elif is_best:  # It goes out with the next save. A kill before that repeats this epoch anyway.
+            still_best = [old for old in self._unsaved_best if old.about["merit"] >= self._best_scores[-1]]
+            self._unsaved_best = still_best + self._take_snapshot()
+
+    def _rank(self, scores: Scores) -> bool:
+        """Note an epoch's score, and return whether it is among the best that are kept."""
+        score = min(self._policy.signed_score(scores), sys.float_info.max)  # JSON has no infinity.
+        self._last_score = score if score > -math.inf else None
+        as_good = sum(other >= score for other in self._best_scores)
+        if self._last_score is None or as_good >= self._policy.keep_best:
+            return False
+        self._best_scores = sorted([*self._best_scores, score], reverse=True)[: self._policy.keep_best]
+        return True
+
+    def _position(self) -> tuple[object, ...]:
+        """Return what must have changed for another checkpoint to be worth writing."""
+        cursor = self._fit.cursor
+        return cursor.step, cursor.finished_epochs, cursor.stage, cursor.validated_steps, self._fit.stopper.final_reason
 
     def _save(self) -> None:
-        if not self.read_only and self._team.any("a save", self._position() != self._saved_position):
-            self._write(self._snapshots())
+        if not self._read_only and self._team.any("a save", self._position() != self._saved_position):
+            self._write(self._take_snapshot())
             self._saved_position = self._position()
 
     def _write(self, snapshots: list[Snapshot]) -> None:
-        positions = [snapshot.about for snapshot in snapshots]
-        snapshots = [best for best in self._unsaved_best if best.about not in positions] + snapshots
+        """Write these snapshots, after the best epochs that have been waiting in memory."""
+        abouts = [snapshot.about for snapshot in snapshots]
+        snapshots = [best for best in self._unsaved_best if best.about not in abouts] + snapshots
         self._unsaved_best = []
         if snapshots and self._team.is_leader:
-            self.store.save(snapshots, self.policy.keep_last, self.policy.keep_best, self.fit.control.fail)
+            self._store.save(snapshots, self._policy.keep_last, self._policy.keep_best, self._fit.stopper.fail)
             self._saved_at = time.perf_counter()
 
-    def _snapshots(self) -> list[Snapshot]:
-        """One, or none if a callback has left parameters that are not finite."""
-        fit, run, state, began = self.fit, self.fit.run, self.fit.state, time.perf_counter()
-        if self._team.any(
-            "a snapshot", not all(map(is_finite, self.fit.learner.split.parts.adapter.named_params().values()))
-        ):
+    def _take_snapshot(self) -> list[Snapshot]:
+        """Return one snapshot in the first process. There is none if a callback has left parameters that are NaN."""
+        fit = self._fit
+        began = time.perf_counter()
+        if self._team.any("a snapshot", not all(map(is_finite, fit.adapter.named_params().values()))):
             return []
-        parts = fit.learner.split.parts
-        saved = {
-            "fits": self.fits,
-            "weights": self.fit.learner.split.parts.adapter.named_arrays(),
-            "layout": self.fit.learner.split.parts.adapter.layout(),
-            "classes": stored_names(parts.vocabulary.classes, "y"),
-            "columns": stored_names(parts.vocabulary.columns, "x"),
-            "optimizer": fit.learner.get_optimizer_state(),
-            **vars(state),
-            "history": history_to_checkpoint(state.history),
-            **{key: getattr(run, key) for key in ("first_epoch", "first_step", "best_epoch")},
-            "final_reason": run._final_reason,
-            "split": fit.split,
-            "validated": fit.validated,
-            "training": fit.training.get_state(),
-            "rate_scale": run._rate_scale,
-            "is_between_steps": run.is_mid_epoch,
-            "data": fit.learner.split.source.get_state(),
-            "callbacks": {key: fit.hooks.call(callback, "get_state") for key, callback in self._callbacks.items()},
-        }
-        merit = self._last_merit if fit.split is None else None
+        state = checkpoint_state(fit, self._records)
         about = {
-            "fit": len(self.fits),
-            "step": state.step,
-            "epoch": state.epoch,
-            "monitor": self.monitor,
-            "merit": merit,
+            "fit": len(self._records),
+            "step": fit.cursor.step,
+            "epoch": fit.cursor.finished_epochs,
+            "monitor": self._policy.monitor,
+            "merit": self._last_score if fit.cursor.stage is Stage.BETWEEN_EPOCHS else None,
         }
         arrays: list[np.ndarray] = []
         with self._team.collectively("a snapshot's arrays"):
-            snapshot = Snapshot(about, encode(saved, arrays), arrays)
-        self._snapshot_seconds = time.perf_counter() - began
+            snapshot = Snapshot(about, encode(state, arrays), arrays)
+        self._seconds_per_snapshot = time.perf_counter() - began
         return [snapshot] if self._team.is_leader else []

@@ -1,89 +1,201 @@
-"""What the host learns of an epoch's training steps."""
+"""Running an epoch's training steps, reporting them, and giving the module their result."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fitkit.base.scores import TRAIN
+from fitkit.feeds.base import Block, Feed
+from fitkit.loop.controls import Stopper
+from fitkit.loop.divergence import ADVICE, DispatchedStep, as_written, divergence_error
 from fitkit.loop.hooks import Hooks
+from fitkit.loop.plan import Cursor, Plan
 from fitkit.metrics.totals import Tally, step_losses, unpack
-from fitkit.records.events import Run, Steps
+from fitkit.records.events import Steps
+from fitkit.records.results import Scores
 from fitkit.records.usage import Meter
-from fitkit.runtime.executor import Call
+from fitkit.runtime.executor import Ending, Executor
+from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
 from fitkit.step.update import GRAD_NORM
 
 
-class Sent(NamedTuple):
-    """Step number `step`, which is line `line` of `call`."""
-
-    call: Call
-    line: int
-    step: int
-
-
 class TrainingPass:
-    """`last` is the last step with a finite loss, and `divergence` the one after it, if its loss was not finite."""
+    """Trains from the cursor on, and moves the cursor past each step that it reports to the callbacks.
 
-    def __init__(self, learner: Learner, run: Run, hooks: Hooks) -> None:
-        self._learner, self._run, self._hooks = learner, run, hooks
-        self.last: Sent | None = None
-        self.divergence: tuple[Sent, float] | None = None
-        self.begin()
+    Args:
+        on_move: Called whenever the cursor has moved.
+    """
 
-    def begin(self, done: int = 0, totals: Any = None, last_rate: float = np.nan, rolled_back: bool = False) -> None:
-        self.done, self.last_rate = done, last_rate
-        # The scores of steps that blew up would swamp the epoch's, so they start again with the next step.
-        self.rolled_back = rolled_back
-        self.tally = Tally(self._learner.split.parts.objective.metrics_for(train=True), TRAIN, totals)
-        self.meter = Meter(self._learner.split.parts.devices.memory_in_use)
+    def __init__(
+        self, plan: Plan, cursor: Cursor, learner: Learner, hooks: Hooks, stopper: Stopper, on_move: Callable[[], None]
+    ) -> None:
+        self._plan = plan
+        self._cursor = cursor
+        self._learner = learner
+        self._hooks = hooks
+        self._stopper = stopper
+        self._on_move = on_move
+        self._parts = learner.split.parts
+        self._team = self._parts.devices.team
+        self._executor = Executor(self._report, plan.steps_per_call, stopper.signals.shield)
+        self._feed: Feed | None = None
+        self._meter = Meter(self._parts.devices.memory_in_use)
+        self._dispatched = cursor.step  # The number of the last step that the device has been given.
+        self._last_finite: DispatchedStep | None = None
+        self._non_finite: tuple[DispatchedStep, float] | None = None
 
-    def get_state(self) -> dict[str, Any]:
-        """The arguments with which `begin` goes on from here."""
-        return {
-            "done": self.done,
-            "totals": self.tally.totals,
-            "last_rate": self.last_rate,
-            "rolled_back": self.rolled_back,
-        }
+    def run_steps(self, is_save_overdue: Callable[[], bool]) -> Ending:
+        """Run steps up to the next interval, a save by the clock, a loss that is not finite, a stop or the data's end.
 
-    def report(self, call: Call, records: dict[str, np.ndarray]) -> None:
-        """Tell the callbacks of a finished call, up to any step whose loss was not finite."""
-        if self.divergence:
-            return
-        run, count, first = self._run, len(call), self._run.step + 1
-        sums = unpack(self._learner.preflight.sums, records["sums"].reshape(-1, records["sums"].shape[-1]))
-        lines, rates = len(sums["loss"]) // count, call.settings[:, 0].astype(np.float32)
-        losses = records["loss"].astype(np.float32) if "loss" in records else step_losses(sums)
-        if not np.isfinite(losses).all():
-            count = int(np.isfinite(losses).argmin())
-            self.divergence = Sent(call, count, first + count), losses[count]
-            if count == 0:
-                return
-            sums = jax.tree.map(lambda array: array[: count * lines], sums)
-        if self.rolled_back:
-            self.tally = replace(self.tally, totals=None)
-            self.rolled_back = False
-        try:
-            self.tally = self.tally.plus(sums)
-        except Exception as error:  # The steps were taken all the same, and belong in the history.
-            run._control.fail(error)
-        run.step += count
-        self.done, self.last = self.done + count, Sent(call, count - 1, run.step)
-        self.last_rate = as_written(rates[count - 1])
-        self._learner.split.source.mark_trained(call.block.position_after(count - 1))
-        rows, norms = count * call.batch_size, None
-        if self._learner.update.track_grad_norm:
-            by_step = {"loss": sums["terms"][GRAD_NORM], "weight": sums["weight"]}
-            norms = step_losses(jax.tree.map(lambda array: array.reshape(count, lines).sum(1), by_step))
-        lazy: tuple[Callable[[], Any], ...] = (self.tally.scores, self.meter.add(rows))
-        self._hooks.fire(
-            "on_steps", Steps(TRAIN, first, losses[:count], rates[:count], rows, self.done, lazy[0], lazy[1], norms)
+        Afterwards all of them have been reported, but the weights stay on the device until `write_back`.
+        """
+        cursor = self._cursor
+        if self._feed is None:
+            self._feed = self._learner.split.open(self._learner.preflight, cursor.epoch, cursor.training.steps)
+            self._meter = Meter(self._parts.devices.memory_in_use)
+        if self._feed.is_over:
+            return Ending.FEED_ENDED
+        self._dispatched = cursor.step
+        if not self._learner.is_loaded:
+            self._learner.load(cursor.step, self.hyperparameters(cursor.step, 1)[0])
+
+        def agree_to_pause(is_at_an_interval: bool) -> bool:
+            is_due = is_at_an_interval or self._non_finite is not None or is_save_overdue()
+            # Processes whose steps or learning rates differ come with different topics, and are told so.
+            return self._team.any(f"step {self._dispatched}, with the rate scaled by {cursor.lr_scale:g}", is_due)
+
+        return self._executor.run(
+            self._feed,
+            self._learner.step,
+            self._dispatch,
+            most=self._steps_until_interval(),
+            agree_to_stop=lambda: self._stopper.meet().needs_an_answer,
+            agree_to_pause=agree_to_pause,
         )
 
+    def hyperparameters(self, done: int, count: int) -> np.ndarray:
+        """Return the learning rate and the like for the `count` steps after step number `done`, a row for each."""
+        cursor = self._cursor
+        done_in_this_fit = done + 1 - cursor.first_step
+        optimizer = self._parts.update.optimizer
+        return optimizer.settings(self._plan.schedule, done_in_this_fit, count, cursor.lr_scale, cursor.lr_floor)
 
-def as_written(rate: np.float32) -> float:
-    return float(str(rate))  # 0.001, not float32's 0.0010000000475
+    def scores(self) -> Scores:
+        """Return the scores of this epoch's steps so far."""
+        return self._tally().scores()
+
+    def report_in_flight(self) -> None:
+        """Report the steps that an error has left on the device."""
+        self._executor.deliver_calls()
+
+    def close_feed(self) -> None:
+        """End any reading ahead. The next steps open the feed again, at the cursor."""
+        feed = self._feed
+        self._feed = None
+        if feed is not None:
+            feed.close()
+
+    def has_hidden_damage(self) -> bool:
+        """Return whether the weights are no longer finite, though no loss has shown it. All processes must call it."""
+        if self._non_finite is not None:
+            return False
+        return self._learner.step_if_sound() is None and self._learner.has_non_finite_weights
+
+    def write_back(self, module_step: int) -> bool:
+        """Give the module the trained weights if they are sound, and return whether a callback rolled back instead.
+
+        A divergence that no callback recovers from fails the run.
+
+        Args:
+            module_step: The step that the module is at, and where it stays if the new weights are not usable.
+        """
+        if not self._learner.is_loaded:
+            return False
+        sound_step = self._learner.step_if_sound()
+        error = None
+        if sound_step is None or self._non_finite:
+            explains = not self._plan.expects_divergence
+            error = divergence_error(self._learner, self._last_finite, self._non_finite, self._cursor.epoch, explains)
+        with self._stopper.signals.shield():
+            self._learner.store(is_sound=sound_step is not None)
+            is_recovered = error is not None and self._stopper.error is None and self._hooks.offer_recovery(error)
+            if is_recovered:
+                self._cursor.training.rolled_back = True
+                self._non_finite = None
+            else:
+                self._cursor.step = module_step if sound_step is None else sound_step
+            if error and not is_recovered:
+                error.args = (f"{error} {ADVICE}",)
+                self._stopper.fail(error)
+            self._on_move()
+        if is_recovered:
+            self.close_feed()  # It has moved past the batch that failed.
+        elif sound_step is None and self._stopper.error is not None:
+            self._stopper.error.add_note(
+                f"The newest weights were not usable, so the module is back at step {module_step}, and the "
+                "optimizer's state starts anew."
+            )
+        return is_recovered
+
+    def _steps_until_interval(self) -> float:
+        periods = filter(None, [self._plan.validate_every_steps, *self._hooks.intervals()])
+        return min((period - self._cursor.step % period for period in periods), default=math.inf)
+
+    def _tally(self) -> Tally:
+        return Tally(self._parts.objective.metrics_for(train=True), TRAIN, self._cursor.training.totals)
+
+    def _dispatch(self, block: Block) -> Call:
+        hyperparameters = self.hyperparameters(self._dispatched, len(block))
+        self._meter.start()
+        call = self._learner.advance(block, hyperparameters)
+        self._dispatched += len(block)
+        return call
+
+    def _report(self, call: Call, records: dict[str, np.ndarray]) -> None:
+        """Tell the callbacks of a finished call, up to any step whose loss was not finite."""
+        if self._non_finite:
+            return
+        # Under accumulation, a step has a row of sums for each of its batches.
+        sums = unpack(self._learner.preflight.sums, records["sums"].reshape(-1, records["sums"].shape[-1]))
+        batches_per_step = len(sums["loss"]) // len(call)
+        losses = records["loss"].astype(np.float32) if "loss" in records else step_losses(sums)
+        first = self._cursor.step + 1
+        count = len(call)
+        if not np.isfinite(losses).all():
+            count = int(np.isfinite(losses).argmin())
+            self._non_finite = DispatchedStep(call, count, first + count), losses[count]
+            if count == 0:
+                return
+            sums = jax.tree.map(lambda array: array[: count * batches_per_step], sums)
+
+        learning_rates = call.settings[:count, 0].astype(np.float32)
+        self._advance_cursor(count, sums, as_written(learning_rates[-1]))
+        self._last_finite = DispatchedStep(call, count - 1, self._cursor.step)
+        self._learner.split.source.mark_trained(call.block.position_after(count - 1))
+
+        grad_norms = None
+        if self._learner.update.track_grad_norm:
+            by_batch = {"loss": sums["terms"][GRAD_NORM], "weight": sums["weight"]}
+            grad_norms = step_losses(jax.tree.map(lambda array: array.reshape(count, -1).sum(1), by_batch))
+        rows = count * call.batch_size
+        done = self._cursor.training.steps
+        usage = self._meter.add(rows)
+        steps = Steps(TRAIN, first, losses[:count], learning_rates, rows, done, self._tally().scores, usage, grad_norms)
+        self._hooks.fire("on_steps", steps)
+
+    def _advance_cursor(self, count: int, sums: dict[str, np.ndarray], last_lr: float) -> None:
+        progress = self._cursor.training
+        if progress.rolled_back:
+            progress.totals = None
+            progress.rolled_back = False
+        try:
+            progress.totals = self._tally().plus(sums).totals
+        except Exception as error:  # The steps were taken all the same, and belong in the history.
+            self._stopper.fail(error)
+        progress.steps += count
+        progress.last_lr = last_lr
+        self._cursor.step += count
+        self._on_move()

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from fitkit.base.arguments import number_within, positive_number
-from fitkit.base.interrupt import Interrupter
 from fitkit.base.scores import ScoreInfo, by_history_key
 from fitkit.history import History
 from fitkit.records.results import Scores
@@ -27,11 +26,16 @@ class SplitInfo:
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """A block of consecutive steps of one split.
+    """A block of consecutive steps of one split, as `on_steps` gets it. Its length is the number of steps.
 
-    `first` counts from 1: over the trainer's life in training, within the pass otherwise. `loss[i]` and
-    `lr[i]` belong to step `first + i`; the rate is NaN where fitkit sets none. `rows` is the number of rows
-    in this block, and `done` the number of steps of this pass that have now run.
+    Attributes:
+        split: "train", "valid" or the name of a set.
+        first: The number of the first step, from 1: over the trainer's life in training, and otherwise within the pass.
+        loss: The loss of each step.
+        lr: The learning rate of each step. It is NaN where fitkit sets none.
+        rows: The number of rows in this block.
+        done: The number of steps of this pass that have now run.
+        grad_norm: The gradients' norm at each step, if the trainer tracks it.
     """
 
     split: str
@@ -54,17 +58,53 @@ class Steps:
 
     @cached_property
     def usage(self) -> Usage:
+        """The speed, and the load on the machine. Measured when first read."""
         return self._read_usage()
+
+
+# What `Run.snapshot` returns: the model's arrays, alone or paired with the optimizer's. Checkpoints store this shape.
+Snapshot = list[Any] | tuple[list[Any], list[Any] | None]
+
+
+class StopControls(Protocol):
+    """How the loop lets a callback end any run."""
+
+    def stop(self, reason: str, *, final: bool, alone: bool) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
+
+
+class TrainingControls(Protocol):
+    """What else the loop lets a callback do during a fit."""
+
+    def scale_lr(self, factor: float, floor: float) -> None: ...
+    def snapshot(self, *, optimizer: bool) -> Snapshot: ...
+    def restore(self, snapshot: Snapshot) -> None: ...
+    def batch_norm_recalibrator(self) -> Callable[[int], None]: ...
 
 
 @dataclass(eq=False)
 class Run:
-    """A fit or an evaluation in progress.
+    """A fit or an evaluation in progress, as every hook of a callback gets it.
 
-    A fit covers epochs `first_epoch` to `epochs`, numbered over the trainer's life, and begins with step
-    `first_step`; an evaluation has `epochs` 0. `epoch` is the current one and `step` the number of steps done.
-    `history` is this fit's. `resumed` says that the fit goes on from a checkpoint. A callback may set `best_epoch`.
-    `settings` has those of the compiled model, the trainer and the fit, as plain values.
+    Epochs and steps count from 1, over all of a trainer's fits.
+
+    Attributes:
+        module: The model. It is up to date in every hook but `on_steps`, and edits made to it take effect.
+        model: A description of the model.
+        label: The trainer's label.
+        directory: The trainer's directory.
+        epoch: The current epoch.
+        step: The number of steps done.
+        splits: The size and the scores of each split: "train" and "valid", or the named sets of an evaluation.
+        first_epoch: The first epoch of this fit.
+        epochs: The last epoch of this fit. It is 0 in an evaluation.
+        first_step: The first step of this fit.
+        best_epoch: The best epoch so far. A callback may set it.
+        resumed: Whether the fit goes on from a checkpoint.
+        history: The history of this fit.
+        settings: The settings of the compiled model, the trainer and the fit, as plain values.
+        is_mid_epoch: Whether a validation that `validate_every_steps` asked for is under way.
+        is_continuation: Whether this is the second of two fits that one call makes, as in `fine_tune`.
     """
 
     module: Any = field(repr=False)
@@ -81,50 +121,85 @@ class Run:
     resumed: bool = False
     history: History = field(default_factory=History)
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    _control: Interrupter = field(default_factory=Interrupter, repr=False)
-    _shared: Interrupter | None = field(default=None, repr=False)
-    _final_reason: str | None = field(default=None, repr=False)
-    _engine: Any = field(default=None, repr=False)
-    _rate_scale: tuple[float, float] = field(default=(1, 0), repr=False)
-    _continues: bool = field(default=False, repr=False)  # The second fit of one call, as in fine_tune.
-    is_mid_epoch: bool = field(default=False, repr=False)  # A validation is under way within an epoch.
+    is_mid_epoch: bool = field(default=False, repr=False)
+    is_continuation: bool = field(default=False, repr=False)
+    _stop_controls: StopControls | None = field(default=None, init=False, repr=False)
+    _training_controls: TrainingControls | None = field(default=None, init=False, repr=False)
 
     @property
     def kind(self) -> Literal["fit", "evaluation"]:
+        """Whether the run trains or only scores."""
         return "fit" if self.epochs else "evaluation"
+
+    @property
+    def scores(self) -> dict[str, ScoreInfo]:
+        """The definitions of the scores that an epoch gives, keyed as in the history, such as "val_loss"."""
+        return by_history_key({name: split.scores for name, split in self.splits.items()})
 
     @property
     def definitions(self) -> dict[str, ScoreInfo]:
         """The definitions of the scores of every split, by their plain names, such as "loss"."""
         return {name: info for split in self.splits.values() for name, info in split.scores.items()}
 
+    def stop(self, reason: str = "stop requested", *, final: bool = False, alone: bool = False) -> None:
+        """End gracefully, together with any run that shares the trainer's interrupter. Thread-safe.
+
+        Args:
+            reason: The result's `stop_reason`.
+            final: Whether the fit has nothing more to gain. It then ends alone, and a resume leaves it ended.
+            alone: Whether to leave the runs that share the interrupter running.
+        """
+        if self._stop_controls:
+            self._stop_controls.stop(reason, final=final, alone=alone)
+
     def fail(self, error: BaseException) -> None:
-        """End this run by raising `error` from it. Thread-safe."""
-        self._control.fail(error)
+        """End this run with an error. Unlike raising it, this works from any thread.
 
-    @property
-    def scores(self) -> dict[str, ScoreInfo]:
-        """The definitions of the scores that an epoch gives, keyed as in the history."""
-        return by_history_key({name: split.scores for name, split in self.splits.items()})
-
-    @property
-    def _about(self) -> tuple[str, dict[str, ScoreInfo]]:
-        return self.model, {name: info for split in self.splits.values() for name, info in split.scores.items()}
+        Args:
+            error: What the fit or evaluation is to raise.
+        """
+        if self._stop_controls:
+            self._stop_controls.fail(error)
 
     def scale_lr(self, factor: float, *, floor: float = 0.0) -> None:
-        """Multiply the rate for the rest of this fit, on top of any schedule, but not to below `floor`."""
-        if self._engine is None:
-            raise ValueError("Only a fit that is under way has a rate to scale.")
-        self._engine.require_rate("Scaling the rate")
-        scale, lowest = self._rate_scale
-        factor = positive_number("factor", factor)
-        self._rate_scale = scale * factor, max(lowest * factor, number_within("floor", floor, 0))
+        """Multiply the learning rate for the rest of this fit, on top of any schedule.
 
-    def stop(self, reason: str = "stop requested", *, final: bool = False) -> None:
-        """End gracefully, with this reason, together with any run that shares the interrupter.
-
-        `final=True` says that this fit has nothing more to gain: it alone ends, and a resume leaves it ended.
+        Args:
+            factor: The number to multiply by.
+            floor: No learning rate is lowered below this.
         """
-        if final:
-            self._final_reason = self._final_reason or str(reason)
-        (self._control if final else self._shared or self._control).stop(reason)
+        controls = self._during_a_fit("a rate to scale")
+        controls.scale_lr(positive_number("factor", factor), number_within("floor", floor, 0))
+
+    def snapshot(self, *, optimizer: bool = True) -> Snapshot:
+        """Return the model's weights and statistics, for `restore`. It works in every hook of a fit but `on_steps`.
+
+        Later steps do not change a snapshot, and a callback may return one from `get_state`.
+
+        Args:
+            optimizer: Whether to include a copy of the optimizer's state.
+        """
+        return self._during_a_fit("weights to take a snapshot of").snapshot(optimizer=optimizer)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Put a snapshot back, and fire `on_restore`. The counters, the history and the data's position stay.
+
+        Args:
+            snapshot: What `snapshot` returned in this fit. It can be restored more than once.
+        """
+        self._during_a_fit("weights to restore").restore(snapshot)
+
+    def batch_norm_recalibrator(self) -> Callable[[int], None]:
+        """Return a function that sets each BatchNorm's statistics to those of up to so many training batches."""
+        return self._during_a_fit("training data to recalibrate on").batch_norm_recalibrator()
+
+    def _during_a_fit(self, what: str) -> TrainingControls:
+        if self._training_controls is None:
+            raise ValueError(f"Only a fit that is under way has {what}.")
+        return self._training_controls
+
+
+def connect(run: Run, stop_controls: StopControls, training_controls: TrainingControls | None = None) -> None:
+    """Make a run's methods act on the loop that drives it."""
+    run._stop_controls = stop_controls
+    run._training_controls = training_controls

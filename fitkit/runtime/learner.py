@@ -16,7 +16,7 @@ from fitkit.feeds.base import Block
 from fitkit.parallel.arrays import copied, is_finite, map_parts, put
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import placed, state_specs, warn_if_left_whole
-from fitkit.runtime.executor import Call, FusedStep
+from fitkit.runtime.fused_step import Call, FusedStep
 from fitkit.runtime.nan_replay import Fault, first_fault
 from fitkit.runtime.preflight import COUNTER, BoundSplit
 from fitkit.runtime.programs import compile_program, trace

@@ -10,8 +10,10 @@ import numpy as np
 
 from fitkit.adapters.base import Weights
 from fitkit.data.batch import Rows
+from fitkit.feeds.base import Block
 from fitkit.parallel.sharding import placed
-from fitkit.runtime.executor import Call, FusedStep, Pipeline
+from fitkit.runtime.executor import Ending, Executor
+from fitkit.runtime.fused_step import Call, FusedStep
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 
 _NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
@@ -46,22 +48,30 @@ class ReadingPass:
         cut_at: int = 0,
         on_call: Callable[[], None] = lambda: None,
     ) -> bool:
-        """Return whether it reached the end, or `most` batches. A call ends at batch `cut_at`."""
-        weights, pipeline = placed(weights, self._preflight.weights), Pipeline(self._split, deliver, steps_per_call)
-        number, sent = np.uint32(0), 0
+        """Run the pass, and return False if it was stopped before its end.
+
+        Args:
+            weights: The model's arrays.
+            deliver: Gets each call and its records, in order.
+            should_stop: Asked before each block. All processes must get the same answer.
+            steps_per_call: The batches in a block. None chooses by the clock.
+            most: The number of batches after which the pass ends early.
+            cut_at: A number of batches after which one call must end, and the next begin.
+            on_call: Called just before each call is started.
+        """
+        weights = placed(weights, self._preflight.weights)
+        batch_number = np.uint32(0)
+
+        def dispatch(block: Block) -> Call:
+            nonlocal batch_number
+            on_call()
+            no_settings = np.zeros((len(block), 1), np.float32)
+            batch_number, call = self._step.dispatch(batch_number, weights, block, no_settings)
+            return call
+
+        executor = Executor(deliver, steps_per_call)
         with closing(self._split.source), closing(self._split.open(self._preflight)) as feed:
-            while sent < most and ((layout := feed.upcoming()) or not feed.is_over):
-                if should_stop():
+            for length in [cut_at, most - cut_at] if cut_at else [most]:
+                if executor.run(feed, self._step, dispatch, most=length, agree_to_stop=should_stop) is Ending.STOPPED:
                     return False
-                if layout is None or not self._step.is_ready(layout):
-                    continue
-                left = (cut_at if sent < cut_at else most) - sent
-                block = feed.take(int(min(pipeline.steps_per_call, left)), self._step.capacity(layout))
-                on_call()
-                pipeline.start_clock()
-                number, call = self._step.dispatch(number, weights, block, np.zeros((len(block), 1), np.float32))
-                pipeline.add(call)
-                sent += len(call)
-                pipeline.drain(leave=1)
-        pipeline.drain()
         return True

@@ -6,7 +6,7 @@ import fitkit as fk
 from fitkit.data.batch import Rows
 from fitkit.feeds import resident
 from fitkit.parallel.devices import Devices
-from fitkit.runtime import executor as fusing
+from fitkit.runtime import fused_step as fusing
 
 
 def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch):

@@ -116,7 +116,7 @@ def test_a_new_setting_of_a_callback_lets_an_old_run_resume_at_its_default(tmp_p
     level_trainer(directory=tmp_path).fit(2, callbacks=[fk.Rollback(), stop_at(3)])
 
     class Rollback(fk.Rollback):
-        _resume_settings = (*fk.Rollback._resume_settings, "grace")
+        resume_settings = (*fk.Rollback.resume_settings, "grace")
 
         def __init__(self, grace=2):
             super().__init__()

@@ -14,15 +14,17 @@ from fitkit.records.results import Evaluation, FitResult, Scores
 
 
 def tagged(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the scores as an event holds them, in which text and numbers stay apart."""
     return {name: score_to_json(value) for name, value in scores.items()}
 
 
 def failure_of(result: FitResult | Evaluation) -> str | None:
+    """Return the result's error in words, if it has one."""
     return None if result.error is None else f"{type(result.error).__name__}: {result.error}"
 
 
 class EventSource(Callback):
-    """Subclasses say where the lines go."""
+    """Turns hooks into lines of JSON. A subclass says, in `_append`, where the lines go."""
 
     def _append(self, lines: str) -> None:
         raise NotImplementedError
@@ -32,10 +34,11 @@ class EventSource(Callback):
         self._append(eventlog.as_line(text.removesuffix("}"), time.time()))
 
     def _write_begin(self, run: Run, **more: Any) -> None:
-        span = {"first_epoch": run.first_epoch, "epochs": run.epochs} if run.epochs else {"epoch": run.epoch}
+        span = {"first_epoch": run.first_epoch, "epochs": run.epochs} if run.kind == "fit" else {"epoch": run.epoch}
         splits = {name: asdict(split) for name, split in run.splits.items()}
-        kind = "fit" if run.epochs else "evaluation"
-        self._write("begin", kind=kind, label=run.label, model=run.model, **span, step=run.step, splits=splits, **more)
+        self._write(
+            "begin", kind=run.kind, label=run.label, model=run.model, **span, step=run.step, splits=splits, **more
+        )
 
     def _write_progress(self, run: Run, steps: Steps) -> None:
         place = {"split": steps.split, "done": steps.done, "epoch": run.epoch, "best_epoch": run.best_epoch}

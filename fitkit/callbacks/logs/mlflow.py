@@ -82,7 +82,7 @@ class MLflow(Tracker):
 
     def _begin(self, run: Run) -> None:
         is_new_trainer = run.step == 0 and self._has_trained
-        self._has_trained = bool(run.epochs or run.step)
+        self._has_trained = run.kind == "fit" or run.step > 0
         if is_new_trainer or run.resumed:
             self._leave_run()
         # Only `set_state` can name the run of a resumed fit, and it is not called if this callback is new to the fit.
@@ -103,7 +103,7 @@ class MLflow(Tracker):
     def _log(self, run: Run, points: list[Point]) -> None:
         outbox = self._current_outbox() or self._open(run)
         if points:
-            outbox.add_points(points, is_evaluation=not run.epochs)
+            outbox.add_points(points, is_evaluation=run.kind == "evaluation")
         self._warn_of_problems(outbox)
 
     def _end(self, run: Run, error: BaseException | None) -> None:
@@ -114,11 +114,11 @@ class MLflow(Tracker):
         is_killed = error is not None and not isinstance(error, Exception)  # Ctrl-C, SIGTERM or `sys.exit`.
         if error is not None:
             status = "KILLED" if is_killed else "FAILED"
-        elif run.epochs:
+        elif run.kind == "fit":
             status = "FINISHED"
         else:
             status = self._last_fit_status or "FINISHED"
-        if run.epochs:
+        if run.kind == "fit":
             self._last_fit_status = status
         if self._sets_status:
             outbox.set_status(status)
@@ -146,9 +146,9 @@ class MLflow(Tracker):
         outbox = self._outbox = self._outbox or Outbox(destination, self._chosen_run_id)
         outbox.sender.forget_problem()
         outbox.store.rejection = None
-        if run.epochs and self._sets_status:
+        if run.kind == "fit" and self._sets_status:
             outbox.set_status("RUNNING")
-        if run.epochs or is_new:
+        if run.kind == "fit" or is_new:
             settings = {**run.settings, "model": run.model}
             outbox.add_settings(run.first_step, {safe_name(name): str(value) for name, value in settings.items()})
 

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from fitkit.errors import warn
 from fitkit.history import History, history_to_json, replay_log
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores
-from fitkit.storage.run_directory import RunDirectory
 
 _SECONDS_BETWEEN_PROGRESS_EVENTS = 1.0
 
@@ -42,13 +41,20 @@ def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
+class RunFolder(Protocol):
+    """A run's directory, and whether its run.json had to be written again for this resume."""
+
+    path: Path
+    lost_its_settings: bool
+
+
 class RunLog(EventSource):
     """Writes a run's logs. Whatever happens to them gives one warning, and training and checkpoints go on.
 
     Each step has its own line, so the log does not depend on how the clock grouped steps into calls.
     """
 
-    def __init__(self, directory: RunDirectory, history: History) -> None:
+    def __init__(self, directory: RunFolder, history: History) -> None:
         self._directory = directory
         self._history = history
         self._events_path = directory.path / EVENTS
@@ -74,8 +80,7 @@ class RunLog(EventSource):
                 self._warn_once(f"{self._events_path} was deleted or emptied. It starts again from the history.")
                 self._write_history()
         self._write_begin(run)
-        kind = "fit" if run.epochs else "evaluation"
-        self._log.info(printable(f"{kind} of {run.model} begins" + (f": {run.label}" if run.label else "")))
+        self._log.info(printable(f"{run.kind} of {run.model} begins" + (f": {run.label}" if run.label else "")))
 
     def get_state(self) -> dict[str, int]:
         return {"events": self._events.tell(), "log": self._log.size}
@@ -109,9 +114,10 @@ class RunLog(EventSource):
         return not damaged_lines and logged == self._history
 
     def on_steps(self, run: Run, steps: Steps) -> None:
-        if run.epochs and steps.split == TRAIN:
+        if run.kind == "fit" and steps.split == TRAIN:
             self._append("".join(_step_lines(steps)))
-        if (now := time.monotonic()) - self._progress_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
+        now = time.monotonic()
+        if not run.is_mid_epoch and now - self._progress_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
             self._progress_at = now
             self._write_progress(run, steps)
 
@@ -133,7 +139,8 @@ class RunLog(EventSource):
 
     def on_fit_end(self, run: Run, result: FitResult | Evaluation) -> None:
         with self._files:
-            summary, failure = result.summary(), failure_of(result)
+            summary = result.summary()
+            failure = failure_of(result)
             self._catch_up()
             self._write_end(run, result)
             if result.stop_reason is not None:

@@ -47,7 +47,7 @@ class TensorBoard(Tracker):
             folder.mkdir(parents=True, exist_ok=True)
             self._folder = folder
             self._unwritten.clear()
-        self._purge_from = run.step + 1 if run.epochs else None
+        self._purge_from = run.step + 1 if run.kind == "fit" else None
         self._retry_at = 0.0
 
     def _log(self, run: Run, points: list[Point]) -> None:

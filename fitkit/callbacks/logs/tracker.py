@@ -66,7 +66,7 @@ class Tracker(Callback):
         self.on_fit_begin(run)
 
     def on_steps(self, run: Run, steps: Steps) -> None:
-        if run.epochs and steps.split == TRAIN:
+        if run.kind == "fit" and steps.split == TRAIN:
             columns = {"step/loss": steps.loss, "step/lr": steps.lr}
             points = [
                 Point(key, float(values[index]), steps.first + index)
@@ -77,7 +77,7 @@ class Tracker(Callback):
             self._log(run, points)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        if not run.epochs:
+        if run.kind == "evaluation":
             self._log_scores(run, f"{safe_name(split)}/", scores)
         elif run.is_mid_epoch:
             self._log_scores(run, "step/val_", scores)

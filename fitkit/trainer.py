@@ -33,8 +33,8 @@ from fitkit.errors import DataError
 from fitkit.feeds.choose import BatchSpec, source_of, steps_per_epoch
 from fitkit.history import History, slice_history
 from fitkit.inference.evaluate import Evaluator
+from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
-from fitkit.inference.predict import get_preds
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.fit import Fit

@@ -85,7 +85,7 @@ class Fit:
         self.show_position()
 
     def execute(self, saver: Saver | None = None, logs: Sequence[Callback] = ()) -> FitResult:
-        """Train to the plan's end or to a stop. `logs` are callbacks that begin once all others have accepted the fit."""
+        """Train to the plan's end or to a stop. The `logs` begin once the other callbacks have accepted the fit."""
         self._saver = saver
         self._start_compiling()
         # SIGTERM is held back only if there is a checkpoint to write first, or another process to tell.

@@ -70,7 +70,7 @@ class Hooks:
                 self.call(callback, "on_interval", self._run)
 
     def fire_restore(self) -> None:
-        """Tell of `run.restore`. A callback may call that from `on_fit_end`, so those that have ended hear of it too."""
+        """Tell of `run.restore`. It may be called from `on_fit_end`, so callbacks that have ended hear of it too."""
         for callback in self._begun:
             self.call(callback, "on_restore", self._run)
 

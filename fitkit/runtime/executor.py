@@ -1,4 +1,4 @@
-"""The dispatch loop, which training, evaluation and recalibration share: it keeps the device busy with blocks of steps."""
+"""The dispatch loop, which keeps the device busy in training, evaluation and recalibration alike."""
 
 import enum
 import math

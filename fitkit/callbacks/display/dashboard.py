@@ -222,7 +222,7 @@ class _EventSender(EventSource):
         if run.kind == "fit" and steps.split == TRAIN:
             self._write_steps(steps.first, steps.loss, steps.lr)
         now = time.monotonic()
-        if now - self._progress_sent_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
+        if not run.is_mid_epoch and now - self._progress_sent_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
             self._progress_sent_at = now
             self._write_progress(run, steps)
 

@@ -60,6 +60,8 @@ class NotebookProgress(Callback):
         self.on_fit_begin(run)
 
     def on_steps(self, run: Run, steps: Steps) -> None:
+        if run.is_mid_epoch:  # The bar measures the epoch's own passes.
+            return
         now = time.perf_counter()
         is_due = not self._pace.has_begun or now >= self._next_draw_at
         self._pace.report(share_done(run, steps.split, steps.done), now)

@@ -45,6 +45,8 @@ class Progress(Callback):
             self._bar.draw(heading, share_done(run, split, 0), ["compiling"])
 
     def on_steps(self, run: Run, steps: Steps) -> None:
+        if run.is_mid_epoch:  # The bar measures the epoch's own passes.
+            return
         now = time.perf_counter()
         if run.resumed and not self._pace.has_begun:
             self._print(f"resumed after step {self._step_at_begin}, in epoch {run.epoch}")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fitkit.data.arrays import checksum_of
-from fitkit.parallel.arrays import is_sharded, to_host
 from fitkit.parallel.team import Team
 
 SAME_SCRIPT = "Run the same script, with the same arguments and packages, in every process."

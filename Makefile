@@ -61,6 +61,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bench-overhead: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.overhead

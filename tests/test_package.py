@@ -4,41 +4,12 @@ import re
 
 import pytest
 from helpers import ROOT, examples, output_of, run_examples
+from released_api import public_objects
 
 import fitkit as fk
 
-PLAIN = {
-    "errors",
-    "events",
-    "interrupt",
-    "history",
-    "plots",
-    "markup",
-    "curves",
-    "pace",
-    "thinning",
-    "ticks",
-    "trees",
-    "dashboard",
-    "cli",
-    "__main__",
-    "results",
-    "config",
-    "tasks",
-    "text",
-    "jsontext",
-    "arguments",
-    "version",
-    "scoring",
-    "summary",
-    "usage",
-    "eventlog",
-    "run_files",
-    "extras",
-}
 # test_install.py runs the examples of install.md, each with its extra alone.
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if examples(page) and page.name != "install.md"]
-FACADES = {"trainer", "model", "session", "runner", "api", "sklearn", "__init__"}
 
 
 def imports(path):
@@ -49,21 +20,35 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def level(part):
-    return 0 if part in PLAIN else 3 if part in FACADES else 2 if part in ("engine", "callbacks") else 1
+def test_no_private_module_of_a_library_is_imported():
+    """The layers of fitkit's own imports are held by import-linter, in `make lint`."""
+    names = [name for path in (ROOT / "fitkit").rglob("*.py") for name in imports(path)]
+    assert [name for name in names if "_src" in name.split(".")] == []
 
 
-def test_imports_point_one_way_and_use_public_apis():
-    for path in (ROOT / "fitkit").rglob("*.py"):
-        part = path.relative_to(ROOT / "fitkit").parts[0].removesuffix(".py")
-        for name in imports(path):
-            package, *rest = name.split(".")
-            assert "_src" not in rest, (path, name)
-            assert not (part in PLAIN and package in ("jax", "flax", "optax")), (path, name)
-            if package == "fitkit":
-                assert level(rest[0]) <= level(part), (path, name)
-                assert (part, rest[0]) != ("callbacks", "engine"), (path, name)
-                assert (part, rest[0]) != ("engine", "callbacks") or rest[1] == "base", (path, name)
+def public_functions():
+    for path, value in public_objects():
+        if inspect.isfunction(value):
+            yield path, value, value
+        elif inspect.isclass(value) and value not in (fk.Callback, fk.CompiledModel):
+            yield path, value, value.__init__
+        if inspect.isclass(value) and value is not fk.Callback:  # The hooks' arguments are those of `Run` and `Steps`.
+            for name in vars(value):
+                method = getattr(value, name)
+                is_own = not name.startswith(("_", "on_")) and name not in ("get_state", "set_state")
+                if is_own and (inspect.isfunction(method) or inspect.ismethod(method)):
+                    yield f"{path}.{name}", method, method
+
+
+def test_every_public_docstring_lists_every_argument():
+    missing = []
+    for path, documented, function in public_functions():
+        if getattr(function, "__module__", "").startswith("fitkit"):
+            text = inspect.getdoc(documented) or ""
+            names = [name for name in inspect.signature(function).parameters if name != "self" and name[0] != "_"]
+            missing += [f"{path}: {name}" for name in names if not re.search(rf"^\s+\**{name}: ", text, re.MULTILINE)]
+            missing += [] if text else [path]
+    assert missing == []
 
 
 def test_importing_starts_no_back_end_and_changes_no_setting():

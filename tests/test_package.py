@@ -32,7 +32,12 @@ def public_functions():
             yield path, value, value
         elif inspect.isclass(value) and value not in (fk.Callback, fk.CompiledModel):
             yield path, value, value.__init__
-        if inspect.isclass(value) and value is not fk.Callback:  # The hooks' arguments are those of `Run` and `Steps`.
+        # A loss's or a metric's methods are called by fitkit, and a callback's hooks take a `Run` and `Steps`.
+        if (
+            inspect.isclass(value)
+            and value is not fk.Callback
+            and not path.startswith(("fitkit.losses", "fitkit.metrics"))
+        ):
             for name in vars(value):
                 method = getattr(value, name)
                 is_own = not name.startswith(("_", "on_")) and name not in ("get_state", "set_state")
@@ -48,7 +53,7 @@ def test_every_public_docstring_lists_every_argument():
             names = [name for name in inspect.signature(function).parameters if name != "self" and name[0] != "_"]
             missing += [f"{path}: {name}" for name in names if not re.search(rf"^\s+\**{name}: ", text, re.MULTILINE)]
             missing += [] if text else [path]
-    assert missing == []
+    assert not missing, "\n".join(missing)
 
 
 def test_importing_starts_no_back_end_and_changes_no_setting():

@@ -1,4 +1,4 @@
-"""What the processes of a run must have in common: weights, data, the model, and the decision to stop."""
+"""What the processes of a run must have in common: the script, and the weights."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from fitkit.adapters import adapter_for
 from fitkit.adapters.base import Filter, ForwardFunction, LoadReport, Module
@@ -29,6 +29,7 @@ from fitkit.inference.predict import first_chunk, predict
 from fitkit.inference.summary import layer_table
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
+from fitkit.metrics.names import MetricLike
 from fitkit.parallel.arrays import to_host
 from fitkit.parallel.choosing import devices_of
 from fitkit.records.config import Config
@@ -39,7 +40,7 @@ from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import initialize
 from fitkit.runtime.programs import ProgramCache
 from fitkit.step.augment import Augmentation, resolve_augment
-from fitkit.step.heads import Head, LossLike, LossWeights, MetricsLike, OneMetric, resolve_heads, with_metrics
+from fitkit.step.heads import Head, LossesLike, LossWeights, MetricsLike, resolve_heads, with_metrics
 from fitkit.step.optimizers import DEFAULT_LR, OptimizerLike, resolve_optimizer
 from fitkit.step.supervised import Supervised
 from fitkit.step.update import UpdateOptions
@@ -49,10 +50,10 @@ from fitkit.tracing.precision import PRECISIONS
 _DEFAULT_BATCH_SIZE = 256
 _CACHED_PROGRAMS = 32
 
-# Data with targets: a `Dataset`, a `Stream`, a pair `(x, y)`, or anything else that `as_data` accepts.
-DataLike: TypeAlias = Any
+# Data with targets: a `Dataset`, a `Stream` or a pair `(x, y)`.
+DataLike: TypeAlias = Data | tuple[PyTree, PyTree]
 # Inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.
-InputsLike: TypeAlias = Any
+InputsLike: TypeAlias = Data | PyTree
 
 
 class CompiledModel:
@@ -126,7 +127,7 @@ class CompiledModel:
             return predict(parts, _as_inputs(parts.vocabulary.narrowed(x)), _batch_size(batch_size), method)
 
     def get_preds(
-        self, data: DataLike, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0
+        self, data: DataLike | InputsLike, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0
     ) -> Predictions:
         """Return `Predictions`: the outputs, probabilities, decoded labels and losses of each row, in the data's order.
 
@@ -194,7 +195,7 @@ class CompiledModel:
         self,
         data: DataLike,
         *,
-        metric: OneMetric = "loss",
+        metric: MetricLike = "loss",
         repeats: int = 5,
         seed: int = 0,
         axis: int = -1,
@@ -301,7 +302,7 @@ class CompiledModel:
 def compile(
     module: Module,
     *,
-    loss: LossLike,
+    loss: LossesLike,
     optimizer: OptimizerLike = "adamw",
     metrics: MetricsLike | None = None,
     lr: float = DEFAULT_LR,

@@ -43,7 +43,7 @@ from fitkit.loop.lr_find import sweep
 from fitkit.loop.plan import Plan
 from fitkit.loop.resume import Session
 from fitkit.metrics.names import MetricLike
-from fitkit.model import CompiledModel, overview_of, parts_of, record_vocabulary
+from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary
 from fitkit.parallel.choosing import choose_devices
 from fitkit.parallel.consistency import SAME_SCRIPT
 from fitkit.records.events import Run
@@ -55,8 +55,6 @@ from fitkit.runtime.preflight import BoundSplit
 from fitkit.schedules import Constant, OneCycle, RelativeSchedule, Schedule, Sweep, known_length, resolve_schedule
 from fitkit.storage.run_directory import RunDirectory, versions
 
-# A `Dataset`, a `Stream`, or a pair (x, y) of whole arrays.
-DataLike = Data | tuple[PyTree, PyTree]
 # A number, a function of the step such as an Optax schedule, or a schedule from `fk.schedules`.
 LearningRate = float | Callable[[Any], Any] | RelativeSchedule
 

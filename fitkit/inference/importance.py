@@ -13,12 +13,12 @@ from fitkit.data.memmap import is_on_disk
 from fitkit.data.stream import Data
 from fitkit.errors import DataError
 from fitkit.inference.evaluate import Evaluator
+from fitkit.metrics.names import MetricLike
 from fitkit.runtime.parts import ModelParts
-from fitkit.step.heads import OneMetric
 
 
 def permutation_importance(
-    parts: ModelParts, data: Data, batch_size: int, metric: OneMetric, repeats: int, seed: int, axis: int
+    parts: ModelParts, data: Data, batch_size: int, metric: MetricLike, repeats: int, seed: int, axis: int
 ) -> Importance:
     """Measure each feature's importance, as `CompiledModel.permutation_importance` describes."""
     repeats = whole_number("repeats", repeats)

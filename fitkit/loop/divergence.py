@@ -8,6 +8,7 @@ from fitkit.errors import NonFiniteLossError
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
+from fitkit.step import hyperparameters
 
 ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
 
@@ -53,7 +54,7 @@ def divergence_error(
     layer, finding = _replay(learner, step) if explains else (None, "")
     if "gradient" in finding:
         opening = "The gradient is not finite at"
-    learning_rate = as_written(np.float32(step.call.settings[step.offset, 0]))
+    learning_rate = as_written(np.float32(hyperparameters.read(step.call.settings[step.offset], "lr")))
     at_rate = "" if np.isnan(learning_rate) else f" at the rate {learning_rate:.3g},"
     rows, origin = step.call.block.origin(step.offset)
     message = f"{opening} step {step.number}, in epoch {epoch},{at_rate} on {origin}. {finding}"

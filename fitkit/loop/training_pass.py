@@ -19,6 +19,7 @@ from fitkit.records.usage import Meter
 from fitkit.runtime.executor import Ending, Executor
 from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
+from fitkit.step import hyperparameters
 from fitkit.step.update import GRAD_NORM
 
 
@@ -171,7 +172,7 @@ class TrainingPass:
                 return
             sums = jax.tree.map(lambda array: array[: count * batches_per_step], sums)
 
-        learning_rates = call.settings[:count, 0].astype(np.float32)
+        learning_rates = hyperparameters.read(call.settings[:count], "lr").astype(np.float32)
         self._advance_cursor(count, sums, as_written(learning_rates[-1]))
         self._last_finite = DispatchedStep(call, count - 1, self._cursor.step)
         self._learner.split.source.mark_trained(call.block.position_after(count - 1))

@@ -15,7 +15,8 @@ from fitkit.feeds.base import Block, Layout
 from fitkit.feeds.resident import bytes_of
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
-from fitkit.runtime.programs import WHOLE, Eager, Program, compile_program, is_eager, trace
+from fitkit.runtime.programs import WHOLE, Eager, Program, compile_program, trace
+from fitkit.tracing.eager import is_eager
 
 # (carry, constants, batch, this step's settings) -> (carry, this step's record)
 Step = Callable[[Any, Any, Rows, Any], tuple[Any, Any]]

@@ -99,11 +99,6 @@ _SHARED = ProgramCache(64)  # By what a trace computes, so that equal models sha
 _warned_of_fallback = threading.Event()
 
 
-def is_eager() -> bool:
-    """Return whether steps are to run as plain Python, as they do under `jax.disable_jit()`."""
-    return bool(jax.config.values["jax_disable_jit"])
-
-
 @dataclass(frozen=True, eq=False)
 class Trace:
     """A traced function, with the arguments that `trace` was given, so that it can be traced again once rewritten."""

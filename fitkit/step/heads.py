@@ -1,7 +1,7 @@
 """Heads: each of a model's outputs, together with its loss and its metrics."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -11,19 +11,17 @@ from fitkit.base.trees import PyTree, is_tree, name_within
 from fitkit.data.encoder import TargetSpec, entry_of
 from fitkit.errors import NoTargets, ShapeError
 from fitkit.losses.base import Loss
-from fitkit.losses.names import resolve_loss
+from fitkit.losses.names import LossLike, resolve_loss
 from fitkit.metrics.base import Metric, traits_of
-from fitkit.metrics.names import resolve_metric
+from fitkit.metrics.names import MetricLike, resolve_metric
 
 # The name or the index of one of a model's outputs. None stands for all that the model returns.
 OutputKey: TypeAlias = str | int | None
 
 # The forms in which users give losses and metrics.
-OneLoss: TypeAlias = str | Loss | Callable[..., Any]
-LossLike: TypeAlias = OneLoss | Mapping[Any, OneLoss] | tuple[OneLoss, ...] | list[OneLoss]
+LossesLike: TypeAlias = LossLike | Mapping[Any, LossLike] | tuple[LossLike, ...] | list[LossLike]
 LossWeights: TypeAlias = Mapping[Any, float] | Sequence[float]
-OneMetric: TypeAlias = str | Metric | Callable[..., Any]
-MetricsLike: TypeAlias = OneMetric | Iterable[OneMetric] | Mapping[Any, OneMetric | Iterable[OneMetric]]
+MetricsLike: TypeAlias = MetricLike | Iterable[MetricLike] | Mapping[Any, MetricLike | Iterable[MetricLike]]
 
 
 def prefixed(key: OutputKey, name: str) -> str:
@@ -137,7 +135,7 @@ def _classification_task(outputs: Shape, targets: Shape) -> Task:
     return yes_or_no_task(outputs)
 
 
-def resolve_heads(loss: LossLike, loss_weights: LossWeights | None) -> tuple[Head, ...]:
+def resolve_heads(loss: LossesLike, loss_weights: LossWeights | None) -> tuple[Head, ...]:
     """Check these two arguments of `fk.compile`, and return a head for each loss."""
     if not isinstance(loss, Mapping | tuple | list):
         if loss_weights is not None:
@@ -179,13 +177,13 @@ def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[
     return tuple(head for head in by_key.values() if head.loss or head.metrics)
 
 
-def _listed(chosen: OneMetric | Iterable[OneMetric]) -> list[OneMetric]:
+def _listed(chosen: MetricLike | Iterable[MetricLike]) -> list[MetricLike]:
     if isinstance(chosen, str) or not isinstance(chosen, Iterable):
         return [chosen]
     return list(chosen)
 
 
-def _metric_for(head: Head, chosen: OneMetric) -> Metric:
+def _metric_for(head: Head, chosen: MetricLike) -> Metric:
     metric = resolve_metric(chosen)
     if traits_of(metric).needs_classes and head.loss and head.loss.kind == "regression":
         raise ValueError(

@@ -15,6 +15,7 @@ import optax
 from jax.extend import core
 
 from fitkit.adapters.base import Filter, Leaf, Weights, same_type, with_changes
+from fitkit.data.batch import Rows
 from fitkit.metrics.totals import pack
 from fitkit.step import hyperparameters
 from fitkit.step.clipping import global_norm
@@ -164,6 +165,7 @@ class Update:
         devices = self.model.devices
         factor = None if loss_scale is None else loss_scale.factor
         if self.accumulate == 1:
+            assert isinstance(batch, Rows)
             rows = self.objective.prepare(self.model, weights, devices.split_rows(batch), keys)
             gradients = batch_gradients(self.objective, self.model, weights, rows, keys, loss_scale=factor)
         else:

@@ -196,7 +196,11 @@ class Classifier(ClassifierMixin, _Estimator):
         return self._fit_new_model(x, class_indices, sample_weight, len(self.classes_))
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Return, for each row of `X`, the probability of each of `classes_`."""
+        """Return, for each row of `X`, the probability of each of `classes_`.
+
+        Args:
+            X: The inputs, a row for each sample.
+        """
         logits = self._outputs(X)
         if logits.size <= len(logits):  # A single logit is that of the second class against the first.
             second = logits.ravel()
@@ -204,7 +208,11 @@ class Classifier(ClassifierMixin, _Estimator):
         return probabilities("multiclass", logits)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Return the most probable label for each row of `X`."""
+        """Return the most probable label for each row of `X`.
+
+        Args:
+            X: The inputs, a row for each sample.
+        """
         class_indices = self.predict_proba(X).argmax(axis=1)
         return self.classes_[class_indices]
 
@@ -254,7 +262,11 @@ class Regressor(RegressorMixin, _Estimator):
         return self._fit_new_model(x, standardised, sample_weight, np.size(self.y_mean_))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Return the targets for each row of `X`, in the shape and units in which `fit` got them."""
+        """Return the targets for each row of `X`, in the shape and units in which `fit` got them.
+
+        Args:
+            X: The inputs, a row for each sample.
+        """
         outputs = self._outputs(X).reshape(-1, *np.shape(self.y_mean_))
         return outputs * self.y_scale_ + self.y_mean_
 

@@ -105,6 +105,8 @@ class Fit:
             result = self._result()
             self.hooks.end("on_fit_end", result)  # After the last save, since it may restore the best weights.
             connect(self.run, self.stopper)
+            self.training.release()
+            self._saver = None
         self.stopper.raise_any_error()
         return result
 

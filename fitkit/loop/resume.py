@@ -28,12 +28,16 @@ class _Claim(Callback):
     """Takes the directory over only once the other callbacks have accepted the fit, so a refusal destroys nothing."""
 
     def __init__(self, claim: Callable[[], None]) -> None:
-        self._claim = claim
-        self.is_made = False
+        self._claim: Callable[[], None] | None = claim
+
+    @property
+    def is_made(self) -> bool:
+        return self._claim is None
 
     def on_fit_begin(self, run: Run) -> None:
-        self._claim()
-        self.is_made = True
+        if self._claim is not None:
+            self._claim()
+            self._claim = None  # It refers to the fit, which refers to its callbacks.
 
 
 class Session:

@@ -99,6 +99,10 @@ class TrainingPass:
         if feed is not None:
             feed.close()
 
+    def release(self) -> None:
+        """Drop the references that form cycles, so that the data leaves the device as soon as the fit is over."""
+        del self._executor, self._on_move
+
     def has_hidden_damage(self) -> bool:
         """Return whether the weights are no longer finite, though no loss has shown it. All processes must call it."""
         if self._non_finite is not None:

@@ -1,10 +1,12 @@
 """However a fit ends, the module, the step count and the history agree."""
 
 import functools
+import gc
 import os
 import signal
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -107,3 +109,20 @@ def test_a_fit_runs_outside_the_main_thread():
     thread.start()
     thread.join()
     assert trainer.state.step == 8
+
+
+@pytest.mark.parametrize("has_a_directory", [False, True])
+def test_the_data_leaves_the_device_when_the_fit_returns(has_a_directory, tmp_path, request):
+    trainer = level_trainer(rows=6400, batch_size=3200, directory=tmp_path if has_a_directory else None)
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    counts = []
+
+    def count_large_arrays(*_):
+        counts.append(sum(array.size >= 6400 for array in jax.live_arrays()))
+
+    count_large_arrays()
+    trainer.fit(1, callbacks=[hook(on_epoch_end=count_large_arrays)])
+    count_large_arrays()
+    assert counts[0] == counts[2] < counts[1]

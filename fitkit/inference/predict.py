@@ -1,8 +1,9 @@
 """A model's raw outputs for inputs that need have no targets."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -14,12 +15,15 @@ from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset, SourceDataset, check_dataset
 from fitkit.data.stream import Data, Stream, allows_nan, is_per_process
 from fitkit.data.stream_reader import StreamReader
+from fitkit.feeds.base import Layout
 from fitkit.feeds.multihost import in_every_process
 from fitkit.feeds.resident import gather, specs_for
 from fitkit.inference.evaluate import joined
 from fitkit.losses.sums import count_of
 from fitkit.parallel.consistency import require_same_weights
 from fitkit.parallel.sharding import placed, weight_specs
+from fitkit.parallel.team import Team
+from fitkit.runtime.executor import Executor
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import COUNTER, initialize
 from fitkit.runtime.programs import compile_program, trace
@@ -43,6 +47,65 @@ class _Predictor(NamedTuple):
     check: Callable[[PyTree], None]
 
 
+@dataclass(frozen=True)
+class _PaddedBatch:
+    """A block of one step: this process's `share` of a batch, of which the first `real_rows` are not padding."""
+
+    predictor: _Predictor
+    layout: Layout
+    share: PyTree
+    real_rows: int
+    number: int
+
+    def __len__(self) -> int:
+        return 1
+
+
+class _OneByOne:
+    """Gives the executor one batch for each call. A predictor waits for its own compilation when it is run."""
+
+    def __init__(self, batches: Iterator[_PaddedBatch]) -> None:
+        self._batches = batches
+        self._next: _PaddedBatch | None = None
+        self.is_over = False
+
+    def upcoming(self) -> Layout | None:
+        if self._next is None:
+            self._next = next(self._batches, None)
+        self.is_over = self._next is None
+        return None if self._next is None else self._next.layout
+
+    def take(self, most: int, capacity: int) -> _PaddedBatch:
+        batch = self._next
+        assert batch is not None
+        self._next = None
+        return batch
+
+    def wait_for_compilation(self, layout: Layout) -> bool:
+        return True
+
+    def capacity(self, layout: Layout) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class _Prediction:
+    """One batch's outputs, which the device may still be computing."""
+
+    outputs: PyTree
+    real_rows: int
+    team: Team
+
+    def __len__(self) -> int:
+        return 1
+
+    def read(self) -> PyTree:
+        return jax.tree.map(lambda array: np.asarray(array)[: self.real_rows], self.outputs)
+
+    def explain_failure(self, error: Exception) -> Exception:
+        return self.team.blame(error) or error
+
+
 def predict(
     parts: ModelParts, data: Data, batch_size: int, method: str | Callable[..., PyTree] | None = None
 ) -> PyTree:
@@ -52,29 +115,41 @@ def predict(
     last batch is filled up by repeating its rows, which cannot affect the others in evaluation mode.
     """
     method_name = None if method is None else parts.adapter.method_name(method)
-    devices = parts.devices
-    require_same_weights(devices.team, parts.adapter.named_weights)
-    predictors: dict[str, _Predictor] = {}
+    team = parts.devices.team
+    require_same_weights(team, parts.adapter.named_weights)
     outputs: list[PyTree] = []
-    real_rows: list[int] = []
+
+    def dispatch(batch: _PaddedBatch) -> _Prediction:
+        with team.collectively("a batch to predict"):
+            return _Prediction(batch.predictor.run(batch.share, np.uint32(batch.number)), batch.real_rows, team)
+
+    executor: Executor[_Prediction] = Executor(lambda call, rows: outputs.append(rows), steps_per_call=1)
+    with closing(_padded_batches(parts, data, batch_size, method_name)) as batches:
+        feed = _OneByOne(batches)
+        executor.run(feed, programs=feed, dispatch=dispatch)
+    return joined(outputs)
+
+
+def _padded_batches(
+    parts: ModelParts, data: Data, batch_size: int, method: str | None
+) -> Generator[_PaddedBatch, None, None]:
+    devices = parts.devices
+    predictors: dict[str, _Predictor] = {}
+    numbers = itertools.count()
     for x in input_chunks(parts, data, batch_size):
         initialize(parts, x)
         count = count_of(x)
         size = devices.padded(min(batch_size, _next_power_of_two(count)))
-        shapes = str(specs_for(Rows(x), size))
-        if shapes not in predictors:
-            predictors[shapes] = _compile(parts, x, size, method_name)
-        predictor = predictors[shapes]
+        specs = specs_for(Rows(x), size)
+        if str(specs) not in predictors:
+            predictors[str(specs)] = _compile(parts, x, size, method)
+        predictor = predictors[str(specs)]
         predictor.check(x)
+        layout = Layout.of(specs)
         for start in range(0, count, size):
             indices = np.arange(start, min(start + size, count))
             share = gather(Rows(x), devices.share_of(np.resize(indices, size))).x
-            with devices.team.collectively("a batch to predict"):
-                outputs.append(predictor.run(share, np.uint32(len(outputs))))
-                real_rows.append(len(indices))
-                if len(outputs) > 1:  # Fetch the batch before, while the device works on this one.
-                    outputs[-2] = jax.device_get(outputs[-2])
-    return joined(list(map(_first_rows, outputs, real_rows)))
+            yield _PaddedBatch(predictor, layout, share, len(indices), next(numbers))
 
 
 def input_chunks(parts: ModelParts, data: Data, size: int, *, as_given: bool = False) -> Iterator[PyTree]:
@@ -110,10 +185,6 @@ def _chunks(data: Data, size: int) -> Generator[Dataset, None, None]:
 
 def _next_power_of_two(count: int) -> int:
     return max(2, 1 << (count - 1).bit_length())
-
-
-def _first_rows(outputs: PyTree, count: int) -> PyTree:
-    return jax.tree.map(lambda array: np.asarray(array)[:count], outputs)
 
 
 def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Predictor:

@@ -17,6 +17,7 @@ from fitkit.loop.identity import BUILD_DIGITS, changed_traces
 from fitkit.metrics.totals import step_losses, unpack
 from fitkit.parallel.arrays import is_key, to_host
 from fitkit.runtime.executor import Executor
+from fitkit.runtime.fused_step import Call
 
 _TRACING_PACKAGES = ("jax", "jaxlib", "flax", "optax")
 _START_ANEW = 'start anew with another directory or if_exists="overwrite"'
@@ -107,7 +108,7 @@ def _loss_of_the_first_step(fit: Fit) -> float:
     hyperparameters = fit.training.hyperparameters(fit.cursor.step, 1)
     learner.load(fit.cursor.step, hyperparameters[0])
     results: list[dict[str, np.ndarray]] = []
-    executor = Executor(lambda call, records: results.append(records))
+    executor: Executor[Call] = Executor(lambda call, records: results.append(records))
     with closing(learner.split.source), closing(learner.split.open(learner.preflight, fit.cursor.first_epoch)) as feed:
         executor.run(feed, learner.step, lambda block: learner.advance(block, hyperparameters), most=1)
     (records,) = results

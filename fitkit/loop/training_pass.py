@@ -41,7 +41,7 @@ class TrainingPass:
         self._on_move = on_move
         self._parts = learner.split.parts
         self._team = self._parts.devices.team
-        self._executor = Executor(self._report, plan.steps_per_call, stopper.signals.shield)
+        self._executor: Executor[Call] = Executor(self._report, plan.steps_per_call, stopper.signals.shield)
         self._feed: Feed | None = None
         self._meter = Meter(self._parts.devices.memory_in_use)
         self._dispatched = cursor.step  # The number of the last step that the device has been given.

@@ -1,16 +1,15 @@
-"""The dispatch loop, which keeps the device busy in training, evaluation and recalibration alike."""
+"""The dispatch loop, which keeps the device busy in training, evaluation, recalibration and prediction alike."""
 
 import enum
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from fitkit.base.trees import PyTree
-from fitkit.feeds.base import Block, Feed, Layout
-from fitkit.runtime.fused_step import Call
+from fitkit.feeds.base import Layout
 
 # Long enough to hide the cost of a call, and short enough for a progress bar and for Ctrl-C.
 _SECONDS_PER_CALL = 0.15
@@ -25,6 +24,34 @@ class Ending(enum.Enum):
     STOPPED = enum.auto()
 
 
+class StartedCall(Protocol):
+    """Steps that the device has been given. Its length is their number."""
+
+    def __len__(self) -> int: ...
+
+    def read(self) -> PyTree:
+        """Wait for the device, and return the steps' results."""
+
+    def explain_failure(self, error: Exception, /) -> Exception:
+        """Return the error to raise, given what `read` raised."""
+
+
+BlockT = TypeVar("BlockT", bound=Sized, covariant=True)
+CallT = TypeVar("CallT", bound=StartedCall)
+
+
+class Blocks(Protocol[BlockT]):
+    """The part of a `Feed` that the executor uses. A block's length is its number of steps."""
+
+    @property
+    def is_over(self) -> bool: ...
+
+    def upcoming(self) -> Layout | None:
+        """Return the layout of the next batch; or None at the end, and while that batch is still being read."""
+
+    def take(self, most: int, capacity: int) -> BlockT: ...
+
+
 class Programs(Protocol):
     """The compiled programs of a step, one for each layout of batch."""
 
@@ -35,7 +62,7 @@ class Programs(Protocol):
         """Return the most steps that one call can run."""
 
 
-class Executor:
+class Executor(Generic[CallT]):
     """Starts a call for each block of steps, and reads a call's results only once the next call has been started.
 
     Args:
@@ -46,7 +73,7 @@ class Executor:
 
     def __init__(
         self,
-        deliver: Callable[[Call, PyTree], None],
+        deliver: Callable[[CallT, PyTree], None],
         steps_per_call: int | None = None,
         shield: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
@@ -54,14 +81,14 @@ class Executor:
         self._is_paced = steps_per_call is None
         self._steps_per_call = steps_per_call or 1
         self._shield = shield
-        self._in_flight: deque[Call] = deque()
+        self._in_flight: deque[CallT] = deque()
         self._call_began = 0.0
 
     def run(
         self,
-        feed: Feed,
+        feed: Blocks[BlockT],
         programs: Programs,
-        dispatch: Callable[[Block], Call],
+        dispatch: Callable[[BlockT], CallT],
         *,
         most: float = math.inf,
         agree_to_stop: Callable[[], bool] = lambda: False,
@@ -108,7 +135,10 @@ class Executor:
                 records = call.read()
             except Exception as error:
                 self._in_flight.clear()  # The later ones depend on this one, and would only repeat its error.
-                raise call.explain_failure(error) from error
+                explained = call.explain_failure(error)
+                if explained is error:
+                    raise
+                raise explained from error
             self._in_flight.popleft()
             if self._is_paced:
                 self._pace(len(call), time.perf_counter() - self._call_began)

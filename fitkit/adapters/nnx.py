@@ -217,8 +217,8 @@ class NnxAdapter(ModelAdapter):
 
     def with_fresh_statistics(self, batch_norms: Collection[Path]) -> list[Path]:
         statistics = nnx_state.variables_by_path(self.module, nnx.BatchStat)
-        means = {path: statistics[path + ("mean",)].get_value() for path in batch_norms}
-        return [path for path, mean in means.items() if not np.any(local_parts(mean))]
+        means = {path[:-1]: variable.get_value() for path, variable in statistics.items() if path[-1] == "mean"}
+        return [path for path in batch_norms if not np.any(local_parts(means[path]))]
 
     def clone(self) -> Self:
         twin = copy.copy(self)

@@ -1,4 +1,4 @@
-"""Asking runs to end, from any thread."""
+"""Asking runs to end, from any thread. Ctrl-C and SIGTERM are handled in `loop/signals.py`."""
 
 import threading
 from collections.abc import Iterator

@@ -4,28 +4,34 @@ import math
 
 from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
-from fitkit.history import add_epoch, add_steps, add_validation, keep_first_steps
+from fitkit.history import History, add_epoch, add_steps, add_validation, keep_first_steps
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import FitResult, Scores, TrainerState
 
 
 class Recorder(Callback):
-    """Writes the fit's history and the trainer's. It runs first, so other callbacks find them current."""
+    """Writes the fit's history and the trainer's. It runs first, so other callbacks find them current.
+
+    Args:
+        state: The trainer's counters and history, which span all of its fits.
+    """
 
     def __init__(self, state: TrainerState) -> None:
         self._state = state
+        self._best_loss = math.inf  # This fit's lowest validation loss. The trainer's state has that of all fits.
 
     def on_fit_begin(self, run: Run) -> None:
-        self._best_loss = min((loss for loss in run.history.get("val_loss", ()) if loss < math.inf), default=math.inf)
+        losses_before_resume = [loss for loss in run.history.get("val_loss", ()) if loss < math.inf]
+        self._best_loss = min(losses_before_resume, default=math.inf)
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         if steps.split == TRAIN:
-            for history in (run.history, self._state.history):
+            for history in self._histories(run):
                 add_steps(history, steps.loss, steps.lr, steps.grad_norm)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
         if run.is_mid_epoch:
-            for history in (run.history, self._state.history):
+            for history in self._histories(run):
                 add_validation(history, run.step, scores)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
@@ -35,10 +41,13 @@ class Recorder(Callback):
             run.best_epoch = run.epoch
         if loss < self._state.best_valid_loss:
             self._state.best_valid_loss = loss
-        for history in (run.history, self._state.history):
+        for history in self._histories(run):
             add_epoch(history, run.epoch, scores)
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
-        # Steps that ruined the weights have been undone.
+        # Steps that left the weights non-finite have been undone, so they leave the histories too.
         keep_first_steps(run.history, run.step + 1 - run.first_step)
         keep_first_steps(self._state.history, run.step)
+
+    def _histories(self, run: Run) -> tuple[History, History]:
+        return run.history, self._state.history

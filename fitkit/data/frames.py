@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from fitkit.base.arguments import Unchecked
 from fitkit.base.text import some
 from fitkit.errors import DataError, warn
 
@@ -197,7 +198,7 @@ def why_not_numbers(values: Sequence[object], columns: Sequence[str] = ()) -> tu
     return row, "Encode categories as numbers first, with get_dummies or to_dummies, or drop the column."
 
 
-def _reads_as_number(value: Any) -> bool:
+def _reads_as_number(value: Unchecked) -> bool:
     try:
         float(value)
     except (TypeError, ValueError):

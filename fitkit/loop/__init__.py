@@ -1,1 +1,12 @@
-"""The training loop, and what it needs to stop, save and resume."""
+"""The training loop, and what it needs to stop, save and resume.
+
+Begin with `fit`, which is the loop itself.
+
+- `plan`: what a fit is to do, and how far it has come. `training_pass` runs the steps of one epoch.
+- `hooks`: firing callbacks. `controls` is what they can ask of a run, and `signals` handles Ctrl-C and SIGTERM.
+- `checkpoint`: what a checkpoint holds. `saver` decides when one is written.
+- `resume`: matching a fit with those recorded. `identity` has the changes that are refused, and `drift` those that
+  give a warning.
+- `divergence`: the error for a step that was not finite.
+- `evaluate_all` and `lr_find`: the two other kinds of run.
+"""

@@ -9,6 +9,7 @@ import numpy as np
 
 from fitkit.adapters.base import dotted
 from fitkit.base.text import some
+from fitkit.base.trees import PyTree
 from fitkit.data.arrays import checksum_of
 from fitkit.errors import warn
 from fitkit.loop.checkpoint import FitRecord
@@ -28,21 +29,33 @@ def starting_point(fit: Fit) -> dict[str, Any]:
     """Return the checksums of the frozen weights, and of a sample of each set that is not held in memory."""
     with fit.team.collectively("the frozen weights"):
         frozen = {name: checksum_of(to_host(array)) for name, array in _frozen_weights(fit).items()}
-    return {"frozen": frozen, "samples": {each.split.name: each.split.source.sample() for each in fit.passes}}
+    splits = [data_pass.split for data_pass in fit.passes]
+    samples = {split.name: split.source.sample() for split in splits}
+    return {"frozen": frozen, "samples": samples}
 
 
-def _frozen_weights(fit: Fit) -> dict[str, Any]:
+def _frozen_weights(fit: Fit) -> dict[str, PyTree]:
+    """Return, by name, the module's lasting arrays that a training step does not change."""
     constants = {dotted(path) for path in fit.learner.preflight.constant_paths} - fit.adapter.transient_names()
     return {name: array for name, array in fit.adapter.named_arrays().items() if name in constants}
 
 
 def warn_of_other_frozen_weights(
-    fit: Fit, recorded: FitRecord, now: FitRecord, checkpoints: list[Mapping[str, Any]]
+    fit: Fit, recorded: FitRecord, now: FitRecord, checkpoints: list[Mapping[str, np.ndarray]]
 ) -> None:
-    """The module may hold what the fit began with, or, if it has been trained already, what a checkpoint has."""
-    suspects = {name: a for name, a in _frozen_weights(fit).items() if not is_key(a)}
+    """Warn if the module's frozen weights are neither those that the fit began with nor those of a checkpoint.
+
+    Args:
+        fit: The fit that is about to be resumed.
+        recorded: The record that the run holds of this fit.
+        now: The record of this fit as it has been called now.
+        checkpoints: The named arrays of the checkpoints, which a module that has been trained already may hold.
+    """
+    suspects = {name: array for name, array in _frozen_weights(fit).items() if not is_key(array)}
     if "frozen" in recorded:
-        suspects = {name: a for name, a in suspects.items() if now["frozen"][name] != recorded["frozen"].get(name)}
+        suspects = {
+            name: array for name, array in suspects.items() if now["frozen"][name] != recorded["frozen"].get(name)
+        }
     else:  # The first release recorded none, and callbacks may have changed the variables that are not parameters.
         parameters = fit.adapter.named_params()
         suspects = {name: array for name, array in suspects.items() if name in parameters}
@@ -60,21 +73,24 @@ def warn_of_other_frozen_weights(
 
 
 def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
-    """The same seed gives slightly different initial weights in different versions of JAX."""
+    """Return whether two arrays are nearly equal. One seed gives slightly different weights in each JAX version."""
     wide = np.complex64 if first.dtype.kind == "c" else np.float32
     return np.allclose(first.astype(wide), second.astype(wide), rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
 def warn_of_other_samples(fit: Fit, recorded: FitRecord, now: FitRecord) -> None:
-    for each in fit.passes:
-        name = each.split.name
+    """Warn of each split whose sample has changed, unless it changes whenever it is read, as random data does."""
+    for data_pass in fit.passes:
+        split = data_pass.split
+        name = split.name
         sample = now["samples"][name]
-        if recorded.get("samples", {}).get(name, sample) != sample and each.split.source.sample_again() == sample:
+        recorded_sample = recorded.get("samples", {}).get(name, sample)
+        if recorded_sample != sample and split.source.sample_again() == sample:
             warn(f"The {name} data has other values than before the restart. {_UNDO}")
 
 
 def warn_of_other_code(fit: Fit, recorded: FitRecord, now: FitRecord, first_loss: float | None) -> None:
-    """Look for a changed model, loss or optimizer after an upgrade. Without one, the resume has been refused.
+    """Warn of a changed model, loss or optimizer after an upgrade. With no upgrade, `identity.py` refuses them.
 
     Traces still compare if JAX, Flax and Optax are the same. If not, the fit's first step is computed again, and its
     loss is compared with `first_loss`, the recorded one.
@@ -102,7 +118,7 @@ def warn_of_other_code(fit: Fit, recorded: FitRecord, now: FitRecord, first_loss
 
 
 def _loss_of_the_first_step(fit: Fit) -> float:
-    """Run the step on a copy. Call it before the fit is restored, while the module has its initial weights."""
+    """Return the loss of step 1, run on a copy. Call it before the restore, while the weights are the initial ones."""
     learner = fit.learner.scratch_copy()
     learner.compile()
     hyperparameters = fit.training.hyperparameters(fit.cursor.step, 1)

@@ -99,7 +99,7 @@ class Checkpointer:
         self._team.gather("a save that is on the disk")  # A signal may end the processes next.
 
     def finish(self) -> None:
-        """After an error the state is in doubt, so only the snapshots that were taken before it are written."""
+        """Finish saving. After an error the state is unreliable, so only snapshots from before it are written."""
         stopper = self._fit.stopper
         if stopper.error is None:
             self._save()

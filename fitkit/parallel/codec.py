@@ -74,7 +74,7 @@ def _is_plain_numpy(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None
 
 
-def _encode_array(value: Any, arrays: list[np.ndarray]) -> Json:
+def _encode_array(value: jax.Array | np.ndarray | np.generic, arrays: list[np.ndarray]) -> Json:
     index = len(arrays)
     arrays.append(to_host(value))
     if is_key(value):

@@ -1,14 +1,21 @@
-"""Compiling a step into programs that run many steps in one call, and starting them on the device."""
+"""Compiling a step into programs that run many steps in one call, and starting them on the device.
+
+A step is a pure function of four arguments: the carry, which it hands on to the next step; the constants, which it
+only reads; a batch; and its settings, such as the learning rate. It returns the new carry and a record of what it
+measured. Training carries the weights that it changes, and evaluation carries only the number of the batch.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import DTypeLike
 
+from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows, describe
 from fitkit.errors import SyncError, TrainingError, warn
 from fitkit.feeds.base import Block, Layout
@@ -18,12 +25,14 @@ from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 from fitkit.runtime.programs import WHOLE, Eager, Program, compile_program, trace
 from fitkit.tracing.eager import is_eager
 
-# (carry, constants, batch, this step's settings) -> (carry, this step's record)
-Step = Callable[[Any, Any, Rows, Any], tuple[Any, Any]]
+CarryAndRecords: TypeAlias = tuple[PyTree, PyTree]
+# A step takes the carry, the constants, a batch and its settings.
+Step: TypeAlias = Callable[[PyTree, PyTree, Rows, jax.Array], CarryAndRecords]
 
 _MOST_STEPS = 1024
-_MOST_BYTES_PER_CALL = 1 << 21
-_BYTES_PER_CHUNK = 1 << 24
+_MOST_BYTES_PER_CALL = 1 << 21  # This bounds the row numbers that a call is sent and the records that it returns.
+_BYTES_PER_CHUNK = 1 << 24  # This bounds the stack of batches that a call is sent from the host.
+_BYTES_PER_ROW_NUMBER = 4
 _MANY_SHAPES = 8
 _MOST_QUEUED = 4  # On jax 0.10, dozens of queued programs with collectives deadlock.
 
@@ -39,58 +48,49 @@ class Call:
         explain_failure: Returns the error to raise for a failure of the device.
     """
 
-    records: list[Any]
+    records: list[PyTree]
     settings: np.ndarray
     block: Block
     explain_failure: Callable[[Exception], TrainingError]
 
     @property
     def batch_size(self) -> int:
+        """The number of rows in each step."""
         return self.block.layout.rows
 
     def __len__(self) -> int:
         return len(self.settings)
 
-    def read(self) -> Any:
-        """Wait for the device, and return the records as NumPy arrays."""
-        return jax.tree.map(lambda *parts: np.concatenate([np.asarray(p) for p in parts])[: len(self)], *self.records)
+    def read(self) -> PyTree:
+        """Wait for the device, and return the records as NumPy arrays with a row for each step."""
+
+        def join(*parts: jax.Array) -> np.ndarray:
+            joined = np.concatenate([np.asarray(part) for part in parts])
+            return joined[: len(self)]  # A loop returns rows for its whole capacity.
+
+        return jax.tree.map(join, *self.records)
 
 
-def _looped(step: Step) -> Callable[..., Any]:
-    """The count is traced, so one executable serves every count, and the count changes no bit."""
+class _Compiled(NamedTuple):
+    """The program for one layout of batch, and whether it runs many steps per call."""
 
-    def run(carry: Any, constants: Any, data: Rows, indices: Any, settings: Any, count: Any) -> Any:
-        def step_at(number: Any, carry: Any) -> Any:
-            chosen, setting = (lax.dynamic_index_in_dim(a, number, keepdims=False) for a in (indices, settings))
-            batch = jax.tree.map(lambda array: array.at[chosen].get(mode="promise_in_bounds"), data)
-            return step(carry, constants, batch, setting)
-
-        traced_step = jax.jit(step_at, inline=True)  # Asking for its shapes then costs no second trace.
-
-        def body(number: Any, state: Any) -> Any:
-            carry, record = traced_step(number, state[0])
-            write = lambda lines, line: lax.dynamic_update_index_in_dim(lines, line, number, 0)  # noqa: E731
-            return carry, jax.tree.map(write, state[1], record)
-
-        _, record = traced_step.eval_shape(count, carry)
-        lines = jax.tree.map(lambda line: jnp.zeros((len(indices), *line.shape), line.dtype), record)
-        return lax.fori_loop(np.uint32(0), count, body, (carry, lines))
-
-    return run
-
-
-def _single(step: Step) -> Callable[..., Any]:
-    def run(*arguments: Any) -> Any:
-        carry, record = step(*arguments)
-        return carry, jax.tree.map(lambda line: line[None], record)
-
-    return run
+    program: Program
+    is_loop: bool
 
 
 class FusedStep:
-    """A step's programs for one split: for each layout of batch a loop, or a plain one if it is rare.
+    """A step's compiled programs for one split of the data, one for each layout of batch.
 
-    `key` must tell the step from any other with the same preflight. The carry is donated.
+    A layout normally gets a loop, which runs many steps per call. One that is rare, such as a short last batch, gets a
+    program for a single step. Compiling starts at once, in the background.
+
+    Args:
+        step: The function to compile. Its carry is donated, so the caller must not use the old one again.
+        key: Tells this step from any other with the same preflight, in the cache of programs.
+        split: The data, bound to the model.
+        preflight: What one trace of the model on this data has shown.
+        specs: The shapes and types of the carry, of the constants, and of one step's settings.
+        record_bytes: The approximate size of one step's record.
     """
 
     def __init__(
@@ -99,31 +99,88 @@ class FusedStep:
         key: Hashable,
         split: BoundSplit,
         preflight: Preflight,
-        specs: tuple[Any, Any, Any],
+        specs: tuple[PyTree, PyTree, jax.ShapeDtypeStruct],
         record_bytes: int,
     ) -> None:
-        self._step, self._key, self._split, self._specs = step, (key, preflight.key), split, specs
-        self._record_bytes, self._devices = record_bytes, split.parts.devices
+        self._step = step
+        self._key = (key, preflight.key)
+        self._split = split
+        self._devices = split.parts.devices
+        self._carry_spec, self._constants_spec, self._settings_spec = specs
+        self._record_bytes = record_bytes
         # Inside a loop, XLA's CPU back end runs a convolution 5 to 100 times slower unless it is rewritten. The
         # loop is worth having even so: each call must fault in its scratch memory, which costs up to a third.
         self._needs_rewrites = preflight.has_convolution and self._devices.is_cpu
         self._can_loop = not self._needs_rewrites or (split.parts.rewrite_ops and preflight.is_rewritable)
-        self._programs: dict[Layout, tuple[Program, bool]] = {}
-        self._ready: set[Layout] = set()
+        self._programs: dict[Layout, _Compiled] = {}
+        self._ready_everywhere: set[Layout] = set()
         for layout in split.source.layouts:
-            self._program(layout)
+            self._program_for(layout)
 
     def capacity(self, layout: Layout) -> int:
-        """The most steps in a call."""
-        fitting = _MOST_BYTES_PER_CALL // (4 * layout.rows + self._record_bytes)
-        in_a_chunk = _MOST_STEPS if self._split.source.resident else _BYTES_PER_CHUNK // bytes_of(layout.specs())
-        return 1 if layout.is_rare else max(1, min(fitting, in_a_chunk, _MOST_STEPS))
+        """Return the most steps that one call can run on batches of this layout."""
+        if layout.is_rare:
+            return 1
+        bytes_per_step = _BYTES_PER_ROW_NUMBER * layout.rows + self._record_bytes
+        steps = min(_MOST_STEPS, _MOST_BYTES_PER_CALL // bytes_per_step)
+        if not self._split.source.resident:
+            steps = min(steps, _BYTES_PER_CHUNK // bytes_of(layout.specs()))
+        return max(1, steps)
 
-    def _program(self, layout: Layout) -> tuple[Program, bool]:
-        """Return the program for this layout of batch, and whether it runs many steps per call."""
+    def wait_for_compilation(self, layout: Layout) -> bool:
+        """Wait a moment, and return whether every process has compiled this layout. All must call it together."""
+        if layout in self._ready_everywhere:
+            return True
+        if self._devices.team.any("compiling", not self._is_compiled(layout)):
+            return False
+        self._ready_everywhere.add(layout)
+        return True
+
+    def dispatch(self, carry: PyTree, constants: PyTree, block: Block, settings: np.ndarray) -> tuple[PyTree, Call]:
+        """Start the block's steps, each with its row of `settings`. Return the new carry and the call, at once."""
+        try:
+            program, is_loop = self._program_for(block.layout)
+            start = self._start_loop if is_loop else self._start_single_steps
+            carry, records = start(program, carry, constants, block, settings)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
+            raise self._explain_failure(error) from error
+        return carry, Call(records, settings, block, self._explain_failure)
+
+    def _start_loop(
+        self, program: Program, carry: PyTree, constants: PyTree, block: Block, settings: np.ndarray
+    ) -> tuple[PyTree, list[PyTree]]:
+        capacity = self.capacity(block.layout)
+        indices = _padded(block.indices, capacity, np.uint32)
+        settings = _padded(settings, capacity, settings.dtype)
+        data = block.data()
+        if not self._split.source.resident:
+            data = self._devices.send(data, axis=1)
+        carry, records = program(carry, constants, data, indices, settings, np.uint32(len(block)))
+        return carry, [records]
+
+    def _start_single_steps(
+        self, program: Program, carry: PyTree, constants: PyTree, block: Block, settings: np.ndarray
+    ) -> tuple[PyTree, list[PyTree]]:
+        records = []
+        for number, step_settings in enumerate(settings):
+            carry, record = program(carry, constants, self._devices.send(block.batch(number)), step_settings)
+            records.append(record)
+            if self._devices.mesh and number >= _MOST_QUEUED:
+                jax.block_until_ready(records[number - _MOST_QUEUED])
+        return carry, records
+
+    def _explain_failure(self, error: Exception) -> TrainingError:
+        """Return the error to raise for a failure of the device, whose cause may be the loss of another process."""
+        if from_another_process := self._devices.team.blame(error):
+            return from_another_process
+        name = self._split.name
+        return SyncError(f"The device failed on {name!r}: {type(error).__name__}: {error}", name)
+
+    def _program_for(self, layout: Layout) -> _Compiled:
+        """Return the program for this layout of batch, and start compiling it if the layout is new."""
         if layout not in self._programs:
             is_loop = self._can_loop and not layout.is_rare and not is_eager()
-            self._programs[layout] = self._compile(layout, is_loop), is_loop
+            self._programs[layout] = self._compile(layout, is_loop)
             if len(self._programs) == _MANY_SHAPES:
                 warn(
                     f"The {describe(self._split.name, 'batches')} have come in {_MANY_SHAPES} shapes, and each new one "
@@ -131,77 +188,102 @@ class FusedStep:
                 )
         return self._programs[layout]
 
-    def _compile(self, layout: Layout, is_loop: bool) -> Program:
-        (carry, constants, setting), parts, devices = self._specs, self._split.parts, self._devices
+    def _is_compiled(self, layout: Layout) -> bool:
+        """Return whether this process has the program. If a loop's rewrites failed, compile a single step instead."""
+        program, is_loop = self._program_for(layout)
+        if not program.is_ready():
+            return False
+        if is_loop and self._needs_rewrites and program.failed:
+            self._programs[layout] = self._compile(layout, is_loop=False)
+            return False
+        return True
 
-        def step(carry: Any, constants: Any, batch: Any, setting: Any) -> Any:
-            return self._step(carry, constants, without_spare_rows(batch, layout.specs()), setting)
+    def _compile(self, layout: Layout, is_loop: bool) -> _Compiled:
+        """Find the program in the model's cache, or trace it and start compiling it."""
+        parts = self._split.parts
+        devices = self._devices
+
+        def step(carry: PyTree, constants: PyTree, batch: Rows, settings: jax.Array) -> CarryAndRecords:
+            return self._step(carry, constants, without_spare_rows(batch, layout.specs()), settings)
 
         if is_eager():
-            return Eager(_single(step))
-        inputs = self._loop_inputs(layout) if is_loop else (jax.tree.map(devices.sent, layout.specs()), setting)
-        function, arguments = (_looped if is_loop else _single)(step), (carry, constants, *inputs)
-        leaves, tree = jax.tree.flatten(arguments)
-        return parts.programs.get(
-            (self._key, devices, layout, tree, tuple(leaves)),
-            lambda: compile_program(
-                trace(function, arguments, devices, (carry, WHOLE), donate_first=True),
-                parts.rewrite_ops,
-                only_rewritten=is_loop and self._needs_rewrites,
-            ),
-        )
-
-    def _loop_inputs(self, layout: Layout) -> tuple[Any, ...]:
-        resident, steps, setting = self._split.source.resident, self.capacity(layout), self._specs[2]
-        data = resident.specs if resident else jax.tree.map(lambda s: self._devices.sent(s, 1), layout.specs(steps))
-        places = jax.ShapeDtypeStruct((steps, layout.rows) if resident else (steps,), np.uint32)
-        return data, places, jax.ShapeDtypeStruct((steps, *setting.shape), setting.dtype), COUNTER
-
-    def wait_for_compilation(self, layout: Layout) -> bool:
-        """Wait a moment, and return whether every process has compiled this layout. All must call it together."""
-        if layout not in self._ready and not self._devices.team.any("compiling", not self._is_compiled(layout)):
-            self._ready.add(layout)
-        return layout in self._ready
-
-    def _is_compiled(self, layout: Layout) -> bool:
-        program, is_loop = self._program(layout)
-        is_compiled = program.is_ready()
-        if is_compiled and is_loop and self._needs_rewrites and program.failed:
-            self._programs[layout] = self._compile(layout, is_loop=False), False
-            return False
-        return is_compiled
-
-    def dispatch(self, carry: Any, constants: Any, block: Block, settings: np.ndarray) -> tuple[Any, Call]:
-        """Start the block's steps, each with its line of `settings`, and return without waiting."""
-        try:
-            return self._dispatch(carry, constants, block, settings)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
-            raise self._explain_failure(error) from error
-
-    def _explain_failure(self, error: Exception) -> TrainingError:
-        name = self._split.name
-        from_another_process = self._devices.team.blame(error)
-        return from_another_process or SyncError(
-            f"The device failed on {name!r}: {type(error).__name__}: {error}", name
-        )
-
-    def _dispatch(self, carry: Any, constants: Any, block: Block, settings: np.ndarray) -> tuple[Any, Call]:
-        (program, is_loop), records = self._program(block.layout), []
+            return _Compiled(Eager(_single(step)), is_loop)
         if is_loop:
-            capacity = self.capacity(block.layout)
-            lines = _filled(block.indices, capacity, np.uint32), _filled(settings, capacity, settings.dtype)
-            data = block.data() if self._split.source.resident else self._devices.send(block.data(), axis=1)
-            carry, record = program(carry, constants, data, *lines, np.uint32(len(block)))
-            return carry, Call([record], settings, block, self._explain_failure)
-        for step, setting in enumerate(settings):
-            carry, record = program(carry, constants, self._devices.send(block.batch(step)), setting)
-            records.append(record)
-            if self._devices.mesh and step >= _MOST_QUEUED:
-                jax.block_until_ready(records[step - _MOST_QUEUED])
-        return carry, Call(records, settings, block, self._explain_failure)
+            function = _looped(step)
+            arguments = self._loop_argument_specs(layout)
+        else:
+            function = _single(step)
+            batch_spec = jax.tree.map(devices.sent, layout.specs())
+            arguments = (self._carry_spec, self._constants_spec, batch_spec, self._settings_spec)
+
+        def start_compiling() -> Program:
+            traced = trace(function, arguments, devices, (self._carry_spec, WHOLE), donate_first=True)
+            return compile_program(traced, parts.rewrite_ops, only_rewritten=is_loop and self._needs_rewrites)
+
+        leaves, tree = jax.tree.flatten(arguments)
+        cache_key = (self._key, devices, layout, tree, tuple(leaves))
+        return _Compiled(parts.programs.get(cache_key, start_compiling), is_loop)
+
+    def _loop_argument_specs(self, layout: Layout) -> tuple[PyTree, ...]:
+        """Return the shapes and types of the arguments of the function that `_looped` makes."""
+        steps = self.capacity(layout)
+        if resident := self._split.source.resident:
+            data = resident.specs
+            indices = jax.ShapeDtypeStruct((steps, layout.rows), np.uint32)
+        else:
+            data = jax.tree.map(lambda spec: self._devices.sent(spec, axis=1), layout.specs(steps))
+            indices = jax.ShapeDtypeStruct((steps,), np.uint32)
+        settings = jax.ShapeDtypeStruct((steps, *self._settings_spec.shape), self._settings_spec.dtype)
+        return self._carry_spec, self._constants_spec, data, indices, settings, COUNTER
 
 
-def _filled(lines: np.ndarray, capacity: int, dtype: Any) -> np.ndarray:
-    filled = np.empty((capacity, *lines.shape[1:]), dtype)
-    filled[: len(lines)] = lines
-    return filled
+def _looped(step: Step) -> Callable[..., CarryAndRecords]:
+    """Return a function that runs `count` steps, and writes each one's record into a row of its result.
+
+    Step `i` takes the batch `data[indices[i]]` and the settings `settings[i]`. So `data` may be the whole dataset,
+    with row numbers as indices, or a stack of batches, with one index for each step.
+
+    The count is traced, so one executable serves every count, and results are bit for bit the same for all of them.
+    """
+
+    def run(
+        carry: PyTree, constants: PyTree, data: Rows, indices: jax.Array, settings: jax.Array, count: jax.Array
+    ) -> CarryAndRecords:
+        def step_at(number: jax.Array, carry: PyTree) -> CarryAndRecords:
+            step_indices = lax.dynamic_index_in_dim(indices, number, keepdims=False)
+            step_settings = lax.dynamic_index_in_dim(settings, number, keepdims=False)
+            batch = jax.tree.map(lambda array: array.at[step_indices].get(mode="promise_in_bounds"), data)
+            return step(carry, constants, batch, step_settings)
+
+        traced_step = jax.jit(step_at, inline=True)  # Asking for its shapes then costs no second trace.
+
+        def body(number: jax.Array, state: CarryAndRecords) -> CarryAndRecords:
+            def write_row(rows: jax.Array, row: jax.Array) -> jax.Array:
+                return lax.dynamic_update_index_in_dim(rows, row, number, 0)
+
+            carry, records = state
+            carry, record = traced_step(number, carry)
+            return carry, jax.tree.map(write_row, records, record)
+
+        _, record_spec = traced_step.eval_shape(count, carry)
+        blank_records = jax.tree.map(lambda spec: jnp.zeros((len(indices), *spec.shape), spec.dtype), record_spec)
+        return lax.fori_loop(np.uint32(0), count, body, (carry, blank_records))
+
+    return run
+
+
+def _single(step: Step) -> Callable[..., CarryAndRecords]:
+    """Return a function that runs one step, and gives its record a leading axis as a loop's records have."""
+
+    def run(carry: PyTree, constants: PyTree, batch: Rows, settings: jax.Array) -> CarryAndRecords:
+        carry, record = step(carry, constants, batch, settings)
+        return carry, jax.tree.map(lambda array: array[None], record)
+
+    return run
+
+
+def _padded(rows: np.ndarray, capacity: int, dtype: DTypeLike) -> np.ndarray:
+    """Return a copy with `capacity` rows. The added rows are not initialized, since the loop ends before them."""
+    padded = np.empty((capacity, *rows.shape[1:]), dtype)
+    padded[: len(rows)] = rows
+    return padded

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Hashable
 from contextlib import closing
-from typing import Any
 
 import jax
 import numpy as np
 
 from fitkit.adapters.base import Weights
+from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.feeds.base import Block
 from fitkit.parallel.sharding import placed
@@ -17,30 +17,43 @@ from fitkit.runtime.fused_step import Call, FusedStep
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 
 _NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
+_BYTES_PER_VALUE = 4
 
 
 class ReadingPass:
-    """`compute(weights, batch, number)` gives a batch's record, which has about the size of `recorded`."""
+    """Computes a record for each batch of a split, many batches per call. Making it starts the compilation.
+
+    Args:
+        split: The data, bound to the model.
+        preflight: What one trace of the model on this data has shown.
+        compute: A pure function of the weights, a batch and the batch's number, which returns the batch's record.
+        key: Tells `compute` from any other function with the same preflight, in the cache of programs.
+        recorded: Arrays or specs of about the size of one record, which limits the batches in a call.
+    """
 
     def __init__(
         self,
         split: BoundSplit,
         preflight: Preflight,
-        compute: Callable[[Weights, Rows, Any], Any],
+        compute: Callable[[Weights, Rows, jax.Array], PyTree],
         key: Hashable,
-        recorded: Any,
+        recorded: PyTree,
     ) -> None:
-        def step(number: Any, weights: Weights, batch: Rows, _: Any) -> Any:
-            return number + 1, compute(weights, split.parts.devices.split_rows(batch), number)
+        def step(number: jax.Array, weights: Weights, batch: Rows, _settings: jax.Array) -> tuple[jax.Array, PyTree]:
+            next_number = number + 1
+            record = compute(weights, split.parts.devices.split_rows(batch), number)
+            return next_number, record
 
-        record_bytes = 4 * sum(leaf.size for leaf in jax.tree.leaves(recorded))
-        self._split, self._preflight = split, preflight
-        self._step = FusedStep(step, key, split, preflight, (COUNTER, preflight.weights, _NO_SETTINGS), record_bytes)
+        self._split = split
+        self._preflight = preflight
+        specs = (COUNTER, preflight.weights, _NO_SETTINGS)
+        record_bytes = _BYTES_PER_VALUE * sum(leaf.size for leaf in jax.tree.leaves(recorded))
+        self._step = FusedStep(step, key, split, preflight, specs, record_bytes)
 
     def run(
         self,
         weights: Weights,
-        deliver: Callable[[Call, Any], None],
+        deliver: Callable[[Call, PyTree], None],
         should_stop: Callable[[], bool] = lambda: False,
         steps_per_call: int | None = None,
         *,
@@ -70,8 +83,10 @@ class ReadingPass:
             return call
 
         executor = Executor(deliver, steps_per_call)
+        stretches = [cut_at, most - cut_at] if cut_at else [most]
         with closing(self._split.source), closing(self._split.open(self._preflight)) as feed:
-            for length in [cut_at, most - cut_at] if cut_at else [most]:
-                if executor.run(feed, self._step, dispatch, most=length, agree_to_stop=should_stop) is Ending.STOPPED:
+            for length in stretches:
+                ending = executor.run(feed, self._step, dispatch, most=length, agree_to_stop=should_stop)
+                if ending is Ending.STOPPED:
                     return False
         return True

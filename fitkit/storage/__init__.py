@@ -6,5 +6,5 @@
 - `saved_model`: the safetensors file that `CompiledModel.save` writes. `tensor_file` parses that container.
 - `named_arrays`: what can be told about a model's arrays from their names and types alone.
 
-What a checkpoint's state holds is defined in `loop/saver.py`. Saved predictions are in `analysis/archive.py`.
+What a checkpoint's state holds is defined in `loop/checkpoint.py`. Saved predictions are in `analysis/archive.py`.
 """

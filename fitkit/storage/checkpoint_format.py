@@ -3,6 +3,8 @@
 - `arrays.bin` has the raw bytes of all arrays, one after another. Version 1 has an Orbax folder in its place.
 - `state.json` has each array's dtype and shape, and the encoded state, which refers to the arrays by index.
 - `manifest.json` has the checkpoint's description, a checksum for each other file, and a checksum of itself.
+
+What the state holds is defined in `loop/checkpoint.py`.
 """
 
 import hashlib

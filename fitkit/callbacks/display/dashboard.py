@@ -19,7 +19,7 @@ from fitkit.base.text import printable
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.display.notebook import in_notebook, steps_per_epoch
 from fitkit.callbacks.display.terminal import plain_display
-from fitkit.callbacks.logs.event_source import EventSource, tagged
+from fitkit.callbacks.logs.event_source import EventSource, scores_to_json
 from fitkit.dashboard.process import DashboardProcess
 from fitkit.dashboard.terminal import has_a_terminal
 from fitkit.errors import warn
@@ -247,7 +247,7 @@ class _EventSender(EventSource):
         columns = dict(run.history)
         epoch_length = steps_per_epoch(run)
         for index, epoch in enumerate(run.history.epochs):
-            scores = tagged({key: column[index] for key, column in columns.items()})
+            scores = scores_to_json({key: column[index] for key, column in columns.items()})
             last_step = run.first_step - 1 + (index + 1) * epoch_length
             for split, info in run.splits.items():
                 prefix = VALID_PREFIX if split == VALID else ""

@@ -5,14 +5,14 @@ import logging
 import os
 import threading
 from pathlib import Path
-from typing import Any
 
 _logger = logging.getLogger("fitkit")
 _lock = threading.Lock()
+_HANDLER_PREFIX = "fitkit.run."
 
 
 class _ToRoot(logging.Handler):
-    """While the logger is lowered to INFO for the files, the root's handlers get only what they got before."""
+    """Passes on to the root logger only the messages that it would have got had our level not been lowered."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logging.root.handlers and logging.root.isEnabledFor(record.levelno):
@@ -20,38 +20,54 @@ class _ToRoot(logging.Handler):
 
 
 class ApplicationLog:
-    """Takes the messages of the thread that opened it, so that runs side by side keep theirs apart."""
+    """A context in which the `fitkit` logger's messages are also appended to a file.
+
+    It takes only the messages of the thread that made it, so that runs side by side keep theirs apart.
+    """
 
     def __init__(self, path: Path) -> None:
         thread = threading.get_ident()
         self._file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
         self._file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._file.addFilter(lambda record: record.thread == thread)
-        self.info = _logger.info
+        self.info = _logger.info  # Bound here, so that a record names the line that wrote it.
 
     @property
     def size(self) -> int:
-        """That of the open file, which may have been deleted meanwhile."""
+        """The size in bytes of the open file, which may have been deleted meanwhile."""
         assert self._file.stream is not None
         return os.fstat(self._file.stream.fileno()).st_size
 
     def __enter__(self) -> "ApplicationLog":
         with _lock:
-            if _logger.level == logging.NOTSET and _logger.propagate and not _logger.isEnabledFor(logging.INFO):
-                _logger.setLevel(logging.INFO)
-                _logger.propagate = False
-                _logger.addHandler(_ToRoot())
-            self._file.set_name(f"fitkit.run.{id(self)}")
+            _lower_level_to_info()
+            self._file.set_name(f"{_HANDLER_PREFIX}{id(self)}")
             _logger.addHandler(self._file)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         with _lock:
             _logger.removeHandler(self._file)
-            with contextlib.suppress(OSError):  # The disk is full, which the event log has told.
+            with contextlib.suppress(OSError):  # The disk is full, of which the event log has warned.
                 self._file.close()
-            if not any(str(handler.name).startswith("fitkit.run.") for handler in _logger.handlers):
-                for forwarder in [handler for handler in _logger.handlers if isinstance(handler, _ToRoot)]:
-                    _logger.removeHandler(forwarder)
-                    _logger.setLevel(logging.NOTSET)
-                    _logger.propagate = True
+            is_another_log_open = any(str(handler.name).startswith(_HANDLER_PREFIX) for handler in _logger.handlers)
+            if not is_another_log_open:
+                _restore_level()
+
+
+def _lower_level_to_info() -> None:
+    """Let INFO messages through to the files, unless they pass already or the user has configured the logger."""
+    is_unconfigured = _logger.level == logging.NOTSET and _logger.propagate
+    if is_unconfigured and not _logger.isEnabledFor(logging.INFO):
+        _logger.setLevel(logging.INFO)
+        _logger.propagate = False
+        _logger.addHandler(_ToRoot())
+
+
+def _restore_level() -> None:
+    """Undo `_lower_level_to_info`, if it changed anything."""
+    forwarders = [handler for handler in _logger.handlers if isinstance(handler, _ToRoot)]
+    for forwarder in forwarders:
+        _logger.removeHandler(forwarder)
+        _logger.setLevel(logging.NOTSET)
+        _logger.propagate = True

@@ -4,16 +4,16 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 from fitkit.base import eventlog
-from fitkit.base.scores import score_to_json
+from fitkit.base.jsontext import JsonValue
+from fitkit.base.scores import ScoreValue, score_to_json
 from fitkit.callbacks.base import Callback
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores
 
 
-def tagged(scores: Mapping[str, Any]) -> dict[str, Any]:
+def scores_to_json(scores: Mapping[str, ScoreValue]) -> dict[str, JsonValue]:
     """Return the scores as an event holds them, in which text and numbers stay apart."""
     return {name: score_to_json(value) for name, value in scores.items()}
 
@@ -27,37 +27,61 @@ class EventSource(Callback):
     """Turns hooks into lines of JSON. A subclass says, in `_append`, where the lines go."""
 
     def _append(self, lines: str) -> None:
+        """Deliver whole lines, each with its line break."""
         raise NotImplementedError
 
-    def _write(self, event: str, **fields: Any) -> None:
+    def _write(self, event: str, **fields: object) -> None:
+        """Deliver one event. `eventlog.as_line` ends the object, after adding the time and a checksum."""
         text = json.dumps({"event": event, **fields}, separators=(",", ":"))
         self._append(eventlog.as_line(text.removesuffix("}"), time.time()))
 
-    def _write_begin(self, run: Run, **more: Any) -> None:
+    def _write_begin(self, run: Run, **extra_fields: object) -> None:
         span = {"first_epoch": run.first_epoch, "epochs": run.epochs} if run.kind == "fit" else {"epoch": run.epoch}
         splits = {name: asdict(split) for name, split in run.splits.items()}
         self._write(
-            "begin", kind=run.kind, label=run.label, model=run.model, **span, step=run.step, splits=splits, **more
+            "begin",
+            kind=run.kind,
+            label=run.label,
+            model=run.model,
+            **span,
+            step=run.step,
+            splits=splits,
+            **extra_fields,
         )
 
     def _write_progress(self, run: Run, steps: Steps) -> None:
-        place = {"split": steps.split, "done": steps.done, "epoch": run.epoch, "best_epoch": run.best_epoch}
-        self._write("progress", **place, scores=tagged(steps.scores), **asdict(steps.usage))
+        self._write(
+            "progress",
+            split=steps.split,
+            done=steps.done,
+            epoch=run.epoch,
+            best_epoch=run.best_epoch,
+            scores=scores_to_json(steps.scores),
+            **asdict(steps.usage),
+        )
 
     def _write_end(self, run: Run, result: FitResult | Evaluation) -> None:
-        outcome = {"stop_reason": result.stop_reason, "error": failure_of(result), "best_epoch": run.best_epoch}
-        self._write("end", step=run.step, **outcome, summary=result.summary())
+        self._write(
+            "end",
+            step=run.step,
+            stop_reason=result.stop_reason,
+            error=failure_of(result),
+            best_epoch=run.best_epoch,
+            summary=result.summary(),
+        )
 
     def on_split_begin(self, run: Run, split: str) -> None:
         if not run.is_mid_epoch:
             self._write("split_begin", split=split, epoch=run.epoch)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        between = {"step": run.step} if run.is_mid_epoch else {}
-        self._write("split_end", split=split, epoch=run.epoch, **between, scores=tagged(scores))
+        step_if_mid_epoch = {"step": run.step} if run.is_mid_epoch else {}
+        self._write("split_end", split=split, epoch=run.epoch, **step_if_mid_epoch, scores=scores_to_json(scores))
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
-        self._write("epoch_end", epoch=run.epoch, step=run.step, best_epoch=run.best_epoch, scores=tagged(scores))
+        self._write(
+            "epoch_end", epoch=run.epoch, step=run.step, best_epoch=run.best_epoch, scores=scores_to_json(scores)
+        )
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)

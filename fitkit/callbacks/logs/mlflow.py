@@ -166,7 +166,8 @@ class MLflow(Tracker):
 
     def _destination(self, run: Run) -> Destination:
         uri = str(self.tracking_uri or self._mlflow.get_tracking_uri())
-        name, experiment_id = str(self.experiment), None
+        name = str(self.experiment)
+        experiment_id = None
         if isinstance(self.experiment, _Default):
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or name
             if self._is_global_store(uri):  # `mlflow.set_experiment` sets this id, which means nothing elsewhere.

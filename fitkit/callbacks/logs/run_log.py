@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -27,20 +27,6 @@ from fitkit.records.results import Evaluation, FitResult, Scores
 _SECONDS_BETWEEN_PROGRESS_EVENTS = 1.0
 
 
-def _numbers(values: np.ndarray) -> list[str]:
-    """Nine digits give a float32 back exactly."""
-    return [f"{value:.9g}" if math.isfinite(value) else f'"{value}"' for value in values.tolist()]
-
-
-def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
-    def cell(value: Any) -> Any:  # A spreadsheet would run text that begins like a formula.
-        return f"'{value}" if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@") else value
-
-    text = io.StringIO()
-    csv.writer(text).writerows(map(cell, row) for row in rows)
-    return text.getvalue().encode(errors="backslashreplace")
-
-
 class RunFolder(Protocol):
     """A run's directory, and whether its run.json had to be written again for this resume."""
 
@@ -49,9 +35,13 @@ class RunFolder(Protocol):
 
 
 class RunLog(EventSource):
-    """Writes a run's logs. Whatever happens to them gives one warning, and training and checkpoints go on.
+    """Writes a run's logs. Whatever goes wrong with them gives one warning, and training and checkpoints go on.
 
     Each step has its own line, so the log does not depend on how the clock grouped steps into calls.
+
+    Args:
+        directory: The run's directory.
+        history: The trainer's history, from which a lost or damaged log is written again.
     """
 
     def __init__(self, directory: RunFolder, history: History) -> None:
@@ -63,26 +53,29 @@ class RunLog(EventSource):
 
     def on_fit_begin(self, run: Run) -> None:
         self._files = contextlib.ExitStack()
-        self._progress_at = time.monotonic()
-        self._columns: list[str] | None = None
-        self._resumed_at = run.step
+        self._last_progress_time = time.monotonic()
+        self._table_columns: list[str] | None = None
+        self._resumed_step = run.step
         with self._files:
             self._events = self._files.enter_context(self._events_path.open("ab", buffering=0))
             self._log = self._files.enter_context(ApplicationLog(self._directory.path / APPLICATION_LOG))
             if not run.resumed:
                 self._begin(run)
-            self._files = self._files.pop_all()
+            self._files = self._files.pop_all()  # Nothing failed, so the files stay open until the end.
 
     def _begin(self, run: Run) -> None:
+        """Write the first lines of a run that is not resumed."""
         if self._events.tell() == 0:
             self._append(eventlog.HEADER)
             if self._history.steps["loss"].size:
                 self._warn_once(f"{self._events_path} was deleted or emptied. It starts again from the history.")
                 self._write_history()
         self._write_begin(run)
-        self._log.info(printable(f"{run.kind} of {run.model} begins" + (f": {run.label}" if run.label else "")))
+        label = f": {run.label}" if run.label else ""
+        self._log.info(printable(f"{run.kind} of {run.model} begins{label}"))
 
     def get_state(self) -> dict[str, int]:
+        """Return the sizes of the two logs, to which a resume cuts them back."""
         return {"events": self._events.tell(), "log": self._log.size}
 
     def set_state(self, state: dict[str, int]) -> None:
@@ -90,10 +83,10 @@ class RunLog(EventSource):
         damaged = [SETTINGS] if self._directory.lost_its_settings else []
         if not _cut_back(self._directory.path / APPLICATION_LOG, state["log"]):
             damaged.append(APPLICATION_LOG)
-        is_whole = _cut_back(self._events_path, state["events"])
-        is_whole &= _mend_header(self._events_path)
+        has_all_bytes = _cut_back(self._events_path, state["events"])
+        had_header = _mend_header(self._events_path)
         self._events.seek(0, os.SEEK_END)
-        if not (is_whole and self._holds_the_history()):
+        if not (has_all_bytes and had_header and self._holds_the_history()):
             damaged.append(EVENTS)
             self._write_history()
         if damaged:
@@ -102,10 +95,13 @@ class RunLog(EventSource):
                 "history have been restored from the checkpoint, and training is unaffected."
             )
         self._write_table()
-        self._log.info(f"resumed after step {self._resumed_at}")
+        self._log.info(f"resumed after step {self._resumed_step}")
 
     def _holds_the_history(self) -> bool:
-        """The comparison also finds damage in the lines of the first release, which have no checksums."""
+        """Return whether replaying the event log gives exactly the trainer's history.
+
+        The comparison also finds damage in the lines of the first release, which have no checksums.
+        """
         logged = History()
         try:
             damaged_lines = replay_log(logged, self._directory.path)
@@ -117,24 +113,28 @@ class RunLog(EventSource):
         if run.kind == "fit" and steps.split == TRAIN:
             self._append("".join(_step_lines(steps)))
         now = time.monotonic()
-        if not run.is_mid_epoch and now - self._progress_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
-            self._progress_at = now
+        if not run.is_mid_epoch and now - self._last_progress_time >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
+            self._last_progress_time = now
             self._write_progress(run, steps)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         super().on_epoch_end(run, scores)
         self._catch_up()
         self._log.info("  ".join([f"epoch {run.epoch}", *shown(scores, run.scores)]))
+        self._add_table_row(run.epoch, scores)
+
+    def _add_table_row(self, epoch: int, scores: Scores) -> None:
+        """Append an epoch to the table, or write the whole table if it is missing or its columns have changed."""
         table = self._directory.path / EPOCHS
-        if self._columns != list(self._history) or not table.is_file():
+        if self._table_columns != list(self._history) or not table.is_file():
             self._write_table()
             return
-        row = [run.epoch, *(scores.get(key, math.nan) for key in self._history)]
+        row = [epoch, *(scores.get(key, math.nan) for key in self._history)]
         try:
             with table.open("ab") as file:
                 file.write(_csv_lines([row]))
         except OSError as error:
-            self._columns = None  # The next epoch writes all of it.
+            self._table_columns = None  # The next epoch writes all of it.
             self._warn_of_failure(table, error)
 
     def on_fit_end(self, run: Run, result: FitResult | Evaluation) -> None:
@@ -166,7 +166,7 @@ class RunLog(EventSource):
         self._write("history", **history_to_json(self._history))
 
     def _write_table(self) -> None:
-        """Write all of it, since a new metric changes the header."""
+        """Replace the table of epochs with one that holds the whole history."""
         path = self._directory.path / EPOCHS
         rows = zip(self._history.epochs, *self._history.values(), strict=True)
         table = _csv_lines([["epoch", *self._history], *rows])
@@ -175,7 +175,7 @@ class RunLog(EventSource):
         except OSError as error:
             self._warn_of_failure(path, error)
         else:
-            self._columns = list(self._history)
+            self._table_columns = list(self._history)
 
     def _append(self, lines: str) -> None:
         unwritten = memoryview(lines.encode())
@@ -196,10 +196,34 @@ class RunLog(EventSource):
 
 
 def _step_lines(steps: Steps) -> Iterator[str]:
-    norms = [""] * len(steps) if steps.grad_norm is None else [f',"grad_norm":{n}' for n in _numbers(steps.grad_norm)]
-    columns = zip(_numbers(steps.loss), _numbers(steps.lr), norms, strict=True)
-    for step, (loss, lr, norm) in enumerate(columns, steps.first):
-        yield eventlog.as_line(f'{{"event":"step","step":{step},"loss":{loss},"lr":{lr}{norm}')
+    """Yield a "step" event for each step. The JSON is formatted by hand, since there may be thousands a second."""
+    losses = _json_numbers(steps.loss)
+    learning_rates = _json_numbers(steps.lr)
+    if steps.grad_norm is None:
+        norm_fields = [""] * len(steps)
+    else:
+        norm_fields = [f',"grad_norm":{norm}' for norm in _json_numbers(steps.grad_norm)]
+    rows = zip(losses, learning_rates, norm_fields, strict=True)
+    for step, (loss, lr, norm_field) in enumerate(rows, steps.first):
+        yield eventlog.as_line(f'{{"event":"step","step":{step},"loss":{loss},"lr":{lr}{norm_field}')
+
+
+def _json_numbers(values: np.ndarray) -> list[str]:
+    """Return each value as JSON, with the nine digits that give a float32 back exactly. NaN and infinity are quoted."""
+    return [f"{value:.9g}" if math.isfinite(value) else f'"{value}"' for value in values.tolist()]
+
+
+def _csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_csv_cell, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _csv_cell(value: object) -> object:
+    """Put a quote before text that begins like a formula, which a spreadsheet would run."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
 
 
 def _cut_back(path: Path, size: int) -> bool:

@@ -82,7 +82,8 @@ class BackgroundSender:
         return began is not None and time.monotonic() - began > self._stall_seconds
 
     def _work(self) -> None:
-        pause, retry_pause = BATCH_SECONDS, FIRST_RETRY_SECONDS
+        pause = BATCH_SECONDS
+        retry_pause = FIRST_RETRY_SECONDS
         while True:
             with self._changed:
                 if self._has_unsent():

@@ -105,7 +105,8 @@ class TensorBoard(Tracker):
         return self._file
 
     def _close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is not None:
             with suppress(OSError):
                 file.close()

@@ -108,6 +108,11 @@ def output_of(script, *arguments, **options):
     return output
 
 
+def files_of(directory):
+    """Return the bytes of each file under a directory, by path."""
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
 def logs_of(directory):
     """A run's events and table, timings aside."""
     events = map(json.loads, (Path(directory) / "events.jsonl").read_text().splitlines())

@@ -43,8 +43,16 @@ def test_class_weights_go_by_the_users_labels():
     assert set(Classifier(build, loss=CrossEntropy(class_weight={1: 100})).fit(x, y).predict(x)) == {1}
 
 
-def test_a_linen_regressor_cross_validates_and_copies():
+def linen_regressor():
+    return Regressor(lambda features, outputs: linen.Dense(outputs), patience=5)
+
+
+def test_a_linen_regressor_cross_validates():
     x, y = load_diabetes(return_X_y=True)
-    regressor = Regressor(lambda features, outputs: linen.Dense(outputs), patience=5)
-    assert cross_val_score(make_pipeline(StandardScaler(), regressor), x, y, cv=2).mean() > 0.4
+    assert cross_val_score(make_pipeline(StandardScaler(), linen_regressor()), x, y, cv=2).mean() > 0.4
+
+
+def test_a_copy_of_a_linen_regressor_predicts_the_same():
+    x, y = load_diabetes(return_X_y=True)
+    regressor = linen_regressor()
     np.testing.assert_array_equal(copy.deepcopy(regressor.fit(x, y)).predict(x), regressor.predict(x))

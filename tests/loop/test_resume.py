@@ -1,6 +1,5 @@
 """Resuming within one process. A callback's exception stands in for a crash: nothing is saved after it."""
 
-import json
 import shutil
 import threading
 
@@ -11,7 +10,6 @@ import pytest
 from helpers import (
     Identity,
     Level,
-    Net,
     blobs,
     hook,
     level_trainer,
@@ -19,7 +17,6 @@ from helpers import (
     mean_output,
     net_trainer,
     quiet,
-    same_bits,
     weights_of,
     zeros,
 )
@@ -141,36 +138,6 @@ def test_a_script_that_catches_a_divergence_takes_the_same_path_again(tmp_path, 
     assert run(True) == run(True) == run(False)
 
 
-def test_lost_files_are_never_passed_over_in_silence(tmp_path):
-    def trainer():
-        return level_trainer(directory=tmp_path, if_exists="resume", callbacks=[fk.Checkpoint(every_epochs=1)])
-
-    whole = trainer().fit(2).history
-    (tmp_path / "run.json").write_text((tmp_path / "run.json").read_text()[:60])
-    (tmp_path / "events.jsonl").unlink()
-    with pytest.warns(fk.FitWarning, match="gap"):
-        assert trainer().fit(2).history == whole
-    max(tmp_path.glob("checkpoints/*/manifest.json")).write_text("")
-    with pytest.warns(fk.FitWarning, match="may have been the best"):
-        trainer().model.load(tmp_path, which="best")
-    level_trainer(directory=tmp_path / "other").fit(1)
-    shutil.rmtree(tmp_path / "other" / "checkpoints")
-    with pytest.raises(fk.CheckpointError, match="checkpoints are gone"):
-        level_trainer(directory=tmp_path / "other", if_exists="resume").fit(1)
-
-
-def test_a_changed_large_constant_is_a_difference(tmp_path):
-    def attempt(scale):
-        table = jax.numpy.full(70_000, scale)
-        model = fk.compile(Level(), loss=lambda o, t: o * table[t.astype(int)])
-        quiet(model, zeros(2), directory=tmp_path, if_exists="resume").fit(1)
-
-    attempt(1.0)
-    attempt(1.0)
-    with pytest.raises(fk.CheckpointError, match="constant"):
-        attempt(5.0)
-
-
 def momentum_trainer(directory, module, data, **options):
     model = fk.compile(module, loss=mean_output, optimizer=lambda lr: optax.sgd(lr, momentum=0.9), lr=0.1)
     return quiet(model, data, batch_size=1, shuffle=False, directory=directory, if_exists="resume", **options)
@@ -214,80 +181,6 @@ def test_more_epochs_extend_a_constant_lr_fit_unless_early_stopping_ended_it(tmp
         assert len(extended[0].epochs) == epochs
 
 
-def files_of(directory):
-    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
-
-
-def test_any_other_change_is_listed_without_touching_the_run(tmp_path):
-    def attempt(net=None, data=None, momentum=0.9, epochs=2, max_lr=0.01, **options):
-        model = fk.compile(net or Net(0.1), loss="cross_entropy", optimizer=lambda lr: optax.sgd(lr, momentum))
-        trainer = quiet(
-            model, data or blobs(16), directory=tmp_path, if_exists="resume", **{"batch_size": 8, **options}
-        )
-        trainer.fit_one_cycle(epochs, max_lr)
-
-    attempt()
-    before, (x, y), net = files_of(tmp_path), blobs(16), Net(0.1, seed=3)
-    x[15, 3] += 1
-    weights = weights_of(net)
-    for changes, parts in [
-        ({"net": net, "batch_size": 4, "seed": 1}, ["batch_size: was 8, is now 4", "seed: was 0, is now 1"]),
-        ({"net": Net(0.1, width=9)}, ["head.kernel: was float32 (8, 3), is now float32 (9, 3)"]),
-        ({"net": Net(0.2)}, ["a layer's setting"]),
-        ({"data": (x, y)}, ["train data x"]),
-        ({"momentum": 0.8}, ["optimizer"]),
-        ({"epochs": 3, "max_lr": 0.1}, ["epochs: was 2, is now 3", "rates"]),
-        ({"callbacks": [fk.EarlyStopping(monitor="loss")]}, ["callback EarlyStopping"]),
-    ]:
-        with pytest.raises(fk.CheckpointError) as caught:
-            attempt(**changes)
-        assert all(part in str(caught.value) for part in parts), caught.value
-    assert files_of(tmp_path) == before
-    assert same_bits(weights_of(net), weights)
-
-
-def flip_a_bit(path, generator):
-    data = bytearray(path.read_bytes())
-    data[generator.integers(len(data))] ^= 1 << int(generator.integers(8))
-    path.write_bytes(data)
-
-
-def cut_short(path, generator):
-    path.write_bytes(path.read_bytes()[: generator.integers(path.stat().st_size)])
-
-
-@pytest.mark.parametrize("damage", [flip_a_bit, cut_short, lambda path, _: path.unlink()])
-def test_damage_to_any_file_falls_back_to_the_checkpoint_before(tmp_path, damage):
-    def trainer():
-        return level_trainer(directory=tmp_path, if_exists="resume", callbacks=[fk.Checkpoint(every_epochs=1)])
-
-    whole, generator = trainer().fit(3).history, np.random.default_rng(0)
-    model = level_trainer().model
-    for path, content in files_of(max((tmp_path / "checkpoints").iterdir())).items():
-        damage(path, generator)
-        with pytest.warns(fk.FitWarning, match="damaged"):
-            model.load(tmp_path)
-        assert model.module.weight[...] == -8
-        path.write_bytes(content)
-    damage(path, generator)
-    with pytest.warns(fk.FitWarning, match="Using 000002-step-8"):
-        assert trainer().fit(3).history == whole == fk.History.load(tmp_path)
-    for path in tmp_path.glob("checkpoints/*/state.json"):
-        damage(path, generator)
-    before = files_of(tmp_path)
-    with pytest.raises(fk.CheckpointError, match="Every checkpoint"):
-        trainer().fit(3)
-    assert files_of(tmp_path) == before
-
-
-def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
-    level_trainer(directory=tmp_path).fit(2)
-    manifest = max(tmp_path.glob("checkpoints/*/manifest.json"))
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 9}))
-    with pytest.raises(fk.CheckpointError, match="Upgrade fitkit"):
-        level_trainer(directory=tmp_path, if_exists="resume").fit(2)
-
-
 def test_callback_state_of_any_plain_kind_comes_back_as_it_was(tmp_path):
     state = {1: (np.float16(2), float("inf"), b"\xff"), "dict": [None, True, "NaN", 2**70], "empty": np.zeros((0, 2))}
     state |= {"large": np.arange(300_000.0), "key": jax.random.key(3), "half": jax.numpy.ones(2, "bfloat16")}
@@ -300,18 +193,10 @@ def test_callback_state_of_any_plain_kind_comes_back_as_it_was(tmp_path):
         thread.start()
         thread.join()
     assert repr(restored) == repr([state])
-    trainer = level_trainer(directory=tmp_path / "other")
+
+
+def test_callback_state_that_cannot_be_stored_is_refused_before_step_one(tmp_path):
+    trainer = level_trainer(directory=tmp_path)
     with pytest.raises(TypeError, match=r"get_state\(\)\['x'\] is a set"):
         trainer.fit(1, callbacks=[hook(get_state=lambda: {"x": {1}})])
     assert trainer.state.step == 0
-
-
-def test_a_time_limit_holds_when_the_head_fits_checkpoint_is_gone(tmp_path):
-    def run():
-        trainer = net_trainer(directory=tmp_path, if_exists="resume")
-        return trainer.fine_tune(2, "head", callbacks=[fk.TimeLimit(600), hook(10, on_interval=lambda run: run.stop())])
-
-    run()
-    shutil.rmtree(next((tmp_path / "checkpoints").glob("*-step-7")))
-    with pytest.warns(fk.FitWarning, match="missing or damaged"):
-        assert run().history.epochs == [1, 2]

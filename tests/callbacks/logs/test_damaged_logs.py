@@ -48,10 +48,14 @@ def test_no_flipped_bit_changes_the_history_in_silence(run):
         assert told or history == whole, place
 
 
-def test_a_damaged_step_is_nan_and_the_others_keep_their_places(run, capsys):
+def test_a_damaged_step_is_nan_and_the_others_keep_their_places(run):
     replace_in(run / "events.jsonl", b'"loss":-2,', b'"loss":-7,')
     with pytest.warns(fk.FitWarning, match="damaged at line 6"):
         np.testing.assert_array_equal(fk.History.load(run).steps["loss"], [0, -1, np.nan, -3, -4, -5, -6, -7, -8])
+
+
+def test_the_summary_command_tells_of_a_damaged_step(run, capsys):
+    replace_in(run / "events.jsonl", b'"loss":-2,', b'"loss":-7,')
     assert main(["summary", str(run)]) == 0
     assert "damaged at line 6" in capsys.readouterr().err
 

@@ -217,14 +217,22 @@ def test_a_key_that_mlflow_refuses_does_not_block_the_others(database, client):
     assert (list(run.data.metrics), run.info.status) == (["test/loss"], "FINISHED")
 
 
-def test_settings_are_parameters_and_a_later_fit_adds_those_that_differ(database, client):
+def parameters_after_two_fits(database, client):
     tracker = fk.MLflow(database)
     trainer = level_trainer(callbacks=[tracker])
     trainer.fit(1)
     trainer.fit(2)
-    parameters = client.get_run(tracker.run_id).data.params
+    return client.get_run(tracker.run_id).data.params
+
+
+def test_the_first_fits_settings_are_parameters(database, client):
+    parameters = parameters_after_two_fits(database, client)
     assert "Level" in parameters["model"]
     assert {"optimizer": "sgd", "batch_size": "1", "epochs": "1"}.items() <= parameters.items()
+
+
+def test_a_later_fit_adds_the_settings_that_differ(database, client):
+    parameters = parameters_after_two_fits(database, client)
     assert {key: value for key, value in parameters.items() if "_at_step_" in key} == {"epochs_at_step_5": "2"}
 
 

@@ -373,9 +373,8 @@ def compile(
         precision=known_name("precision", precision, PRECISIONS),
         rewrite_ops=flag("rewrite_ops", rewrite_ops),
     )
-    if (
-        adapter.is_initialized
-    ):  # Refuse filters that match nothing. For a module with no arrays yet, the first fit does.
+    # Refuse filters that match nothing. For a module with no arrays yet, the first fit does.
+    if adapter.is_initialized:
         adapter.split(update.trainable)
         adapter.lr_scale_of_each(update.lr_scales)
     return CompiledModel(parts)

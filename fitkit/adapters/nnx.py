@@ -237,7 +237,8 @@ class NnxAdapter(ModelAdapter):
         def trains(path: Path, variable: object) -> bool:
             return (chosen is None or path in chosen) and _is_differentiable(variable)
 
-        graph, params, keys, counts, variables = nnx.split(self.module, trains, nnx.RngKey, nnx.RngState, ...)
+        graph, *states = nnx.split(self.module, trains, nnx.RngKey, nnx.RngState, ...)
+        params, keys, counts, variables = states
         param_group, param_leaves = _flatten(params)
         variable_group, variable_leaves = _flatten(variables)
         blueprint = self.blueprint_type(

@@ -1,7 +1,7 @@
 """Reading, copying and placing arrays that may be sharded over devices, some of which belong to other processes."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ Device: TypeAlias = Any  # jax.Device, which type checkers cannot use as a type.
 Tree = TypeVar("Tree")
 
 
-def is_key(value: object) -> bool:
+def is_key(value: object) -> TypeGuard[jax.Array]:
     """Return whether a value is an array of typed random keys."""
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 

@@ -7,7 +7,7 @@ import base64
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -69,7 +69,7 @@ def decode(value: Json, arrays: list[np.ndarray], put: Callable[[np.ndarray], ob
     return value
 
 
-def _is_plain_numpy(value: object) -> bool:
+def _is_plain_numpy(value: object) -> TypeGuard[np.ndarray | np.generic]:
     """Return whether a NumPy value is fully given by its bytes, unlike objects, records and variable-width strings."""
     return isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None
 

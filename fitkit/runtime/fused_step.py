@@ -16,9 +16,9 @@ from jax import lax
 from numpy.typing import DTypeLike
 
 from fitkit.base.trees import PyTree
-from fitkit.data.batch import Rows, describe
+from fitkit.data.batch import describe
 from fitkit.errors import SyncError, TrainingError, warn
-from fitkit.feeds.base import Block, Layout
+from fitkit.feeds.base import Block, Layout, StepBatch
 from fitkit.feeds.resident import bytes_of
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
@@ -27,7 +27,7 @@ from fitkit.tracing.eager import is_eager
 
 CarryAndRecords: TypeAlias = tuple[PyTree, PyTree]
 # A step takes the carry, the constants, a batch and its settings.
-Step: TypeAlias = Callable[[PyTree, PyTree, Rows, jax.Array], CarryAndRecords]
+Step: TypeAlias = Callable[[PyTree, PyTree, StepBatch, jax.Array], CarryAndRecords]
 
 _MOST_STEPS = 1024
 _MOST_BYTES_PER_CALL = 1 << 21  # This bounds the row numbers that a call is sent and the records that it returns.
@@ -203,7 +203,7 @@ class FusedStep:
         parts = self._split.parts
         devices = self._devices
 
-        def step(carry: PyTree, constants: PyTree, batch: Rows, settings: jax.Array) -> CarryAndRecords:
+        def step(carry: PyTree, constants: PyTree, batch: StepBatch, settings: jax.Array) -> CarryAndRecords:
             return self._step(carry, constants, without_spare_rows(batch, layout.specs()), settings)
 
         if is_eager():
@@ -247,7 +247,7 @@ def _looped(step: Step) -> Callable[..., CarryAndRecords]:
     """
 
     def run(
-        carry: PyTree, constants: PyTree, data: Rows, indices: jax.Array, settings: jax.Array, count: jax.Array
+        carry: PyTree, constants: PyTree, data: StepBatch, indices: jax.Array, settings: jax.Array, count: jax.Array
     ) -> CarryAndRecords:
         def step_at(number: jax.Array, carry: PyTree) -> CarryAndRecords:
             step_indices = lax.dynamic_index_in_dim(indices, number, keepdims=False)
@@ -275,7 +275,7 @@ def _looped(step: Step) -> Callable[..., CarryAndRecords]:
 def _single(step: Step) -> Callable[..., CarryAndRecords]:
     """Return a function that runs one step, and gives its record a leading axis as a loop's records have."""
 
-    def run(carry: PyTree, constants: PyTree, batch: Rows, settings: jax.Array) -> CarryAndRecords:
+    def run(carry: PyTree, constants: PyTree, batch: StepBatch, settings: jax.Array) -> CarryAndRecords:
         carry, record = step(carry, constants, batch, settings)
         return carry, jax.tree.map(lambda array: array[None], record)
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import zlib
 
 import jax
@@ -6,6 +7,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 plt.switch_backend("agg")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with the signal ignored.
 _compiles = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: _compiles.append(event) if "backend_compile" in event else None

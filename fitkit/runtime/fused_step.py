@@ -27,7 +27,7 @@ from fitkit.tracing.eager import is_eager
 
 CarryAndRecords: TypeAlias = tuple[PyTree, PyTree]
 # A step takes the carry, the constants, a batch and its settings.
-Step: TypeAlias = Callable[[PyTree, PyTree, StepBatch, jax.Array], CarryAndRecords]
+Step: TypeAlias = Callable[[PyTree, PyTree, PyTree, jax.Array], CarryAndRecords]
 
 _MOST_STEPS = 1024
 _MOST_BYTES_PER_CALL = 1 << 21  # This bounds the row numbers that a call is sent and the records that it returns.

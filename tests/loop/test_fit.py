@@ -1,6 +1,5 @@
 """However a fit ends, the module, the step count and the history agree."""
 
-import functools
 import gc
 import os
 import signal
@@ -58,11 +57,9 @@ def test_an_update_that_ruins_the_weights_is_undone(rows, kept):
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_at_any_moment_leaves_a_consistent_model(presses, request, tmp_path):
+def test_ctrl_c_at_any_moment_leaves_a_consistent_model(presses, tmp_path):
     trainer = level_trainer(rows=500, valid=zeros(100))
     trainer.fit(1)
-    handler = signal.default_int_handler  # A job in the background starts with the signal ignored.
-    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
 
     def press():
         for _ in range(presses):

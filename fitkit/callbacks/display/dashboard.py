@@ -51,10 +51,14 @@ class Dashboard(Callback):
         persistent: Whether closing waits until the user leaves the screen.
 
     Example:
-        >>> with fk.Dashboard(persistent=True) as dashboard:  # doctest: +SKIP
-        ...     trainer = fk.Trainer(model, train_data, valid_data, progress=dashboard)
-        ...     trainer.fit(10)
-        ...     trainer.evaluate_all({"test": test_data})
+        >>> import fitkit as fk
+        >>> from flax import nnx
+        >>> model = fk.compile(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), loss="mse")
+        >>> data = fk.Dataset([[0.0], [1.0]], [0.0, 2.0])
+        >>> with fk.Dashboard() as dashboard:
+        ...     trainer = fk.Trainer(model, data, progress=dashboard)
+        ...     result = trainer.fit(10)
+        ...     scores = trainer.evaluate_all({"test": data})
     """
 
     is_observer = True

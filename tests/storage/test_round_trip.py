@@ -22,6 +22,7 @@ from stored_runs import Sower, classifier
 
 import fitkit as fk
 from fitkit.adapters.nnx_state import named_leaves
+from fitkit.parallel.arrays import to_host
 from fitkit.sklearn import Classifier
 from fitkit.storage.named_arrays import describe
 
@@ -188,7 +189,7 @@ def test_a_random_module_comes_back_from_a_run_in_a_random_directory(tmp_path, s
     expected, found = named_leaves(source), named_leaves(target)
     for name, leaf in found.items():
         assert describe(leaf) == describe(expected[name])
-        assert np.array_equal(*(fk.shards.to_host(array) for array in (leaf, expected[name]))), name
+        assert np.array_equal(*(to_host(array) for array in (leaf, expected[name]))), name
 
 
 def test_every_dtype_comes_back_in_every_shape(tmp_path):

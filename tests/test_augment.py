@@ -51,9 +51,13 @@ def test_only_training_is_augmented():
 
 
 @pytest.mark.parametrize("data", [(LOGITS, LABELS), LOGITS], ids=["with targets", "without targets"])
-def test_tta_averages_probabilities(data):
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_tta_averages_probabilities(data, is_fitted):
+    model = always_flipping_model()
+    if is_fitted:
+        quiet(model, (LOGITS, LABELS)).fit(1)
     expected = (softmax(LOGITS, 1) + 3 * softmax(LOGITS[:, ::-1], 1)) / 4
-    np.testing.assert_allclose(always_flipping_model().get_preds(data, tta=3).preds, expected, 1e-5)
+    np.testing.assert_allclose(model.get_preds(data, tta=3).preds, expected, 1e-5)
 
 
 def test_tta_needs_augmentations():

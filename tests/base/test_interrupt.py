@@ -13,11 +13,13 @@ def test_the_first_error_wins_over_stops_or_later_errors():
     assert (interrupter.should_stop, interrupter.interruption, interrupter.error) == (True, None, first)
 
 
-def test_a_later_error_becomes_a_note():
+def test_only_a_later_error_becomes_a_note():
     interrupter = fk.Interrupter()
     first = OSError("first")
+    interrupter.stop("early")
     interrupter.fail(first)
     interrupter.fail(KeyError("second"))
+    interrupter.stop("late")
     assert first.__notes__ == ["Also failed: KeyError: 'second'"]
 
 

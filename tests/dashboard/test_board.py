@@ -60,6 +60,14 @@ def test_arrow_keys_reach_the_table_of_another_metric(trainer):
     watch(trainer, use)
 
 
+def test_the_down_key_leads_from_the_table_back_to_the_whole_run(trainer):
+    async def use(app, pilot):
+        await pilot.press("up", "down", "l")
+        assert "whole run, log" in text_of(app)
+
+    watch(trainer, use)
+
+
 def test_a_clicked_metric_can_be_shown_on_a_log_scale(trainer):
     async def use(app, pilot):
         await pilot.click("#metric-2")

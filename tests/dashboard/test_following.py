@@ -1,5 +1,6 @@
 import functools
 
+import pytest
 from helpers import hook, net_trainer
 
 from fitkit.dashboard.following import Follower
@@ -18,10 +19,13 @@ def test_a_follower_sees_a_live_run(tmp_path):
     assert seen == [("training", 5), ("training", 10)]
 
 
-def test_a_follower_starts_again_when_the_log_is_cut_back(tmp_path):
-    net_trainer(directory=tmp_path).fit(2)
-    follower = Follower(tmp_path)
-    follower.catch_up()
+@pytest.mark.parametrize("has_seen_the_end", [False, True])
+def test_a_follower_starts_again_when_the_log_is_cut_back(has_seen_the_end, tmp_path):
+    get_follower = functools.cache(lambda: Follower(tmp_path))
+    net_trainer(directory=tmp_path).fit(2, callbacks=[hook(5, on_interval=lambda run: get_follower().catch_up())])
+    follower = get_follower()
+    if has_seen_the_end:
+        follower.catch_up()
     history = net_trainer(directory=tmp_path, if_exists="overwrite", seed=1).fit(3).history
     follower.catch_up()
     assert follower.view.history["val_loss"] == history["val_loss"]

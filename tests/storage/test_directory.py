@@ -79,7 +79,8 @@ def test_the_log_is_readable_while_it_grows(tmp_path):
 
 
 def test_a_log_is_readable_wherever_it_is_cut_off(tmp_path):
-    level_trainer(directory=tmp_path).fit(2)
+    pauses = hook(3, on_interval=lambda run: None)  # They spread an epoch's steps over several lines.
+    level_trainer(directory=tmp_path).fit(2, callbacks=[pauses])
     log = tmp_path / "events.jsonl"
     whole = log.read_bytes()
     for size in range(0, len(whole), 37):

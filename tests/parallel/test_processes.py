@@ -91,16 +91,34 @@ def test_streams_of_uneven_lengths_lose_no_row(job, tmp_path):
     assert_close(first, worker.streams(tmp_path))
 
 
-def test_a_stop_a_signal_or_an_error_in_one_process_ends_both_at_one_step(job):
-    stop, interrupt, terminate, fail, edit = zip(*job["stops"], strict=True)
-    assert stop == ([4, None, "enough"],) * 2
-    assert interrupt == ([4, ["KeyboardInterrupt: ", []], None],) * 2
-    assert terminate == ([4, ["SystemExit: terminated", []], None],) * 2
+@pytest.fixture
+def after(job):
+    """Each process's step, error and stop reason, by what a callback did in the second process only."""
+    acts = ("stop", "interrupt", "terminate", "fail", "edit")
+    return dict(zip(acts, zip(*job["stops"], strict=True), strict=True))
+
+
+def test_a_stop_in_one_process_ends_both_at_one_step(after):
+    assert after["stop"] == ([4, None, "enough"],) * 2
+
+
+def test_a_signal_in_one_process_ends_both_at_one_step(after):
+    assert after["interrupt"] == ([4, ["KeyboardInterrupt: ", []], None],) * 2
+    assert after["terminate"] == ([4, ["SystemExit: terminated", []], None],) * 2
+
+
+def test_an_interrupt_in_one_process_leaves_a_checkpoint(job):
     assert list((job.folder / "interrupt" / "checkpoints").glob("*-step-4"))
-    (step, (message, which), _), own = fail
+
+
+def test_an_error_in_one_process_ends_both_at_one_step(after):
+    (step, (message, which), _), own = after["fail"]
     assert message.startswith("WorkerError: Process 1 raised KeyError: 'no such thing'\n  Raised in Hook.on_interval")
     assert (step, which, own) == (4, [1], [4, ["KeyError: 'no such thing'", []], None])
-    assert all("differ in their weights:\n  head.bias" in error[0] for _, error, _ in edit)
+
+
+def test_an_edit_of_the_weights_in_one_process_is_refused_by_both(after):
+    assert all("differ in their weights:\n  head.bias" in error[0] for _, error, _ in after["edit"])
 
 
 def test_what_differs_among_processes_is_refused_by_both(job):

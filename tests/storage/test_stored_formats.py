@@ -12,29 +12,52 @@ from stored_formats import X, compiled, fit
 import fitkit as fk
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "tests" / "stored").glob("v*")), ids=lambda path: path.name)
-def test_a_stored_example_opens_and_resumes(example, tmp_path):
-    expected = json.loads((example / "expected.json").read_text())
+@pytest.fixture(params=sorted((ROOT / "tests" / "stored").glob("v*")), ids=lambda path: path.name)
+def example(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(example):
+    return json.loads((example / "expected.json").read_text())
+
+
+def test_stored_weights_give_their_predictions(example, expected):
     for name, key in (("model.safetensors", "model"), ("run", "last")):
         model = compiled()
         model.load(example / name)
         predictions = model.get_preds(X)
         np.testing.assert_allclose(predictions.outputs, expected[key], atol=1e-5)
         assert set(predictions.decoded) <= {"ant", "bee", "cow"}
+
+
+def test_stored_predictions_open_whole(example, expected):
     stored = fk.Predictions.load(example / "predictions.npz")
     np.testing.assert_allclose(stored.outputs, expected["model"], atol=1e-5)
-    assert (stored.classes, stored.x.tolist(), stored.report()["ant"]["support"]) == (
-        ("ant", "bee", "cow"),
-        X.tolist(),
-        7,
-    )
+    assert stored.classes == ("ant", "bee", "cow")
+    assert stored.x.tolist() == X.tolist()
+    assert stored.report()["ant"]["support"] == 7
+
+
+def test_a_stored_config_is_that_of_the_loaded_model(example):
+    model = compiled()
+    model.load(example / "run")
     assert fk.Config.from_json((example / "config.json").read_text()) == model.config
+
+
+def test_a_stored_state_agrees_with_its_run(example):
     state = fk.TrainerState.from_json((example / "state.json").read_text())
     assert (state.step, state.history) == (7, fk.History.load(example / "run"))
+
+
+def test_a_stored_run_resumes(example, expected, tmp_path):
     resumed = fit(shutil.copytree(example / "run", tmp_path / "run"))
     np.testing.assert_allclose(resumed.history.steps["loss"], expected["losses"], rtol=1e-4)
     assert fk.History.load(tmp_path / "run") == resumed.history
-    # JAX reads the exports of its older versions only.
-    if jax.__version_info__ >= tuple(map(int, example.name.split("-")[-1].split("."))):
-        function = jax.export.deserialize(bytearray((example / "export.jax").read_bytes()))
-        np.testing.assert_allclose(function.call(X), expected["model"], atol=1e-5)
+
+
+def test_a_stored_export_gives_the_models_outputs(example, expected):
+    if jax.__version_info__ < tuple(map(int, example.name.split("-")[-1].split("."))):
+        pytest.skip("JAX cannot read the exports of its later versions")
+    function = jax.export.deserialize(bytearray((example / "export.jax").read_bytes()))
+    np.testing.assert_allclose(function.call(X), expected["model"], atol=1e-5)

@@ -73,7 +73,7 @@ def test_ctrl_c_at_any_moment_leaves_a_consistent_model(presses, tmp_path):
             finally:
                 timer.join()
         assert agree(trainer)
-        assert signal.getsignal(signal.SIGINT) is handler
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     trainer.model.save(tmp_path)
     trainer.model.load(tmp_path)
     assert trainer.model.predict([0.0])[0] == -trainer.state.step

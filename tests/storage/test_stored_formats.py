@@ -11,8 +11,12 @@ from stored_formats import X, compiled, fit
 
 import fitkit as fk
 
+EXAMPLES = sorted((ROOT / "tests" / "stored").glob("v*"))
+# JAX cannot read the exports of its later versions.
+NOT_NEWER = [path for path in EXAMPLES if tuple(map(int, path.name.split("-")[-1].split("."))) <= jax.__version_info__]
 
-@pytest.fixture(params=sorted((ROOT / "tests" / "stored").glob("v*")), ids=lambda path: path.name)
+
+@pytest.fixture(params=EXAMPLES, ids=lambda path: path.name)
 def example(request):
     return request.param
 
@@ -56,8 +60,8 @@ def test_a_stored_run_resumes(example, expected, tmp_path):
     assert fk.History.load(tmp_path / "run") == resumed.history
 
 
-def test_a_stored_export_gives_the_models_outputs(example, expected):
-    if jax.__version_info__ < tuple(map(int, example.name.split("-")[-1].split("."))):
-        pytest.skip("JAX cannot read the exports of its later versions")
-    function = jax.export.deserialize(bytearray((example / "export.jax").read_bytes()))
-    np.testing.assert_allclose(function.call(X), expected["model"], atol=1e-5)
+def test_stored_exports_give_the_models_outputs():
+    for example in NOT_NEWER:
+        expected = json.loads((example / "expected.json").read_text())
+        function = jax.export.deserialize(bytearray((example / "export.jax").read_bytes()))
+        np.testing.assert_allclose(function.call(X), expected["model"], atol=1e-5)

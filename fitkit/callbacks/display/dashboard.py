@@ -55,10 +55,11 @@ class Dashboard(Callback):
         >>> from flax import nnx
         >>> model = fk.compile(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), loss="mse")
         >>> data = fk.Dataset([[0.0], [1.0]], [0.0, 2.0])
-        >>> with fk.Dashboard() as dashboard:
+        >>> with fk.Dashboard() as dashboard:  # doctest: +ELLIPSIS
         ...     trainer = fk.Trainer(model, data, progress=dashboard)
         ...     result = trainer.fit(10)
         ...     scores = trainer.evaluate_all({"test": data})
+        epoch  1/10  loss ...
     """
 
     is_observer = True

@@ -16,7 +16,7 @@ import numpy as np
 
 from fitkit.base.arguments import known_name, nearest_first
 from fitkit.base.eventlog import Event, describe_damage, log_in, read_events
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.scores import VALID_PREFIX, ScoreInfo, ScoreValue, score_from_json, score_to_json, scores_from_json
 from fitkit.base.text import abridged, counted
@@ -114,7 +114,7 @@ class History(Mapping[str, list[ScoreValue]]):
 
     def to_pandas(self) -> "pd.DataFrame":
         """Return a pandas frame with a row for each epoch and a column for each score."""
-        pandas = optional("pandas", "pandas")
+        pandas = import_optional("pandas", "pandas")
         return pandas.DataFrame(self._columns, index=pandas.Index(self.epochs, name="epoch"))
 
     def plot(self, *names: str, ax: "Axes | Sequence[Axes] | np.ndarray | None" = None) -> np.ndarray:

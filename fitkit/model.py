@@ -14,7 +14,7 @@ from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
 from fitkit.base.scores import TEST
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.display.choose import displays, with_displays
@@ -402,7 +402,7 @@ def overview_of(model: CompiledModel) -> dict[str, object]:
         "loss": config.loss,
         "optimizer": ", ".join(optimizer),
         "metrics": ", ".join(config.metrics) or None,
-        "classes": "; ".join(map(some, parts_of(model).vocabulary.classes.values())) or None,
+        "classes": "; ".join(map(short_list, parts_of(model).vocabulary.classes.values())) or None,
     }
 
 

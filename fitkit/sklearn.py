@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from fitkit.adapters.base import ModelAdapter, Module
 from fitkit.adapters.nnx import make_rngs
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.base.tasks import probabilities
 from fitkit.data.dataset import Dataset
 from fitkit.losses.base import Loss
@@ -23,7 +23,7 @@ from fitkit.parallel.arrays import to_host
 from fitkit.records.results import FitResult
 from fitkit.trainer import Trainer
 
-optional("sklearn", "sklearn")
+import_optional("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
 from sklearn.utils import Tags, check_array, check_random_state  # noqa: E402

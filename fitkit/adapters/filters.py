@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from fitkit.adapters.base import Filter, Path, dotted
 from fitkit.base.arguments import number_within
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 
 _MOST_PATHS_TO_LIST = 40
 
@@ -26,7 +26,7 @@ def is_part_of(text: str, path: Path) -> bool:
 
 def no_match_error(what: str, chosen: Filter, param_paths: Sequence[Path]) -> ValueError:
     """Return the error for a filter that matches no parameter. It lists the paths that there are."""
-    listed = some([dotted(path) for path in param_paths], _MOST_PATHS_TO_LIST)
+    listed = short_list([dotted(path) for path in param_paths], _MOST_PATHS_TO_LIST)
     return ValueError(f"{what} is {chosen!r}, which matches none of the module's parameters: {listed}.")
 
 

@@ -35,7 +35,7 @@ class LinenCopy(NnxCopy):
 
 
 class LinenBlueprint(NnxBlueprint):
-    """The wrapper without its arrays."""
+    """The structure of a wrapped Linen model, without its arrays."""
 
     def build(self, weights: Weights, train: bool, stream_keys: StreamKeys) -> ModelCopy:
         return LinenCopy(self, weights, train, stream_keys)

@@ -19,7 +19,7 @@ from fitkit.analysis.prediction_data import (
 from fitkit.base import tasks
 from fitkit.base.arguments import known_name
 from fitkit.base.tasks import Task, same_but_for_trailing_ones
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.data.arrays import as_array, find_first, is_text
 from fitkit.data.frames import check_same_rows
 from fitkit.data.labels import check_labels
@@ -118,7 +118,7 @@ def with_class_names(
     names = as_array("classes", classes, allow_text=True)
     num_classes = len(data.class_names)
     if names.shape != (num_classes,) or len(set(names.tolist())) < len(names):
-        raise DataError(f"classes is {some(names.tolist())}, but {num_classes} different names are needed.")
+        raise DataError(f"classes is {short_list(names.tolist())}, but {num_classes} different names are needed.")
 
     named = replace(data, classes=tuple(names.tolist()))
     if data.task == "multilabel":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fitkit.base.arguments import whole_number
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.base.text import abridged, table
 from fitkit.render.html import card, html_table
 from fitkit.render.plots.values import plot_bars
@@ -54,7 +54,7 @@ class Importance(Mapping[Hashable, float]):
 
     def to_pandas(self) -> "pd.DataFrame":
         """Return a data frame with a row for each feature, and the columns `mean` and `std`."""
-        frame = optional("pandas", "pandas").DataFrame({"mean": self._means, "std": self.std})
+        frame = import_optional("pandas", "pandas").DataFrame({"mean": self._means, "std": self.std})
         return frame.rename_axis("feature")
 
     def plot(self, k: int = 20, *, ax: "Axes | None" = None) -> "Axes":

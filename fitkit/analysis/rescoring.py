@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fitkit.analysis.prediction_data import PredictionData
+from fitkit.base.trees import Leaf
 from fitkit.data.batch import float32_remainder
 from fitkit.errors import warn
-from fitkit.metrics.base import Batch, Metric, as_score, traits_of
+from fitkit.metrics.base import Batch, Metric, Totals, as_score, traits_of
 from fitkit.metrics.names import resolve_metric
 from fitkit.metrics.whole_set import WholeSetMetric
 
@@ -57,7 +58,7 @@ def _metric_value(data: PredictionData, metric: Metric) -> float | str:
     return as_score(metric.compute(_totals(data, metric)))
 
 
-def _totals(data: PredictionData, metric: Metric) -> Any:
+def _totals(data: PredictionData, metric: Metric) -> Totals:
     """Return the metric's merged totals. It measures the rows in blocks, to bound the device memory that it takes."""
     rows = data.as_whole_set()
     weights = None if rows.weights is None else rows.weights.astype(float)
@@ -66,7 +67,7 @@ def _totals(data: PredictionData, metric: Metric) -> Any:
     arrays = (rows.outputs, rows.encoded, weights, remainder, predicted)
 
     @jax.jit
-    def measure(block: list[Any]) -> dict[str, jax.Array]:
+    def measure(block: list[Leaf]) -> dict[str, jax.Array]:
         outputs, targets, weights, remainder, predicted = block
         sums = metric.measure(Batch(outputs, targets, rows.task, weights, remainder, predicted))
         return {key: jnp.asarray(value, float)[None] for key, value in sums.items()}  # `merge` takes an axis of steps.
@@ -78,4 +79,4 @@ def _totals(data: PredictionData, metric: Metric) -> Any:
         block = [None if array is None else array[start : start + rows_per_block] for array in arrays]
         sums = measure(block)
         totals = metric.merge(totals, {key: np.asarray(value, float) for key, value in sums.items()})
-    return totals
+    return cast(Totals, totals)  # There is at least one block.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fitkit.analysis.prediction_data import SINGLE_LABEL_TASKS, PredictionData
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.base.text import abridged
 from fitkit.base.trees import named_leaves
 from fitkit.errors import DataError
@@ -21,7 +21,7 @@ _MAX_VALUES_IN_A_CELL = 4
 
 def to_pandas(data: PredictionData) -> "pd.DataFrame":
     """Return a frame with a row for each prediction. With several outputs, each one's key prefixes its columns."""
-    pandas = optional("pandas", "pandas")
+    pandas = import_optional("pandas", "pandas")
     if data.parts:
         frames = [to_pandas(part).add_prefix(f"{key}_") for key, part in data.parts.items()]
         frame = pandas.concat(frames, axis=1)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from fitkit.base import jsontext
 from fitkit.base.arguments import as_path
 from fitkit.base.run_files import EVENTS
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 
 # A decoded line. Its key "event" names the kind, such as "step", which decides the other keys.
 Event: TypeAlias = dict[str, Any]
@@ -98,6 +98,6 @@ def _decode_event(line: bytes) -> Event | None:
 def describe_damage(path: Path, damaged_lines: list[int]) -> str:
     """Return the text of the warning about a log's damaged lines."""
     return (
-        f"{path} is damaged at line {some(damaged_lines)}, so what it held there is missing. Resuming the run "
+        f"{path} is damaged at line {short_list(damaged_lines)}, so what it held there is missing. Resuming the run "
         "restores the history from its checkpoint."
     )

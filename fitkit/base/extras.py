@@ -5,7 +5,7 @@ import importlib.util
 from types import ModuleType
 
 
-def optional(module: str, extra: str) -> ModuleType:
+def import_optional(module: str, extra: str) -> ModuleType:
     """Import and return `module`, or raise an `ImportError` that says to install fitkit's extra `extra`."""
     try:
         return importlib.import_module(module)
@@ -14,7 +14,7 @@ def optional(module: str, extra: str) -> ModuleType:
 
 
 def require(module: str, extra: str) -> None:
-    """Raise as `optional` does if `module` is not installed, without the cost of importing it."""
+    """Raise as `import_optional` does if `module` is not installed, without the cost of importing it."""
     if importlib.util.find_spec(module) is None:
         raise _missing_package_error(module, extra, reason="it is not installed")
 

@@ -17,7 +17,7 @@ DAMAGED = ".damaged"
 _CHECKPOINT_NAME = re.compile(rf"(?P<number>\d{{6,}})-step-(?P<step>\d+)(?P<damaged>{re.escape(DAMAGED)})?")
 
 
-class Entry(NamedTuple):
+class CheckpointFolder(NamedTuple):
     """A checkpoint's folder, and what its name tells.
 
     Attributes:
@@ -38,15 +38,16 @@ def checkpoint_name(number: int, step: int) -> str:
     return f"{number:06d}-step-{step}"
 
 
-def checkpoints_in(folder: Path) -> list[Entry]:
+def checkpoints_in(folder: Path) -> list[CheckpointFolder]:
     """Return the checkpoints in `folder`, oldest first. A folder that does not exist has none."""
     try:
         paths = list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
-    entries = []
+    checkpoints = []
     for path in paths:
         match = _CHECKPOINT_NAME.fullmatch(path.name)
         if match:
-            entries.append(Entry(int(match["number"]), int(match["step"]), path, is_set_aside=bool(match["damaged"])))
-    return sorted(entries)
+            is_set_aside = bool(match["damaged"])
+            checkpoints.append(CheckpointFolder(int(match["number"]), int(match["step"]), path, is_set_aside))
+    return sorted(checkpoints)

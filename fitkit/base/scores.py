@@ -51,7 +51,7 @@ def by_history_key(by_split: Mapping[str, Mapping[str, _Value]]) -> dict[str, _V
     return merged
 
 
-def shown(scores: Mapping[str, ScoreValue], definitions: Mapping[str, ScoreInfo]) -> list[str]:
+def format_scores(scores: Mapping[str, ScoreValue], definitions: Mapping[str, ScoreInfo]) -> list[str]:
     """Return a text such as "loss 0.1234" for each score that has a definition, in the definitions' order."""
     return [printable(f"{key} {info.show(scores[key])}") for key, info in definitions.items() if key in scores]
 

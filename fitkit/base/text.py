@@ -49,7 +49,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
-def some(names: Sequence[object], most: int = 10) -> str:
+def short_list(names: Sequence[object], most: int = 10) -> str:
     """Return the reprs of the first `most` names, joined by commas, and "..." if there are more."""
     listed = ", ".join(repr(name) for name in names[:most])
     return f"{listed}, ..." if len(names) > most else listed

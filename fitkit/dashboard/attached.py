@@ -18,10 +18,11 @@ from textual.events import Key
 from textual.screen import ModalScreen
 from textual.widgets import Button, Static
 
+from fitkit.base.eventlog import Event
 from fitkit.base.text import printable
 from fitkit.dashboard.app import Board
 from fitkit.dashboard.terminal import replay_output
-from fitkit.dashboard.view import Event, RunView
+from fitkit.dashboard.view import RunView
 
 _MAX_OUTPUT_BYTES_PER_FRAME = 4096
 _MAX_READS_PER_FRAME = 64

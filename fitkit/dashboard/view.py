@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
+from fitkit.base.eventlog import Event
+from fitkit.base.jsontext import JsonValue
 from fitkit.base.run_files import CHECKPOINTS, checkpoints_in
 from fitkit.base.scores import TRAIN, VALID, ScoreInfo, scores_from_json
 from fitkit.base.text import printable
@@ -19,8 +21,6 @@ from fitkit.records.eta import Pace, share_done
 from fitkit.records.events import Run, SplitInfo
 from fitkit.records.summary import Summary, summarize
 
-# A JSON object, whose "event" field names its kind.
-Event = dict[str, Any]
 Outcome = Literal["running", "finished", "stopped", "failed", "interrupted", "died"]
 ScoreValue = float | str
 _SeriesByMetricAndSplit = dict[tuple[str, str], Series]
@@ -270,7 +270,7 @@ def _add_values(series: _SeriesByMetricAndSplit, split: str, step: int, values: 
             series[metric, split].add(step, value)
 
 
-def _split_info(fields: Mapping[str, Any]) -> SplitInfo:
+def _split_info(fields: Mapping[str, JsonValue]) -> SplitInfo:
     scores = {name: ScoreInfo(**score) for name, score in fields["scores"].items()}
     return SplitInfo(fields["rows"], fields["steps"], scores)
 

@@ -1,11 +1,12 @@
 """Rows of data in the form that a step takes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from fitkit.base.scores import TRAIN, VALID
+from fitkit.base.trees import Leaf, PyTree
 
 
 class Rows(NamedTuple):
@@ -18,10 +19,10 @@ class Rows(NamedTuple):
         remainder: What float32 lost of each target, by the target's name. See `float32_remainder`.
     """
 
-    x: Any
-    y: Any = None
-    weights: Any = None
-    remainder: Any = None
+    x: PyTree
+    y: PyTree = None
+    weights: Leaf = None
+    remainder: PyTree = None
 
 
 def describe(split: str, part: str) -> str:

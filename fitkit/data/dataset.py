@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fitkit.base.arguments import flag, number_within, seed_number
-from fitkit.base.text import counted, some
+from fitkit.base.text import counted, short_list
 from fitkit.base.trees import PyTree, is_tree, map_leaves, map_named, named_arrays, named_leaves
 from fitkit.data.arrays import (
     ArrayLike,
@@ -150,7 +150,7 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         arrays = {name: _summarize(array) for name, array in arrays_of(self).items()}
-        columns = {f"columns of {name}": some(names) for name, names in self._columns.items()}
+        columns = {f"columns of {name}": short_list(names) for name, names in self._columns.items()}
         return card("Dataset", counted(len(self), "row"), name_value_table(arrays | columns))
 
     def _set_arrays(self, x: PyTree, y: PyTree, weights: ArrayLike | None) -> None:
@@ -415,7 +415,7 @@ def _summarize(array: np.ndarray) -> str:
     """Return an array's type and shape in words, with the range or the labels of its first rows."""
     sample = array[: max(1, _MAX_SUMMARIZED_VALUES * len(array) // array.size)]
     if is_text(array):
-        summary = f"text {array.shape}, {some(np.unique(sample).tolist(), 6)}"
+        summary = f"text {array.shape}, {short_list(np.unique(sample).tolist(), 6)}"
     else:
         low = np.fmin.reduce(sample, axis=None).item()
         high = np.fmax.reduce(sample, axis=None).item()

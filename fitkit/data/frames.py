@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fitkit.base.arguments import Unchecked
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.errors import DataError, warn
 
 # Neither library is imported. Their objects are recognized by their attributes.
@@ -97,7 +97,8 @@ def in_order(what: str, array: np.ndarray, found: Columns | None, expected: Colu
         )
     if missing := [name for name in expected if name not in found]:
         raise DataError(
-            f"The {what} lack the columns [{some(missing, 20)}], which the model was trained on. Add or rename them."
+            f"The {what} lack the columns [{short_list(missing, 20)}], which the model was trained on. "
+            "Add or rename them."
         )
     return array[:, [found.index(name) for name in expected]]
 

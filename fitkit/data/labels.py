@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fitkit.base.tasks import Task
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.data.arrays import find_first, is_text
 from fitkit.errors import DataError
 
@@ -47,8 +47,8 @@ def class_indices(what: str, y: np.ndarray, classes: Classes | None, other_fix: 
     known = np.array(classes)
     if bad := find_first(y, lambda labels: ~np.isin(labels, known)):
         raise DataError(
-            f"The {what} have the label {bad.value!r} at {bad.location}, but the classes are {some(known.tolist())}. "
-            f"Correct the label, or {other_fix}."
+            f"The {what} have the label {bad.value!r} at {bad.location}, but the classes are "
+            f"{short_list(known.tolist())}. Correct the label, or {other_fix}."
         )
     order = np.argsort(known)
     return order[np.searchsorted(known, y, sorter=order)]
@@ -93,7 +93,8 @@ def _check_class_count(classes: Classes, class_count: int, task: Task) -> None:
     else:
         fix = f'Give the model {len(classes)} outputs and "cross_entropy"'
     raise DataError(
-        f"The labels name {len(classes)} classes ({some(classes)}), but the model tells {class_count} apart. {fix}."
+        f"The labels name {len(classes)} classes ({short_list(classes)}), but the model tells {class_count} apart. "
+        f"{fix}."
     )
 
 

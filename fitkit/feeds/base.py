@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import jax
 import numpy as np
 
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.data.arrays import device_dtype
 from fitkit.data.batch import Rows
 from fitkit.data.stream_reader import StreamPosition
@@ -71,7 +71,7 @@ class Origin(NamedTuple):
     def of(cls, indices: np.ndarray) -> "Origin":
         """Return the origin of a batch of numbered rows."""
         rows = indices.tolist()
-        return cls(rows, f"the batch of the rows {some(rows, _ROWS_SHOWN)}")
+        return cls(rows, f"the batch of the rows {short_list(rows, _ROWS_SHOWN)}")
 
 
 class Block(Protocol):

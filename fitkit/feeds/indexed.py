@@ -130,7 +130,7 @@ class OnDemandSource(IndexedSource):
         return {f"{self.name} data": f"{chosen}, in batches of {self.layouts[0].leaves}"}
 
     def require_same_everywhere(self) -> None:
-        """Also check that all processes read the same sample.
+        """Run the base class's checks, and check that all processes read the same sample of rows.
 
         An array that changes between two reads in one process is taken to be randomly augmented, and is skipped.
         """

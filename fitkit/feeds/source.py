@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.base.trees import named_arrays, named_leaves
 from fitkit.data.arrays import checksum_of
 from fitkit.data.batch import Rows, describe
@@ -118,7 +118,7 @@ class Source(abc.ABC):
             if labels.dtype.kind in "iu" and not may_be_one_hot and classes_of(data, target) != classes:
                 warn(
                     f"The {describe(self.name, 'targets')} are numbers, but the model's classes have names. They are "
-                    f"read as places in [{some(classes)}]. If your numbering is another, pass the names."
+                    f"read as places in [{short_list(classes)}]. If your numbering is another, pass the names."
                 )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.base.files import write_ours
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
@@ -21,7 +21,7 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 
 def export(parts: ModelParts, path: Path, x: PyTree) -> None:
     """Write the model, with its weights built in, as a function of any number of rows like those of `x`."""
-    optional("flatbuffers", "export")
+    import_optional("flatbuffers", "export")
     blueprint, weights = parts.adapter.split()
     weights = jax.tree.map(lambda array: put(array, None), weights)
     model = parts.pure_model(blueprint, row_count=count_of(x))

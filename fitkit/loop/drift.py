@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from fitkit.adapters.base import dotted
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.data.arrays import checksum_of
 from fitkit.errors import warn
-from fitkit.loop.checkpoint import FitRecord
+from fitkit.loop.checkpoint_contents import FitRecord
 from fitkit.loop.fit import Fit
 from fitkit.loop.identity import BUILD_DIGITS, changed_traces
 from fitkit.metrics.totals import step_losses, unpack
@@ -67,8 +67,8 @@ def warn_of_other_frozen_weights(
                 changed.append(name)
     if changed:
         warn(
-            f"The frozen weights {some(changed, 5)} are not those that this run was trained with. The run goes on "
-            f"with the checkpoint's. Load the same weights as before; or, to train on these, {_START_ANEW}."
+            f"The frozen weights {short_list(changed, 5)} are not those that this run was trained with. The run goes "
+            f"on with the checkpoint's. Load the same weights as before; or, to train on these, {_START_ANEW}."
         )
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from fitkit.adapters.base import dotted
 from fitkit.base import jsontext
 from fitkit.callbacks.base import Callback
-from fitkit.loop.checkpoint import FitRecord, stateful_callbacks
+from fitkit.loop.checkpoint_contents import FitRecord, stateful_callbacks
 from fitkit.loop.fit import Fit
 from fitkit.parallel.codec import stored_names
 from fitkit.storage.named_arrays import describe

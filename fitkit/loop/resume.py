@@ -13,7 +13,7 @@ from fitkit.callbacks.base import Callback
 from fitkit.errors import CheckpointError, warn
 from fitkit.history import history_from_checkpoint, slice_history
 from fitkit.loop import drift
-from fitkit.loop.checkpoint import FitRecord, restore_fit
+from fitkit.loop.checkpoint_contents import FitRecord, restore_fit
 from fitkit.loop.fit import Fit
 from fitkit.loop.identity import Settings, differences, identity
 from fitkit.loop.saver import Checkpointer, SavePolicy

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from fitkit.errors import CheckpointError
-from fitkit.loop.checkpoint import FitRecord, checkpoint_state, restore_callbacks, stateful_callbacks
+from fitkit.loop.checkpoint_contents import FitRecord, checkpoint_state, restore_callbacks, stateful_callbacks
 from fitkit.loop.fit import Boundary, Fit
 from fitkit.loop.plan import Stage
 from fitkit.parallel.arrays import is_finite

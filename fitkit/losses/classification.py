@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from fitkit.base.arguments import number_within, positive_number, whole_number
 from fitkit.base.tasks import Shape, is_real, same_but_for_trailing_ones, yes_or_no_task
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.data.labels import Classes
 from fitkit.errors import DataError, ShapeError
 from fitkit.losses.base import Loss
@@ -237,7 +237,9 @@ def _in_class_order(
     labels = classes or range(num_classes)
     unknown = [label for label in class_weight if label not in labels]
     if unknown:
-        raise DataError(f"class_weight names {some(unknown)}, but the classes are {some(labels)}. Correct its keys.")
+        raise DataError(
+            f"class_weight names {short_list(unknown)}, but the classes are {short_list(labels)}. Correct its keys."
+        )
     return [class_weight.get(label, 1.0) for label in labels]
 
 

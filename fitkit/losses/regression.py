@@ -18,6 +18,7 @@ class _RegressionLoss(Loss):
     def _position_losses(
         self, outputs: jax.Array, targets: jax.Array, classes: Classes | None
     ) -> tuple[jax.Array, None]:
+        """Return the loss of each output value, and None for their weights, since all values count alike."""
         errors = outputs - as_float(targets).reshape(outputs.shape)
         return self._elementwise(errors), None
 

@@ -10,6 +10,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 from jax.typing import ArrayLike
 
+from fitkit.base.trees import Leaf
+
 Device: TypeAlias = Any  # jax.Device, which type checkers cannot use as a type.
 Tree = TypeVar("Tree")
 
@@ -48,7 +50,7 @@ def is_finite(array: ArrayLike) -> bool:
     return not is_float or all(np.isfinite(part).all() for part in local_parts(array))
 
 
-def to_host(value: Any) -> np.ndarray:
+def to_host(value: Leaf) -> np.ndarray:
     """Return a whole array, or a key's data, in NumPy. If other processes hold parts, they must call this too.
 
     The result is a copy, since the original may be donated or changed.

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from fitkit.base.arguments import known_name, whole_number
-from fitkit.base.text import counted, some
+from fitkit.base.text import counted, short_list
 from fitkit.parallel.arrays import Device, default_device, is_sharded, sharding_of
 from fitkit.parallel.devices import OWN_AXIS, Devices
 from fitkit.parallel.team import ALONE, everyone
@@ -76,7 +76,9 @@ def _as_list(devices: DeviceChoice) -> list[Device]:
     listed = list(devices)
     are_devices = all(isinstance(device, jax.Device) for device in listed)
     if not listed or not are_devices or len(set(listed)) < len(listed):
-        raise ValueError(f"devices is [{some(listed)}], but it must list distinct devices, as jax.devices()[:2] does.")
+        raise ValueError(
+            f"devices is [{short_list(listed)}], but it must list distinct devices, as jax.devices()[:2] does."
+        )
     return listed
 
 
@@ -86,8 +88,8 @@ def _first_devices(count: int) -> list[Device]:
     processes = jax.process_count()
     if count > len(found):
         raise ValueError(
-            f"devices is {count}, but JAX finds {counted(len(found), 'device')}: {some(found)}. Lower it; or, to try "
-            f'it out on the CPU, call jax.config.update("jax_num_cpu_devices", {count}) before anything else.'
+            f"devices is {count}, but JAX finds {counted(len(found), 'device')}: {short_list(found)}. Lower it; or, "
+            f'to try it out on the CPU, call jax.config.update("jax_num_cpu_devices", {count}) before anything else.'
         )
     if count % processes:
         raise ValueError(
@@ -105,7 +107,7 @@ def _on_mesh(mesh: Mesh, shard: str) -> Devices:
     processes = {device.process_index for device in mesh.devices.flat}
     if processes != {jax.process_index()} and len(processes) < jax.process_count():
         raise ValueError(
-            f"The devices belong to the processes {some(sorted(processes))}, and this is process "
+            f"The devices belong to the processes {short_list(sorted(processes))}, and this is process "
             f"{jax.process_index()} of {jax.process_count()}. Choose devices of all processes, or of this one only."
         )
     if not is_user_mesh(mesh) and list(mesh.devices.flat) == [default_device()]:

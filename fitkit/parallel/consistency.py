@@ -1,8 +1,8 @@
 """What the processes of a run must have in common: the script, and the weights."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from fitkit.base.trees import Leaf
 from fitkit.data.arrays import checksum_of
 from fitkit.parallel.arrays import is_sharded, to_host
 from fitkit.parallel.team import Team
@@ -10,7 +10,7 @@ from fitkit.parallel.team import Team
 SAME_SCRIPT = "Run the same script, with the same arguments and packages, in every process."
 
 
-def require_same_weights(team: Team, named_weights: Callable[[], Mapping[str, Any]]) -> None:
+def require_same_weights(team: Team, named_weights: Callable[[], Mapping[str, Leaf]]) -> None:
     """Raise a ValueError in every process unless all have the same replicated weights. All must call this together.
 
     JAX takes each process's word for a replicated array, so copies that differ would drift apart unseen.

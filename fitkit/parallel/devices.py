@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fitkit import compat
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.parallel.arrays import Device, default_device, put
 from fitkit.parallel.team import ALONE, Team
 
@@ -100,8 +100,8 @@ class Devices:
         if own is not None and own_axes and self.mesh and self.mesh.size > 1:
             if missing := [axis for axis in own_axes if axis not in self.mesh.axis_names]:
                 raise ValueError(
-                    f"The module's {name} is sharded over {some(missing)}, but the trainer's devices have no such "
-                    "axis. Pass the module's Mesh as devices=, or leave devices out."
+                    f"The module's {name} is sharded over {short_list(missing)}, but the trainer's devices have no "
+                    "such axis. Pass the module's Mesh as devices=, or leave devices out."
                 )
             return self.sharding(*own)
         divisible = [axis for axis, size in enumerate(shape) if size and size % self.num_batch_shards == 0]

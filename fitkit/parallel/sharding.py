@@ -6,7 +6,7 @@ from typing import Protocol
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.errors import warn
 from fitkit.parallel.arrays import is_sharded, put, sharding_of
@@ -80,8 +80,9 @@ def warn_if_left_whole(devices: Devices, layout: WeightLayout, specs: PyTree) ->
     if replicated_bytes > max(_LEAST_BYTES_TO_WARN_OF, sum(sizes.values()) / shards):
         largest_first = sorted(replicated, key=lambda name: sizes[name])[::-1]
         warn(
-            f"Under fsdp every device still holds all of {some(largest_first, 3)}, {replicated_bytes / 1e6:.0f} MB, "
-            f"since none of their axes divides by {shards}. Round a width up to a multiple."
+            f"Under fsdp every device still holds all of {short_list(largest_first, 3)}, "
+            f"{replicated_bytes / 1e6:.0f} MB, since none of their axes divides by {shards}. "
+            "Round a width up to a multiple."
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from fitkit.base.arguments import number_within, positive_number
 from fitkit.base.scores import ScoreInfo, by_history_key
+from fitkit.base.trees import Leaf
 from fitkit.history import History
 from fitkit.records.results import Scores
 from fitkit.records.usage import Usage
@@ -63,7 +64,7 @@ class Steps:
 
 
 # What `Run.snapshot` returns: the model's arrays, alone or paired with the optimizer's. Checkpoints store this shape.
-Snapshot = list[Any] | tuple[list[Any], list[Any] | None]
+Snapshot = list[Leaf] | tuple[list[Leaf], list[Leaf] | None]
 
 
 class StopControls(Protocol):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fitkit.base import jsontext
 from fitkit.base.arguments import nearest_first
-from fitkit.base.scores import VALID_PREFIX, ScoreInfo, ScoreValue, shown
+from fitkit.base.scores import VALID_PREFIX, ScoreInfo, ScoreValue, format_scores
 from fitkit.base.text import counted, printable
 from fitkit.history import History, history_from_json, history_to_json, mark_best_epoch
 from fitkit.records.summary import Summary, summarize
@@ -121,7 +121,7 @@ class FitResult:
             keys = [key for key in self.history if key != "lr"]
         scores = {key: self.history[key][index] for key in keys}
         definitions = {key: self._definitions.get(key.removeprefix(VALID_PREFIX), ScoreInfo(key)) for key in keys}
-        return ", ".join(shown(scores, definitions))
+        return ", ".join(format_scores(scores, definitions))
 
 
 def new_fit_result(

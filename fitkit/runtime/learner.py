@@ -44,7 +44,7 @@ class OptimizerState:
 
 
 class BodyScale(NamedTuple):
-    """For fine-tuning: a further factor of the learning rate, for all parameters outside the filter `head`."""
+    """A further factor of the learning rate, which fine-tuning applies to all parameters outside the filter `head`."""
 
     head: Filter
     factor: float

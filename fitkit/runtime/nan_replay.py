@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.adapters.base import Path, Weights, dotted
-from fitkit.base.text import some
+from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.losses.sums import count_of
@@ -58,7 +58,7 @@ def first_fault(
             return fault
     if paths := _non_finite_paths(model, params_after):
         layer = dotted(_last_called(paths, calls)[:-1])
-        return Fault(layer, f"Its update, or an earlier one, ruined {some([dotted(path) for path in paths])}.")
+        return Fault(layer, f"Its update, or an earlier one, ruined {short_list([dotted(path) for path in paths])}.")
     return Fault(None, "A replay of it is finite, so the cause is near the limit of the floats' range.")
 
 

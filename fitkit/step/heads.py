@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from fitkit.base.arguments import known_name, number_within
 from fitkit.base.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
-from fitkit.base.trees import PyTree, is_tree, name_within
+from fitkit.base.trees import PyTree
 from fitkit.data.encoder import TargetSpec, entry_of
 from fitkit.errors import NoTargets, ShapeError
 from fitkit.losses.base import Loss
@@ -18,10 +18,13 @@ from fitkit.metrics.names import MetricLike, resolve_metric
 # The name or the index of one of a model's outputs. None stands for all that the model returns.
 OutputKey: TypeAlias = str | int | None
 
-# The forms in which users give losses and metrics.
+# The forms in which users give losses and metrics. The keys are output keys, typed as Any because a Mapping's key type
+# is invariant, so that Mapping[OutputKey, ...] would refuse a user's dict[str, ...].
 LossesLike: TypeAlias = LossLike | Mapping[Any, LossLike] | tuple[LossLike, ...] | list[LossLike]
 LossWeights: TypeAlias = Mapping[Any, float] | Sequence[float]
 MetricsLike: TypeAlias = MetricLike | Iterable[MetricLike] | Mapping[Any, MetricLike | Iterable[MetricLike]]
+
+_Value = TypeVar("_Value")
 
 
 def prefixed(key: OutputKey, name: str) -> str:
@@ -59,7 +62,7 @@ class Head:
 
     @property
     def ignore_index(self) -> int | None:
-        """The label of the positions that count for nothing."""
+        """The label that marks targets to leave out of the loss and the metrics, such as padding, or None."""
         return None if self.loss is None else self.loss.ignore_index
 
     @property
@@ -79,13 +82,11 @@ class Head:
 
     def target(self, y: PyTree) -> PyTree:
         """Return this head's part of the targets. If they are one array, it serves every head."""
-        if self.key is not None and isinstance(y, dict | tuple):
-            return entry_of("targets", y, self.key)
-        return y
+        return self.target_spec.select(y)
 
     def target_name(self, y: PyTree) -> str:
         """Return the name of this head's array of targets, such as "y" or "y['price']"."""
-        return name_within("y", self.key if is_tree(y) else None)
+        return self.target_spec.name_in(y)
 
     def task(self, output: PyTree, target: PyTree) -> Task:
         """Return how the metrics are to read the output. Under a user's own loss, the shapes decide."""
@@ -97,27 +98,29 @@ class Head:
 
     def check(self, what: str, output: PyTree, target: PyTree) -> None:
         """Refuse an output and a target that a built-in loss or metric cannot compare. `what` names the targets."""
-        readers = [f"The metric {metric.name!r}" for metric in self.metrics if traits_of(metric).needs_arrays]
+        consumers = [f"The metric {metric.name!r}" for metric in self.metrics if traits_of(metric).needs_arrays]
         if self.builtin_loss is not None:
-            readers.insert(0, f"The loss {self.builtin_loss.name!r}")
-        if not readers:
+            consumers.insert(0, f"The loss {self.builtin_loss.name!r}")
+        if not consumers:
             return
         if target is None:
             raise NoTargets(
                 f"There are no {what} to compare the outputs with. Use fk.Dataset(x, y), batches (x, y), or for an "
                 "autoencoder fk.Dataset(x, x). Only a loss function of your own can do without."
             )
-        for found, value in (("model returns", output), (f"{what} are", target)):
+        for subject, value in (("model returns", output), (f"{what} are", target)):
             if not hasattr(value, "shape"):
                 raise ShapeError(
-                    f"{readers[0]} needs one array, but the {found} a {type(value).__name__}. Give a loss and metrics "
-                    'for each output, as in loss={"price": "mse"} and metrics={"price": ["r2"]}, or use functions.'
+                    f"{consumers[0]} needs one array, but the {subject} a {type(value).__name__}. Give a loss and "
+                    'metrics for each output, as in loss={"price": "mse"} and metrics={"price": ["r2"]}, or use '
+                    "functions."
                 )
         if self.builtin_loss is not None:
             self.builtin_loss.check_shapes(what, output.shape, target.shape)
 
 
 def _classification_task(outputs: Shape, targets: Shape) -> Task:
+    """Return the kind of classification that these shapes imply, or raise a ShapeError if they imply none."""
     has_several_logits = len(outputs) > 1 and outputs[-1] > 1
     if has_several_logits and same_but_for_trailing_ones(outputs[:-1], targets):
         return "multiclass"
@@ -145,15 +148,18 @@ def resolve_heads(loss: LossesLike, loss_weights: LossWeights | None) -> tuple[H
     weights = _by_output(loss_weights)
     if not losses:
         raise ValueError("loss is empty. Give a loss for at least one output.")
-    for key in weights.keys() - losses.keys():
-        known_name("output in loss_weights", key, map(str, losses))
-    return tuple(
-        Head(key, resolve_loss(one), number_within(f"loss_weights[{key!r}]", weights.get(key, 1), 0))
-        for key, one in losses.items()
-    )
+    for unknown_key in weights.keys() - losses.keys():
+        known_name("output in loss_weights", unknown_key, map(str, losses))  # This raises, and lists the known keys.
+    heads = []
+    for key, given_loss in losses.items():
+        resolved_loss = resolve_loss(given_loss)
+        weight = number_within(f"loss_weights[{key!r}]", weights.get(key, 1), 0)
+        heads.append(Head(key, resolved_loss, weight))
+    return tuple(heads)
 
 
-def _by_output(values: Mapping[Any, Any] | Sequence[Any] | None) -> dict[OutputKey, Any]:
+def _by_output(values: Mapping[Any, _Value] | Sequence[_Value] | None) -> dict[OutputKey, _Value]:
+    """Return the values keyed by output. Those of a sequence are keyed by their indices."""
     return dict(values) if isinstance(values, Mapping) else dict(enumerate(values or ()))
 
 
@@ -162,7 +168,7 @@ def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[
 
     Metrics for an output that has no loss get a head of their own.
     """
-    by_output: Mapping[OutputKey, Any]
+    by_output: Mapping[OutputKey, MetricLike | Iterable[MetricLike]]
     if metrics is None:
         by_output = {head.key: "accuracy" for head in heads if head.loss and head.loss.classifies}
     elif isinstance(metrics, Mapping):
@@ -172,7 +178,7 @@ def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[
     by_key = {head.key: head for head in heads}
     for key, chosen in by_output.items():
         head = by_key.get(key, Head(key, None))
-        added = [_metric_for(head, one) for one in _listed(chosen)]
+        added = [_metric_for(head, metric) for metric in _listed(chosen)]
         by_key[key] = replace(head, metrics=(*head.metrics, *added))
     return tuple(head for head in by_key.values() if head.loss or head.metrics)
 
@@ -184,6 +190,7 @@ def _listed(chosen: MetricLike | Iterable[MetricLike]) -> list[MetricLike]:
 
 
 def _metric_for(head: Head, chosen: MetricLike) -> Metric:
+    """Return the metric, named after the head's output. Refuse a metric of classes under a regression loss."""
     metric = resolve_metric(chosen)
     if traits_of(metric).needs_classes and head.loss and head.loss.kind == "regression":
         raise ValueError(

@@ -2,9 +2,10 @@
 
 - `run_directory`: a run's folder, with its lock and `run.json`.
 - `checkpoint_store`: the checkpoints of a run, which it writes in the background, prunes and chooses among.
-- `checkpoint_format`: one checkpoint's files. `checkpoint_v1` reads the arrays of the first release.
+- `checkpoint_files`: one checkpoint's files. `checkpoint_v1` reads the arrays of the first release.
 - `saved_model`: the safetensors file that `CompiledModel.save` writes. `tensor_file` parses that container.
 - `named_arrays`: what can be told about a model's arrays from their names and types alone.
 
-What a checkpoint's state holds is defined in `loop/checkpoint.py`. Saved predictions are in `analysis/archive.py`.
+What a checkpoint's state holds is defined in `loop/checkpoint_contents.py`.
+Saved predictions are in `analysis/archive.py`.
 """

@@ -17,8 +17,8 @@ from fitkit.base.run_files import DAMAGED, checkpoint_name, checkpoints_in
 from fitkit.errors import CheckpointError, warn
 from fitkit.parallel.arrays import is_key
 from fitkit.parallel.codec import decode
-from fitkit.storage import checkpoint_format
-from fitkit.storage.checkpoint_format import About, DamagedError, EncodedState
+from fitkit.storage import checkpoint_files
+from fitkit.storage.checkpoint_files import About, DamagedError, EncodedState
 
 _SIGNED_SCORE_KEY = "merit"
 _KEYS_KEPT_ON_HOST = ("weights", "optimizer")
@@ -103,7 +103,7 @@ class CheckpointStore:
         abouts = {}
         for path in self.paths():
             try:
-                abouts[path] = self._cached_abouts.get(path) or checkpoint_format.read_manifest(path)["about"]
+                abouts[path] = self._cached_abouts.get(path) or checkpoint_files.read_manifest(path)["about"]
             except DamagedError:
                 continue
         self._cached_abouts = abouts
@@ -114,7 +114,7 @@ class CheckpointStore:
         problems = []
         for path in candidates:
             try:
-                state, arrays = checkpoint_format.read(path)
+                state, arrays = checkpoint_files.read(path)
             except DamagedError as error:
                 problems.append(f"{path}: {error}")
                 continue
@@ -138,8 +138,8 @@ class CheckpointStore:
         written = [np.ones(2, dtype) for dtype in dtypes]
         path = draft_beside(self.path / "trial")
         try:
-            checkpoint_format.write(path, {}, None, written)
-            _, read_back = checkpoint_format.read(path)
+            checkpoint_files.write(path, {}, None, written)
+            _, read_back = checkpoint_files.read(path)
             if _dtypes_and_bytes(read_back) != _dtypes_and_bytes(written):
                 raise DamagedError("the arrays came back changed")
         except Exception as error:
@@ -199,7 +199,7 @@ class CheckpointStore:
             started_at = time.perf_counter()
             for snapshot in snapshots:
                 path = self._next_path(snapshot.about["step"])
-                checkpoint_format.write(path, snapshot.about, snapshot.state, snapshot.arrays)
+                checkpoint_files.write(path, snapshot.about, snapshot.state, snapshot.arrays)
                 self.last_saved = path
             self._prune(keep_last, keep_best)
             self.seconds_per_save = time.perf_counter() - started_at

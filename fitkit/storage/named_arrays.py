@@ -1,16 +1,17 @@
 """What can be told about a model's arrays from their dotted names and their types, without the model."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from fitkit.base.jsontext import JsonValue
 from fitkit.parallel.arrays import is_key
 
 # What loading needs to know beyond the named arrays, as JSON. docs/formats.md has the fields.
-Layout: TypeAlias = Mapping[str, Any]
+Layout: TypeAlias = Mapping[str, JsonValue]
 
 
 def dtype_of(leaf: ArrayLike) -> np.dtype:

@@ -13,11 +13,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fitkit.base import eventlog, jsontext
 from fitkit.base.arguments import as_path, known_name
 from fitkit.base.files import DRAFT, replace_file
+from fitkit.base.jsontext import JsonValue
 from fitkit.base.run_files import APPLICATION_LOG, CHECKPOINTS, EPOCHS, EVENTS, LOCK, SETTINGS
 from fitkit.errors import warn
 from fitkit.storage.checkpoint_store import CheckpointStore
@@ -115,7 +116,7 @@ class RunDirectory:
             finally:
                 self._stamp_at_unlock = self._stamp()
 
-    def claim(self, settings: dict[str, Any], *, afresh: bool) -> None:
+    def claim(self, settings: dict[str, JsonValue], *, afresh: bool) -> None:
         """Take the directory over, unless this trainer has already. Call it under the lock.
 
         Args:
@@ -143,7 +144,7 @@ class RunDirectory:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise PermissionError(message)
 
-    def _stored_fields(self) -> dict[str, Any]:
+    def _stored_fields(self) -> dict[str, JsonValue]:
         """Return what run.json holds, or nothing if it is missing or damaged. A resume needs only the checkpoints."""
         try:
             return jsontext.load("run", _VERSION, (self.path / SETTINGS).read_text())
@@ -164,7 +165,7 @@ class RunDirectory:
         now = self._stamp()
         return now.run_id not in (None, before.run_id) or now.event_log_bytes > before.event_log_bytes
 
-    def _write_settings(self, settings: dict[str, Any]) -> None:
+    def _write_settings(self, settings: dict[str, JsonValue]) -> None:
         fields = {"id": self._new_run_id, "versions": versions(), "settings": settings}
         text = jsontext.dump("run", _VERSION, fields, indent=2) + "\n"
         replace_file(self.path / SETTINGS, lambda draft: draft.write_text(text))

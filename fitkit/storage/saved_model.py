@@ -17,7 +17,9 @@ import numpy as np
 
 from fitkit.base import jsontext
 from fitkit.base.files import write_ours
+from fitkit.base.jsontext import JsonValue
 from fitkit.base.run_files import CHECKPOINTS, SETTINGS, checkpoints_in
+from fitkit.base.trees import Leaf
 from fitkit.errors import CheckpointError, warn
 from fitkit.parallel.codec import dtype_from, dtype_name, names_from, stored_names
 from fitkit.storage import tensor_file
@@ -42,9 +44,9 @@ class StoredModel:
         layout: What loading needs to know beyond the arrays. The first release did not record it.
     """
 
-    weights: dict[str, Any]
-    classes: Mapping[str, Any] = field(default_factory=dict)
-    columns: Mapping[str, Any] = field(default_factory=dict)
+    weights: dict[str, Leaf]
+    classes: Mapping[str, tuple[JsonValue, ...]] = field(default_factory=dict)
+    columns: Mapping[str, tuple[JsonValue, ...]] = field(default_factory=dict)
     layout: Layout | None = None
 
 
@@ -159,7 +161,7 @@ def _best_checkpoints(store: CheckpointStore) -> list[Path]:
     return best_first(abouts)
 
 
-def _stored_model(weights: dict[str, Any], fields: Mapping[str, Any]) -> StoredModel:
+def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> StoredModel:
     """Build the result from a saved model's fields or a checkpoint's state, which use the same keys."""
     return StoredModel(
         weights=weights,
@@ -200,7 +202,7 @@ def _pack(weights: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dic
 
 
 def _unpack(tensors: Mapping[str, np.ndarray], originals: Mapping[str, _Original]) -> dict[str, np.ndarray]:
-    """Undo `_pack`."""
+    """Return the arrays that `_pack` was given, under their own names and with their own dtypes."""
     weights = {key: tensor for key, tensor in tensors.items() if key not in originals}
     for key, original in originals.items():
         flat = tensors[key].reshape(-1).view(dtype_from(original["dtype"]))

@@ -7,10 +7,12 @@ dtype that is newer than the library.
 import json
 import math
 import os
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+
+from fitkit.base.jsontext import JsonValue
 
 METADATA = "__metadata__"
 DTYPES = {
@@ -30,7 +32,7 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     """The header's description of one array. Its offsets count bytes from the header's end."""
 
     start: int
@@ -40,7 +42,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, str], list[Entry]]:
+def read_header(file: BinaryIO) -> tuple[dict[str, str], list[HeaderEntry]]:
     """Return the metadata and the entries in file order. Raise a ValueError unless they account for every byte."""
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     data_bytes = os.fstat(file.fileno()).st_size - _LENGTH_BYTES - length
@@ -69,17 +71,17 @@ def read(file: BinaryIO) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     return metadata, dict(sorted(arrays.items()))
 
 
-def _parse_entry(name: str, fields: dict[str, Any]) -> Entry:
+def _parse_entry(name: str, fields: dict[str, JsonValue]) -> HeaderEntry:
     if fields["dtype"] not in DTYPES:
         raise ValueError(f"{name!r} has the unknown dtype {fields['dtype']!r}")
     start, end = fields["data_offsets"]
     shape = tuple(fields["shape"])
     if not all(type(number) is int and number >= 0 for number in (start, end, *shape)):
         raise ValueError(f"the shape or the offsets of {name!r} are not whole numbers")
-    return Entry(start, end, name, jnp.dtype(DTYPES[fields["dtype"]]), shape)
+    return HeaderEntry(start, end, name, jnp.dtype(DTYPES[fields["dtype"]]), shape)
 
 
-def _check_offsets(entries: list[Entry], data_bytes: int) -> None:
+def _check_offsets(entries: list[HeaderEntry], data_bytes: int) -> None:
     """Raise a ValueError unless the sorted entries fill the rest of the file, with no gap or overlap."""
     position = 0
     for entry in entries:

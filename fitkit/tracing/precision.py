@@ -4,13 +4,13 @@ Casting the inputs and weights would not be enough, since BatchNorm, embeddings 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
 from fitkit.base.trees import PyTree
+from fitkit.tracing.jaxpr import ArrayType
 from fitkit.tracing.rewriting import Rewriter
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -25,7 +25,7 @@ def with_products_in(precision: str, function: Callable[[], PyTree]) -> PyTree:
         return function()
 
     def narrow_product(equation: core.JaxprEqn, operands: list[jax.Array]) -> jax.Array | None:
-        result_type: Any = equation.outvars[0].aval
+        result_type: ArrayType = equation.outvars[0].aval
         if not jnp.issubdtype(result_type.dtype, jnp.floating) or "HIGHEST" in str(equation.params["precision"]):
             return None
         narrow_operands = [jnp.asarray(operand, precision) for operand in operands]

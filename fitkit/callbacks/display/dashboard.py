@@ -1,4 +1,7 @@
-"""The callback that opens the full-screen dashboard and sends it the events of a run."""
+"""The callback that opens the full-screen dashboard and sends it the events of a run.
+
+The screen is drawn by a child process. It gets the events as lines of JSON, and sends back the user's commands.
+"""
 
 import atexit
 import base64
@@ -30,6 +33,7 @@ from fitkit.records.summary import Summary
 _SECONDS_BETWEEN_PROGRESS_EVENTS = 0.05
 _SECONDS_BETWEEN_INTERRUPTS = 0.3
 _MAX_STEPS_PER_EVENT = 1 << 16
+# How the lines begin that must be sent even if the screen has fallen behind.
 _ESSENTIAL_EVENTS = ('{"event":"begin"', '{"event":"end"')
 
 
@@ -62,11 +66,11 @@ class Dashboard(Callback):
         epoch  1/10  loss ...
     """
 
-    is_observer = True
+    is_observer = True  # It only reports, so it runs in the first of several processes only.
 
     def __init__(self, *, persistent: bool = False) -> None:
         for module in ("textual", "textual_plot"):
-            require(module, "dashboard")
+            require(module, extra="dashboard")
         self.persistent = flag("persistent", persistent)
         self._process: DashboardProcess | None = None
         self._was_dismissed = False  # The screen ended by itself, and must not reopen before `close()`.
@@ -211,7 +215,10 @@ class SingleRunDashboard(Dashboard):
 
 
 class _EventSender(EventSource):
-    """Sends the events of one run to the dashboard's process."""
+    """Sends the events of one run to the dashboard's process.
+
+    The base class turns each event into a line of JSON in its `_write` methods, and passes that to `_append`.
+    """
 
     def __init__(self, process: DashboardProcess) -> None:
         self._process = process
@@ -227,7 +234,9 @@ class _EventSender(EventSource):
         if run.kind == "fit" and steps.split == TRAIN:
             self._write_steps(steps.first, steps.loss, steps.lr)
         now = time.monotonic()
-        if not run.is_mid_epoch and now - self._progress_sent_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
+        is_progress_due = now - self._progress_sent_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS
+        is_validating_mid_epoch = run.is_mid_epoch
+        if is_progress_due and not is_validating_mid_epoch:
             self._progress_sent_at = now
             self._write_progress(run, steps)
 
@@ -262,6 +271,7 @@ class _EventSender(EventSource):
 
 
 def _encode_floats(values: np.ndarray) -> str:
+    """Return the values as little-endian float32 in base64, which is shorter than a JSON list and can hold NaN."""
     return base64.b64encode(values.astype("<f4").tobytes()).decode()
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from tqdm import tqdm
 
-from fitkit.base.scores import TRAIN, shown
+from fitkit.base.scores import TRAIN, format_scores
 from fitkit.base.text import counted, printable, table
 from fitkit.callbacks.base import Callback
 from fitkit.history import history_table
@@ -71,7 +71,7 @@ class NotebookProgress(Callback):
         if self._pace.seconds_left is not None:
             remarks.append(f"{clock_time(self._pace.seconds_left)} left")
         remarks.append(f"{tqdm.format_sizeof(steps.usage.rows_per_second)} rows/s")
-        scores = shown(steps.scores, run.splits[steps.split].scores)
+        scores = format_scores(steps.scores, run.splits[steps.split].scores)
         remarks.append(f"{steps.split}: {', '.join(scores)}")
         title = f"epoch {run.epoch}/{run.epochs}" if run.kind == "fit" else "evaluating"
         self._draw(run, title, remarks)

@@ -4,7 +4,7 @@ import time
 
 from tqdm import tqdm
 
-from fitkit.base.scores import TRAIN, shown
+from fitkit.base.scores import TRAIN, format_scores
 from fitkit.base.text import printable
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.display.bar import Bar, terminal_width
@@ -62,10 +62,10 @@ class Progress(Callback):
             heading = f"step {run.step}  {split}"
         else:
             return  # These scores go on the epoch's line.
-        self._print("  ".join([heading, *shown(scores, run.splits[split].scores)]))
+        self._print("  ".join([heading, *format_scores(scores, run.splits[split].scores)]))
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
-        line = "  ".join([_epoch_heading(run), *shown(scores, run.scores)])
+        line = "  ".join([_epoch_heading(run), *format_scores(scores, run.scores)])
         timed_line = f"{line}  {time.perf_counter() - self._epoch_began_at:.1f}s"
         only_time_would_wrap = len(line) <= terminal_width() < len(timed_line)
         self._print(line if only_time_would_wrap else timed_line)
@@ -92,7 +92,7 @@ class Progress(Callback):
         else:
             position = f"step {steps.done}"
         speed = f"{tqdm.format_sizeof(steps.usage.rows_per_second)} rows/s"
-        fields = [position, speed, *shown(steps.scores, split_info.scores)]
+        fields = [position, speed, *format_scores(steps.scores, split_info.scores)]
         self._bar.draw(_pass_heading(run, steps.split), self._pace.share, fields)
 
     def _print(self, text: str) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.callbacks.logs.mlflow_outbox import Destination, Outbox, OutboxState
 from fitkit.callbacks.logs.tracker import Point, Tracker, safe_name
 from fitkit.records.events import Run
@@ -55,7 +55,7 @@ class MLflow(Tracker):
         self.tracking_uri = tracking_uri
         self.experiment = experiment
         self.run_name = run_name
-        self._mlflow = optional("mlflow", "mlflow")
+        self._mlflow = import_optional("mlflow", "mlflow")
         self._outbox: Outbox | None = None
         self._earlier_outboxes: list[Outbox] = []
         self._chosen_run_id: str | None = None
@@ -143,7 +143,8 @@ class MLflow(Tracker):
         self._active_at_begin = active_run_id
 
         is_new = self._outbox is None
-        outbox = self._outbox = self._outbox or Outbox(destination, self._chosen_run_id)
+        outbox = self._outbox or Outbox(destination, self._chosen_run_id)
+        self._outbox = outbox
         outbox.sender.forget_problem()
         outbox.store.rejection = None
         if run.kind == "fit" and self._sets_status:

@@ -78,7 +78,8 @@ class Outbox:
         outbox._settings = list(state["settings"])
         outbox._tags = dict(state["tags"])
         outbox._points = {key: array("d", rows.tobytes()) for key, rows in state["points"].items()}
-        outbox._is_resumed = outbox._may_exist = True
+        outbox._is_resumed = True
+        outbox._may_exist = True
         # The interrupted fit may still be retrying in this process. It would repeat steps and set a stale status.
         if (predecessor := _outboxes.get(outbox._own_id)) is not None:
             predecessor.sender.cancel()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -37,7 +37,7 @@ class Store:
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self.rejection: str | None = None
-        self._mlflow = optional("mlflow", "mlflow")
+        self._mlflow = import_optional("mlflow", "mlflow")
 
     @cached_property
     def _client(self) -> "MlflowClient":
@@ -47,7 +47,7 @@ class Store:
         """Fail fast if the server is down. MLflow's client would retry for minutes, and has no option to stop it."""
         if not self.uri.startswith(("http://", "https://")):
             return
-        requests = optional("requests", "mlflow")
+        requests = import_optional("requests", "mlflow")
         try:
             response = requests.get(f"{self.uri.rstrip('/')}/health", timeout=_PROBE_SECONDS, allow_redirects=False)
         except requests.exceptions.SSLError:

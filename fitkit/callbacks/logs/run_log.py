@@ -15,7 +15,7 @@ import numpy as np
 from fitkit.base import eventlog
 from fitkit.base.files import replace_file
 from fitkit.base.run_files import APPLICATION_LOG, EPOCHS, EVENTS, SETTINGS
-from fitkit.base.scores import TRAIN, shown
+from fitkit.base.scores import TRAIN, format_scores
 from fitkit.base.text import printable
 from fitkit.callbacks.logs.application_log import ApplicationLog
 from fitkit.callbacks.logs.event_source import EventSource, failure_of
@@ -120,7 +120,7 @@ class RunLog(EventSource):
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         super().on_epoch_end(run, scores)
         self._catch_up()
-        self._log.info("  ".join([f"epoch {run.epoch}", *shown(scores, run.scores)]))
+        self._log.info("  ".join([f"epoch {run.epoch}", *format_scores(scores, run.scores)]))
         self._add_table_row(run.epoch, scores)
 
     def _add_table_row(self, epoch: int, scores: Scores) -> None:
@@ -150,7 +150,7 @@ class RunLog(EventSource):
             self._log.info(f"summary\n{summary}")
 
     def _catch_up(self) -> None:
-        """If the event log has been deleted or could not be written, give it the whole history."""
+        """Write the whole history to the event log again if the log was deleted or an earlier write failed."""
         if not self._events_path.exists():
             self._warn_once(f"{self._events_path} was deleted. It starts again from the history.")
             self._has_lost_events = True

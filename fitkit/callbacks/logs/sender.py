@@ -95,7 +95,8 @@ class BackgroundSender:
                     self._thread = None
                     self._changed.notify_all()
                     return
-                began = self._attempt_began = time.monotonic()
+                began = time.monotonic()
+                self._attempt_began = began
             try:
                 is_more_due = self._send_next()
             except Exception as error:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fitkit.base.arguments import as_path
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.callbacks.logs.tracker import Point, Tracker
 from fitkit.records.events import Run
 
@@ -28,8 +28,8 @@ class TensorBoard(Tracker):
     def __init__(self, directory: str | os.PathLike[str] | None = None, *, log_every: int = 1) -> None:
         super().__init__(log_every)
         self.directory = None if directory is None else as_path("directory", directory)
-        self._event_type = optional("tensorboard.compat.proto.event_pb2", "tensorboard").Event
-        self._writer_type = optional("tensorboard.summary.writer.record_writer", "tensorboard").RecordWriter
+        self._event_type = import_optional("tensorboard.compat.proto.event_pb2", "tensorboard").Event
+        self._writer_type = import_optional("tensorboard.summary.writer.record_writer", "tensorboard").RecordWriter
         self._folder: Path | None = None
         self._file: io.FileIO | None = None
         self._unwritten = bytearray()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from fitkit.base.extras import optional
+from fitkit.base.extras import import_optional
 from fitkit.base.text import shortened
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def panels(ax: UserAxes, count: int, size: tuple[float, float], columns: int = 3
         size: The width and height of each new panel, in inches.
         columns: The largest number of new panels side by side.
     """
-    pyplot = optional("matplotlib.pyplot", "plot")
+    pyplot = import_optional("matplotlib.pyplot", "plot")
     if ax is None:
         columns = min(columns, count)
         rows = math.ceil(count / columns)

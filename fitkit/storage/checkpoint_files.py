@@ -4,19 +4,20 @@
 - `state.json` has each array's dtype and shape, and the encoded state, which refers to the arrays by index.
 - `manifest.json` has the checkpoint's description, a checksum for each other file, and a checksum of itself.
 
-What the state holds is defined in `loop/checkpoint.py`.
+What the state holds is defined in `loop/checkpoint_contents.py`.
 """
 
 import hashlib
 import json
 import shutil
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from fitkit.base import jsontext
 from fitkit.base.files import draft_beside, flush_to_disk
+from fitkit.base.jsontext import JsonValue
 from fitkit.parallel.codec import array_layout, arrays_from, byte_sizes, raw_bytes
 from fitkit.storage import checkpoint_v1
 
@@ -25,8 +26,8 @@ from fitkit.storage import checkpoint_v1
 #   "step" and "epoch": the position in the run.
 #   "monitor": the name of the score by which checkpoints are compared.
 #   "merit": that score, signed so that higher is better, or None if this checkpoint has none.
-About: TypeAlias = dict[str, Any]
-EncodedState: TypeAlias = Any  # The JSON value that `parallel.codec.encode` returns.
+About: TypeAlias = dict[str, JsonValue]
+EncodedState: TypeAlias = JsonValue  # What `parallel.codec.encode` returns.
 
 VERSION = 2
 _MANIFEST = "manifest.json"
@@ -73,7 +74,7 @@ def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
     return stored["state"], arrays_from(buffers, layout)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> dict[str, JsonValue]:
     """Return the manifest's fields.
 
     A newer format version raises a ValueError and not a DamagedError, because callers skip damaged checkpoints, and
@@ -94,13 +95,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def _write_manifest(folder: Path, about: About) -> None:
-    fields: dict[str, Any] = {"about": about}
+    fields: dict[str, JsonValue] = {"about": about}
     fields["files"] = {name: _file_checksum(folder / name) for name in (_ARRAYS, _STATE)}
     fields["checksum"] = _document_checksum({"format": "fitkit.checkpoint", "version": VERSION, **fields})
     (folder / _MANIFEST).write_text(jsontext.dump("checkpoint", VERSION, fields, indent=1))
 
 
-def _has_flipped_version_bit(document: dict[str, Any], checksum: str) -> bool:
+def _has_flipped_version_bit(document: dict[str, JsonValue], checksum: str) -> bool:
     """Return whether the checksum holds for a known version that differs from the stored one by a single bit.
 
     Such damage must not pass for a newer format.
@@ -112,7 +113,7 @@ def _has_flipped_version_bit(document: dict[str, Any], checksum: str) -> bool:
     return False
 
 
-def _document_checksum(document: dict[str, Any]) -> str:
+def _document_checksum(document: dict[str, JsonValue]) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 

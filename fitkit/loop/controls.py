@@ -90,6 +90,7 @@ class FitControls:
         self._adapter = learner.split.parts.adapter
         self._cursor = cursor
         self._after_restoring = after_restoring
+        self._recalibrator: Callable[[int], None] | None = None
 
     def scale_lr(self, factor: float, floor: float) -> None:
         self._learner.split.parts.update.optimizer.require_rate("Scaling the rate")
@@ -113,6 +114,12 @@ class FitControls:
         self._after_restoring()
 
     def batch_norm_recalibrator(self) -> Callable[[int], None]:
+        """Return the fit's one recalibrator, so that its data is bound, and any warning given, only once."""
+        if self._recalibrator is None:
+            self._recalibrator = self._new_recalibrator()
+        return self._recalibrator
+
+    def _new_recalibrator(self) -> Callable[[int], None]:
         if not self._learner.preflight.model.momenta:
             warn("RecalibrateBatchNorm finds no Flax BatchNorm in this model, so it does nothing.")
         if not self._learner.preflight.momenta:

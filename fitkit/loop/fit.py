@@ -111,6 +111,8 @@ class Fit:
         return result
 
     def _loop(self) -> None:
+        if self.stopper.meet().should_stop:  # A fit that is restored as stopped, even in mid-epoch, compiles nothing.
+            return
         while not self.plan.is_finished(self.cursor):
             match self.cursor.stage:
                 case Stage.BETWEEN_EPOCHS:

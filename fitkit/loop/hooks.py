@@ -76,7 +76,11 @@ class Hooks:
 
     def offer_recovery(self, error: NonFiniteLossError) -> bool:
         """Let the callbacks answer a divergence in turn, and return whether one has put a good state back."""
-        return any(self.call(callback, "on_divergence", self._run, error) for callback in self._begun)
+        try:
+            return any(self.call(callback, "on_divergence", self._run, error) for callback in self._begun)
+        except Exception as failure:  # It is raised later, once the counters agree with the module.
+            self._stopper.fail(failure)
+            return False
 
     def end(self, hook: str, result: FitResult | Evaluation) -> None:
         """Fire a run's last hook. Every callback that began gets to end, whatever the others raise."""

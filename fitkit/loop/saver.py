@@ -72,13 +72,15 @@ class Checkpointer:
             abouts = self._store.abouts()
             ranked = [abouts[path] for path in best_first(abouts)]
             self._best_scores = [about["merit"] for about in ranked if about["monitor"] == self._policy.monitor]
+        restored_keys: set[str] = set()
         if self._loaded:
             restore_callbacks(self._fit, self._loaded)
+            restored_keys = set(self._loaded.state["callbacks"])
             self._loaded = None  # Its arrays may be large.
-            return
         # A state that cannot be saved is refused now, not at the first checkpoint.
         for key, callback in stateful_callbacks(self._fit.hooks.callbacks).items():
-            encode(self._fit.hooks.call(callback, "get_state"), [], f"{key}.get_state()")
+            if key not in restored_keys:
+                encode(self._fit.hooks.call(callback, "get_state"), [], f"{key}.get_state()")
 
     def is_overdue(self) -> bool:
         is_time = self._policy.wants_time(time.perf_counter() - self._saved_at)

@@ -57,14 +57,16 @@ class TrainingPass:
         if self._feed is None:
             self._feed = self._learner.split.open(self._learner.preflight, cursor.epoch, cursor.training.steps)
             self._meter = Meter(self._parts.devices.memory_in_use)
-        if self._feed.is_over:
+        if self._feed.upcoming() is None and self._feed.is_over:
             return Ending.FEED_ENDED
         self._dispatched = cursor.step
         if not self._learner.is_loaded:
             self._learner.load(cursor.step, self.hyperparameters(cursor.step, 1)[0])
+        intervals = self._hooks.intervals()
 
         def agree_to_pause(is_at_an_interval: bool) -> bool:
-            is_due = is_at_an_interval or self._non_finite is not None or is_save_overdue()
+            has_new_intervals = self._hooks.intervals() != intervals  # A callback may set `every_steps` in `on_steps`.
+            is_due = is_at_an_interval or has_new_intervals or self._non_finite is not None or is_save_overdue()
             # Processes whose steps or learning rates differ come with different topics, and are told so.
             return self._team.any(f"step {self._dispatched}, with the rate scaled by {cursor.lr_scale:g}", is_due)
 

@@ -38,3 +38,10 @@ def test_the_restored_best_epoch_is_recalibrated_too():
     callbacks = [fk.RecalibrateBatchNorm(), fk.EarlyStopping(9, monitor="loss", mode="max")]
     assert quiet(model, (x, Y), batch_size=10).fit(3, callbacks=callbacks).best_epoch < 3
     np.testing.assert_allclose(model.module.norm.mean[...], model.module.first(x).mean(0), 1e-4)
+
+
+def test_a_model_without_batch_norm_warns_once_though_the_best_epoch_is_restored():
+    model = fk.compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
+    with pytest.warns(fk.FitWarning, match="finds no Flax BatchNorm") as caught:
+        quiet(model, (X, Y)).fit(1, callbacks=[fk.RecalibrateBatchNorm(), fk.EarlyStopping(monitor="loss")])
+    assert len(caught) == 1

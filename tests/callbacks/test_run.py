@@ -77,3 +77,15 @@ def test_a_validation_within_an_epoch_fires_the_hooks_of_one_at_its_end():
 )
 def test_a_built_in_callback_lets_an_evaluation_run_before_any_fit(callback):
     assert level_trainer(valid=zeros(2), callbacks=[callback]).evaluate()["loss"] == 0
+
+
+def test_an_error_in_on_divergence_leaves_the_trainer_at_the_modules_step():
+    def fail(run, error):
+        raise KeyError("no snapshot")
+
+    model = fk.compile(Level(), loss=lambda o, t: o + jnp.where(o < -2.5, jnp.nan, 0), optimizer="sgd", lr=1.0)
+    trainer = quiet(model, zeros(5), batch_size=1)
+    with pytest.raises(KeyError) as caught:
+        trainer.fit(1, callbacks=[hook(on_divergence=fail)])
+    assert trainer.state.step == len(trainer.history.steps["loss"]) == -model.module.weight[...] == 3
+    assert any("NonFiniteLossError" in note for note in caught.value.__notes__)

@@ -1,5 +1,7 @@
 """When a fit calls its callbacks' hooks, and what happens when one raises."""
 
+import time
+
 import numpy as np
 import pytest
 from helpers import Identity, hook, level_trainer, quiet, zeros
@@ -79,3 +81,22 @@ def test_a_callback_that_cannot_work_is_refused(callback, message):
     with pytest.raises((ValueError, TypeError), match=message):
         trainer.fit(1, callbacks=[callback])
     assert trainer.state.step == 0
+
+
+def test_an_interval_that_is_changed_in_on_steps_holds_within_the_same_epoch():
+    steps_seen = []
+
+    def shorten(run, steps):
+        callback.every_steps = 3
+
+    callback = hook(1000, on_steps=shorten, on_interval=lambda run: steps_seen.append(run.step))
+    level_trainer(rows=7, steps_per_call=1).fit(1, callbacks=[callback])
+    assert steps_seen == [3, 6]
+
+
+def test_an_interval_at_a_streams_last_step_asks_the_schedule_for_no_further_step():
+    learning_rates = np.array([4.0, 3.0, 2.0, 1.0])
+    trainer = quiet(level_trainer().model, fk.Stream([zeros(1)] * 4))
+    wait_for_the_streams_end = hook(4, on_interval=lambda run: time.sleep(0.1))
+    result = trainer.fit(1, lr=lambda step: learning_rates[np.asarray(step)], callbacks=[wait_for_the_streams_end])
+    assert result.history.steps["lr"].tolist() == [4, 3, 2, 1]

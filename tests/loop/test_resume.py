@@ -200,3 +200,29 @@ def test_callback_state_that_cannot_be_stored_is_refused_before_step_one(tmp_pat
     with pytest.raises(TypeError, match=r"get_state\(\)\['x'\] is a set"):
         trainer.fit(1, callbacks=[hook(get_state=lambda: {"x": {1}})])
     assert trainer.state.step == 0
+
+
+@pytest.mark.parametrize("final", [True, False])
+def test_a_script_whose_first_fit_was_stopped_within_an_epoch_runs_again(tmp_path, final):
+    def run_script():
+        trainer = level_trainer(directory=tmp_path, if_exists="resume")
+        first = trainer.fit(2, callbacks=[hook(2, on_interval=lambda run: run.stop("enough", final=final))])
+        if not final:  # A later fit builds on it, so it is replayed and not resumed.
+            trainer.fit(1)
+        return first.stop_reason, first.history, trainer.state.step, float(trainer.model.module.weight[...])
+
+    assert run_script() == run_script()
+
+
+def test_an_observer_added_at_a_resume_is_refused_before_any_step_if_its_state_cannot_be_stored(tmp_path):
+    class Observer(fk.Callback):
+        is_observer = True
+
+        def get_state(self):
+            return object()
+
+    level_trainer(directory=tmp_path).fit(1)
+    trainer = level_trainer(directory=tmp_path, if_exists="resume")
+    with pytest.raises(TypeError, match=r"Observer\.get_state"):
+        trainer.fit(2, callbacks=[Observer()])
+    assert trainer.state.step == 4

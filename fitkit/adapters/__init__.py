@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from fitkit.adapters.base import ForwardFunction, ModelAdapter, Module, PyTree
+from fitkit.adapters.base import ForwardFunction, ModelAdapter, Module
 from fitkit.adapters.linen import LinenAdapter
 from fitkit.adapters.nnx import NnxAdapter
+from fitkit.base.trees import PyTree
 
 
 def adapter_for(

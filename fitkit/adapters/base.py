@@ -23,10 +23,10 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from fitkit.base.text import counted
+from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 from fitkit.storage.named_arrays import Layout
 
-PyTree: TypeAlias = Any
 # A model, of whatever type its library uses.
 Module: TypeAlias = Any
 # An array of JAX or NumPy, a Python number, a tracer, or the shape and dtype of one of these.

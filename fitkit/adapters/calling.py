@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 
-from fitkit.adapters.base import PyTree
+from fitkit.base.trees import PyTree
 
 # The names under which layers ask for the mode, as arguments or as attributes.
 TRUE_IN_TRAINING = ("train", "training", "is_training")

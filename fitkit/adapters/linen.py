@@ -10,9 +10,10 @@ import jax
 from flax import linen, nnx
 
 from fitkit.adapters import nnx_layers, nnx_modes
-from fitkit.adapters.base import ForwardFunction, Leaf, LoadReport, ModelCopy, Path, PyTree, StreamKeys, Weights
+from fitkit.adapters.base import ForwardFunction, Leaf, LoadReport, ModelCopy, Path, StreamKeys, Weights
 from fitkit.adapters.linen_module import LinenModule, is_variable, set_collections
 from fitkit.adapters.nnx import NnxAdapter, NnxBlueprint, NnxCopy
+from fitkit.base.trees import PyTree
 from fitkit.parallel.arrays import is_key
 from fitkit.parallel.codec import decode, encode
 from fitkit.storage.named_arrays import Layout

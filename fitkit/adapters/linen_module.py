@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax import core, linen, nnx, traverse_util
 
-from fitkit.adapters.base import Leaf, Path, PyTree
+from fitkit.adapters.base import Leaf, Path
 from fitkit.adapters.calling import mode_flags
+from fitkit.base.trees import PyTree
 
 _VARIABLE_TYPES: dict[str, type] = {
     "params": nnx.Param,

@@ -28,13 +28,13 @@ from fitkit.adapters.base import (
     ModelCopy,
     Module,
     Path,
-    PyTree,
     StreamKeys,
     Weights,
     same_type,
     spec_of,
 )
 from fitkit.base.arguments import known_name
+from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 from fitkit.parallel.arrays import local_parts, put, sharding_of
 from fitkit.storage.named_arrays import Layout

@@ -10,10 +10,11 @@ import flax
 from flax import linen, nnx
 
 from fitkit.adapters import shape_errors
-from fitkit.adapters.base import LayerObserver, Path, PyTree, dotted
+from fitkit.adapters.base import LayerObserver, Path, dotted
 from fitkit.adapters.linen_module import LinenModule
 from fitkit.adapters.shape_errors import FailedLayer
 from fitkit.base.tasks import Shape
+from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 
 

@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import jax
 from flax import nnx
 
-from fitkit.adapters.base import ForwardFunction, Path, PyTree
+from fitkit.adapters.base import ForwardFunction, Path
 from fitkit.adapters.calling import FALSE_IN_TRAINING, call_with_inputs, keyword_names, mode_flags
 from fitkit.adapters.nnx_layers import layers
+from fitkit.base.trees import PyTree
 
 # A module, one of its methods, or a plain function in a Sequential.
 Layer: TypeAlias = Any

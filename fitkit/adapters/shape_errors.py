@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jax
 
-from fitkit.adapters.base import PyTree
 from fitkit.base.tasks import Shape
+from fitkit.base.trees import PyTree
 from fitkit.errors import DataError, ShapeError
 
 _ABOUT_SHAPES = re.compile(r"shape|dimension|\brank\b|\bax[ie]s\b|\bndim\b|to unpack|many indices|integer", re.I)

@@ -10,8 +10,8 @@ from typing import Any
 from fitkit.callbacks.base import Callback, overrides
 from fitkit.history import history_to_checkpoint, restore_history, slice_history
 from fitkit.loop.fit import Fit
-from fitkit.parallel.codec import stored_names
 from fitkit.storage.checkpoint_store import Loaded
+from fitkit.storage.vocabulary_format import stored_names
 
 # One fit call, as JSON: its settings, digests of what it computes, and once another has followed it, its outcome.
 FitRecord = dict[str, Any]

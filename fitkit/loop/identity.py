@@ -20,9 +20,9 @@ from fitkit.base import jsontext
 from fitkit.callbacks.base import Callback
 from fitkit.loop.checkpoint_contents import FitRecord, stateful_callbacks
 from fitkit.loop.fit import Fit
-from fitkit.parallel.codec import stored_names
 from fitkit.storage.named_arrays import describe
 from fitkit.storage.run_directory import versions
+from fitkit.storage.vocabulary_format import stored_names
 
 # Plain values by name.
 Settings = dict[str, Any]

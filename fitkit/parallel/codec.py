@@ -6,7 +6,7 @@ Checkpoints and the messages among processes share this encoding, so a change to
 import base64
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeGuard
 
 import jax
@@ -134,19 +134,3 @@ def unpack(message: bytes) -> Any:
         buffers.append(np.frombuffer(message, np.uint8, size, offset))
         offset += size
     return decode(encoded, arrays_from(buffers, layout))
-
-
-def stored_names(names: Mapping[str, tuple[Any, ...]], only: str) -> Json:
-    """Return class or column names as files store them.
-
-    That is a dict by the name of the array, unless the only array is `only`, which is "x" or "y". Then it is that
-    array's names alone, or None if there are none.
-    """
-    has_other_arrays = bool(names.keys() - {only})
-    return dict(names) if has_other_arrays else names.get(only)
-
-
-def names_from(stored: Json, only: str) -> dict[str, tuple[Any, ...]]:
-    """Return the names that `stored_names` was given."""
-    by_array = stored if isinstance(stored, dict) else {only: stored}
-    return {array: tuple(names) for array, names in by_array.items() if names}

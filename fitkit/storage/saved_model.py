@@ -21,11 +21,12 @@ from fitkit.base.jsontext import JsonValue
 from fitkit.base.run_files import CHECKPOINTS, SETTINGS, checkpoints_in
 from fitkit.base.trees import Leaf
 from fitkit.errors import CheckpointError, warn
-from fitkit.parallel.codec import dtype_from, dtype_name, names_from, stored_names
+from fitkit.parallel.codec import dtype_from, dtype_name
 from fitkit.storage import tensor_file
 from fitkit.storage.checkpoint_store import CheckpointStore, best_first
 from fitkit.storage.named_arrays import Layout, stream_names
 from fitkit.storage.run_directory import versions
+from fitkit.storage.vocabulary_format import names_from, stored_names
 
 _VERSION = 1
 _FILE_IN_A_FOLDER = "model.safetensors"

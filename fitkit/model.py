@@ -16,6 +16,7 @@ from fitkit.base.arguments import as_path, flag, known_name, number_within, whol
 from fitkit.base.scores import TEST
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
+from fitkit.base.warner import Warner
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
@@ -318,6 +319,7 @@ def compile(
     loss_weights: LossWeights | None = None,
     variables: Mapping[str, PyTree] | None = None,
     rewrite_ops: bool = True,
+    allow: str | Iterable[str] = (),
 ) -> CompiledModel:
     """Join a Flax module to a loss, an optimizer and metrics, and return the model that `fk.Trainer` trains.
 
@@ -350,6 +352,8 @@ def compile(
         variables: A Linen module's variables. Without them, it is initialised from the first data that it meets.
         rewrite_ops: Whether to replace convolutions and pooling on the CPU with equivalents that are often several
             times faster than XLA's own.
+        allow: The name of a warning that is not to be given because you mean what it is about, or a list of names.
+            Each warning that can be allowed says its name.
 
     >>> from flax import nnx
     >>> model = compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
@@ -372,6 +376,7 @@ def compile(
         programs=ProgramCache(_CACHED_PROGRAMS),
         precision=known_name("precision", precision, PRECISIONS),
         rewrite_ops=flag("rewrite_ops", rewrite_ops),
+        warner=Warner(allow),
     )
     # Refuse filters that match nothing. For a module with no arrays yet, the first fit does.
     if adapter.is_initialized:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
+from fitkit.checks.inputs import input_checks
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset, SourceDataset, check_dataset
 from fitkit.data.stream import Data, Stream, allows_nan, is_per_process
@@ -27,7 +28,6 @@ from fitkit.runtime.executor import Executor
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import COUNTER, initialize
 from fitkit.runtime.programs import compile_program, trace
-from fitkit.runtime.trace_checks import input_checks
 from fitkit.step.pure_model import StepKeys
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint

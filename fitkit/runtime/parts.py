@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from fitkit.adapters.base import Blueprint, Filter, ModelAdapter
+from fitkit.base.warner import Warner
 from fitkit.data.encoder import Encoder, Vocabulary
 from fitkit.parallel.devices import Devices
 from fitkit.runtime.programs import ProgramCache
@@ -25,6 +26,7 @@ class ModelParts:
         rewrite_ops: Whether to replace convolutions and pooling on the CPU with faster equivalents.
         vocabulary: The names of the classes and columns.
         devices: Where it runs.
+        warner: Gives the compiled model's warnings. All copies share it.
     """
 
     adapter: ModelAdapter
@@ -35,6 +37,7 @@ class ModelParts:
     rewrite_ops: bool = True
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     devices: Devices = field(default_factory=Devices)
+    warner: Warner = field(default_factory=Warner)
 
     @property
     def encoder(self) -> Encoder:

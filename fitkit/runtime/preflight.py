@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from fitkit.adapters.base import Path, Weights, changed_among, spec_of
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import PyTree, named_arrays
+from fitkit.checks.inputs import input_checks
 from fitkit.data.arrays import check_values, check_weights
 from fitkit.data.batch import Rows, describe
 from fitkit.feeds.base import Feed
@@ -22,7 +23,6 @@ from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import weight_specs
 from fitkit.records.events import SplitInfo
 from fitkit.runtime.parts import ModelParts
-from fitkit.runtime.trace_checks import input_checks
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.step.supervised import Supervised

@@ -1,0 +1,52 @@
+"""Warnings about things that are usually mistakes, but that a user may mean."""
+
+from collections.abc import Iterable
+
+from fitkit.base.arguments import known_name
+from fitkit.errors import warn
+
+# The names that `fk.compile(allow=...)` takes. They are public, and docs/errors.md explains each one.
+WARNING_NAMES = (
+    # The model.
+    "dropout_in_evaluation",
+    "untrained_weights",
+    # The loss.
+    "squashed_outputs",
+    "batch_dependence",
+    "argument_order",
+    # The optimizer.
+    "training_weights",
+    # The data.
+    "data_scale",
+)
+
+
+class Warner:
+    """Gives each warning once for a compiled model, unless the user has allowed what it is about.
+
+    Args:
+        allow: One of `WARNING_NAMES`, or several.
+    """
+
+    def __init__(self, allow: str | Iterable[str] = ()) -> None:
+        names = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable) else allow
+        self._allowed = {known_name("name in allow", name, WARNING_NAMES) for name in names}
+        self._given: set[tuple[str, str]] = set()
+
+    def is_due(self, name: str, subject: str = "") -> bool:
+        """Return whether this warning would be given. If not, the check that leads to it can be left out."""
+        assert name in WARNING_NAMES
+        return name not in self._allowed and (name, subject) not in self._given
+
+    def warn(self, name: str, message: str, subject: str = "") -> None:
+        """Give a `FitWarning`, if it is due.
+
+        Args:
+            name: One of `WARNING_NAMES`.
+            message: What was found, why it matters and how to fix it.
+            subject: Tells apart several findings that share a name. Each is told once.
+        """
+        if self.is_due(name, subject):
+            warn(f'{message} If you mean this, pass allow="{name}" to fk.compile.')
+            # A filter may have turned the warning into an error. It is then raised again at the next try.
+            self._given.add((name, subject))

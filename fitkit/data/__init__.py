@@ -1,6 +1,7 @@
 """Datasets and streams: converting and checking a user's data, encoding its labels, and cutting it into batches.
 
-- `dataset`: rows that can be read by index. `stream` is a user's own loader, which `stream_reader` reads and resumes.
+- `dataset`: rows held as arrays. `source_dataset` reads them by index when they are needed.
+- `stream`: a user's own loader, which `stream_reader` reads and resumes.
 - `arrays`, `frames` and `memmap`: converting and checking each kind of input.
 - `encoder`: from a user's data to the `Rows` that a step takes, which are in `batch`. `labels` encodes the classes.
 - `batching`: the arithmetic of cutting an epoch into batches. The next batch is chosen in `feeds/order.py`.

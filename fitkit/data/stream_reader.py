@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fitkit.data.arrays import checksum_of
-from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place, parts_of, unchecked_batch
+from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place, unchecked_batch
+from fitkit.data.source_dataset import parts_of
 from fitkit.data.stream import Stream, allows_nan, can_seek, is_per_process, loader_of
 from fitkit.errors import DataError, warn
 

@@ -1,7 +1,7 @@
 """Choosing the source for each kind of data: arrays, rows that are read on demand, and streams."""
 
-from fitkit.data.dataset import SourceDataset
 from fitkit.data.encoder import Encoder
+from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream
 from fitkit.data.stream_reader import StreamReader
 from fitkit.feeds.indexed import ArraySource, OnDemandSource

@@ -11,8 +11,9 @@ import numpy as np
 
 from fitkit.data.arrays import checksum_of
 from fitkit.data.batch import Rows, describe
-from fitkit.data.dataset import Dataset, SourceDataset
+from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Encoder
+from fitkit.data.source_dataset import SourceDataset
 from fitkit.errors import DataError
 from fitkit.feeds.base import Feed, Layout, Origin
 from fitkit.feeds.host import Check, HostBatch, HostFeed

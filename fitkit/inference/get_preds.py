@@ -12,7 +12,8 @@ from fitkit.base import tasks
 from fitkit.base.arguments import whole_number
 from fitkit.base.trees import PyTree, map_leaves, map_named, name_within
 from fitkit.data.batch import Rows
-from fitkit.data.dataset import SourceDataset, columns_of
+from fitkit.data.dataset import columns_of
+from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream
 from fitkit.errors import NoTargets
 from fitkit.inference.evaluate import Evaluated, Evaluator, HeadLosses, PerRow, joined, labels_of

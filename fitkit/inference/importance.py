@@ -7,9 +7,10 @@ import numpy as np
 from fitkit.analysis.importance import Importance
 from fitkit.base.arguments import seed_number, whole_number
 from fitkit.base.trees import PyTree, named_leaves
-from fitkit.data.dataset import Dataset, SourceDataset, arrays_of
+from fitkit.data.dataset import Dataset, arrays_of
 from fitkit.data.encoder import Vocabulary
 from fitkit.data.memmap import is_on_disk
+from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data
 from fitkit.errors import DataError
 from fitkit.inference.evaluate import Evaluator

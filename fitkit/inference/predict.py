@@ -13,7 +13,8 @@ from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
 from fitkit.checks.inputs import input_checks
 from fitkit.data.batch import Rows
-from fitkit.data.dataset import Dataset, SourceDataset, check_dataset
+from fitkit.data.dataset import Dataset, check_dataset
+from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream, allows_nan, is_per_process
 from fitkit.data.stream_reader import StreamReader
 from fitkit.feeds.base import Layout

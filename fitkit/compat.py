@@ -57,3 +57,11 @@ def has_sharding_annotation(variable: nnx.Variable[Any]) -> bool:
     """Return whether the user named mesh axes for this variable, as `nnx.with_partitioning` does."""
     metadata = variable.get_metadata()
     return bool(metadata.get("out_sharding") or metadata.get("sharding_names"))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """Return how many of a scan's first operands are constants, and how many of the next are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)

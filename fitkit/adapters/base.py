@@ -82,6 +82,10 @@ class ModelCopy(ABC):
         """Return the outputs of the model, or of its `method`. A dict is passed as keywords, a tuple by position."""
 
     @abstractmethod
+    def call_and_gather(self, x: PyTree) -> tuple[PyTree, dict[str, list[Leaf]]]:
+        """Return the outputs, and the values that the call sowed or stored, under names for a message."""
+
+    @abstractmethod
     def variables(self) -> list[Leaf]:
         """Return `Weights.variables` as the calls left them. Those that did not change are the same objects."""
 
@@ -128,6 +132,11 @@ class Blueprint(ABC):
         """The path of each array in `Weights.variables`."""
 
     @property
+    def bare_paths(self) -> set[Path]:
+        """The paths of the variables that the user has not marked as anything, and so may have meant as weights."""
+        return set()
+
+    @property
     def names(self) -> list[str]:
         """The dotted path of each array: first the parameters, then the variables."""
         return [dotted(path) for path in self.param_paths + self.variable_paths]
@@ -160,9 +169,11 @@ class ModelAdapter(ABC):
 
     Attributes:
         module: The newest model. Where a library's models are immutable, each write replaces it, so do not keep it.
+        forward: The user's own way to call the model, if there is one.
     """
 
     module: Module
+    forward: ForwardFunction | None
 
     # What the model is.
 
@@ -184,6 +195,10 @@ class ModelAdapter(ABC):
     @abstractmethod
     def layer_types(self) -> dict[Path, str]:
         """Return the name of the type of each layer that is known without a call. The model's own path is ()."""
+
+    @abstractmethod
+    def holder_of(self, path: Path) -> object:
+        """Return the object in the user's model that holds a parameter's array."""
 
     @abstractmethod
     def method_name(self, method: str | Callable[..., PyTree]) -> str:

@@ -73,7 +73,7 @@ class LinenAdapter(NnxAdapter):
             stand_in = LinenModule(self.module.linen)
             stand_in.training = True
             stand_in.rngs = nnx.Rngs(seed)
-            nnx_modes.call(stand_in, x, True, stand_in.rngs, forward=self._forward)
+            nnx_modes.call(stand_in, x, True, stand_in.rngs, forward=self.forward)
             return stand_in.get_variables()
 
         try:

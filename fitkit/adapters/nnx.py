@@ -81,6 +81,9 @@ class NnxCopy(ModelCopy):
         make_key = functools.partial(self._stream_keys, 0)
         return nnx_modes.call(self.module, x, self._train, make_key, method, self._blueprint.forward)
 
+    def call_and_gather(self, x: PyTree) -> tuple[PyTree, dict[str, list[Leaf]]]:
+        return self.call(x), nnx_state.gathered_values(self.module)
+
     def variables(self) -> list[Leaf]:
         blueprint = self._blueprint
         group = blueprint.variables
@@ -148,6 +151,10 @@ class NnxBlueprint(Blueprint):
         return [path for path, _ in self.variables.holders()]
 
     @property
+    def bare_paths(self) -> set[Path]:
+        return {path for path, holder in self.variables.holders() if not isinstance(holder, nnx.Variable)}
+
+    @property
     def partition_specs(self) -> list[PartitionSpec | None]:
         return [_annotation_of(variable) for _, variable in self.params.holders() + self.variables.holders()]
 
@@ -190,7 +197,7 @@ class NnxAdapter(ModelAdapter):
         if variables is not None:
             raise TypeError("variables is for a Linen module. An NNX module holds its own; see nnx.update.")
         self.module = module
-        self._forward = forward
+        self.forward = forward
         self._initial_paths = frozenset(nnx.to_flat_state(nnx.state(module)).paths)
 
     @staticmethod
@@ -208,6 +215,9 @@ class NnxAdapter(ModelAdapter):
 
     def layer_types(self) -> dict[Path, str]:
         return {path: type(layer).__name__ for path, layer in nnx_layers.layers(self.module)}
+
+    def holder_of(self, path: Path) -> object:
+        return nnx_state.variables_by_path(self.module, nnx.Param)[path]
 
     def method_name(self, method: str | Callable[..., PyTree]) -> str:
         name = getattr(method, "__name__", method)
@@ -248,7 +258,7 @@ class NnxAdapter(ModelAdapter):
             stream_counts=_flatten(counts)[0],
             variables=variable_group,
             frozen_layers=frozenset() if chosen is None else self._frozen_layers(chosen),
-            forward=self._forward,
+            forward=self.forward,
         )
         weights = Weights([_as_array(leaf) for leaf in param_leaves], [_as_array(leaf) for leaf in variable_leaves])
         return blueprint, weights

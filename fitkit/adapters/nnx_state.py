@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from fitkit import compat
-from fitkit.adapters.base import Filter, Leaf, Path
+from fitkit.adapters.base import Filter, Leaf, Path, dotted
 from fitkit.adapters.filters import is_part_of
 
 # Is given the path of a Variable and the Variable itself.
@@ -55,6 +55,12 @@ def unlearned_names(module: nnx.Module, excluding: Collection[Path] = ()) -> set
         return not isinstance(variable, _LEARNED) and path not in excluding
 
     return set(named_leaves(module, is_unlearned))
+
+
+def gathered_values(module: nnx.Module) -> dict[str, list[Leaf]]:
+    """Return the arrays of the Variables that are not learned, under names such as "encoder.kl (Loss)"."""
+    flat = nnx.to_flat_state(nnx.state(module, nnx.Not((*_LEARNED, nnx.RngState))))
+    return {f"{dotted(path)} ({type(holder).__name__})": jax.tree.leaves(holder) for path, holder in flat}
 
 
 def _is_transient(path: Path, variable: object) -> bool:

@@ -9,7 +9,9 @@ from fitkit.errors import warn
 WARNING_NAMES = (
     # The model.
     "dropout_in_evaluation",
+    "fixed_noise",
     "untrained_weights",
+    "sown_loss",
     # The loss.
     "squashed_outputs",
     "batch_dependence",

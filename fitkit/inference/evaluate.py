@@ -111,7 +111,7 @@ class Evaluator:
         """
         parts = self.split.parts
         blueprint, weights = parts.adapter.split()
-        if blueprint != self.preflight.model.blueprint:
+        if self.preflight.is_outdated(blueprint):
             self.preflight = self.split.preflight(train=False)
             self._pass = None
         require_same_weights(parts.devices.team, parts.adapter.named_weights)
@@ -178,7 +178,7 @@ class Evaluator:
     def _whole_sets(self, outputs: PyTree, rows: Rows) -> dict[str, WholeSet]:
         """Return, by the name of each metric that needs every row at once, the rows that it is to score."""
         whole_sets: dict[str, WholeSet] = {}
-        for head in self.split.parts.objective.heads:
+        for head in self.preflight.objective.heads:
             if names := [metric.name for metric in head.metrics if isinstance(metric, WholeSetMetric)]:
                 whole_sets |= dict.fromkeys(names, self._whole_set(head, outputs, rows))
         return whole_sets
@@ -191,7 +191,8 @@ class Evaluator:
         name = head.target_name(rows.y)
         was_encoded = encoded is not head.target(source.example.y) and encoded.dtype == np.int32
         return WholeSet(
-            outputs=output,
+            outputs=head.as_logits(output),
+            raw_outputs=output if head.squashing else None,
             targets=labels_of(parts, name, encoded) if was_encoded else encoded,
             encoded=encoded,
             weights=source.example.weights if source.is_whole else rows.weights,

@@ -12,6 +12,7 @@ import numpy as np
 from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
 from fitkit.checks.inputs import input_checks
+from fitkit.checks.randomness import warn_of_dropout
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset, check_dataset
 from fitkit.data.source_dataset import SourceDataset
@@ -30,6 +31,7 @@ from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import COUNTER, initialize
 from fitkit.runtime.programs import compile_program, trace
 from fitkit.step.pure_model import StepKeys
+from fitkit.tracing.dataflow import graph_of
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
 
@@ -207,6 +209,9 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
     weights = placed(weights, stored)
     jaxpr = own.traced.jaxpr
     check = input_checks(jaxpr.jaxpr, jaxpr.jaxpr.invars[len(jax.tree.leaves(weights)) :], "inputs", x)
+    if not parts.objective.tta:
+        graph = graph_of(jaxpr)
+        warn_of_dropout(graph, graph.outputs, graph.inputs[-1], parts.warner)
     key = (Fingerprint(jaxpr).key, jax.tree.structure((specs, own.traced.out_info)), tuple(jax.tree.leaves(specs)))
     program = parts.programs.get(key, lambda: compile_program(own, parts.rewrite_ops))
     return _Predictor(lambda share, number: program(weights, devices.send(share), number), check)

@@ -29,6 +29,7 @@ class WholeSet:
         classes: The text label of each class number, or None if the labels are numbers.
         given_decoded: Answers that overrule the outputs, as after a chosen threshold.
         ignore_index: The label of the positions that do not count, if there is one.
+        raw_outputs: What the model returned, if that was probabilities. `outputs` then has their logits.
     """
 
     outputs: np.ndarray
@@ -39,6 +40,7 @@ class WholeSet:
     classes: tuple[str, ...] | None
     given_decoded: np.ndarray | None = None
     ignore_index: int | None = None
+    raw_outputs: np.ndarray | None = None
 
     @property
     def decoded(self) -> np.ndarray:
@@ -116,6 +118,8 @@ class _FromNumpy(WholeSetMetric):
     def _predictions(self, rows: WholeSet) -> np.ndarray:
         """Return the function's second argument, with any floats as float64."""
         predictions = rows.decoded if self._on == "decoded" else rows.outputs
+        if self._on == "outputs" and rows.raw_outputs is not None:
+            predictions = rows.raw_outputs
         if predictions.dtype.kind in "fV":  # NumPy gives bfloat16 the kind "V".
             predictions = predictions.astype(np.float64)
         if self._on == "preds":

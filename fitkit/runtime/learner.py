@@ -110,7 +110,7 @@ class Learner:
             settings: The next step's packed hyperparameters, with which a new optimizer state is made.
         """
         blueprint, weights = self._adapter.split(self._options.trainable)
-        if blueprint != self._blueprint:
+        if self.preflight.is_outdated(blueprint):
             self._inspect_model()
             self.compile()
         require_same_weights(self._devices.team, self._adapter.named_weights)

@@ -8,10 +8,12 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from fitkit.adapters.base import Path, Weights, changed_among, spec_of
+from fitkit.adapters.base import Blueprint, Path, Weights, changed_among, spec_of
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import PyTree, named_arrays
+from fitkit.checks.batch_graph import batch_graph
 from fitkit.checks.inputs import input_checks
+from fitkit.checks.squashing import with_squashings
 from fitkit.data.arrays import check_values, check_weights
 from fitkit.data.batch import Rows, describe
 from fitkit.feeds.base import Feed
@@ -22,10 +24,12 @@ from fitkit.metrics.names import check_distinct
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import weight_specs
 from fitkit.records.events import SplitInfo
+from fitkit.runtime.inspection import inspect_batch
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.step.supervised import Supervised
+from fitkit.tracing.closures import CapturedState
 from fitkit.tracing.cpu.rewrite import covers_all_convolutions
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
@@ -53,6 +57,7 @@ class Preflight:
         weights: The shapes of the weights, with their shardings.
         momenta: The momentum of each BatchNorm whose statistics a step moves.
         constant_paths: The paths of the arrays that no step changes, such as frozen parameters.
+        captured: The Python state that the user's functions could read when they were traced.
     """
 
     model: PureModel
@@ -67,6 +72,12 @@ class Preflight:
     weights: Weights
     momenta: dict[Path, float]
     constant_paths: frozenset[Path]
+    captured: CapturedState
+
+    def is_outdated(self, blueprint: Blueprint) -> bool:
+        """Return whether the model, which now has this blueprint, must be traced again. All processes ask together."""
+        has_changed = blueprint != self.model.blueprint or self.captured.has_changed()
+        return self.model.devices.team.any("whether the model has changed", has_changed)
 
 
 def initialize(parts: ModelParts, x: PyTree, seed: int = 0, split_name: str = "") -> None:
@@ -106,7 +117,13 @@ class BoundSplit:
         model = parts.pure_model(blueprint, train=train, split_name=self.name, row_count=row_count)
         objective = replace(parts.objective, classes=parts.vocabulary.classes, reserved_terms=reserved_terms)
 
-        traced, scored, changed = self._trace(objective, model, weights)
+        captured = CapturedState([objective, parts.update.optimizer, parts.adapter], ignored=parts.adapter.arrays())
+        with captured.ignoring_changes():
+            traced, scored, changed = self._trace(objective, model, weights)
+        graph = None if is_eager() else batch_graph(traced, blueprint.weights, self.source.one_batch, scored)
+        if graph and (adjusted := with_squashings(objective, graph.scored.outputs)) is not objective:
+            objective = adjusted
+            traced, scored, changed = self._trace(objective, model, weights)
         inputs = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
         check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), self.source.rows.x)
         check_distinct([*_loss_names(scored.sums), *(metric.name for metric in objective.metrics)])
@@ -118,6 +135,8 @@ class BoundSplit:
             objective.check_labels(self.name, rows.y, scored.outputs, self.source.one_batch.y)
 
         check(self.source.rows)
+        if graph:
+            inspect_batch(parts.with_objective(objective), model, weights, graph)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)
         self._require_same_computation(fingerprint, specs)
@@ -138,6 +157,7 @@ class BoundSplit:
             constant_paths=frozenset(
                 path for index, path in enumerate(blueprint.variable_paths) if index not in changed
             ),
+            captured=captured,
         )
 
     def open(self, preflight: Preflight, epoch: int = 1, done: int = 0) -> Feed:

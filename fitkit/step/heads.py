@@ -26,6 +26,8 @@ MetricsLike: TypeAlias = MetricLike | Iterable[MetricLike] | Mapping[Any, Metric
 
 _Value = TypeVar("_Value")
 
+_LEAST_PROBABILITY = 1e-37  # Its logarithm is still finite in float32.
+
 
 def prefixed(key: OutputKey, name: str) -> str:
     """Return the name under which an output's score is reported, such as "price_mae" or "output_1_loss"."""
@@ -43,12 +45,14 @@ class Head:
         loss: Its loss, or None if it only has metrics.
         weight: The factor of its loss in the total loss.
         metrics: Its metrics, whose names are already prefixed with the key.
+        squashing: "sigmoid" or "softmax" if the output is known to hold the probabilities that one of these gives.
     """
 
     key: OutputKey
     loss: Loss | None
     weight: float = 1.0
     metrics: tuple[Metric, ...] = ()
+    squashing: str | None = None
 
     @property
     def loss_kind(self) -> str | None:
@@ -79,6 +83,17 @@ class Head:
     def output(self, outputs: PyTree) -> PyTree:
         """Return this head's part of what the model returned."""
         return outputs if self.key is None else entry_of("model's outputs", outputs, self.key)
+
+    def as_logits(self, output: PyTree) -> PyTree:
+        """Return this head's output, a JAX or a NumPy array, as the logits that class metrics take."""
+        if self.squashing is None:
+            return output
+        numpy = output.__array_namespace__()
+        probabilities = output.astype("float32")
+        logits = numpy.log(numpy.maximum(probabilities, _LEAST_PROBABILITY))
+        if self.squashing == "sigmoid":
+            logits -= numpy.log(numpy.maximum(1 - probabilities, _LEAST_PROBABILITY))
+        return logits
 
     def target(self, y: PyTree) -> PyTree:
         """Return this head's part of the targets. If they are one array, it serves every head."""

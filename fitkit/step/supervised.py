@@ -189,6 +189,8 @@ def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows) -> dict[s
             "change the loss."
         )
     remainder = (batch.remainder or {}).get(head.target_name(batch.y))
+    if traits_of(metric).needs_classes:
+        output = head.as_logits(output)
     seen = Batch(output, target, task, batch.weights, remainder)
     if head.ignore_index is not None and not isinstance(metric, WholeSetMetric):
         seen = by_position(seen, head.ignore_index)

@@ -34,8 +34,10 @@ def _folder_of(package: str) -> str:
     return spec.submodule_search_locations[0] + os.sep
 
 
-# A custom derivative that is defined in one of these folders cannot change while the process runs.
-_LIBRARY_FOLDERS = tuple(_folder_of(package) for package in ("jax", "flax", "optax"))
+# The derivatives that these libraries give to these functions cannot change while the process runs. Any other may be
+# the user's, even if its function is a library's, as with `jax.custom_gradient` or `jax.custom_jvp(jnp.round)`.
+_LIBRARY_FOLDERS = tuple(_folder_of(package) for package in ("jax", "optax"))
+_KNOWN_DERIVATIVES = {"relu", "relu6", "logaddexp", "_softmax", "logit", "xlogy", "xlog1py", "weighted_logsoftmax"}
 
 
 class Fingerprint:
@@ -158,9 +160,9 @@ class Fingerprint:
     def _add_custom_derivative(self, equation: core.JaxprEqn) -> None:
         # JAX describes the function as "name at path:line".
         source = str(equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info)
-        if not any(folder in source for folder in _LIBRARY_FOLDERS):
-            self._objects.append(object())  # A new object equals no other.
         function_name = source.split(" at ")[0]
+        if function_name not in _KNOWN_DERIVATIVES or not any(folder in source for folder in _LIBRARY_FOLDERS):
+            self._objects.append(object())  # A new object equals no other.
         self._write(function_name)
 
 

@@ -1,0 +1,130 @@
+"""Does the gradient of the loss reach every weight that is meant to train?"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from fitkit.adapters.base import Leaf
+from fitkit.base.text import short_list
+from fitkit.base.warner import Warner
+from fitkit.parallel.arrays import local_parts
+from fitkit.tracing.dataflow import Graph, Node, ancestors, descendants
+
+_STEPWISE = ("floor", "ceil", "round", "sign")
+_NAME_OF_A_WEIGHT = re.compile(r"(w|b|weight|bias)_?\d*", re.IGNORECASE)
+_NAME_OF_A_CONSTANT = re.compile(
+    r"mask|mean|^mu|std|sigma|var|min|max|median|cent|shift|offset|pos|freq|proj|fixed|const|init|state|prior|stat",
+    re.IGNORECASE,
+)
+_VALUES_LOOKED_AT = 1000
+
+
+def with_gradient(losses: Sequence[Node]) -> set[Node]:
+    """Return the values that the gradient of the losses reaches."""
+
+    def passes_gradient(node: Node) -> bool:
+        return node.is_inexact and node.op != "stop_gradient" and node.op not in _STEPWISE
+
+    return ancestors(losses, through=passes_gradient)
+
+
+def warn_of_missing_gradients(params: Mapping[str, Node], losses: Sequence[Node], warner: Warner) -> None:
+    """Warn of parameters whose gradient is always zero. A `stop_gradient` is taken as meant, unless it stops all."""
+    reached = with_gradient(losses)
+    missed = {name: node for name, node in params.items() if node not in reached and 0 not in node.shape}
+    if not missed:
+        return
+    used = ancestors(losses)
+    unstopped = ancestors(losses, through=lambda node: node.op != "stop_gradient")
+    if unused := [name for name, node in missed.items() if node not in used]:
+        warner.warn(
+            "untrained_weights",
+            f"The loss does not depend on {short_list(unused)}, so training cannot improve these weights, while "
+            "weight decay may still shrink them. Call their layer, give their output a loss, or leave them out with "
+            "trainable=.",
+            subject="unused",
+        )
+    is_nothing_trained = len(missed) == len(params)
+    if cut_off := [name for name, node in missed.items() if node in (used if is_nothing_trained else unstopped)]:
+        warner.warn(
+            "untrained_weights",
+            f"No gradient reaches {short_list(cut_off)}, so training cannot improve these weights. Each way from them "
+            "to the loss leads through an operation whose gradient is zero, such as argmax, round, a comparison, a "
+            "cast to integers or stop_gradient. Use a smooth operation, or leave them out with trainable=.",
+            subject="cut off",
+        )
+
+
+def warn_of_bare_weights(arrays: Mapping[str, tuple[Node, Leaf]], losses: Sequence[Node], warner: Warner) -> None:
+    """Warn of arrays that look like weights but never train, given those that the module holds unwrapped, by name."""
+    reached = with_gradient(losses) if arrays else set()
+    weights = [
+        name
+        for name, (node, value) in arrays.items()
+        if node in reached and node.is_inexact and _looks_like_a_weight(name, value)
+    ]
+    if weights:
+        warner.warn(
+            "untrained_weights",
+            f"The module holds {short_list(weights)} as plain arrays, which never train. Wrap each weight in "
+            "nnx.Param, and each constant in nnx.Variable.",
+            subject="bare",
+        )
+
+
+def warn_of_captured_weights(
+    graph: Graph, losses: Sequence[Node], params: Mapping[str, Leaf], is_captured: Callable[[str], bool], warner: Warner
+) -> None:
+    """Warn if the loss uses the model's weights as constants, because a function closed over the model.
+
+    A constant may also be a copy on purpose: an anchor for the weights, or a teacher that was cloned from the model.
+    It is a mistake if the function can reach the parameter itself, or if it only sums the copy up into a penalty.
+
+    Args:
+        graph: The trace of one training batch.
+        losses: What is minimised.
+        params: The arrays of the parameters that train, by name.
+        is_captured: Tells whether a loss or a `forward` function can reach the parameter with this name.
+        warner: Gives the warning.
+    """
+    names = {id(array): name for name, array in params.items()}
+    copies = [node for node in graph.nodes if node.op == "constant" and id(node.value) in names]
+    if not copies:
+        return
+    used = ancestors(losses)
+    constant = used - descendants(graph, graph.inputs)
+    summed = ancestors(node for node in constant if node.op == "reduce_sum" and not node.shape)
+    captured = {
+        names[id(node.value)]
+        for node in used.intersection(copies)
+        if node in summed or is_captured(names[id(node.value)])
+    }
+    if captured:
+        warner.warn(
+            "untrained_weights",
+            f"A function reads {short_list(sorted(captured))} from outside, through a closure or a global, so it sees "
+            "the weights from before training and gives them no gradient. Compute that part from the module that "
+            "forward=lambda module, x, train: ... is given, and return it as a further output for the loss to add.",
+            subject="captured",
+        )
+
+
+def _looks_like_a_weight(name: str, value: Leaf) -> bool:
+    """Return whether an array is named as weights are, or holds what an initializer gives: one value, or noise."""
+    last_word = next((part for part in reversed(name.split(".")) if not part.isdigit()), name)
+    if _NAME_OF_A_WEIGHT.fullmatch(last_word):
+        return True
+    if _NAME_OF_A_CONSTANT.search(last_word):
+        return False
+    values = np.ravel(local_parts(value)[0])[:_VALUES_LOOKED_AT].real.astype(float)
+    if len(values) < 2:
+        return False
+    if np.ptp(values) == 0:
+        return bool(values[0] in (0, 1))
+    # Unlike a table of positions or of statistics, noise lies around zero, in no order, with hardly any repeats.
+    rises = np.mean(np.diff(values) > 0)
+    is_centered = abs(values.mean()) < 3 * values.std() / np.sqrt(len(values))
+    return bool(
+        np.ndim(value) >= 2 and is_centered and 0.2 < rises < 0.8 and len(set(abs(values))) > 0.95 * len(values)
+    )

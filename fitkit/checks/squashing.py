@@ -1,0 +1,143 @@
+"""Do the outputs end in a sigmoid or a softmax, although the loss takes them for logits?"""
+
+from dataclasses import replace
+
+from fitkit.base.trees import PyTree
+from fitkit.base.warner import Warner
+from fitkit.metrics.base import traits_of
+from fitkit.step.heads import Head
+from fitkit.step.supervised import Supervised
+from fitkit.tracing.dataflow import Node, ancestors
+
+# After these an output cannot change its sign, so a binary classifier always gives the same answer.
+_ONE_SIGNED = {"relu": "ReLU", "softplus": "softplus", "log_sigmoid": "log_sigmoid", "log_softmax": "log_softmax"}
+
+
+def squashing_of(output: Node, depth: int = 0) -> str | None:
+    """Return "sigmoid" or "softmax" if the values are the probabilities that one gives, or means of such."""
+    node = _unclipped(output)
+    if node.op == "logistic" or _is_sigmoid_by_hand(node):
+        return "sigmoid"
+    if _is_softmax(node):
+        return "softmax"
+    if depth > 16:  # This also ends the walk round a loop.
+        return None
+    kinds = {squashing_of(part, depth + 1) for part in _averaged_parts(node)}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def with_squashings(objective: Supervised, outputs: PyTree) -> Supervised:
+    """Return the objective with each head marked whose class metrics would take probabilities for logits.
+
+    That is so for a model that ends in a sigmoid or a softmax, under a loss of the user's own. If there is no such
+    head, the objective itself is returned.
+    """
+
+    def marked(head: Head) -> Head:
+        if head.builtin_loss is not None or not any(traits_of(metric).needs_classes for metric in head.metrics):
+            return head
+        squashing = squashing_of(head.output(outputs))
+        return head if squashing == head.squashing else replace(head, squashing=squashing)
+
+    heads = tuple(map(marked, objective.heads))
+    return objective if heads == objective.heads else replace(objective, heads=heads)
+
+
+def warn_of_squashed_outputs(head: Head, output: Node, loss: Node, warner: Warner) -> None:
+    """Warn if the head's loss takes logits, but its output has been through an activation that spoils them."""
+    assert head.loss is not None
+    activation = squashing_of(output)
+    if head.loss.kind == "binary":
+        activation = activation or next(
+            (_ONE_SIGNED[name] for name in output.source().calls if name in _ONE_SIGNED), None
+        )
+    if activation is None:
+        return
+    if head.loss.classifies or (head.loss.kind == "custom" and _takes_logits(loss, output)):
+        what = "The model's output" if head.key is None else f"The model's output {head.key!r}"
+        warner.warn(
+            "squashed_outputs",
+            f"{what} ends in a {activation}, but the loss {head.loss.name!r} takes logits, and turns them into "
+            f"probabilities itself. So the loss and the metrics are wrong. Remove the last {activation} from the "
+            "model; get_preds gives probabilities without it.",
+            subject=str(head.key),
+        )
+
+
+def _unclipped(node: Node) -> Node:
+    """Return the value from before any rearranging, and any clipping to a range within 0 and 1."""
+    node = node.source()
+    while "clip" in node.calls[-1:] and node.op in ("min", "max"):
+        node = max(node.inputs, key=lambda operand: operand.scalar() is None).source()
+    return node
+
+
+def _is_sigmoid_by_hand(node: Node) -> bool:
+    """Return whether the value is `1 / (1 + exp(x))`."""
+    if node.op != "div" or node.inputs[0].scalar() != 1:
+        return False
+    divisor = node.inputs[1].source()
+    return divisor.op == "add" and {part.scalar() or part.source().op for part in divisor.inputs} == {1, "exp"}
+
+
+def _is_softmax(node: Node) -> bool:
+    """Return whether the value is `exp(x) / sum(exp(x))`."""
+    if node.op != "div":
+        return False
+    numerator, divisor = (operand.source() for operand in node.inputs)
+    return numerator.op == "exp" and divisor.op == "reduce_sum" and divisor.inputs[0].source().op == "exp"
+
+
+def _averaged_parts(node: Node) -> list[Node]:
+    """Return the values that this one is a mean of, or a choice from. There are none if it is neither."""
+    if node.op in ("merge", "concatenate", "stack", "reduce_max"):
+        return [operand for operand in node.inputs if operand.is_inexact]
+    if node.op not in ("div", "mul"):
+        return []
+    total, factor = node.inputs
+    if node.op == "mul" and total.scalar() is not None:
+        total, factor = factor, total
+    number = factor.scalar()
+    if number is None or not (number >= 1 if node.op == "div" else 0 < number <= 1):
+        return []
+    return _summands(total.source())
+
+
+def _summands(node: Node) -> list[Node]:
+    summands = []
+    pending = [node]
+    while pending and len(summands) < 256:
+        node = pending.pop()
+        if node.op in ("add", "reduce_sum"):
+            pending += [operand.source() for operand in node.inputs if operand.scalar() != 0]
+        else:
+            summands.append(node)
+    return summands
+
+
+def _takes_logits(loss: Node, output: Node) -> bool:
+    """Return whether a user's loss exponentiates the output, as every softmax and sigmoid cross-entropy does."""
+    source = output.source()
+    in_the_loss = ancestors([loss], through=lambda node: node is not source)
+    return any(node.op in ("exp", "logistic") and _unshifted(node.inputs[0], source) is source for node in in_the_loss)
+
+
+def _unshifted(node: Node, stop: Node) -> Node:
+    """Return the value from before it was negated, scaled by a number, or shifted by a number or its own maximum."""
+    node = node.source()
+    while node is not stop:
+        by_number = [operand for operand in node.inputs if operand.scalar() is None]
+        if node.op in ("neg", "abs") or (node.op == "sub" and _is_maximum(node.inputs[1])):
+            node = node.inputs[0].source()
+        elif node.op in ("sub", "mul", "div") and len(by_number) == 1:
+            node = by_number[0].source()
+        else:
+            break
+    return node
+
+
+def _is_maximum(node: Node) -> bool:
+    def only_passes_it_on(step: Node) -> bool:
+        return step.source() is not step or step.op in ("stop_gradient", "max", "select_n")
+
+    return any(found.op == "reduce_max" for found in ancestors([node], through=only_passes_it_on))

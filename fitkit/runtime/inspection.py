@@ -1,0 +1,83 @@
+"""Putting the questions of `fitkit.checks` to the trace of one batch."""
+
+import functools
+
+import jax
+from jax.typing import ArrayLike
+
+from fitkit.adapters.base import Leaf, Weights, dotted
+from fitkit.base.trees import PyTree
+from fitkit.checks import gradients, randomness, sown_losses, squashing
+from fitkit.checks.batch_graph import BatchGraph
+from fitkit.data.batch import Rows
+from fitkit.runtime.parts import ModelParts
+from fitkit.step.pure_model import PureModel, StepKeys
+from fitkit.tracing.closures import CapturedState
+from fitkit.tracing.dataflow import Node, graph_of
+
+
+def inspect_batch(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph) -> None:
+    """Warn of what looks like a mistake in the model, which has these `weights`, or in its losses."""
+    heads = [head for head in parts.objective.heads if head.loss]
+    for head, loss in zip(heads, traced.losses, strict=True):
+        output = head.output(traced.scored.outputs)
+        if isinstance(output, Node) and not parts.objective.tta:
+            squashing.warn_of_squashed_outputs(head, output, loss, parts.warner)
+    if model.train:
+        _inspect_gradients(parts, model, weights, traced)
+        _inspect_sown_values(parts, model, traced)
+        _inspect_noise(parts, traced)
+    elif not parts.objective.tta:
+        randomness.warn_of_dropout(traced.graph, jax.tree.leaves(traced.scored.outputs), traced.step, parts.warner)
+
+
+def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph) -> None:
+    blueprint = model.blueprint
+    paths = {dotted(path): path for path in blueprint.param_paths}
+    captured = functools.cache(lambda: CapturedState([parts.objective, parts.adapter.forward]))
+
+    def is_captured(name: str) -> bool:
+        return captured().reaches(parts.adapter.holder_of(paths[name]))
+
+    names = list(map(dotted, blueprint.param_paths))
+    arrays = dict(zip(names, weights.params, strict=True))
+    gradients.warn_of_captured_weights(traced.graph, traced.losses, arrays, is_captured, parts.warner)
+    nodes = dict(zip(names, traced.weights.params, strict=True))
+    gradients.warn_of_missing_gradients(nodes, traced.losses, parts.warner)
+
+    variables = zip(
+        blueprint.variable_paths, traced.weights.variables, traced.scored.variables, weights.variables, strict=True
+    )
+    bare_paths = blueprint.bare_paths
+    bare = {
+        dotted(path): (node, value) for path, node, after, value in variables if path in bare_paths and after is node
+    }
+    if parts.update.trainable is None:  # A filter says what is to train.
+        gradients.warn_of_bare_weights(bare, traced.losses, parts.warner)
+
+
+def _inspect_sown_values(parts: ModelParts, model: PureModel, traced: BatchGraph) -> None:
+    if not parts.warner.is_due("sown_loss"):
+        return
+    if not sown_losses.may_sow_a_loss(traced.graph, traced.weights.params, traced.scored.variables):
+        return
+
+    def outputs_and_sown(weights: Weights, batch: Rows, step: ArrayLike) -> tuple[PyTree, dict[str, list[Leaf]]]:
+        keys = StepKeys(step=step)
+        x = parts.objective.prepare(model, weights, batch, keys).x
+        return model.blueprint.build(weights, True, keys.streams()).call_and_gather(x)
+
+    specs = jax.tree.map(lambda node: node.type, (traced.weights, traced.batch, traced.step))
+    with model.devices.tracing():
+        jaxpr, shapes = jax.make_jaxpr(outputs_and_sown, return_shape=True)(*specs)
+    graph = graph_of(jaxpr)
+    outputs, sown = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
+    params = graph.inputs[: len(traced.weights.params)]
+    sown_losses.warn_of_sown_losses(graph, params, jax.tree.leaves(outputs), sown, parts.warner)
+
+
+def _inspect_noise(parts: ModelParts, traced: BatchGraph) -> None:
+    batch = jax.tree.leaves(traced.batch)
+    variables = zip(traced.weights.variables, traced.scored.variables, strict=True)
+    changing = [traced.step, *batch, *(before for before, after in variables if after is not before)]
+    randomness.warn_of_fixed_noise(traced.graph, traced.losses, changing, batch[0].shape[0], parts.warner)

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import jax
@@ -77,6 +78,16 @@ def level_trainer(rows=4, valid=None, lr=1.0, **options):
     """Each step lowers the weight by the rate."""
     model = fk.compile(Level(), loss=mean_output, optimizer="sgd", lr=lr)
     return quiet(model, zeros(rows), valid, **{"batch_size": 1, **options})
+
+
+def warnings_before_step_1(model, data):
+    """The warnings of the checks for training and for validation on `data`. Nothing is compiled."""
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always", fk.FitWarning)
+        split = quiet(model, data)._training_split()
+        split.preflight(train=True)
+        split.preflight(train=False)
+    return [str(warning.message) for warning in given if warning.category is fk.FitWarning]
 
 
 def weights_of(module):

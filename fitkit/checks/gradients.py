@@ -88,18 +88,18 @@ def warn_of_captured_weights(
         is_captured: Tells whether a loss or a `forward` function can reach the parameter with this name.
         warner: Gives the warning.
     """
-    names = {id(array): name for name, array in params.items()}
-    copies = [node for node in graph.nodes if node.op == "constant" and id(node.value) in names]
-    if not copies:
-        return
     used = ancestors(losses)
-    constant = used - descendants(graph, graph.inputs)
-    summed = ancestors(node for node in constant if node.op == "reduce_sum" and not node.shape)
-    captured = {
-        names[id(node.value)]
-        for node in used.intersection(copies)
-        if node in summed or is_captured(names[id(node.value)])
-    }
+    constants = [node for node in used if node.op == "constant"]
+    names = {id(array): name for name, array in params.items()}
+    copies = {node: names[id(node.value)] for node in constants if id(node.value) in names}
+    captured = {name for name in copies.values() if is_captured(name)}
+    if copies:
+        fixed = used - descendants(graph, graph.inputs)
+        summed = ancestors(node for node in fixed if node.op == "reduce_sum" and not node.shape)
+        captured |= {name for node, name in copies.items() if node in summed}
+    for name, array in params.items():  # JAX writes a scalar into the trace by its value.
+        if not np.ndim(array) and is_captured(name) and any(node.scalar() == array.item() for node in constants):
+            captured.add(name)
     if captured:
         warner.warn(
             "untrained_weights",

@@ -5,7 +5,6 @@ Pickled estimators hold both classes, so this module's name and their instance a
 """
 
 import base64
-import copy
 import math
 import os
 from array import array
@@ -200,7 +199,8 @@ def keep_first_steps(history: History, count: int) -> None:
 def add_epoch(history: History, epoch: int, scores: Mapping[str, ScoreValue]) -> None:
     """Append a finished epoch. NaN stands for a score that this epoch, or an earlier one, lacks."""
     for name in scores:
-        history._columns.setdefault(name, [math.nan] * len(history.epochs))
+        if name not in history._columns:
+            history._columns[name] = [math.nan] * len(history.epochs)
     for name, column in history._columns.items():
         column.append(scores.get(name, math.nan))
     history.epochs.append(epoch)
@@ -242,21 +242,51 @@ def slice_history(history: History, epochs: tuple[int, int], steps: tuple[int, i
 # The form in checkpoints, which can hold arrays
 
 
-def history_to_checkpoint(history: History) -> dict[str, Any]:
-    """Return the history as a checkpoint holds it. The result shares lists with the history, so encode it at once."""
+def history_to_checkpoint(history: History, epochs: slice, steps: slice) -> dict[str, Any]:
+    """Return a copy of some of the history as a checkpoint holds it. Both slices must have a start and a stop."""
     return {
-        "epochs": history.epochs,
-        "scores": history._columns,
-        "steps": dict(history.steps),
-        "validations": history.validations,
+        "epochs": np.array(history.epochs[epochs], np.int64),
+        "scores": {name: _stored_column(column[epochs]) for name, column in history._columns.items()},
+        "steps": {name: np.array(column[steps], np.float32) for name, column in history.steps._columns.items()},
+        "validations": {
+            step: scores for step, scores in history.validations.items() if steps.start < step <= steps.stop
+        },
+    }
+
+
+def _stored_column(column: list[ScoreValue]) -> list[ScoreValue] | np.ndarray:
+    """Return numbers as an array, which is written as one block of bytes and not value by value."""
+    return np.array(column, np.float64) if set(map(type, column)) == {float} else column
+
+
+def _as_list(column: Sequence[ScoreValue] | np.ndarray) -> list[ScoreValue]:
+    return column.tolist() if isinstance(column, np.ndarray) else list(column)
+
+
+def joined_in_checkpoint(first: Mapping[str, Any], epochs: int, steps: int, rest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return so many epochs and steps of `first`, followed by `rest`. All are histories as checkpoints hold them."""
+    scores = {
+        name: _as_list(first["scores"].get(name, [math.nan] * epochs)[:epochs]) + _as_list(column)
+        for name, column in rest["scores"].items()
+    }
+    step_values = {
+        name: np.concatenate([first["steps"].get(name, np.full(steps, np.nan, np.float32))[:steps], column])
+        for name, column in rest["steps"].items()
+    }
+    validations = {step: values for step, values in first.get("validations", {}).items() if step <= steps}
+    return {
+        "epochs": _as_list(first["epochs"][:epochs]) + _as_list(rest["epochs"]),
+        "scores": scores,
+        "steps": step_values,
+        "validations": validations | rest["validations"],
     }
 
 
 def restore_history(history: History, saved: Mapping[str, Any]) -> None:
     """Replace the contents of `history`, in place, by a copy of what `history_to_checkpoint` returned."""
-    history.epochs = copy.deepcopy(saved["epochs"])
-    history._columns = copy.deepcopy(saved["scores"])
-    history.validations = copy.deepcopy(saved.get("validations", {}))
+    history.epochs = _as_list(saved["epochs"])
+    history._columns = {name: _as_list(column) for name, column in saved["scores"].items()}
+    history.validations = {step: dict(scores) for step, scores in saved.get("validations", {}).items()}
     history._chosen_epoch = None
     history.steps = StepHistory()
     steps = saved["steps"]

@@ -8,26 +8,24 @@ from itertools import count
 from typing import Any
 
 from fitkit.callbacks.base import Callback, overrides
-from fitkit.history import history_to_checkpoint, restore_history, slice_history
+from fitkit.history import count_steps, history_to_checkpoint, restore_history, slice_history
 from fitkit.loop.fit import Fit
 from fitkit.storage.checkpoint_store import Loaded
+from fitkit.storage.earlier_fits import Counts, EarlierFits, RunPart
 from fitkit.storage.vocabulary_format import stored_names
 
 # One fit call, as JSON: its settings, digests of what it computes, and once another has followed it, its outcome.
 FitRecord = dict[str, Any]
 
 
-def checkpoint_state(fit: Fit, records: list[FitRecord]) -> dict[str, Any]:
-    """Return everything that is needed to go on from here. All processes must call it together.
+def checkpoint_state(fit: Fit) -> dict[str, Any]:
+    """Return what is needed to go on from here, but for `own_part`. All processes must call it together.
 
-    Args:
-        fit: Its module must be up to date.
-        records: Those of each of the trainer's fits so far, with this one last.
+    The fit's module must be up to date.
     """
     vocabulary = fit.learner.split.parts.vocabulary
     callbacks = stateful_callbacks(fit.hooks.callbacks)
     return {
-        "fits": records,
         "weights": fit.adapter.named_arrays(),
         "layout": fit.adapter.layout(),
         "classes": stored_names(vocabulary.classes, "y"),
@@ -35,12 +33,42 @@ def checkpoint_state(fit: Fit, records: list[FitRecord]) -> dict[str, Any]:
         "optimizer": fit.learner.get_optimizer_state(),
         **fit.cursor.get_state(),
         "data": fit.learner.split.source.get_state(),
-        "history": history_to_checkpoint(fit.state.history),
         "best_valid_loss": fit.state.best_valid_loss,
         "best_epoch": fit.run.best_epoch,
         "final_reason": fit.stopper.final_reason,
         "callbacks": {key: fit.hooks.call(callback, "get_state") for key, callback in callbacks.items()},
     }
+
+
+def place_of(fit: Fit, records: list[FitRecord]) -> Counts:
+    """Return how far the run has come. `records` are those of each of the trainer's fits, with this one last."""
+    return Counts(len(records), len(fit.state.history.epochs), count_steps(fit.state.history))
+
+
+def own_part(fit: Fit, records: list[FitRecord], end: Counts) -> dict[str, Any]:
+    """Return the rest of a checkpoint's state: the fit's record, and its history up to a place that it has passed."""
+    start = _start_of(fit, records)
+    history = history_to_checkpoint(fit.state.history, slice(start.epochs, end.epochs), slice(start.steps, end.steps))
+    return {"fits": records[start.fits :], "history": history, "start": tuple(start)}
+
+
+def earlier_fits(fit: Fit, records: list[FitRecord]) -> EarlierFits | None:
+    """Return the records and the history that come before `own_part`, or None if there are none."""
+    start = _start_of(fit, records)
+    if not any(start):
+        return None
+    history = history_to_checkpoint(fit.state.history, slice(0, start.epochs), slice(0, start.steps))
+    return EarlierFits.of(RunPart(records[:-1], history))
+
+
+def _start_of(fit: Fit, records: list[FitRecord]) -> Counts:
+    now = place_of(fit, records)
+    # The previous fit's record is included, since that fit's own checkpoints were written before it had its outcome.
+    return Counts(
+        fits=max(now.fits - 2, 0),
+        epochs=min(fit.cursor.first_epoch - 1, now.epochs),
+        steps=min(fit.cursor.first_step - 1, now.steps),
+    )
 
 
 def restore_fit(fit: Fit, loaded: Loaded) -> None:

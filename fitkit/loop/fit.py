@@ -33,6 +33,9 @@ class Boundary(enum.Enum):
 class Saver(Protocol):
     """What the loop needs of checkpointing. All processes call each method together, but for `is_overdue`."""
 
+    def check(self) -> None:
+        """Refuse a callback whose state cannot be saved. It comes before the logs begin, so nothing is written yet."""
+
     def begin(self) -> None:
         """Prepare, once the callbacks have begun. On a resume, give them their states back."""
 
@@ -94,8 +97,10 @@ class Fit:
         with signals.holding([signal.SIGINT, signal.SIGTERM] if needs_notice else [signal.SIGINT]):
             connect(self.run, self.stopper, FitControls(self.learner, self.cursor, self.hooks.fire_restore))
             try:
-                self.hooks.begin("on_fit_begin", logs)
+                self.hooks.begin("on_fit_begin")
                 if saver:
+                    saver.check()
+                    self.hooks.begin("on_fit_begin", logs)
                     saver.begin()
                 self._loop()
             except BaseException as error:

@@ -27,10 +27,10 @@ class Hooks:
         self._failed_ids: set[int] = set()
         self._warned_scores: set[str] = set()
 
-    def begin(self, hook: str, last: Sequence[Callback] = ()) -> None:
-        """Fire a run's first hook. The `last` callbacks join the others, and begin only if none of those refuses."""
-        self.callbacks += last
-        for callback in self.callbacks:
+    def begin(self, hook: str, more: Sequence[Callback] = ()) -> None:
+        """Fire a run's first hook for each callback that has yet to begin. Those in `more` join the others."""
+        self.callbacks += more
+        for callback in self.callbacks[len(self._begun) :]:
             self.call(callback, hook, self._run)
             self._begun.append(callback)
             if hook == "on_fit_begin" and overrides(callback, "on_interval") and callback.every_steps is None:

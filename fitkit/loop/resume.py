@@ -6,6 +6,7 @@ Of several processes, only the first touches the directory. It sends the others 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from fitkit.parallel.team import Team
 from fitkit.records.events import Run
 from fitkit.records.results import FitResult, new_fit_result
 from fitkit.storage.checkpoint_store import Loaded
+from fitkit.storage.earlier_fits import EarlierFits
 from fitkit.storage.run_directory import RunDirectory
 
 
@@ -110,12 +112,15 @@ class Session:
         """Give every process the first one's checkpoint, and the records that it has matched so far."""
         if self._team.is_alone:
             return loaded
-        parts = None if loaded is None else (loaded.path.name, json.dumps(loaded.encoded), loaded.arrays)
+        parts = None
+        if loaded is not None:
+            earlier = None if loaded.earlier is None else loaded.earlier.data
+            parts = (loaded.path.name, json.dumps(loaded.encoded), loaded.arrays, earlier)
         parts, self._records = self._team.from_leader("a checkpoint to resume from", (parts, self._records))
         if self._team.is_leader or parts is None:
             return loaded
-        name, encoded, arrays = parts
-        return Loaded(self._store.path / name, json.loads(encoded), arrays)
+        name, encoded, arrays, earlier = parts
+        return Loaded(self._store.path / name, json.loads(encoded), arrays, EarlierFits(earlier) if earlier else None)
 
     def _find_record(self, fit: Fit, record: FitRecord, defaults: Settings) -> Loaded:
         """Return the newest whole checkpoint if this call repeats the next fit that it records, and raise if not.
@@ -124,7 +129,7 @@ class Session:
         """
         if self._newest is None or self._paths_when_loaded != self._store.paths():
             self._paths_when_loaded = self._store.paths()
-            self._newest = self._store.load_first(self._paths_when_loaded[::-1])
+            self._newest = self._store.load_first(self._paths_when_loaded[::-1], with_earlier_fits=True)
         recorded = self._newest.state["fits"]
         changes = ["the checkpoints changed while they were being resumed"]
         index = len(self._records)
@@ -176,6 +181,8 @@ class Session:
         records = newest.state["fits"][: len(self._records) + 1]
         outcome = records[-1]["outcome"]
         own = self._share(self._load_if_whole(outcome["checkpoint"]))
+        if own and own.lacks_earlier_fits:
+            own = replace(own, earlier=newest.earlier)
         if own:
             self._warn_of_drift(fit, record, own, newest)
             restore_fit(fit, own)

@@ -3,18 +3,27 @@
 import math
 import sys
 import time
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fitkit.errors import CheckpointError
-from fitkit.loop.checkpoint_contents import FitRecord, checkpoint_state, restore_callbacks, stateful_callbacks
+from fitkit.loop.checkpoint_contents import (
+    FitRecord,
+    checkpoint_state,
+    earlier_fits,
+    own_part,
+    place_of,
+    restore_callbacks,
+    stateful_callbacks,
+)
 from fitkit.loop.fit import Boundary, Fit
 from fitkit.loop.plan import Stage
 from fitkit.parallel.arrays import is_finite
 from fitkit.parallel.codec import encode
 from fitkit.records.results import Scores
 from fitkit.storage.checkpoint_store import CheckpointStore, Loaded, Snapshot, best_first
+from fitkit.storage.earlier_fits import Counts, EarlierFits
 
 
 class SavePolicy(Protocol):
@@ -32,6 +41,16 @@ class SavePolicy(Protocol):
     def wants_time(self, seconds_since_save: float) -> bool: ...
 
     def wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool: ...
+
+
+class _Taken(NamedTuple):
+    """A snapshot that lacks its history, and the place at which it was taken.
+
+    The history is added only to those that are written. A copy at each best epoch would make epochs ever slower.
+    """
+
+    snapshot: Snapshot
+    place: Counts
 
 
 class Checkpointer:
@@ -65,22 +84,24 @@ class Checkpointer:
         self._seconds_per_snapshot = 0.0
         self._last_score: float | None = None
         self._best_scores: list[float] = []
-        self._unsaved_best: list[Snapshot] = []
+        self._unsaved_best: list[_Taken] = []
+        self._earlier_fits: EarlierFits | None = None
+
+    def check(self) -> None:
+        restored_keys = self._loaded.state["callbacks"] if self._loaded else ()
+        for key, callback in stateful_callbacks(self._fit.hooks.callbacks).items():
+            if key not in restored_keys:
+                encode(self._fit.hooks.call(callback, "get_state"), [], f"{key}.get_state()")
 
     def begin(self) -> None:
         if self._team.is_leader and not self._read_only:
             abouts = self._store.abouts()
             ranked = [abouts[path] for path in best_first(abouts)]
             self._best_scores = [about["merit"] for about in ranked if about["monitor"] == self._policy.monitor]
-        restored_keys: set[str] = set()
+            self._earlier_fits = earlier_fits(self._fit, self._records)
         if self._loaded:
             restore_callbacks(self._fit, self._loaded)
-            restored_keys = set(self._loaded.state["callbacks"])
             self._loaded = None  # Its arrays may be large.
-        # A state that cannot be saved is refused now, not at the first checkpoint.
-        for key, callback in stateful_callbacks(self._fit.hooks.callbacks).items():
-            if key not in restored_keys:
-                encode(self._fit.hooks.call(callback, "get_state"), [], f"{key}.get_state()")
 
     def is_overdue(self) -> bool:
         is_time = self._policy.wants_time(time.perf_counter() - self._saved_at)
@@ -122,7 +143,7 @@ class Checkpointer:
         if is_wanted:
             self._save()
         elif is_best:  # It goes out with the next save. A kill before that repeats this epoch anyway.
-            still_best = [old for old in self._unsaved_best if old.about["merit"] >= self._best_scores[-1]]
+            still_best = [old for old in self._unsaved_best if old.snapshot.about["merit"] >= self._best_scores[-1]]
             self._unsaved_best = still_best + self._take_snapshot()
 
     def _rank(self, scores: Scores) -> bool:
@@ -145,22 +166,23 @@ class Checkpointer:
             self._write(self._take_snapshot())
             self._saved_position = self._position()
 
-    def _write(self, snapshots: list[Snapshot]) -> None:
+    def _write(self, taken: list[_Taken]) -> None:
         """Write these snapshots, after the best epochs that have been waiting in memory."""
-        abouts = [snapshot.about for snapshot in snapshots]
-        snapshots = [best for best in self._unsaved_best if best.about not in abouts] + snapshots
+        abouts = [snapshot.about for snapshot, _ in taken]
+        taken = [best for best in self._unsaved_best if best.snapshot.about not in abouts] + taken
         self._unsaved_best = []
-        if snapshots and self._team.is_leader:
+        if taken and self._team.is_leader:
+            snapshots = [snapshot.with_fields(own_part(self._fit, self._records, place)) for snapshot, place in taken]
             self._store.save(snapshots, self._policy.keep_last, self._policy.keep_best, self._fit.stopper.fail)
             self._saved_at = time.perf_counter()
 
-    def _take_snapshot(self) -> list[Snapshot]:
+    def _take_snapshot(self) -> list[_Taken]:
         """Return one snapshot in the first process. There is none if a callback has left parameters that are NaN."""
         fit = self._fit
         began = time.perf_counter()
         if self._team.any("a snapshot", not all(map(is_finite, fit.adapter.named_params().values()))):
             return []
-        state = checkpoint_state(fit, self._records)
+        state = checkpoint_state(fit)
         about = {
             "fit": len(self._records),
             "step": fit.cursor.step,
@@ -170,6 +192,6 @@ class Checkpointer:
         }
         arrays: list[np.ndarray] = []
         with self._team.collectively("a snapshot's arrays"):
-            snapshot = Snapshot(about, encode(state, arrays), arrays)
+            snapshot = Snapshot(about, encode(state, arrays), arrays, self._earlier_fits)
         self._seconds_per_snapshot = time.perf_counter() - began
-        return [snapshot] if self._team.is_leader else []
+        return [_Taken(snapshot, place_of(fit, self._records))] if self._team.is_leader else []

@@ -1,7 +1,8 @@
-"""Writing and reading one checkpoint, which is a folder of three files.
+"""Writing and reading one checkpoint, which is a folder of up to four files.
 
 - `arrays.bin` has the raw bytes of all arrays, one after another. Version 1 has an Orbax folder in its place.
 - `state.json` has each array's dtype and shape, and the encoded state, which refers to the arrays by index.
+- `earlier.bin` has the fits before the checkpoint's own. It may be missing: see `earlier_fits.py`.
 - `manifest.json` has the checkpoint's description, a checksum for each other file, and a checksum of itself.
 
 What the state holds is defined in `loop/checkpoint_contents.py`.
@@ -29,17 +30,20 @@ from fitkit.storage import checkpoint_v1
 About: TypeAlias = dict[str, JsonValue]
 EncodedState: TypeAlias = JsonValue  # What `parallel.codec.encode` returns.
 
-VERSION = 2
+VERSION = 3
 _MANIFEST = "manifest.json"
 _STATE = "state.json"
 _ARRAYS = "arrays.bin"
+_EARLIER = "earlier.bin"
 
 
 class DamagedError(Exception):
     """A checkpoint's files are not what was written."""
 
 
-def write(path: Path, about: About, state: EncodedState, arrays: list[np.ndarray]) -> None:
+def write(
+    path: Path, about: About, state: EncodedState, arrays: list[np.ndarray], earlier: bytes | None = None
+) -> None:
     """Write a checkpoint. Its folder appears, by one rename, only when all of it is on the disk."""
     draft = draft_beside(path)
     try:
@@ -47,6 +51,8 @@ def write(path: Path, about: About, state: EncodedState, arrays: list[np.ndarray
         with (draft / _ARRAYS).open("wb") as file:
             file.writelines(map(raw_bytes, arrays))
         (draft / _STATE).write_text(json.dumps({"arrays": array_layout(arrays), "state": state}))
+        if earlier is not None:
+            (draft / _EARLIER).write_bytes(earlier)
         _write_manifest(draft, about)
         for item in (*draft.iterdir(), draft):
             flush_to_disk(item)
@@ -56,9 +62,11 @@ def write(path: Path, about: About, state: EncodedState, arrays: list[np.ndarray
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
-    """Return a checkpoint's encoded state and its arrays, once every file has matched its checksum."""
+def read(path: Path) -> tuple[EncodedState, list[np.ndarray], bytes | None]:
+    """Return a checkpoint's encoded state, its arrays and any earlier fits, once each file has matched its checksum."""
     checksums = read_manifest(path)["files"]
+    if not (path / _EARLIER).is_file():
+        checksums.pop(_EARLIER, None)
     for name, checksum in checksums.items():
         if not (path / name).is_file() or _file_checksum(path / name) != checksum:
             raise DamagedError(f"{name} is missing or does not match its checksum")
@@ -71,7 +79,13 @@ def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
             buffers = [np.fromfile(file, np.uint8, size) for size in sizes]
     else:
         buffers = checkpoint_v1.read_buffers(path, sizes)
-    return stored["state"], arrays_from(buffers, layout)
+    earlier = (path / _EARLIER).read_bytes() if _EARLIER in checksums else None
+    return stored["state"], arrays_from(buffers, layout), earlier
+
+
+def remove_earlier_fits(path: Path) -> None:
+    """Remove a checkpoint's file of earlier fits, if it has one."""
+    (path / _EARLIER).unlink(missing_ok=True)
 
 
 def read_manifest(path: Path) -> dict[str, JsonValue]:
@@ -96,7 +110,7 @@ def read_manifest(path: Path) -> dict[str, JsonValue]:
 
 def _write_manifest(folder: Path, about: About) -> None:
     fields: dict[str, JsonValue] = {"about": about}
-    fields["files"] = {name: _file_checksum(folder / name) for name in (_ARRAYS, _STATE)}
+    fields["files"] = {file.name: _file_checksum(file) for file in sorted(folder.iterdir())}
     fields["checksum"] = _document_checksum({"format": "fitkit.checkpoint", "version": VERSION, **fields})
     (folder / _MANIFEST).write_text(jsontext.dump("checkpoint", VERSION, fields, indent=1))
 

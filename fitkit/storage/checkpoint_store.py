@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,15 @@ from fitkit.base.files import DRAFT, draft_beside
 from fitkit.base.run_files import DAMAGED, checkpoint_name, checkpoints_in
 from fitkit.errors import CheckpointError, warn
 from fitkit.parallel.arrays import is_key
-from fitkit.parallel.codec import decode
+from fitkit.parallel.codec import decode, encode
 from fitkit.storage import checkpoint_files
 from fitkit.storage.checkpoint_files import About, DamagedError, EncodedState
+from fitkit.storage.earlier_fits import EarlierFits, RunPart
 
 _SIGNED_SCORE_KEY = "merit"
 _KEYS_KEPT_ON_HOST = ("weights", "optimizer")
+# So many of the newest checkpoints keep their file of earlier fits, and so need no other checkpoint to resume.
+_SELF_CONTAINED_CHECKPOINTS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +35,19 @@ class Snapshot:
         about: The description for the manifest.
         state: The encoded state, which refers to `arrays` by index.
         arrays: Host copies of the state's arrays.
+        earlier: The fits before this one, if there are any.
     """
 
     about: About
     state: EncodedState
     arrays: list[np.ndarray]
+    earlier: EarlierFits | None = None
+
+    def with_fields(self, fields: dict[str, Any]) -> "Snapshot":
+        """Return the snapshot with more entries in its state."""
+        arrays = list(self.arrays)
+        added = encode(fields, arrays)
+        return replace(self, state={"dict": self.state["dict"] + added["dict"]}, arrays=arrays)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +58,14 @@ class Loaded:
         path: The checkpoint's folder.
         encoded: The encoded state, which refers to `arrays` by index.
         arrays: The state's arrays.
+        earlier: A beginning of the run that reaches this checkpoint's fit. With it, the state's "fits" and "history"
+            are those of the whole run.
     """
 
     path: Path
     encoded: EncodedState
     arrays: list[np.ndarray]
+    earlier: EarlierFits | None = None
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
@@ -62,7 +76,15 @@ class Loaded:
                 state[key] = decode(value, self.arrays, np.asarray)
             else:
                 state[key] = decode(value, self.arrays)
+        if self.earlier is not None:
+            whole = RunPart.in_state(state).after(self.earlier.part)
+            state |= {"fits": whole.fits, "history": whole.history, "start": whole.start}
         return state
+
+    @property
+    def lacks_earlier_fits(self) -> bool:
+        """Whether the state's "fits" and "history" begin later than the run."""
+        return any(self.state.get("start", ()))
 
 
 def best_first(abouts: Mapping[Path, About]) -> list[Path]:
@@ -93,6 +115,7 @@ class CheckpointStore:
         self.last_saved: Path | None = None
         self._writer: threading.Thread | None = None
         self._cached_abouts: dict[Path, About] = {}
+        self._without_earlier_fits: set[Path] = set()
 
     def paths(self) -> list[Path]:
         """Return the checkpoints, oldest first, without those that were set aside as damaged."""
@@ -109,12 +132,19 @@ class CheckpointStore:
         self._cached_abouts = abouts
         return abouts
 
-    def load_first(self, candidates: Iterable[Path]) -> Loaded:
-        """Load the first candidate that is undamaged, with a warning if any had to be skipped."""
+    def load_first(self, candidates: Iterable[Path], *, with_earlier_fits: bool = False) -> Loaded:
+        """Load the first candidate that is undamaged, with a warning if any had to be skipped.
+
+        Args:
+            candidates: The checkpoints to try, in order.
+            with_earlier_fits: Whether the whole run's records and history are needed, as they are to resume.
+        """
         problems = []
         for path in candidates:
             try:
-                state, arrays = checkpoint_files.read(path)
+                loaded = _read(path)
+                if with_earlier_fits and loaded.lacks_earlier_fits:
+                    loaded = replace(loaded, earlier=self._gather_earlier_fits(loaded))
             except DamagedError as error:
                 problems.append(f"{path}: {error}")
                 continue
@@ -122,12 +152,30 @@ class CheckpointStore:
                 raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
             if problems:
                 warn(f"A checkpoint is damaged ({'; '.join(problems)}). Using {path.name} instead.")
-            return Loaded(path, state, arrays)
+            return loaded
         raise CheckpointError(
             "Every checkpoint that could serve is damaged. Restore one from a backup, or start again with "
             'if_exists="overwrite".\n' + "\n".join(problems),
             self.path,
         )
+
+    def _gather_earlier_fits(self, loaded: Loaded) -> EarlierFits:
+        """Put the fits before a checkpoint's own together from their last checkpoints."""
+        abouts = self.abouts()
+        last_of_each_fit = {about["fit"]: path for path, about in abouts.items()}
+        parts = [RunPart.in_state(loaded.state)]
+        number = abouts[loaded.path]["fit"]
+        while any(parts[-1].start):
+            number -= 1
+            if number not in last_of_each_fit:
+                raise DamagedError(f"it needs the last checkpoint of fit number {number}, which is gone")
+            parts.append(RunPart.in_state(_read(last_of_each_fit[number]).state))
+        run = parts.pop()
+        for part in reversed(parts):
+            if not run.reaches(part.start):
+                raise DamagedError("the checkpoints before it lack some of the run's history")
+            run = part.after(run)
+        return EarlierFits.of(run)
 
     def prove_round_trip(self, weights: Mapping[str, ArrayLike]) -> None:
         """Write a checkpoint, read it back and remove it, so that a folder that cannot keep one fails before step 1.
@@ -139,7 +187,7 @@ class CheckpointStore:
         path = draft_beside(self.path / "trial")
         try:
             checkpoint_files.write(path, {}, None, written)
-            _, read_back = checkpoint_files.read(path)
+            _, read_back, _ = checkpoint_files.read(path)
             if _dtypes_and_bytes(read_back) != _dtypes_and_bytes(written):
                 raise DamagedError("the arrays came back changed")
         except Exception as error:
@@ -199,7 +247,8 @@ class CheckpointStore:
             started_at = time.perf_counter()
             for snapshot in snapshots:
                 path = self._next_path(snapshot.about["step"])
-                checkpoint_files.write(path, snapshot.about, snapshot.state, snapshot.arrays)
+                earlier = None if snapshot.earlier is None else snapshot.earlier.data
+                checkpoint_files.write(path, snapshot.about, snapshot.state, snapshot.arrays, earlier)
                 self.last_saved = path
             self._prune(keep_last, keep_best)
             self.seconds_per_save = time.perf_counter() - started_at
@@ -221,8 +270,15 @@ class CheckpointStore:
         newest = list(abouts)[-keep_last:]
         best = best_first(abouts)[:keep_best]
         last_of_each_fit = {about["fit"]: path for path, about in abouts.items()}
-        for path in abouts.keys() - {*newest, *best, *last_of_each_fit.values()}:
+        kept = {*newest, *best, *last_of_each_fit.values()}
+        for path in abouts.keys() - kept:
             _remove_checkpoint(path)
+
+        older = [path for path in abouts if path in kept][:-_SELF_CONTAINED_CHECKPOINTS]
+        for path in set(older) - self._without_earlier_fits:
+            if abouts[path]["fit"] < abouts[newest[-1]]["fit"]:
+                checkpoint_files.remove_earlier_fits(path)
+                self._without_earlier_fits.add(path)
 
     def _remove_drafts(self) -> None:
         if not self.path.is_dir():
@@ -230,6 +286,11 @@ class CheckpointStore:
         for path in self.path.iterdir():
             if DRAFT.fullmatch(path.name):
                 shutil.rmtree(path)
+
+
+def _read(path: Path) -> Loaded:
+    state, arrays, earlier = checkpoint_files.read(path)
+    return Loaded(path, state, arrays, None if earlier is None else EarlierFits(earlier))
 
 
 def _remove_checkpoint(path: Path) -> None:

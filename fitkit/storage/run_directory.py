@@ -103,6 +103,7 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other fits out for the duration, after checking that this trainer may still write here."""
+        new_paths = [path for path in (self.path / LOCK, self.path, *self.path.parents) if not os.path.lexists(path)]
         with _exclusive_lock(self.path):
             if not self.is_claimed:
                 self.check()
@@ -115,6 +116,8 @@ class RunDirectory:
                 yield
             finally:
                 self._stamp_at_unlock = self._stamp()
+                if not self.is_claimed and not self.holds_a_run():
+                    _remove_lock_and_empty_folders(new_paths)
 
     def claim(self, settings: dict[str, JsonValue], *, afresh: bool) -> None:
         """Take the directory over, unless this trainer has already. Call it under the lock.
@@ -196,6 +199,8 @@ def _exclusive_lock(directory: Path) -> Iterator[None]:
     try:
         try:
             _acquire_lock(descriptor)
+            if os.fstat(descriptor).st_nlink == 0:  # Its last holder has removed it, so a third fit may have a new one.
+                raise BlockingIOError
         except BlockingIOError:
             raise BlockingIOError(
                 f"Another fit is writing to {directory} just now. Wait for it, or choose another directory."
@@ -207,6 +212,16 @@ def _exclusive_lock(directory: Path) -> Iterator[None]:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough, as a forked child may hold the descriptor.
         os.close(descriptor)
+
+
+def _remove_lock_and_empty_folders(paths: list[Path]) -> None:
+    """Remove what was made for a fit that was then refused. The paths go from the lock file upwards."""
+    with suppress(OSError):
+        for path in paths:
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()
 
 
 def _acquire_lock(descriptor: int) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from fitkit.base.arguments import known_name, nearest_first
 from fitkit.base.eventlog import Event, describe_damage, log_in, read_events
 from fitkit.base.extras import import_optional
+from fitkit.base.floats import as_float32, narrowed
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.scores import VALID_PREFIX, ScoreInfo, ScoreValue, score_from_json, score_to_json, scores_from_json
 from fitkit.base.text import abridged, counted
@@ -30,11 +31,14 @@ if TYPE_CHECKING:
 # One number for each of a run of consecutive steps.
 StepValues = Sequence[float] | np.ndarray
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
 
 class StepHistory(Mapping[str, np.ndarray]):
     """A mapping from `"loss"` and `"lr"` to a float32 array with one value for each training step.
 
-    It also has `"grad_norm"` if the trainer was made with `track_grad_norm=True`.
+    It also has `"grad_norm"` if the trainer was made with `track_grad_norm=True`. An array with a
+    value that is too large for float32 is float64.
     """
 
     def __init__(self) -> None:
@@ -43,7 +47,7 @@ class StepHistory(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._columns:
             raise KeyError(f"Steps have no {name!r}. They have {nearest_first(name, self)}.")
-        return np.array(self._columns[name], np.float32)
+        return np.array(self._columns[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
@@ -177,11 +181,20 @@ def add_steps(history: History, loss: StepValues, lr: StepValues | None, grad_no
     if grad_norm is not None:
         _start_grad_norm_column(history)
     given = {"loss": loss, "lr": lr, "grad_norm": grad_norm}
-    for name, column in history.steps._columns.items():
+    for name in history.steps:
         values = given[name]
-        if values is None:
-            values = np.full(len(loss), np.nan)
-        column.frombytes(np.asarray(values, np.float32).tobytes())
+        _extend_column(history.steps, name, np.full(len(loss), np.nan) if values is None else values)
+
+
+def _extend_column(steps: StepHistory, name: str, values: StepValues) -> None:
+    """Append values. Each that fits float32 is rounded to it, whichever others it comes with."""
+    narrow = as_float32(values)
+    if narrowed(values).dtype == np.float64:
+        narrow = np.where(np.isinf(narrow), values, narrow)
+        if steps._columns[name].typecode == "f":
+            steps._columns[name] = array("d", steps._columns[name])
+    column = steps._columns[name]
+    column.frombytes(narrow.astype(column.typecode).tobytes())
 
 
 def _start_grad_norm_column(history: History) -> None:
@@ -305,8 +318,13 @@ def history_from_checkpoint(saved: Mapping[str, Any]) -> History:
 
 def history_to_json(history: History) -> dict[str, JsonValue]:
     """Return the history as fields for a JSON document. Step values are little-endian float32 in base64."""
-    steps = {name: base64.b64encode(values.astype("<f4").tobytes()).decode() for name, values in history.steps.items()}
-    return {**_scores_to_json(history), "steps": steps}
+
+    def encoded(values: np.ndarray, dtype: str) -> str:
+        return base64.b64encode(values.astype(dtype).tobytes()).decode()
+
+    steps = {name: encoded(as_float32(values), "<f4") for name, values in history.steps.items()}
+    wide = {name: encoded(values, "<f8") for name, values in history.steps.items() if values.dtype == np.float64}
+    return {**_scores_to_json(history), "steps": steps, **({"float64_steps": wide} if wide else {})}
 
 
 def _scores_to_json(history: History) -> dict[str, JsonValue]:
@@ -324,10 +342,13 @@ def history_from_json(fields: Mapping[str, JsonValue]) -> History:
 
 
 def _json_to_checkpoint(fields: Mapping[str, JsonValue]) -> dict[str, Any]:
+    def decoded(key: str, dtype: str) -> dict[str, np.ndarray]:
+        return {name: np.frombuffer(base64.b64decode(text), dtype) for name, text in fields.get(key, {}).items()}
+
     return {
         "epochs": fields["epochs"],
         "scores": {name: [score_from_json(value) for value in column] for name, column in fields["scores"].items()},
-        "steps": {name: np.frombuffer(base64.b64decode(text), "<f4") for name, text in fields["steps"].items()},
+        "steps": decoded("steps", "<f4") | decoded("float64_steps", "<f8"),
         "validations": {step: scores_from_json(scores) for step, scores in fields.get("validations", ())},
     }
 
@@ -363,7 +384,11 @@ def _add_logged_step(history: History, event: Event, *, after_damage: bool) -> N
     if "grad_norm" in event:
         _start_grad_norm_column(history)
     for name, column in history.steps._columns.items():
-        column.append(float(event.get(name, math.nan)))
+        value = float(event.get(name, math.nan))
+        if abs(value) > _LARGEST_FLOAT32:
+            _extend_column(history.steps, name, [value])
+        else:  # This is many times faster, and a log may have millions of steps.
+            column.append(value)
 
 
 # Showing

@@ -42,7 +42,8 @@ from fitkit.runtime.preflight import initialize
 from fitkit.runtime.programs import ProgramCache
 from fitkit.step.augment import Augmentation, resolve_augment
 from fitkit.step.heads import Head, LossesLike, LossWeights, MetricsLike, resolve_heads, with_metrics
-from fitkit.step.optimizers import DEFAULT_LR, OptimizerLike, resolve_optimizer
+from fitkit.step.optimizers.eval_params import EvalParams
+from fitkit.step.optimizers.optimizer import DEFAULT_LR, OptimizerLike, resolve_optimizer
 from fitkit.step.supervised import Supervised
 from fitkit.step.update import UpdateOptions
 from fitkit.storage.saved_model import StoredModel, load_model, save_model
@@ -105,6 +106,7 @@ class CompiledModel:
             trainable=None if update.trainable is None else _stable_name(update.trainable),
             lr_scales=", ".join(f"{_stable_name(chosen)}: {factor:g}" for chosen, factor in update.lr_scales) or None,
             augment=", ".join(map(_stable_name, objective.augment)) or None,
+            eval_params=None if update.eval_params is None else _stable_name(update.eval_params),
         )
 
     def predict(
@@ -319,6 +321,7 @@ def compile(
     loss_weights: LossWeights | None = None,
     variables: Mapping[str, PyTree] | None = None,
     rewrite_ops: bool = True,
+    eval_params: EvalParams | None = None,
     allow: str | Iterable[str] = (),
 ) -> CompiledModel:
     """Join a Flax module to a loss, an optimizer and metrics, and return the model that `fk.Trainer` trains.
@@ -334,8 +337,8 @@ def compile(
         metrics: A name such as "accuracy", an object from `fk.metrics`, a function, or a list of these. For several
             outputs, a dict of them by output. None means accuracy under a classification loss, and else no metric.
         lr: The learning rate of fits that are given none. A schedule goes to the fit.
-        weight_decay: The decoupled weight decay of a named optimizer. It spares arrays with fewer than two axes, such
-            as biases. None means 0.01 for "adamw" and 0 for the others.
+        weight_decay: The decoupled weight decay of a named optimizer. It spares biases, normalisation scales and all
+            arrays with fewer than two axes. None means 0.01 for "adamw" and 0 for the others.
         grad_clip: The global norm to which the gradients are clipped. None or 0 turns clipping off.
         precision: The type of matrix products and convolutions: "float32", "bfloat16", or "float16", which comes with
             a dynamic loss scale. The weights keep their own type.
@@ -352,6 +355,9 @@ def compile(
         variables: A Linen module's variables. Without them, it is initialised from the first data that it meets.
         rewrite_ops: Whether to replace convolutions and pooling on the CPU with equivalents that are often several
             times faster than XLA's own.
+        eval_params: A function `(state, params)` of the optimizer's state and the parameters that train, which returns
+            the weights to score and save. The module gets those, as with `ema`. None means the evaluation weights of
+            a schedule-free optimizer, the slow ones of `optax.lookahead`, and else the parameters themselves.
         allow: The name of a warning that is not to be given because you mean what it is about, or a list of names.
             Each warning that can be allowed says its name.
 
@@ -362,12 +368,16 @@ def compile(
     """
     adapter = adapter_for(module, variables, forward)
     heads = with_metrics(resolve_heads(loss, loss_weights), metrics)
+    warner = Warner(allow)
+    if eval_params is not None and not callable(eval_params):
+        raise TypeError(f"eval_params is a {type(eval_params).__name__}, but it must be a function (state, params).")
     update = UpdateOptions(
-        optimizer=resolve_optimizer(optimizer, lr, weight_decay, grad_clip),
+        optimizer=resolve_optimizer(optimizer, lr, weight_decay, grad_clip, warner),
         accumulate=whole_number("accumulate", accumulate),
         trainable=trainable,
         lr_scales=resolve_scales(lr_scales),
         ema=None if ema is None else number_within("ema", ema, 1e-6, 0.999999),
+        eval_params=eval_params,
     )
     parts = ModelParts(
         adapter=adapter,
@@ -376,7 +386,7 @@ def compile(
         programs=ProgramCache(_CACHED_PROGRAMS),
         precision=known_name("precision", precision, PRECISIONS),
         rewrite_ops=flag("rewrite_ops", rewrite_ops),
-        warner=Warner(allow),
+        warner=warner,
     )
     # Refuse filters that match nothing. For a module with no arrays yet, the first fit does.
     if adapter.is_initialized:

@@ -21,6 +21,7 @@ from fitkit.losses.base import Loss
 from fitkit.model import CompiledModel, compile, parts_of
 from fitkit.parallel.arrays import to_host
 from fitkit.records.results import FitResult
+from fitkit.step.optimizers.optimizer import DEFAULT_LR
 from fitkit.trainer import Trainer
 
 import_optional("sklearn", "sklearn")
@@ -94,7 +95,8 @@ class _Estimator(BaseEstimator):
             self._new_module(),
             loss=self._loss_by_class_index(),
             optimizer=self.optimizer,
-            lr=self.lr,
+            # An estimator always has a rate, and this is the one value that a ready transformation accepts.
+            lr=DEFAULT_LR if self.lr == DEFAULT_LR else self.lr,
             weight_decay=self.weight_decay,
         )
 

@@ -17,6 +17,7 @@ WARNING_NAMES = (
     "batch_dependence",
     "argument_order",
     # The optimizer.
+    "ignored_lr",
     "training_weights",
     # The data.
     "data_scale",

@@ -103,6 +103,7 @@ class Fit:
                     self.hooks.begin("on_fit_begin", logs)
                     saver.begin()
                 self._loop()
+                self.training.warn_if_mostly_skipped()
             except BaseException as error:
                 # Where in the loop an orderly interrupt was answered tells the user nothing.
                 self.stopper.fail(error.with_traceback(None) if error is signals.orderly_interrupt else error)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from fitkit.base.floats import narrowed
 from fitkit.base.scores import TRAIN
 from fitkit.feeds.base import Block, Feed
 from fitkit.loop.controls import Stopper
@@ -90,6 +91,11 @@ class TrainingPass:
         """Return the scores of this epoch's steps so far."""
         return self._tally().scores()
 
+    def warn_if_mostly_skipped(self) -> None:
+        """Warn if the fit has come to its end, and the loss scale has skipped most steps."""
+        if self._plan.is_finished(self._cursor) or self._stopper.final_reason is not None:
+            self._learner.watch.warn_if_mostly_skipped(self._parts.warner, self._cursor.step)
+
     def report_in_flight(self) -> None:
         """Report the steps that an error has left on the device."""
         self._executor.deliver_calls()
@@ -168,7 +174,7 @@ class TrainingPass:
         # Under accumulation, a step has a row of sums for each of its batches.
         sums = unpack(self._learner.preflight.sums, records["sums"].reshape(-1, records["sums"].shape[-1]))
         batches_per_step = len(sums["loss"]) // len(call)
-        losses = records["loss"].astype(np.float32) if "loss" in records else step_losses(sums)
+        losses = narrowed(records["loss"]) if "loss" in records else step_losses(sums)
         first = self._cursor.step + 1
         count = len(call)
         if not np.isfinite(losses).all():
@@ -192,6 +198,9 @@ class TrainingPass:
         usage = self._meter.add(rows)
         steps = Steps(TRAIN, first, losses[:count], learning_rates, rows, done, self._tally().scores, usage, grad_norms)
         self._hooks.fire("on_steps", steps)
+        if not self._plan.expects_divergence:
+            finite_records = {name: values[:count] for name, values in records.items()}
+            self._learner.watch.add_steps(self._learner.update, self._parts.warner, learning_rates, finite_records)
 
     def _advance_cursor(self, count: int, sums: dict[str, np.ndarray], last_lr: float) -> None:
         progress = self._cursor.training

@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fitkit.base.floats import narrowed
 from fitkit.base.trees import PyTree
 from fitkit.errors import MetricError
 from fitkit.metrics.base import Metric, Totals, add_in_order, as_score, traits_of
@@ -50,7 +51,7 @@ def unpack(layout: PyTree, packed: np.ndarray) -> StepSums:
 def step_losses(sums: StepSums) -> np.ndarray:
     """Return each step's mean loss. That of a step whose rows all have the weight 0 is 0."""
     weights = np.where(sums["weight"] > 0, sums["weight"], 1)
-    return (sums["loss"] / weights).astype(np.float32)
+    return narrowed(sums["loss"] / weights)
 
 
 def for_each_metric(

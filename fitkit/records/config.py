@@ -27,6 +27,7 @@ class Config:
         trainable: The filter of the parameters that train, or None if all do.
         lr_scales: The filters that scale the learning rate, each with its factor, or None.
         augment: The names of the augmentations, or None.
+        eval_params: The name of the function that gives the weights to score and save, or None if none was given.
 
     >>> config = Config("mse", "adamw", metrics=("mae",), lr=1e-3, weight_decay=0.01, grad_clip=None)
     >>> Config.from_json(config.to_json()) == config
@@ -46,6 +47,7 @@ class Config:
     trainable: str | None = None
     lr_scales: str | None = None
     augment: str | None = None
+    eval_params: str | None = None
 
     def to_json(self) -> str:
         """Return the settings as a JSON document with a format version."""

@@ -7,21 +7,26 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from fitkit.adapters.base import Blueprint, Filter, Leaf, Weights, dotted, spec_of
+from fitkit.adapters.base import Blueprint, Filter, Leaf, Weights, dotted, spec_of, with_changes
 from fitkit.base.text import counted
 from fitkit.base.trees import PyTree
 from fitkit.errors import CheckpointError, warn
 from fitkit.feeds.base import Block
-from fitkit.parallel.arrays import copied, is_finite, map_parts, put
+from fitkit.parallel.arrays import copied, is_finite, map_parts, put, sharding_of
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import placed, state_specs, warn_if_left_whole
 from fitkit.runtime.fused_step import Call, FusedStep
 from fitkit.runtime.nan_replay import Fault, first_fault
 from fitkit.runtime.preflight import COUNTER, BoundSplit
 from fitkit.runtime.programs import compile_program, trace
+from fitkit.runtime.update_watch import UpdateWatch, warn_of_optimizer
 from fitkit.step import hyperparameters
 from fitkit.step.gradients import Microbatches
+from fitkit.step.optimizers.eval_params import eval_params_of
+from fitkit.step.optimizers.rounding import ROUNDING_COLUMNS, narrow_indices
+from fitkit.step.optimizers.weight_decay import is_decayed
 from fitkit.step.pure_model import StepKeys
 from fitkit.step.update import GRAD_NORM, TrainState, Update, UpdateState
 from fitkit.tracing.eager import is_eager
@@ -35,12 +40,14 @@ class OptimizerState:
 
     Attributes:
         layout: The paths and shapes that the state was made for. If a fit has others, the state starts anew.
-        leaves: The leaves of the `UpdateState`. With `ema` the model holds the averaged parameters, so the raw ones
-            follow here.
+        leaves: The leaves of the `UpdateState`. If the model holds averaged or evaluation weights, the raw ones that
+            train follow here.
+        watch: What the steps with this state have shown.
     """
 
     layout: Hashable = None
     leaves: list[jax.Array] | None = field(default=None, repr=False)
+    watch: UpdateWatch = field(default_factory=UpdateWatch, repr=False)
 
 
 class BodyScale(NamedTuple):
@@ -86,6 +93,7 @@ class Learner:
         self._inspect_model()
         warn_if_left_whole(self._devices, self._blueprint, self.preflight.weights)
         self._require_same_update()
+        warn_of_optimizer(self.update, split.parts.warner)
         if not self._blueprint.weights.params:
             warn("The module has no nnx.Param, so training cannot change it. Wrap its weights in nnx.Param.")
 
@@ -94,8 +102,14 @@ class Learner:
         state = TrainState(self.preflight.weights, self._update_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
         specs = (state, COUNTER, hyperparameters.vector_spec())
         record_bytes = 4 * self.update.accumulate * sum(leaf.size for leaf in jax.tree.leaves(self.preflight.sums))
+        record_bytes += 4 * len(ROUNDING_COLUMNS) * len(narrow_indices(self._blueprint.weights.params))
         key = self.update.cache_key()
         self.step = FusedStep(self.update.step, key, self.split, self.preflight, specs, record_bytes)
+
+    @property
+    def watch(self) -> UpdateWatch:
+        """What the steps so far have shown, also in earlier fits with the same optimizer state."""
+        return self._optimizer_state.watch
 
     @property
     def is_loaded(self) -> bool:
@@ -121,11 +135,11 @@ class Learner:
         else:
             count = len(self._update_specs)
             leaves = placed(kept[:count], self._update_specs)
-            if self.update.ema is not None:
+            if self._keeps_raw_params:
                 raw_params = placed(kept[count:], self.preflight.weights.params)
                 leaves, weights = self._resume_from_raw_params(leaves, raw_params, weights)
-        self._was_finite = [is_finite(array) for array in jax.tree.leaves(weights)]
         self._state = TrainState(weights, leaves, np.uint32(step), np.True_)
+        self._was_finite = [is_finite(array) for array in jax.tree.leaves((weights, self._eval_params()))]
 
     def advance(self, block: Block, settings: np.ndarray) -> Call:
         """Start a block's steps, each with its row of packed hyperparameters, and return without waiting."""
@@ -140,7 +154,7 @@ class Learner:
         """
         assert self._state is not None
         self.has_non_finite_weights = False
-        arrays = zip(jax.tree.leaves(self._state.weights), self._was_finite, strict=True)
+        arrays = zip(jax.tree.leaves((self._state.weights, self._eval_params())), self._was_finite, strict=True)
         try:
             step = int(self._state.step)
             found_here = any(not is_finite(array) and was_finite for array, was_finite in arrays)
@@ -158,10 +172,10 @@ class Learner:
             return
         weights = state.weights
         kept = state.update_leaves
-        average = self.update.unflatten(state.update_leaves).ema
-        if average is not None:
+        published = self.update.unflatten(state.update_leaves).published
+        if published is not None:
             kept = kept + weights.params
-            weights = weights._replace(params=list(map(_cast_like, average.params, weights.params)))
+            weights = weights._replace(params=list(map(_cast_like, published, weights.params)))
         self._adapter.write_back(self._blueprint, jax.tree.map(self._devices.to_user_mesh, weights))
         self._optimizer_state.layout = self._layout
         self._optimizer_state.leaves = kept
@@ -172,6 +186,9 @@ class Learner:
 
     def set_optimizer_state(self, leaves: list[jax.Array] | None) -> None:
         """Put back what `get_optimizer_state` returned, or raise a CheckpointError if it does not fit."""
+        if leaves is not None and self._lacks_eval_params(leaves):
+            _, weights = self._adapter.split(self._options.trainable)
+            leaves = [*leaves, *weights.params, *weights.params]
         if leaves is not None and (mismatch := _first_mismatch(leaves, self._kept_specs())):
             raise CheckpointError(
                 f"The checkpoint's optimizer state has other arrays than this optimizer: {mismatch}. Use the optimizer "
@@ -181,19 +198,28 @@ class Learner:
         self._optimizer_state.leaves = leaves
 
     def update_digest(self) -> str | None:
-        """Return a hash of what a user's own optimizer computes, or None for a built-in one."""
-        optimizer = self.update.optimizer
-        if optimizer.is_builtin:
+        """Return a hash of what a user's own optimizer and `eval_params` compute, or None if there is neither."""
+        update = self.update
+        if not update.runs_users_code:
             return None
 
         def apply(flat_params: list[jax.Array], leaves: list[jax.Array], hyper: jax.Array) -> PyTree:
             params = self._blueprint.named_params(flat_params)
-            state = self.update.unflatten(leaves).optimizer
-            return optimizer.update(params, state, params, hyper, loss=jnp.zeros(()), loss_fn=lambda _: jnp.zeros(()))
+            updates, state = update.optimizer.updates(
+                params,
+                jax.tree.unflatten(structure, leaves).optimizer,
+                params,
+                hyper,
+                loss=jnp.zeros(()),
+                loss_fn=lambda _: jnp.zeros(()),
+                is_decayed=update.is_decayed,
+            )
+            params = optax.apply_updates(params, updates)
+            return eval_params_of(state, params, update.eval_params) if update.eval_params else params, state
 
-        traced = jax.make_jaxpr(apply)(
-            self._blueprint.weights.params, self._update_shapes, hyperparameters.vector_spec()
-        )
+        # The evaluation weights are left out, so that the digest is that of checkpoints from before they were kept.
+        shapes, structure = jax.tree.flatten(update.unflatten(self._update_shapes)._replace(eval_params=None))
+        traced = jax.make_jaxpr(apply)(self._blueprint.weights.params, shapes, hyperparameters.vector_spec())
         return Fingerprint(traced).digest()
 
     def scratch_copy(self) -> "Learner":
@@ -212,11 +238,27 @@ class Learner:
             weights = self._state.weights  # No step has changed them since the one that failed.
         weights = jax.tree.map(lambda array: put(array, None), weights)
         keys = StepKeys(self._seed, np.uint32(step - 1))
-        return first_fault(self.update, weights, batch, keys, self._state.weights.params)
+        return first_fault(self.update, weights, batch, keys, self._state.weights.params, self._eval_params())
 
     @property
     def _blueprint(self) -> Blueprint:
         return self.preflight.model.blueprint
+
+    @property
+    def _keeps_raw_params(self) -> bool:
+        """Whether the model gets other parameters than those that train."""
+        return self.update.ema is not None or self.update.has_eval_params
+
+    def _eval_params(self) -> list[jax.Array] | None:
+        """Return the evaluation weights on the device, which may be non-finite even if those that train are not."""
+        assert self._state is not None
+        return self.update.unflatten(self._state.update_leaves).published if self.update.has_eval_params else None
+
+    def _lacks_eval_params(self, leaves: list[jax.Array]) -> bool:
+        """Return whether a state is from a release in which a schedule-free model held its training weights."""
+        _, shapes = self.update.traced_init
+        count_without = len(jax.tree.leaves(shapes._replace(eval_params=None)))
+        return shapes.eval_params is not None and len(leaves) == count_without
 
     def _inspect_model(self) -> None:
         """Trace the model as it is now, and build the update rule for it."""
@@ -227,9 +269,11 @@ class Learner:
             model=self.preflight.model,
             optimizer=self._options.optimizer,
             batch_size=self.split.source.batch_size,
+            is_decayed=self._is_decayed(),
             accumulate=self._options.accumulate,
             lr_scales=self._lr_scales(),
             ema=self._options.ema,
+            eval_params=self._options.eval_params,
             scale_loss=self.split.parts.precision == "float16",
             track_grad_norm=self._track_grad_norm,
         )
@@ -238,6 +282,13 @@ class Learner:
         self._update_shapes = [spec_of(leaf) for leaf in jax.tree.leaves(shapes)]
         self._update_specs = state_specs(self._devices, shapes, blueprint.named_params(self.preflight.weights.params))
         self._layout = (blueprint.param_structure, tuple(blueprint.weights.params), tuple(self._update_shapes))
+        if self._optimizer_state.layout not in (None, self._layout):
+            self._optimizer_state.watch = UpdateWatch()
+
+    def _is_decayed(self) -> tuple[bool, ...]:
+        layer_types = self._adapter.layer_types()
+        pairs = zip(self._blueprint.param_paths, self._blueprint.weights.params, strict=True)
+        return tuple(is_decayed(path, spec.shape, layer_types) for path, spec in pairs)
 
     def _lr_scales(self) -> tuple[float, ...] | None:
         paths = self._blueprint.param_paths
@@ -249,8 +300,10 @@ class Learner:
         return tuple(scales.get(path, 1.0) for path in paths) if scales else None
 
     def _named_update_shapes(self) -> UpdateState:
-        """Return the shapes of the update rule's state, with each average under the path of its parameter."""
+        """Return the shapes of the update rule's state, with each copy of a parameter under that one's path."""
         _, shapes = self.update.traced_init
+        if shapes.eval_params is not None:
+            return shapes._replace(eval_params=self._blueprint.named_params(shapes.eval_params))
         if shapes.ema is None:
             return shapes
         return shapes._replace(ema=shapes.ema._replace(params=self._blueprint.named_params(shapes.ema.params)))
@@ -261,7 +314,7 @@ class Learner:
             (jax.tree_util.keystr(path, simple=True, separator="."), spec_of(leaf))
             for path, leaf in jax.tree.leaves_with_path(self._named_update_shapes())
         ]
-        if self.update.ema is not None:
+        if self._keeps_raw_params:
             names = [f"raw_params.{dotted(path)}" for path in self._blueprint.param_paths]
             specs += zip(names, self._blueprint.weights.params, strict=True)
         return specs
@@ -291,23 +344,24 @@ class Learner:
     def _resume_from_raw_params(
         self, leaves: list[jax.Array], raw_params: list[jax.Array], weights: Weights
     ) -> tuple[list[jax.Array], Weights]:
-        """Return the state's leaves and the weights to train, given the model's `weights`, which are the averages.
+        """Return the state's leaves and the weights to train, given the model's `weights`, which `store` published.
 
-        A value that was edited in the model since `store` replaces both the raw value and its average.
+        A value that was edited in the model since then replaces the raw value, and each copy of it in the state: its
+        average, say, or a lookahead's slow weight, which would otherwise undo the edit.
         """
-        state = self.update.unflatten(leaves)
-        ema = state.ema
-        assert ema is not None
+        published = self.update.unflatten(leaves).published
+        assert published is not None
 
-        def choose(in_model: np.ndarray, average: np.ndarray, kept: np.ndarray) -> np.ndarray:
-            return np.where(in_model == average.astype(in_model.dtype), kept, in_model)
+        def choose(kept: np.ndarray, in_model: np.ndarray, stored: np.ndarray) -> np.ndarray:
+            return np.where(in_model == stored.astype(in_model.dtype), kept, in_model.astype(kept.dtype))
 
-        def unless_edited(kept: list[jax.Array]) -> list[jax.Array]:
-            return [map_parts(choose, *arrays) for arrays in zip(weights.params, ema.params, kept, strict=True)]
+        def unless_edited(kept: jax.Array, index: int) -> jax.Array:
+            others = [put(array, sharding_of(kept)) for array in (weights.params[index], published[index])]
+            return map_parts(choose, kept, *others)
 
-        params = unless_edited(raw_params)
-        state = state._replace(ema=ema._replace(params=unless_edited(ema.params)))
-        return jax.tree.leaves(state), Weights(params, weights.variables)
+        params = [unless_edited(param, index) for index, param in enumerate(raw_params)]
+        copies = {leaf: unless_edited(leaves[leaf], index) for leaf, index in self.update.copies_of_params.items()}
+        return with_changes(leaves, copies), Weights(params, weights.variables)
 
 
 def _cast_like(array: jax.Array, other: jax.Array) -> jax.Array:

@@ -37,7 +37,12 @@ class _LayerCall(NamedTuple):
 
 
 def first_fault(
-    update: Update, weights: Weights, batch: Microbatches, keys: StepKeys, params_after: list[jax.Array]
+    update: Update,
+    weights: Weights,
+    batch: Microbatches,
+    keys: StepKeys,
+    params_after: list[jax.Array],
+    eval_params: list[jax.Array] | None,
 ) -> Fault:
     """Run a step again, layer by layer, and return the first thing in it that is not finite.
 
@@ -47,6 +52,7 @@ def first_fault(
         batch: The step's data.
         keys: The step's seed and number.
         params_after: The parameters after the step.
+        eval_params: The evaluation weights after the step, if the optimizer has such.
     """
     model = update.model
     calls: list[_LayerCall] = []
@@ -59,6 +65,9 @@ def first_fault(
     if paths := _non_finite_paths(model, params_after):
         layer = dotted(_last_called(paths, calls)[:-1])
         return Fault(layer, f"Its update, or an earlier one, ruined {short_list([dotted(path) for path in paths])}.")
+    if eval_params and (paths := _non_finite_paths(model, eval_params)):
+        names = short_list([dotted(path) for path in paths])
+        return Fault(None, f"The weights that train are finite, but eval_params gives NaN or infinity for {names}.")
     return Fault(None, "A replay of it is finite, so the cause is near the limit of the floats' range.")
 
 
@@ -119,10 +128,15 @@ def _fault_in_forward_pass(x: PyTree, calls: list[_LayerCall], precision: str) -
 
 def _is_in_range(tree: PyTree, precision: str) -> bool:
     """Return whether all floats would be finite at this precision. Those inside a scan or a jit cannot be seen."""
-    largest = float(jnp.finfo(precision).max)
+    # The precision "float32" leaves each array in its own type, which may be float64.
+    largest = float(jnp.finfo(np.float64 if precision == "float32" else precision).max)
     for leaf in jax.tree.leaves(tree):
         is_visible = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-        if is_visible and jnp.issubdtype(leaf.dtype, jnp.floating) and not (abs(np.asarray(leaf)) <= largest).all():
+        if (
+            is_visible
+            and jnp.issubdtype(leaf.dtype, jnp.floating)
+            and not (abs(np.asarray(leaf, float)) <= largest).all()
+        ):
             return False
     return True
 

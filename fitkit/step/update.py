@@ -1,7 +1,7 @@
 """The update rule: one training step as a pure function of the state and a batch.
 
 A step takes the gradients (`gradients.py`), undoes the loss scale and checks that they are finite (`wrappers.py`),
-clips them (`clipping.py`), applies the optimizer (`optimizers.py`), and updates the moving average (`wrappers.py`).
+clips them (`clipping.py`), applies the optimizer (`optimizers/`), and updates the moving average (`wrappers.py`).
 """
 
 import functools
@@ -15,13 +15,18 @@ import optax
 from jax.extend import core
 
 from fitkit.adapters.base import Filter, Leaf, Weights, same_type, with_changes
+from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.metrics.totals import pack
 from fitkit.step import hyperparameters
 from fitkit.step.clipping import global_norm
 from fitkit.step.gradients import Gradients, Microbatches, accumulated_gradients, batch_gradients, stack_microbatches
 from fitkit.step.objective import Objective
-from fitkit.step.optimizers import Optimizer
+from fitkit.step.optimizers import traits
+from fitkit.step.optimizers.eval_params import EvalParams, eval_params_of, has_known_eval_params
+from fitkit.step.optimizers.optimizer import Optimizer
+from fitkit.step.optimizers.protocol import conjugated
+from fitkit.step.optimizers.rounding import measure_rounding, no_rounding
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.step.wrappers import FiniteCheck, LossScale, MovingAverage, apply_if, check_finite
 
@@ -37,14 +42,28 @@ class UpdateOptions:
     trainable: Filter | None = None
     lr_scales: tuple[tuple[Filter, float], ...] = ()
     ema: float | None = None
+    eval_params: EvalParams | None = None
 
 
 class UpdateState(NamedTuple):
-    """What the update rule remembers from step to step. Checkpoints hold its leaves, in this order."""
+    """What the update rule remembers from step to step. Checkpoints hold its leaves, in this order.
+
+    Attributes:
+        optimizer: The state of the Optax transformation.
+        loss_scale: The loss scale of float16.
+        ema: The moving average of the parameters, or of the evaluation weights if the optimizer has such.
+        eval_params: The evaluation weights after the last step, unless `ema` takes their place.
+    """
 
     optimizer: optax.OptState
     loss_scale: LossScale | None = None
     ema: MovingAverage | None = None
+    eval_params: list[jax.Array] | None = None
+
+    @property
+    def published(self) -> list[jax.Array] | None:
+        """The parameters that the user's model gets in place of those that train, or None if it gets those."""
+        return self.eval_params if self.ema is None else self.ema.params
 
 
 class TrainState(NamedTuple):
@@ -70,6 +89,7 @@ class _Learned(NamedTuple):
     params: list[jax.Array]
     update_leaves: list[jax.Array]
     variables: dict[int, jax.Array]
+    rounding: jax.Array | None
 
 
 @dataclass(frozen=True)
@@ -81,9 +101,11 @@ class Update:
         model: The model, in training mode.
         optimizer: Turns gradients into new parameters.
         batch_size: The rows of one microbatch.
+        is_decayed: For each trained parameter, whether a named optimizer's weight decay applies to it.
         accumulate: The number of microbatches whose gradients make one step.
         lr_scales: A factor of the learning rate for each trained parameter, or None if there are no factors.
         ema: The decay of the moving average of the parameters, or None for no average.
+        eval_params: The user's function that gives the evaluation weights, if there is one.
         scale_loss: Whether to use a dynamic loss scale, as float16 needs.
         track_grad_norm: Whether to report the gradients' norm, as the term `GRAD_NORM`. The objective must reserve it.
     """
@@ -92,23 +114,34 @@ class Update:
     model: PureModel = field(compare=False)
     optimizer: Optimizer
     batch_size: int
+    is_decayed: tuple[bool, ...]
     accumulate: int = 1
     lr_scales: tuple[float, ...] | None = None
     ema: float | None = None
+    eval_params: EvalParams | None = None
     scale_loss: bool = False
     track_grad_norm: bool = False
 
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether the optimizer, or the function that gives the evaluation weights, is the user's own."""
+        return not self.optimizer.is_builtin or self.eval_params is not None
+
     def cache_key(self) -> Hashable:
         """Return a key that is equal only for rules that compute the same from the same model and objective."""
-        if not self.optimizer.is_builtin:
-            return object()  # A user's own optimizer may read a closure that has changed, so it is traced every time.
+        if self.runs_users_code:
+            return object()  # It may read a closure that has changed, so it is traced every time.
         return tuple(getattr(self, option.name) for option in fields(self) if option.compare)
 
     def init(self, params: list[Leaf], hyper: Leaf) -> UpdateState:
         """Return the rule's state before the first step. `hyper` is that step's packed hyperparameters."""
         loss_scale = LossScale.init() if self.scale_loss else None
         ema = None if self.ema is None else MovingAverage.init(params)
-        return UpdateState(self.optimizer.init(self.model.named_params(params), hyper), loss_scale, ema)
+        named_params = self.model.named_params(params)
+        state = UpdateState(self.optimizer.init(named_params, hyper), loss_scale, ema)
+        if ema is None and self._has_eval_params(state.optimizer, named_params):
+            return state._replace(eval_params=params)
+        return state
 
     def step(
         self, state: TrainState, seed: jax.Array, batch: Microbatches, hyper: jax.Array
@@ -116,7 +149,8 @@ class Update:
         """Train on one batch, and return the new state and the step's record.
 
         The record's "sums" are the batch's packed sums. Under accumulation they have a row for each microbatch, and
-        "loss" is the loss of the whole step.
+        "loss" is the loss of the whole step. Under a loss scale, "skipped" says whether the gradients overflowed.
+        With parameters of 16 bits, "rounding" is what `measure_rounding` returned.
         """
         loss_scale = self.unflatten(state.update_leaves).loss_scale
         gradients = self._gradients(state.weights, batch, StepKeys(seed, state.step), loss_scale)
@@ -131,7 +165,7 @@ class Update:
         learned = apply_if(
             is_applied,
             lambda old: self._learn(old, gradients, hyper),
-            _Learned(state.weights.params, state.update_leaves, old_variables),
+            _Learned(state.weights.params, state.update_leaves, old_variables, no_rounding(state.weights.params)),
         )
 
         leaves = learned.update_leaves
@@ -140,7 +174,12 @@ class Update:
             adjusted = jax.tree.map(lambda new, old: jnp.where(is_healthy, new, old), adjusted, loss_scale)
             leaves = jax.tree.leaves(self.unflatten(leaves)._replace(loss_scale=adjusted))
         weights = Weights(learned.params, with_changes(state.weights.variables, learned.variables))
-        return TrainState(weights, leaves, state.step + is_healthy, is_healthy), self._record(gradients, check)
+        record = self._record(gradients, check)
+        if loss_scale is not None:
+            record["skipped"] = check.overflowed
+        if learned.rounding is not None:
+            record["rounding"] = learned.rounding
+        return TrainState(weights, leaves, state.step + is_healthy, is_healthy), record
 
     @functools.cached_property
     def traced_init(self) -> tuple[core.ClosedJaxpr, UpdateState]:
@@ -152,6 +191,39 @@ class Update:
         """Return the named state that has these leaves."""
         _, shapes = self.traced_init
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+    @functools.cached_property
+    def rate_use(self) -> traits.RateUse:
+        """How the optimizer uses the learning rate. Only a user's function of the rate needs to be traced for it."""
+        if self.optimizer.form != "function":
+            return traits.RateUse()
+        return traits.rate_use(self.optimizer.at_rate, self._param_specs)
+
+    @functools.cached_property
+    def has_eval_params(self) -> bool:
+        """Whether other weights are evaluated than those that train, even without a moving average."""
+        _, shapes = self.traced_init
+        return self._has_eval_params(shapes.optimizer, self._param_specs)
+
+    @functools.cached_property
+    def copies_of_params(self) -> dict[int, int]:
+        """For each leaf of the state that starts as a copy of a parameter, the index of that parameter."""
+        jaxpr, _ = self.traced_init
+        return traits.copies_of_params(jaxpr, len(self.model.blueprint.weights.params))
+
+    @property
+    def _param_specs(self) -> PyTree:
+        return self.model.named_params(self.model.blueprint.weights.params)
+
+    def _has_eval_params(self, state: optax.OptState, params: PyTree) -> bool:
+        return self.eval_params is not None or has_known_eval_params(state, params)
+
+    @functools.cached_property
+    def _needs_conjugate(self) -> bool:
+        """Whether there are complex parameters, whose gradients the optimizer does not conjugate itself."""
+        if not any(jnp.iscomplexobj(param) for param in self.model.blueprint.weights.params):
+            return False
+        return self.optimizer.is_builtin or not traits.takes_the_conjugate(self.optimizer.at_rate, self._param_specs)
 
     @property
     def _checks_grads(self) -> bool:
@@ -171,33 +243,52 @@ class Update:
         else:
             stacks = devices.split_rows(stack_microbatches(batch, self.batch_size), axis=1)
             gradients = accumulated_gradients(self.objective, self.model, weights, stacks, keys, loss_scale=factor)
-        if loss_scale is None:
-            return gradients
-        return gradients._replace(grads=loss_scale.unscale(gradients.grads))
+        grads = gradients.grads if loss_scale is None else loss_scale.unscale(gradients.grads)
+        return gradients._replace(grads=conjugated(grads) if self._needs_conjugate else grads)
 
     def _learn(self, old: _Learned, gradients: Gradients, hyper: jax.Array) -> _Learned:
         """Apply the optimizer, update the moving average, and take over the variables that the model changed."""
         state = self.unflatten(old.update_leaves)
-        named_params, optimizer_state = self.optimizer.update(
-            self.model.named_params(old.params),
-            state.optimizer,
+        named_params = self.model.named_params(old.params)
+        updates, optimizer_state = self.optimizer.updates(
+            named_params,
+            self._with_current_rate(state.optimizer, named_params, hyper),
             gradients.grads,
             hyper,
             loss=gradients.loss,
             loss_fn=gradients.loss_fn,
+            is_decayed=self.is_decayed,
             lr_scales=self.lr_scales,
         )
-        params = jax.tree.leaves(named_params)
-        state = state._replace(optimizer=optimizer_state)
-        if state.ema is not None and self.ema is not None:
-            state = state._replace(ema=state.ema.update(params, self.ema))
+        named_params = optax.apply_updates(named_params, updates)
+        state = self._with_published(state._replace(optimizer=optimizer_state), named_params)
         pairs = zip(jax.tree.leaves(state), old.update_leaves, strict=True)
         leaves = [same_type("A part of the optimizer's state", new, before) for new, before in pairs]
-        return _Learned(params, leaves, gradients.changed)
+        rounding = measure_rounding(old.params, jax.tree.leaves(updates))
+        return _Learned(jax.tree.leaves(named_params), leaves, gradients.changed, rounding)
+
+    def _with_current_rate(self, state: optax.OptState, params: PyTree, hyper: jax.Array) -> optax.OptState:
+        """Return the optimizer's state with this step's learning rate, wherever `init` has stored the first one."""
+        if not self.rate_use.stored_at:
+            return state
+        leaves, structure = jax.tree.flatten(state)
+        fresh = jax.tree.leaves(self.optimizer.init(params, hyper))  # The compiler drops the rest of it.
+        for index in self.rate_use.stored_at:
+            leaves[index] = fresh[index]
+        return jax.tree.unflatten(structure, leaves)
+
+    def _with_published(self, state: UpdateState, params: PyTree) -> UpdateState:
+        """Return the state with its evaluation weights, or its moving average, brought up to these parameters."""
+        if self.has_eval_params:
+            params = eval_params_of(state.optimizer, params, self.eval_params)
+        if state.ema is not None and self.ema is not None:
+            return state._replace(ema=state.ema.update(jax.tree.leaves(params), self.ema))
+        return state._replace(eval_params=jax.tree.leaves(params)) if self.has_eval_params else state
 
     def _record(self, gradients: Gradients, check: FiniteCheck) -> dict[str, jax.Array]:
         # The host watches only the loss, so a step that failed for its gradients alone reports a loss of NaN.
-        nan_if_failed = jnp.where(check.passed | ~jnp.isfinite(gradients.loss), 0, jnp.nan)
+        with jax.debug_nans(False):
+            nan_if_failed = jnp.where(check.passed | ~jnp.isfinite(gradients.loss), 0, jnp.nan)
         sums = gradients.sums
         if self.accumulate == 1:
             return {"sums": pack({**sums, "loss": sums["loss"] + nan_if_failed})}

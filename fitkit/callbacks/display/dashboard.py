@@ -17,6 +17,7 @@ import numpy as np
 
 from fitkit.base.arguments import flag
 from fitkit.base.extras import require
+from fitkit.base.floats import as_float32
 from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX
 from fitkit.base.text import printable
 from fitkit.callbacks.base import Callback
@@ -272,7 +273,7 @@ class _EventSender(EventSource):
 
 def _encode_floats(values: np.ndarray) -> str:
     """Return the values as little-endian float32 in base64, which is shorter than a JSON list and can hold NaN."""
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+    return base64.b64encode(as_float32(values).astype("<f4").tobytes()).decode()
 
 
 def _includes(later: Summary, earlier: Summary) -> bool:

@@ -5,31 +5,41 @@ The Optax transformation is built inside the compiled step, from that step's tra
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NoReturn, TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
+from optax.contrib import SAMState
 
 from fitkit.base.arguments import known_name, number_within, positive_number
 from fitkit.base.trees import PyTree
+from fitkit.base.warner import Warner
 from fitkit.losses.rowwise import name_of
 from fitkit.schedules import Schedule
 from fitkit.step import hyperparameters
 from fitkit.step.clipping import clip_by_global_norm
 from fitkit.step.hyperparameters import Hyperparameters
+from fitkit.step.optimizers import protocol
+from fitkit.step.optimizers.protocol import LossFunction, Transformation, is_transformation, states_of_type
 
-DEFAULT_LR = 1e-3
+
+class _DefaultRate(float):
+    """A float that can be told from an equal one which the user has passed."""
+
+
+DEFAULT_LR: float = _DefaultRate(1e-3)
 _DEFAULT_MOMENTUM = 0.9
 _DEFAULT_WEIGHT_DECAY = {"adamw": 0.01}
 
 # What `fk.compile` takes as `optimizer`: a name, a function of the learning rate, or a ready transformation.
-OptimizerLike: TypeAlias = str | Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+OptimizerLike: TypeAlias = str | Callable[..., Transformation] | Transformation
 # Makes the transformation from a learning rate and a momentum.
-Builder: TypeAlias = Callable[[jax.Array, jax.Array], optax.GradientTransformation]
+Builder: TypeAlias = Callable[[ArrayLike, ArrayLike], Transformation]
 
-# `Optimizer.update` adds weight decay to all of these in one way, so Optax's own is off.
+# `Optimizer.updates` adds weight decay to all of these in one way, so Optax's own is off.
 _NAMED: dict[str, Builder] = {
     "adamw": lambda lr, momentum: optax.adam(lr, b1=momentum),
     "adam": lambda lr, momentum: optax.adam(lr, b1=momentum),
@@ -96,9 +106,9 @@ class Optimizer:
 
     def init(self, params: PyTree, hyper: jax.Array) -> optax.OptState:
         """Return the state before the first update. `hyper` is one step's packed hyperparameters."""
-        return self._transformation(hyper).init(params)
+        return protocol.initial_state(self._transformation(hyper), params)
 
-    def update(
+    def updates(
         self,
         params: PyTree,
         state: optax.OptState,
@@ -106,10 +116,11 @@ class Optimizer:
         hyper: jax.Array,
         *,
         loss: jax.Array,
-        loss_fn: Callable[[PyTree], jax.Array] | None,
+        loss_fn: LossFunction | None,
+        is_decayed: Sequence[bool] = (),
         lr_scales: Sequence[float] | None = None,
     ) -> tuple[PyTree, optax.OptState]:
-        """Clip the gradients, transform them, add the weight decay, and return the new parameters and state.
+        """Clip and transform the gradients, add the weight decay, and return the updates and the new state.
 
         Args:
             params: The parameters that train.
@@ -118,56 +129,73 @@ class Optimizer:
             hyper: This step's packed hyperparameters.
             loss: The loss at `params`, for a line search such as that of L-BFGS.
             loss_fn: The loss as a function of the parameters, also for a line search. It is None under accumulation.
+            is_decayed: For each leaf of `params`, whether a named optimizer's weight decay applies to it.
             lr_scales: A factor of the learning rate for each leaf of `params`.
         """
         values = hyperparameters.unpack(hyper)
         if self.grad_clip:
             grads = clip_by_global_norm(grads, values.grad_clip)
-        transformation = optax.with_extra_args_support(self._transformation(hyper))
-        updates, state = transformation.update(
-            grads, state, params, value=loss, grad=grads, value_fn=loss_fn or _refuse_line_search
-        )
+        updates, state = protocol.transform(self._transformation(hyper), grads, state, params, loss, loss_fn)
         if self.is_builtin:
-            updates = _add_weight_decay(updates, params, values)
+            updates = _add_weight_decay(updates, params, is_decayed, values)
         if lr_scales:
+            _require_scalable_updates(state, lr_scales)
             updates = jax.tree.map(jnp.multiply, updates, jax.tree.unflatten(jax.tree.structure(updates), lr_scales))
-        return optax.apply_updates(params, updates), state
+        return updates, state
 
-    def _transformation(self, hyper: jax.Array) -> optax.GradientTransformation:
-        transformation = self.build(hyperparameters.read(hyper, "lr"), hyperparameters.read(hyper, "momentum"))
-        if not isinstance(transformation, optax.GradientTransformation):
+    def at_rate(self, lr: ArrayLike, momentum: ArrayLike = _DEFAULT_MOMENTUM) -> Transformation:
+        """Return the transformation for one learning rate, which may be traced."""
+        try:
+            transformation = self.build(lr, momentum)
+        except jax.errors.ConcretizationTypeError as error:
+            raise TypeError(
+                f"The optimizer {self.name} needs the learning rate as a Python number, but it gets a traced array, "
+                "which may change with each step. Pass it straight on, as `lambda lr: optax.adam(lr)` does, and give "
+                "any schedule to the fit: trainer.fit(n, lr=schedule)."
+            ) from error
+        if not is_transformation(transformation):
             raise TypeError(
                 f"The optimizer {self.name} returned a {type(transformation).__name__}, but it must return an "
                 "Optax transformation, as `lambda lr: optax.sgd(lr)` does."
             )
         return transformation
 
-
-def _add_weight_decay(updates: PyTree, params: PyTree, values: Hyperparameters) -> PyTree:
-    """Decay matrices and kernels, as AdamW does. Biases and normalisation scales are spared."""
-
-    def decayed(update: jax.Array, param: jax.Array) -> jax.Array:
-        return update - values.lr * values.weight_decay * param if param.ndim >= 2 else update
-
-    return jax.tree.map(decayed, updates, params)
+    def _transformation(self, hyper: jax.Array) -> Transformation:
+        return self.at_rate(hyperparameters.read(hyper, "lr"), hyperparameters.read(hyper, "momentum"))
 
 
-def _refuse_line_search(*_: object, **__: object) -> NoReturn:
-    raise ValueError("An optimizer with a line search cannot accumulate. Use a larger batch_size instead.")
+def _add_weight_decay(updates: PyTree, params: PyTree, is_decayed: Sequence[bool], values: Hyperparameters) -> PyTree:
+    """Shrink the chosen parameters apart from their gradients, as AdamW does."""
+
+    def decayed(update: jax.Array, param: jax.Array, is_chosen: bool) -> jax.Array:
+        return update - values.lr * values.weight_decay * param if is_chosen else update
+
+    return jax.tree.map(decayed, updates, params, jax.tree.unflatten(jax.tree.structure(params), is_decayed))
+
+
+def _require_scalable_updates(state: optax.OptState, lr_scales: Sequence[float]) -> None:
+    """Refuse to scale updates that jump back to weights which the optimizer has kept, since they would miss them."""
+    has_a_cache = any(part.cache is not None for part in states_of_type(state, SAMState))
+    if (has_a_cache or isinstance(state, protocol.WithSlowParams)) and not set(lr_scales) <= {0, 1}:
+        raise ValueError(
+            "lr_scales, and the body_scale of fine_tune, scale the optimizer's updates, which would spoil those of "
+            "optax.lookahead and optax.contrib.sam. Give the inner optimizer its rates with optax.partition instead."
+        )
 
 
 def resolve_optimizer(
-    optimizer: OptimizerLike, lr: float, weight_decay: float | None, grad_clip: float | None
+    optimizer: OptimizerLike, lr: float, weight_decay: float | None, grad_clip: float | None, warner: Warner
 ) -> Optimizer:
     """Check these four arguments of `fk.compile`, and return the optimizer that they describe."""
     if callable(lr):
         raise ValueError("compile takes a constant lr. Pass a schedule to the fit: trainer.fit(n, lr=schedule).")
+    is_lr_given = not isinstance(lr, _DefaultRate)
     lr = positive_number("lr", lr)
     if grad_clip is not None:
         grad_clip = number_within("grad_clip", grad_clip, 0)
     if weight_decay is not None:
         weight_decay = number_within("weight_decay", weight_decay, 0)
-    if not callable(optimizer) and not isinstance(optimizer, optax.GradientTransformation):
+    if not callable(optimizer) and not is_transformation(optimizer):
         name = known_name("optimizer", optimizer, _NAMED)
         if weight_decay is None:
             weight_decay = _DEFAULT_WEIGHT_DECAY.get(name, 0.0)
@@ -177,9 +205,16 @@ def resolve_optimizer(
             f"weight_decay is {weight_decay}, but an optimizer of your own is left as given. Name one, as in "
             f'optimizer="adamw", or set the decay there: lambda lr: optax.adamw(lr, weight_decay={weight_decay}).'
         )
-    if callable(optimizer):
+    if not is_transformation(optimizer):
+        assert callable(optimizer)
         return Optimizer(name_of(optimizer), "function", lambda rate, _: optimizer(rate), lr, None, grad_clip)
     ready = Optimizer("transformation", "ready", lambda *_: optimizer, None, None, grad_clip)
     if lr != DEFAULT_LR:
         ready.require_rate(f"lr={lr}")
+    if is_lr_given:
+        warner.warn(
+            "ignored_lr",
+            f"lr={lr} has no effect, since the optimizer is a ready transformation with its rate built in. Leave lr "
+            "out, or pass a function of the rate, such as optimizer=optax.adam.",
+        )
     return ready

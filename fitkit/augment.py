@@ -28,6 +28,8 @@ class Augmentation:
         min_ndim: The fewest axes that the inputs may have.
         mixes: Whether it blends rows, and so needs targets that can be averaged.
         moves_targets: Whether it moves the targets' positions along with the inputs'.
+        flipped_axis: The axis that it reverses, if any.
+        pads: Whether it shifts the rows' positions, and fills the gaps with zeros.
     """
 
     name: str
@@ -35,6 +37,8 @@ class Augmentation:
     min_ndim: int = 1
     mixes: bool = False
     moves_targets: bool = False
+    flipped_axis: int | None = None
+    pads: bool = False
 
     def __call__(self, key: jax.Array, x: PyTree, y: PyTree = None) -> tuple[jax.Array, PyTree]:
         if getattr(x, "ndim", 0) < self.min_ndim:
@@ -72,10 +76,12 @@ def flip(axis: int = 2, *, p: float = 0.5, targets: bool = False) -> Augmentatio
 
         x = flip_rows(x)
         if moves_targets:
-            y = jax.tree.map(flip_rows, y)
+            y = _move_masks(flip_rows, y, min_ndim=axis + 1)
         return x, y
 
-    return Augmentation(f"flip(axis={axis}, p={p:g})", apply, min_ndim=axis + 1, moves_targets=moves_targets)
+    return Augmentation(
+        f"flip(axis={axis}, p={p:g})", apply, min_ndim=axis + 1, moves_targets=moves_targets, flipped_axis=axis
+    )
 
 
 def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
@@ -85,7 +91,8 @@ def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
 
     Args:
         padding: The number of zeros on each side, which is also the largest shift.
-        targets: Whether to shift the targets too, as segmentation masks need.
+        targets: Whether to shift the targets too, as segmentation masks need. Their padding is the loss's
+            `ignore_index` if it has one, and otherwise 0.
     """
     padding = whole_number("padding", padding)
     moves_targets = flag("targets", targets)
@@ -105,10 +112,10 @@ def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
 
         x = crop_rows(x)
         if moves_targets:
-            y = jax.tree.map(crop_rows, y)
+            y = _move_masks(crop_rows, y, min_ndim=spatial_ndim + 1)
         return x, y
 
-    return Augmentation(f"crop(padding={padding})", apply, min_ndim=3, moves_targets=moves_targets)
+    return Augmentation(f"crop(padding={padding})", apply, min_ndim=3, moves_targets=moves_targets, pads=True)
 
 
 def noise(std: float = 0.1) -> Augmentation:
@@ -174,6 +181,17 @@ def cutmix(alpha: float = 1.0) -> Augmentation:
         return mixed, jax.tree.map(mix_target, y)
 
     return Augmentation(f"cutmix(alpha={alpha:g})", apply, min_ndim=3, mixes=True)
+
+
+def _move_masks(move: Callable[[jax.Array], jax.Array], y: PyTree, min_ndim: int) -> PyTree:
+    """Apply `move` to the targets that have positions. One with fewer axes, such as an image's label, stays."""
+    leaves = jax.tree.leaves(y)
+    if leaves and all(jnp.ndim(leaf) < min_ndim for leaf in leaves):
+        raise ShapeError(
+            f"targets=True moves masks of at least {min_ndim} axes, but the targets are {jax.tree.map(jnp.shape, y)}. "
+            "If they are labels of whole rows, leave targets=True out."
+        )
+    return jax.tree.map(lambda leaf: move(leaf) if jnp.ndim(leaf) >= min_ndim else leaf, y)
 
 
 def _draw_partners(key: jax.Array, alpha: float, num_rows: int) -> tuple[jax.Array, jax.Array]:

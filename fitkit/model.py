@@ -183,10 +183,11 @@ class CompiledModel:
         sets = named_sets(named)
         shown = displays(progress)
         callbacks = checked_callbacks(callbacks)
+        size = _batch_size(batch_size)
         with self._running() as parts:
             evaluators = []
             for name, data in sets.items():
-                evaluators.append(Evaluator(parts, name, data, _batch_size(batch_size)))
+                evaluators.append(Evaluator(parts, name, data, size, is_default_size=batch_size is None))
                 parts = evaluators[-1].split.parts  # The first set names the classes, if no fit has.
             run = Run(self.module, parts.adapter.description)
             team = parts.devices.team

@@ -488,6 +488,8 @@ class Trainer:
                 body_scale=body_scale,
             )
             parts = learner.split.parts
+            if not isinstance(self._train, Stream):
+                parts.batch_sizes.add(self._batch_size)
             validator = None if self._valid is None else self._evaluator(parts, VALID, self._valid)
             record_vocabulary(self._model, parts.vocabulary)
 

@@ -31,6 +31,36 @@ def test_a_crop_moves_each_mask_with_its_image():
     assert (x[..., 0] == y).all()
 
 
+class AlwaysClassOne(Identity):
+    def __call__(self, x):
+        return super().__call__(0 * x + np.array([0, 1], np.float32))
+
+
+@pytest.mark.parametrize("ignore_index", [255, -1])
+def test_the_padding_of_a_cropped_mask_is_ignored(ignore_index):
+    loss = fk.losses.CrossEntropy(ignore_index=ignore_index)
+    model = fk.compile(
+        AlwaysClassOne(), loss=loss, augment=[fk.augment.crop(2, targets=True), fk.augment.flip(targets=True)]
+    )
+    history = quiet(model, (IMAGES / IMAGES.max(), np.ones((64, 4, 4), np.uint8)), batch_size=64).fit(1).history
+    assert history["accuracy"] == [1]
+    assert history["loss"] == pytest.approx([np.log1p(np.exp(-1))], 1e-5)
+
+
+@pytest.mark.parametrize("move", [fk.augment.flip(targets=True), fk.augment.crop(1, targets=True)], ids=repr)
+def test_a_label_beside_a_mask_stays_as_it_is(move):
+    x, y = move(KEY, IMAGES, {"mask": IMAGES[..., 0], "label": np.arange(64)})
+    assert (x[..., 0] == y["mask"]).all()
+    assert (y["label"] == np.arange(64)).all()
+
+
+@pytest.mark.parametrize("move", [fk.augment.flip(), fk.augment.crop(1)], ids=repr)
+def test_moving_images_without_their_masks_is_told(move):
+    images = IMAGES / IMAGES.max()
+    with pytest.raises(fk.FitWarning, match="targets=True"):
+        quiet(fk.compile(Identity(), loss="mse", augment=move), (images, images)).fit(1)
+
+
 @pytest.mark.parametrize("mix", [fk.augment.mixup(1), fk.augment.cutmix()], ids=repr)
 def test_targets_are_blended_as_the_inputs_are(mix):
     levels = np.arange(64.0)

@@ -44,6 +44,11 @@ def test_one_cycle_stays_within_its_bounds_for_any_length(pct_start):
         lambda step: 0.1 * 0.5 ** (step // 7) + step % 3,
         lambda step: 0.1 if step < 5 else 0.01,
         lambda step: jnp.array([0.1, 0.2])[step % 2],
+        lambda step: 0.1 / (1 + (1000 * step) ** 3 / 1e12),
+        lambda step: jnp.minimum(0.05, 0.1 / (1 + (1000 * step) ** 3 / 1e12)),
+        lambda step: 10 ** -(step // 20),
+        lambda step: 0.1 ** ((step > 10) + (step > 20)),
+        lambda step: 1 - step * 10**10 / 10**12,
     ],
 )
 def test_any_schedule_gives_the_values_that_it_gives_when_called(schedule):

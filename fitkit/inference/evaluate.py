@@ -9,10 +9,13 @@ import numpy as np
 
 from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
+from fitkit.checks.batch_dependence import FunctionChecks
 from fitkit.data.batch import Rows
-from fitkit.data.stream import Data
+from fitkit.data.stream import Data, Stream
 from fitkit.errors import ShapeError
 from fitkit.feeds.choose import BatchSpec, source_of
+from fitkit.losses.base import FromFunction
+from fitkit.losses.row_by_row import losses_alone
 from fitkit.metrics.totals import Tally, pack, step_losses, unpack
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.parallel.consistency import require_same_weights
@@ -31,10 +34,14 @@ PerRow: TypeAlias = Literal["outputs", "losses", "x"]
 
 
 class HeadLosses(NamedTuple):
-    """One head's loss for each row, and how much each row counts in it, or None if all count alike."""
+    """One head's loss for each row, and how much each row counts in it, or None if all count alike.
+
+    A loss that needs the whole batch has none for a row. Inside a pass, `is_valid` is False for such rows.
+    """
 
     losses: PyTree = None
     row_weights: PyTree = None
+    is_valid: PyTree = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +84,7 @@ class Evaluator:
         steps_per_call: int | None = None,
         *,
         keep: Sequence[PerRow] = (),
+        is_default_size: bool = False,
     ) -> None:
         self.split = BoundSplit(parts, source_of(parts.encoder, parts.devices, name, data, BatchSpec(batch_size)))
         self.preflight = self.split.preflight(train=False)
@@ -85,6 +93,19 @@ class Evaluator:
         if any(isinstance(metric, WholeSetMetric) for metric in parts.objective.metrics):
             self._keep |= {"outputs"}
         self._pass: ReadingPass | None = None
+        if not keep and not isinstance(data, Stream):  # A stream's batches are as the user made them.
+            self._check_batch_size(batch_size, len(data), is_default_size)
+
+    def _check_batch_size(self, batch_size: int, rows: int, is_default: bool) -> None:
+        """Warn of a score that depends on the batch size, if the model has had another one or the user chose none."""
+        parts = self.split.parts
+        other_sizes = [size for size in sorted(parts.batch_sizes) if min(size, rows) != min(batch_size, rows)]
+        is_chosen = not is_default or batch_size in parts.batch_sizes or self.split.source.batches == 1
+        if other_sizes or not is_chosen:
+            y = self.split.source.one_batch.y
+            checks = FunctionChecks(parts.warner, self.preflight.objective.heads, self.preflight.outputs, y)
+            checks.check_batch_size(batch_size, other_sizes[0] if other_sizes else None)
+        parts.batch_sizes.add(batch_size)
 
     def compile(self) -> ReadingPass:
         """Start compiling, or find the programs that were compiled before."""
@@ -152,13 +173,9 @@ class Evaluator:
     def _losses_of(self, head: Head, outputs: PyTree, y: PyTree) -> HeadLosses:
         objective = self.preflight.objective
         losses, row_weights, _ = objective.row_losses(head, outputs, y, self.split.name)
-        if losses.ndim == 0:  # A loss that gives only the batch's mean is asked row by row.
-
-            def loss_of_row(outputs: PyTree, y: PyTree) -> jax.Array:
-                return objective.row_losses(head, outputs, y, self.split.name).losses
-
-            single_outputs, single_targets = jax.tree.map(lambda array: array[:, None], (outputs, y))
-            losses = jax.vmap(loss_of_row)(single_outputs, single_targets)
+        if losses.ndim == 0:
+            assert isinstance(head.loss, FromFunction)
+            return HeadLosses(*losses_alone(head.loss.values, head.output(outputs), head.target(y), losses))
         return HeadLosses(losses, row_weights)
 
     def _rows_to_keep(self, batch: Rows) -> Rows | None:
@@ -171,6 +188,7 @@ class Evaluator:
         if not self._keep:
             return Evaluated(tally.scores({}))
         outputs, losses, rows = joined(kept)
+        losses = [own if own.is_valid is None or own.is_valid.all() else HeadLosses() for own in losses]
         if self.split.source.is_whole:
             rows = self.split.source.rows
         return Evaluated(tally.scores(self._whole_sets(outputs, rows)), outputs, losses, rows)

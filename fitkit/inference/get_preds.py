@@ -46,7 +46,7 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
     preds: PyTree = {key: own.preds for key, own in by_head.items()}
     decoded: PyTree = {key: own.decoded for key, own in by_head.items()}
     total_losses: PyTree = None
-    if evaluated.losses:
+    if all(own.losses is not None for own in losses):
         total_losses = sum(head.weight * own.losses for head, own in zip(heads, losses, strict=True))
     several = replace(
         whole,

@@ -11,6 +11,7 @@ import numpy as np
 
 from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
+from fitkit.checks.batch_dependence import check_model
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.randomness import warn_of_dropout
 from fitkit.data.batch import Rows
@@ -44,10 +45,12 @@ class _Predictor(NamedTuple):
     Attributes:
         run: Returns the outputs, given this process's share of a batch and the batch's number.
         check: Refuses inputs whose values do not fit the model.
+        mixes_rows: Whether the outputs would change if the batch were padded.
     """
 
     run: Callable[[PyTree, np.uint32], PyTree]
     check: Callable[[PyTree], None]
+    mixes_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def predict(
     """Return the outputs of the model, or of its `method`, for every row, as NumPy arrays.
 
     All batches have one size, which is a power of two for short inputs, so that few programs serve all lengths. The
-    last batch is filled up by repeating its rows, which cannot affect the others in evaluation mode.
+    last batch is filled up by repeating its rows, unless the model's trace shows that this would change the others.
     """
     method_name = None if method is None else parts.adapter.method_name(method)
     team = parts.devices.team
@@ -139,19 +142,28 @@ def _padded_batches(
     devices = parts.devices
     predictors: dict[str, _Predictor] = {}
     numbers = itertools.count()
+
+    def predictor_for(x: PyTree, size: int) -> _Predictor:
+        key = str(specs_for(Rows(x), size))
+        if key not in predictors:
+            predictors[key] = _compile(parts, x, size, method)
+        return predictors[key]
+
     for x in input_chunks(parts, data, batch_size):
         initialize(parts, x)
         count = count_of(x)
         size = devices.padded(min(batch_size, _next_power_of_two(count)))
-        specs = specs_for(Rows(x), size)
-        if str(specs) not in predictors:
-            predictors[str(specs)] = _compile(parts, x, size, method)
-        predictor = predictors[str(specs)]
+        predictor = predictor_for(x, size)
         predictor.check(x)
-        layout = Layout.of(specs)
+        layout = Layout.of(specs_for(Rows(x), size))
         for start in range(0, count, size):
             indices = np.arange(start, min(start + size, count))
-            share = gather(Rows(x), devices.share_of(np.resize(indices, size))).x
+            padded_size = size
+            if predictor.mixes_rows and len(indices) < size:
+                padded_size = devices.padded(len(indices))
+                predictor = predictor_for(x, padded_size)
+                layout = Layout.of(specs_for(Rows(x), padded_size))
+            share = gather(Rows(x), devices.share_of(np.resize(indices, padded_size))).x
             yield _PaddedBatch(predictor, layout, share, len(indices), next(numbers))
 
 
@@ -209,9 +221,12 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
     weights = placed(weights, stored)
     jaxpr = own.traced.jaxpr
     check = input_checks(jaxpr.jaxpr, jaxpr.jaxpr.invars[len(jax.tree.leaves(weights)) :], "inputs", x)
+    mixes_rows = False
     if not parts.objective.tta:
         graph = graph_of(jaxpr)
         warn_of_dropout(graph, graph.outputs, graph.inputs[-1], parts.warner)
+        rows = graph.inputs[len(jax.tree.leaves(weights)) : -1]
+        mixes_rows = check_model(graph, rows, graph.outputs, parts.warner)
     key = (Fingerprint(jaxpr).key, jax.tree.structure((specs, own.traced.out_info)), tuple(jax.tree.leaves(specs)))
     program = parts.programs.get(key, lambda: compile_program(own, parts.rewrite_ops))
-    return _Predictor(lambda share, number: program(weights, devices.send(share), number), check)
+    return _Predictor(lambda share, number: program(weights, devices.send(share), number), check, mixes_rows)

@@ -112,6 +112,15 @@ class FromFunction(Loss):
         self._function = function  # Not under the argument's name, which would put its repr into `name`.
         self.plain_name = name_of(function)
 
+    @property
+    def function(self) -> RowFunction:
+        """The user's function."""
+        return self._function
+
+    def values(self, outputs: PyTree, targets: PyTree) -> jax.Array:
+        """Return the loss of each row, or the one number that the function gives for the batch."""
+        return self.row_losses(outputs, targets, None).losses
+
     def row_losses(self, outputs: PyTree, targets: PyTree, classes: Classes | None) -> RowLosses:
         result = call_aligned(self._function, outputs, targets)
         num_rows = count_of(outputs)

@@ -2,27 +2,22 @@
 
 With outputs of shape (n, 1) and targets of shape (n,), `outputs - targets` silently gives (n, n): it pairs every row
 with every other. Yet `outputs[:, 0] - targets` needs exactly those shapes. Only a trace tells which kind a function
-is, so this module traces it with and without trailing axes of 1, and picks the shapes that pair the fewest rows.
+is. So a function gets the shapes as they are, unless its trace shows an accident that other trailing axes of 1 undo.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from fitkit.base.tasks import Shape, same_but_for_trailing_ones, without_trailing_ones
 from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
-from fitkit.tracing.jaxpr import equations, shape_of
+from fitkit.losses.pairings import MARKER_ROWS, Pairings, pairings_in
 
 RowFunction = Callable[[PyTree, PyTree], PyTree]
 _ShapePair = tuple[Shape, Shape]  # The shape of the outputs, then that of the targets.
-
-# A row count that no other axis is likely to have, so that the rows can be followed through a trace.
-_MARKER_ROWS = 7919
 
 # What a function raises when it is given shapes that it was not written for.
 _SHAPE_FAILURES = (TypeError, ValueError, IndexError, AssertionError)
@@ -42,18 +37,21 @@ def call_aligned(function: RowFunction, outputs: PyTree, targets: PyTree) -> PyT
     if outputs.shape == targets.shape == without_trailing_ones(outputs.shape):
         return function(outputs, targets)
 
-    pairings: dict[_ShapePair, int] = {}
+    best: Pairings | None = None
     failures: list[Exception] = []
     for shapes in _candidate_shapes(outputs.shape, targets.shape):
         try:
-            pairings[shapes] = _try_shapes(function, outputs, targets, shapes)
+            pairings = _try_shapes(function, outputs, targets, shapes)
         except _SHAPE_FAILURES as error:
             failures.append(error)
-        if pairings.get(shapes) == 0:
+            continue
+        if best is None or pairings.mends(best):
+            best = pairings
+            output_shape, target_shape = shapes
+        if not best.suspect:
             break
-    if not pairings:
+    if best is None:
         return _call_unaligned(function, outputs, targets, failures[0])
-    output_shape, target_shape = min(pairings, key=lambda shapes: pairings[shapes])
     return function(outputs.reshape(output_shape), targets.reshape(target_shape))
 
 
@@ -67,15 +65,15 @@ def _candidate_shapes(outputs: Shape, targets: Shape) -> list[_ShapePair]:
     return list(dict.fromkeys(candidates))
 
 
-def _try_shapes(function: RowFunction, outputs: jax.Array, targets: jax.Array, shapes: _ShapePair) -> int:
-    """Return how many operations pair every row with every other at these shapes. Raise if the shapes do not fit."""
+def _try_shapes(function: RowFunction, outputs: jax.Array, targets: jax.Array, shapes: _ShapePair) -> Pairings:
+    """Return how the function pairs rows with each other at these shapes. Raise if the shapes do not fit."""
     output_shape, target_shape = shapes
     output_spec = jax.ShapeDtypeStruct(output_shape, outputs.dtype)
     target_spec = jax.ShapeDtypeStruct(target_shape, targets.dtype)
     jaxpr = _trace_with_marker_rows(function, output_spec, target_spec)
     if not same_but_for_trailing_ones(output_shape, target_shape) and _subtracts_its_arguments(jaxpr):
         raise TypeError("it subtracts one from the other. If that broadcast is meant, use jnp.broadcast_to.")
-    return _count_row_pairings(jaxpr)
+    return pairings_in(jaxpr)
 
 
 def _call_unaligned(function: RowFunction, outputs: jax.Array, targets: jax.Array, failure: Exception) -> PyTree:
@@ -93,7 +91,7 @@ def _call_unaligned(function: RowFunction, outputs: jax.Array, targets: jax.Arra
             failure = error
     if isinstance(failure, jax.errors.JAXTypeError):
         raise failure
-    reason = str(failure).replace(str(_MARKER_ROWS), "rows")
+    reason = str(failure).replace(str(MARKER_ROWS), "rows")
     raise ShapeError(
         f"{name_of(function)} cannot compare outputs of shape {outputs.shape} with targets of shape "
         f"{targets.shape}: {reason}\nChange the model's last layer, the targets or the function."
@@ -101,40 +99,47 @@ def _call_unaligned(function: RowFunction, outputs: jax.Array, targets: jax.Arra
 
 
 def _call_on_trees(function: RowFunction, outputs: PyTree, targets: PyTree) -> PyTree:
-    """Call `function` on pytrees, dropping all trailing axes of 1 only if that pairs fewer rows with each other."""
-    squeezed_outputs = _squeeze(outputs)
-    squeezed_targets = _squeeze(targets)
-    given_shapes = jax.tree.map(jnp.shape, (outputs, targets))
-    squeezed_shapes = jax.tree.map(jnp.shape, (squeezed_outputs, squeezed_targets))
-    should_squeeze = False
-    if squeezed_shapes != given_shapes:
-        with contextlib.suppress(*_SHAPE_FAILURES):
-            given = _trace_with_marker_rows(function, outputs, targets)
-            squeezed = _trace_with_marker_rows(function, squeezed_outputs, squeezed_targets)
-            should_squeeze = _count_row_pairings(squeezed) < _count_row_pairings(given)
-    if should_squeeze:
-        return function(squeezed_outputs, squeezed_targets)
-    return function(outputs, targets)
+    """Call `function` on pytrees. Drop the trailing axes of 1 of all arrays, or of some, if that undoes an accident."""
+    leaves, structure = jax.tree.flatten((outputs, targets))
+    columns = [index for index, leaf in enumerate(leaves) if leaf.shape != without_trailing_ones(leaf.shape)]
+    if not columns:
+        return function(outputs, targets)
+
+    def arguments(squeezed: Collection[int]) -> tuple[PyTree, PyTree]:
+        return jax.tree.unflatten(
+            structure, [_squeeze(leaf) if index in squeezed else leaf for index, leaf in enumerate(leaves)]
+        )
+
+    def pairings_with(squeezed: Collection[int]) -> Pairings | None:
+        try:
+            return pairings_in(_trace_with_marker_rows(function, *arguments(squeezed)))
+        except _SHAPE_FAILURES:
+            return None
+
+    chosen: set[int] = set()
+    best = pairings_with(chosen)
+    for further in (set(columns), *({index} for index in columns)):
+        if best is None or not best.suspect:
+            break
+        pairings = pairings_with(chosen | further)
+        if pairings is not None and pairings.mends(best):
+            best = pairings
+            chosen |= further
+    return function(*arguments(chosen))
 
 
-def _squeeze(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.reshape(without_trailing_ones(leaf.shape)), tree)
+def _squeeze(array: jax.Array) -> jax.Array:
+    return array.reshape(without_trailing_ones(array.shape))
 
 
 def _trace_with_marker_rows(function: RowFunction, outputs: PyTree, targets: PyTree) -> core.Jaxpr:
     def with_marker_rows(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((_MARKER_ROWS, *leaf.shape[1:]), leaf.dtype)
+        return jax.ShapeDtypeStruct((MARKER_ROWS, *leaf.shape[1:]), leaf.dtype)
 
     output_specs, target_specs = jax.tree.map(with_marker_rows, (outputs, targets))
     # JAX caches traces by function. A new lambda keeps the user's function, which may be unhashable, out of that.
     trace = jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))
     return trace(output_specs, target_specs).jaxpr
-
-
-def _count_row_pairings(jaxpr: core.Jaxpr) -> int:
-    """Count the intermediate arrays that have the rows on more than one axis."""
-    results = (result for equation in equations(jaxpr) for result in equation.outvars)
-    return sum(shape_of(result).count(_MARKER_ROWS) > 1 for result in results)
 
 
 def _subtracts_its_arguments(jaxpr: core.Jaxpr) -> bool:

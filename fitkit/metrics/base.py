@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fitkit.base.tasks import Task, is_real
+from fitkit.base.trees import PyTree
 from fitkit.losses.rowwise import RowFunction, call_aligned, name_of
 from fitkit.losses.sums import accurate_sum, along_rows, as_float, count_of, per_row, weighted_sum
 
@@ -184,19 +185,23 @@ class RowMean(BuiltIn):
         return float(totals["sum"] / totals["weight"])
 
 
-class _FromRows(RowMean):
+class FromRows(RowMean):
     """The metric that `from_rows` returns."""
 
     _fitkit_traits = MetricTraits()
 
     def __init__(self, function: RowFunction, name: str, higher_is_better: bool | None, format: str) -> None:
-        self._function = function
+        self.function = function
         self.name = name
         self.higher_is_better = higher_is_better
         self.format = format
 
     def rows(self, batch: Batch) -> jax.Array:
-        return call_aligned(self._function, batch.outputs, batch.targets)
+        return self.values(batch.outputs, batch.targets)
+
+    def values(self, outputs: PyTree, targets: PyTree) -> jax.Array:
+        """Return what the function gives for a batch."""
+        return call_aligned(self.function, outputs, targets)
 
 
 def from_rows(
@@ -215,7 +220,7 @@ def from_rows(
     >>> from_rows(is_close, higher_is_better=True, format=".1%").name
     'is_close'
     """
-    return _FromRows(function, name or name_of(function), higher_is_better, format)
+    return FromRows(function, name or name_of(function), higher_is_better, format)
 
 
 def column_sums(values: jax.Array, batch: Batch) -> jax.Array:

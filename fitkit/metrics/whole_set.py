@@ -81,11 +81,11 @@ class WholeSetMetric(BuiltIn):
         raise NotImplementedError
 
 
-class _FromNumpy(WholeSetMetric):
+class FromNumpy(WholeSetMetric):
     """The metric that `from_numpy` returns."""
 
     def __init__(self, function: ScoreFunction, on: str, name: str, higher_is_better: bool | None, format: str) -> None:
-        self._function = function
+        self.function = function
         self._on = on
         self.name = name
         self.higher_is_better = higher_is_better
@@ -94,7 +94,7 @@ class _FromNumpy(WholeSetMetric):
     def measure(self, batch: Batch) -> Sums:
         if given_weights(batch) is not None:
             try:
-                inspect.signature(self._function).bind(None, None, sample_weight=None)
+                inspect.signature(self.function).bind(None, None, sample_weight=None)
             except (TypeError, ValueError):
                 raise DataError(
                     f"The data has row weights, but the function of the metric {self.name!r} cannot take them. "
@@ -112,8 +112,8 @@ class _FromNumpy(WholeSetMetric):
             predictions = predictions.reshape(shape)
             targets = targets.reshape(shape)
         if rows.weights is None:
-            return self._function(targets, predictions)
-        return self._function(targets, predictions, sample_weight=rows.float_weights())
+            return self.function(targets, predictions)
+        return self.function(targets, predictions, sample_weight=rows.float_weights())
 
     def _predictions(self, rows: WholeSet) -> np.ndarray:
         """Return the function's second argument, with any floats as float64."""
@@ -156,4 +156,4 @@ def from_numpy(
     if not callable(function):
         raise TypeError(f"from_numpy needs a function of (targets, decoded), but got {function!r}.")
     on = known_name("value of on", on, ("decoded", "preds", "outputs"))
-    return _FromNumpy(function, on, name or name_of(function), higher_is_better, format)
+    return FromNumpy(function, on, name or name_of(function), higher_is_better, format)

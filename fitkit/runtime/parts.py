@@ -27,6 +27,7 @@ class ModelParts:
         vocabulary: The names of the classes and columns.
         devices: Where it runs.
         warner: Gives the compiled model's warnings. All copies share it.
+        batch_sizes: The batch sizes at which the model has been trained or scored. All copies share the set.
     """
 
     adapter: ModelAdapter
@@ -38,6 +39,7 @@ class ModelParts:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     devices: Devices = field(default_factory=Devices)
     warner: Warner = field(default_factory=Warner)
+    batch_sizes: set[int] = field(default_factory=set)
 
     @property
     def encoder(self) -> Encoder:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from fitkit.adapters.base import Blueprint, Path, Weights, changed_among, spec_of
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import PyTree, named_arrays
+from fitkit.checks.argument_order import warn_of_argument_order
 from fitkit.checks.batch_graph import batch_graph
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.squashing import with_squashings
@@ -24,7 +25,7 @@ from fitkit.metrics.names import check_distinct
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import weight_specs
 from fitkit.records.events import SplitInfo
-from fitkit.runtime.inspection import inspect_batch
+from fitkit.runtime.inspection import inspect_batch, inspect_rows
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import PureModel, StepKeys
@@ -117,6 +118,7 @@ class BoundSplit:
         model = parts.pure_model(blueprint, train=train, split_name=self.name, row_count=row_count)
         objective = replace(parts.objective, classes=parts.vocabulary.classes, reserved_terms=reserved_terms)
 
+        warn_of_argument_order(objective.heads, self.source.one_batch.y, parts.warner)  # It may explain an error below.
         captured = CapturedState([objective, parts.update.optimizer, parts.adapter], ignored=parts.adapter.arrays())
         with captured.ignoring_changes():
             traced, scored, changed = self._trace(objective, model, weights)
@@ -137,6 +139,7 @@ class BoundSplit:
         check(self.source.rows)
         if graph:
             inspect_batch(parts.with_objective(objective), model, weights, graph)
+            inspect_rows(parts.with_objective(objective), graph, is_one_batch=self.source.batches == 1, train=train)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)
         self._require_same_computation(fingerprint, specs)

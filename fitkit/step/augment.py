@@ -50,7 +50,7 @@ def augment_batch(
             raise DataError(f"{mixer} blends rows, so it cannot keep row weights or ignore_index. Drop one of them.")
         for head in heads:
             y = _with_soft_target(head, y, output_shapes, mixer)
-    x, y = _apply_in_turn(augmentations, key, batch.x, y)
+    x, y = _apply_in_turn(augmentations, key, batch.x, y, heads)
     return Rows(x, y, batch.weights)
 
 
@@ -99,19 +99,37 @@ def _mixes_rows(augmentation: Augmentation) -> bool:
 
 
 def _apply_in_turn(
-    augmentations: Sequence[Augmentation], key: jax.Array, x: PyTree, y: PyTree
+    augmentations: Sequence[Augmentation], key: jax.Array, x: PyTree, y: PyTree, heads: Sequence[Head] = ()
 ) -> tuple[PyTree, PyTree]:
     count = count_of(x)
     for number, augmentation in enumerate(augmentations):
-        result = augmentation(jax.random.fold_in(key, number), x, y)
+        own_key = jax.random.fold_in(key, number)
+        result = augmentation(own_key, x, y)
         is_pair = type(result) is tuple and len(result) == 2
         if not is_pair or any(jnp.shape(array)[:1] != (count,) for array in jax.tree.leaves(result)):
             raise ShapeError(
                 f"An augmentation must return (x, y) with the batch's {count} rows, but {augmentation!r} returned "
                 f"{jax.tree.map(jnp.shape, result)}."
             )
-        x, y = result
+        moved_x, moved_y = result
+        if getattr(augmentation, "pads", False) and any(head.ignore_index is not None for head in heads):
+            # With the same key, targets that are all True come back False where they were padded.
+            _, is_inside = augmentation(own_key, x, jax.tree.map(lambda array: jnp.ones(array.shape, bool), y))
+            moved_y = _with_padding_ignored(heads, moved_y, is_inside)
+        x = moved_x
+        y = moved_y
     return x, y
+
+
+def _with_padding_ignored(heads: Sequence[Head], y: PyTree, is_inside: PyTree) -> PyTree:
+    """Return the targets with each head's `ignore_index` at the positions that are not inside the original."""
+    for head in heads:
+        target = head.target(y)
+        if head.ignore_index is not None and target is not None:
+            if not jnp.issubdtype(target.dtype, jnp.floating):
+                target = target.astype(jnp.int32)  # A mask of uint8 cannot hold -1.
+            y = _with_target(head, y, jnp.where(head.target(is_inside), target, head.ignore_index))
+    return y
 
 
 def _with_soft_target(head: Head, y: PyTree, output_shapes: Callable[[], PyTree], mixer: Augmentation) -> PyTree:
@@ -126,8 +144,10 @@ def _with_soft_target(head: Head, y: PyTree, output_shapes: Callable[[], PyTree]
     shape = head.output(output_shapes()).shape
     if target.shape != shape and target.size == math.prod(shape[:-1]):
         target = jax.nn.one_hot(target.reshape(shape[:-1]).astype(int), shape[-1])
-    if head.key is None or not isinstance(y, dict | tuple):
-        return target
-    if isinstance(y, dict):
-        return {**y, head.key: target}
-    return tuple(target if index == head.key else other for index, other in enumerate(y))
+    return _with_target(head, y, target)
+
+
+def _with_target(head: Head, y: PyTree, target: jax.Array) -> PyTree:
+    """Return the targets with this head's array replaced, in the same kind of container."""
+    old = head.target(y)
+    return jax.tree.map(lambda array: target if array is old else array, y)

@@ -22,7 +22,9 @@ OutputKey: TypeAlias = str | int | None
 # is invariant, so that Mapping[OutputKey, ...] would refuse a user's dict[str, ...].
 LossesLike: TypeAlias = LossLike | Mapping[Any, LossLike] | tuple[LossLike, ...] | list[LossLike]
 LossWeights: TypeAlias = Mapping[Any, float] | Sequence[float]
-MetricsLike: TypeAlias = MetricLike | Iterable[MetricLike] | Mapping[Any, MetricLike | Iterable[MetricLike]]
+MetricsLike: TypeAlias = (
+    MetricLike | Iterable[MetricLike | Iterable[MetricLike] | None] | Mapping[Any, MetricLike | Iterable[MetricLike]]
+)
 
 _Value = TypeVar("_Value")
 
@@ -188,6 +190,8 @@ def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[
         by_output = {head.key: "accuracy" for head in heads if head.loss and head.loss.classifies}
     elif isinstance(metrics, Mapping):
         by_output = metrics
+    elif isinstance(metrics, tuple | list) and _are_by_position(heads, metrics):
+        by_output = {index: chosen for index, chosen in enumerate(metrics) if chosen is not None}
     else:
         by_output = {heads[0].key if len(heads) == 1 else None: metrics}
     by_key = {head.key: head for head in heads}
@@ -196,6 +200,23 @@ def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[
         added = [_metric_for(head, metric) for metric in _listed(chosen)]
         by_key[key] = replace(head, metrics=(*head.metrics, *added))
     return tuple(head for head in by_key.values() if head.loss or head.metrics)
+
+
+def _are_by_position(heads: tuple[Head, ...], metrics: Sequence[Any]) -> bool:
+    """Return whether a sequence has an entry for each output, as the losses had, and not metrics of all outputs."""
+    output_count = sum(isinstance(head.key, int) and head.loss is not None for head in heads)
+    if not output_count:
+        return False
+    if any(entry is None or isinstance(entry, tuple | list) for entry in metrics):
+        if len(metrics) < output_count:
+            raise ValueError(
+                f"There are {output_count} losses, but metrics has entries for {len(metrics)} of the outputs. Give "
+                'one for each, in the same order, with [] for none: metrics=(["mae"], []).'
+            )
+        return True
+    # A function may take all outputs at once, but a built-in metric cannot.
+    needs_one_output = any(traits_of(resolve_metric(entry)).needs_arrays for entry in metrics)
+    return needs_one_output and len(metrics) == output_count
 
 
 def _listed(chosen: MetricLike | Iterable[MetricLike]) -> list[MetricLike]:

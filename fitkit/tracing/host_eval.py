@@ -3,6 +3,7 @@
 Calling an Optax schedule eagerly would compile each of its operations, for every new number of steps.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -73,19 +74,85 @@ _NUMPY_BY_PRIMITIVE: dict[str, Callable[..., np.ndarray]] = {
 def vectorize(function: StepFunction) -> VectorizedFunction:
     """Return a function that gives the value of `function` at each of an array of steps.
 
-    It uses NumPy if it can, compiled code if it must, and a Python loop if `function` cannot be traced.
+    It uses NumPy if it can, compiled code if it must, and a Python loop if `function` cannot be traced. A traced step
+    is an int32, whose arithmetic is not Python's: it wraps around, has no negative powers, and True + True is True.
+    Where that changes a value, the function is called with the Python number.
 
     >>> vectorize(lambda step: 1 / (1 + step))(np.array([0, 1, 3])).tolist()
     [1.0, 0.5, 0.25]
     """
+    traced = _trace(function, np.int32(0))
+    if traced is None:
+        return _in_python(function)
+    evaluate = _vectorize_trace(function, traced)
+    if len(traced.out_avals) != 1 or shape_of(traced.jaxpr.outvars[0]):
+        return evaluate
+    may_wrap_around = any(map(_may_wrap_around, equations(traced.jaxpr)))
+    # A wrap-around may begin as a small error. Without one, float32's own drift, as in 0.999**step, is no mistake.
+    tolerance = 1e-5 if may_wrap_around else 1e-2
+    if _is_plain_python(function):
+        return _checked(function, evaluate, _in_python(_nan_on_error(function)), tolerance)
+    if may_wrap_around and (in_floats := _trace(function, np.float32(0))):
+        return _checked(function, evaluate, _vectorize_trace(function, in_floats), tolerance)
+    return evaluate
+
+
+def _trace(function: StepFunction, step: np.generic) -> core.ClosedJaxpr | None:
+    """Return the function's trace, or None if it branches or indexes in Python, or has whole numbers beyond int32."""
     try:
         # JAX caches traces by function. A new lambda makes it see what the function's closure holds now.
-        traced = jax.make_jaxpr(lambda step: function(step))(np.int32(0))
-    except (TypeError, IndexError):  # It branches or indexes in Python, so it needs real numbers.
-        return _in_python(function)
+        return jax.make_jaxpr(lambda step: function(step))(step)
+    except (TypeError, IndexError, OverflowError):
+        return None
+
+
+def _vectorize_trace(function: StepFunction, traced: core.ClosedJaxpr) -> VectorizedFunction:
+    step_type = traced.in_avals[0].dtype
     if len(traced.out_avals) == 1 and all(_is_supported(equation) for equation in equations(traced.jaxpr)):
-        return _in_numpy(traced)
-    return _in_compiled_blocks(function)
+        return _in_numpy(traced, step_type)
+    return _in_compiled_blocks(function, step_type)
+
+
+def _is_plain_python(function: StepFunction) -> bool:
+    """Return whether the function uses no JAX for a Python number, so that calling it for each step is cheap."""
+    try:
+        return not jax.make_jaxpr(lambda: function(1))().jaxpr.eqns
+    except Exception:  # It needs an array, as `step.astype(float)` does.
+        return False
+
+
+def _may_wrap_around(equation: core.JaxprEqn) -> bool:
+    is_growing = equation.primitive.name in ("mul", "integer_pow", "square", "shift_left")
+    return is_growing and np.issubdtype(equation.outvars[0].aval.dtype, np.integer)
+
+
+def _nan_on_error(function: StepFunction) -> Callable[[int], float]:
+    def call(step: int) -> float:
+        try:
+            return float(function(step))
+        except (ArithmeticError, TypeError):  # Python refuses 0 ** -0.5, and makes the root of -1 complex.
+            return math.nan
+
+    return call
+
+
+def _checked(
+    function: StepFunction, evaluate: VectorizedFunction, reference: VectorizedFunction, tolerance: float
+) -> VectorizedFunction:
+    """Return `evaluate`, with a direct call's value at each step where it differs from `reference` by this share."""
+    call = _nan_on_error(function)
+    rounding_near_zero = 1e-6 * np.nan_to_num(abs(reference(np.array([1]))[0]), posinf=0)
+
+    def evaluate_and_check(steps: np.ndarray) -> np.ndarray:
+        values = np.array(evaluate(steps))
+        expected = reference(steps)
+        differs = ~np.isclose(values, expected, rtol=tolerance, atol=rounding_near_zero) & ~np.isnan(expected)
+        for index in np.flatnonzero(differs):
+            direct = call(int(steps[index]))
+            values[index] = expected[index] if math.isnan(direct) else direct
+        return values
+
+    return evaluate_and_check
 
 
 def _in_python(function: StepFunction) -> VectorizedFunction:
@@ -95,23 +162,23 @@ def _in_python(function: StepFunction) -> VectorizedFunction:
     return evaluate
 
 
-def _in_numpy(traced: core.ClosedJaxpr) -> VectorizedFunction:
+def _in_numpy(traced: core.ClosedJaxpr, step_type: np.dtype) -> VectorizedFunction:
     value_shape = shape_of(traced.jaxpr.outvars[0])
 
     def evaluate(steps: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):  # Both sides of a `where` are computed, and one may divide by zero.
-            (values,) = _evaluate_jaxpr(traced, [steps.astype(np.int32)])
+            (values,) = _evaluate_jaxpr(traced, [steps.astype(step_type)])
         return np.broadcast_to(np.asarray(values, float), (len(steps), *value_shape))
 
     return evaluate
 
 
-def _in_compiled_blocks(function: StepFunction) -> VectorizedFunction:
+def _in_compiled_blocks(function: StepFunction, step_type: np.dtype) -> VectorizedFunction:
     compiled = jax.jit(jax.vmap(function))
 
     def evaluate(steps: np.ndarray) -> np.ndarray:
         padding = -len(steps) % _STEPS_PER_BLOCK
-        blocks = np.pad(steps.astype(np.int32), (0, padding), mode="edge").reshape(-1, _STEPS_PER_BLOCK)
+        blocks = np.pad(steps.astype(step_type), (0, padding), mode="edge").reshape(-1, _STEPS_PER_BLOCK)
         values = np.concatenate([np.asarray(compiled(block), float) for block in blocks])
         return values[: len(steps)]
 

@@ -1,5 +1,6 @@
 """The named losses against references, and how users' loss functions are called and averaged."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -72,6 +73,51 @@ def test_a_trailing_axis_of_one_is_aligned(loss):
 def test_a_trailing_axis_of_the_targets_is_aligned_too():
     assert evaluate(lambda o, t: (o - t) ** 2, [1.0, 2.0, 3.0], [[1], [2], [3]])["loss"] == 0
     assert evaluate(lambda o, t: (o[:, 0] - t) ** 2, [[1.0], [2], [3]], [[1], [2], [3]])["loss"] == 0
+
+
+def rank_net(scores, relevance):
+    return (jax.nn.softplus(scores.T - scores) * (relevance > relevance.T)).mean()
+
+
+SCORES = LOGITS[:, :1]
+GRADES = LABELS.astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("function", "targets"),
+    [
+        (rank_net, GRADES[:, None]),
+        (lambda s, y: ((s.T - s) ** 3 * (y[:, None] > y)).mean(), GRADES),
+        (lambda s, y: (abs(s - s.ravel()) * y).mean(), GRADES),
+        (lambda s, y: abs(s - y.T).min(1), GRADES[:, None]),
+        (lambda s, y: abs(s - y[None, :]).min(1), GRADES),
+        (lambda s, y: (s @ y.T).max(1), GRADES[:, None]),
+    ],
+)
+def test_a_function_that_pairs_rows_on_purpose_gives_what_a_direct_call_gives(function, targets):
+    expected = float(function(SCORES, targets).mean())
+    scores = evaluate(function, SCORES, targets, batch_size=11, metrics=[fk.metrics.from_rows(function, "metric")])
+    assert dict(scores) == pytest.approx({"loss": expected, "metric": expected}, 1e-5)
+
+
+def test_predictions_score_a_pairwise_function_as_a_direct_call_does():
+    predictions = fk.Predictions(SCORES, targets=GRADES[:, None], task="regression")
+    assert predictions.score(rank_net) == pytest.approx(float(rank_net(SCORES, GRADES[:, None])), 1e-5)
+
+
+def test_aligning_one_term_keeps_the_pairs_of_another():
+    scores = evaluate(lambda s, y: rank_net(s, y) + ((s - y) ** 2).mean(), SCORES, GRADES, batch_size=11)
+    expected = float(rank_net(SCORES, GRADES[:, None])) + ((SCORES[:, 0] - GRADES) ** 2).mean()
+    assert scores["loss"] == pytest.approx(expected, 1e-5)
+
+
+def test_in_a_tree_only_the_arrays_that_broadcast_by_accident_are_aligned():
+    def loss(outputs, targets):
+        return rank_net(outputs["rank"], targets["rank"]) + jnp.where(targets["size"] > 0, outputs["size"], 0).mean()
+
+    model = fk.compile(Identity(), loss=loss, forward=lambda module, x, train: {"rank": module(x), "size": 2 * x})
+    expected = float(rank_net(SCORES, GRADES[:, None])) + (2 * SCORES[:, 0] * (GRADES > 0)).mean()
+    assert model.evaluate((SCORES, {"rank": GRADES[:, None], "size": GRADES}))["loss"] == pytest.approx(expected, 1e-5)
 
 
 def test_a_trailing_axis_is_not_broadcast_over_wider_targets():

@@ -50,6 +50,20 @@ def test_each_output_has_its_own_scores(trainer):
         assert [*trainer.history[key], *trainer.history[f"val_{key}"]] == pytest.approx([value] * 2, 1e-5)
 
 
+@pytest.mark.parametrize("metrics", [(["mae"], ["r2"]), ("mae", "r2"), [["mae"], "r2"]])
+def test_a_tuple_of_metrics_goes_with_a_tuple_of_losses(metrics):
+    model = fk.compile(Identity(), loss=("mse", "mse"), metrics=metrics, forward=lambda module, x, train: (x, 2 * x))
+    scores = model.evaluate((SIZE, (PRICE, WEIGHTS)))
+    assert set(scores) == {"loss", "output_0_loss", "output_1_loss", "output_0_mae", "output_1_r2"}
+    assert scores["output_0_mae"] == pytest.approx(sk.mean_absolute_error(PRICE, SIZE), 1e-5)
+    assert scores["output_1_r2"] == pytest.approx(sk.r2_score(WEIGHTS, 2 * SIZE), 1e-5)
+
+
+def test_metrics_for_too_few_outputs_are_refused():
+    with pytest.raises(ValueError, match=r"2 losses.*\[\] for none"):
+        fk.compile(Identity(), loss=("mse", "mse"), metrics=(["mae"],))
+
+
 def test_saved_predictions_keep_every_output(trainer, tmp_path):
     trainer.model.get_preds(trainer.valid_data, with_x=True).top_losses(40).save(tmp_path / "p")
     predictions = fk.Predictions.load(tmp_path / "p")

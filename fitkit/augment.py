@@ -17,6 +17,8 @@ from fitkit.losses.sums import along_rows, as_float
 
 __all__ = ["crop", "cutmix", "flip", "mixup", "noise"]
 
+_MOST_PADDING = 1_000_000
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -94,7 +96,7 @@ def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
         targets: Whether to shift the targets too, as segmentation masks need. Their padding is the loss's
             `ignore_index` if it has one, and otherwise 0.
     """
-    padding = whole_number("padding", padding)
+    padding = whole_number("padding", padding, most=_MOST_PADDING)
     moves_targets = flag("targets", targets)
 
     def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:

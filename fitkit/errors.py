@@ -2,10 +2,19 @@
 
 import logging
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from sys import _getframe
+
+# The characters that a terminal obeys. Line breaks and tabs are part of a message.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _spelled_out(message: str) -> str:
+    """Return a message in which the names of columns, layers, metrics and files cannot act on a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], message)
 
 
 class DataError(ValueError):
@@ -13,6 +22,9 @@ class DataError(ValueError):
 
     Arrays are checked before step 1. The batches of a stream or a source are checked as they come, before their step.
     """
+
+    def __str__(self) -> str:
+        return _spelled_out(super().__str__())
 
 
 class ShapeError(DataError):
@@ -25,6 +37,9 @@ class NoTargets(DataError):
 
 class TrainingError(RuntimeError):
     """A fit or an evaluation failed after it had begun. This is the base class of the errors that say how."""
+
+    def __str__(self) -> str:
+        return _spelled_out(super().__str__())
 
 
 class NonFiniteLossError(TrainingError):
@@ -112,6 +127,7 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Give a `FitWarning` that points at the first line of the call stack outside fitkit, and log it."""
+    message = _spelled_out(message)
     package = Path(__file__).parent
     frame = _getframe()
     stack_level = 1

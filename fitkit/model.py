@@ -1,11 +1,13 @@
 """`fk.compile`, and the compiled model that it returns."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
+from pathlib import Path
+from typing import NoReturn, Self, TypeAlias
 
 from fitkit.adapters import adapter_for
 from fitkit.adapters.base import Filter, ForwardFunction, LoadReport, Module
@@ -13,8 +15,9 @@ from fitkit.adapters.filters import resolve_scales
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
+from fitkit.base.foreign_arguments import explains_arguments
 from fitkit.base.scores import TEST
-from fitkit.base.text import short_list
+from fitkit.base.text import printable, short_list
 from fitkit.base.trees import PyTree
 from fitkit.base.warner import Warner
 from fitkit.callbacks.base import Callback, checked_callbacks
@@ -26,7 +29,9 @@ from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.export import export
 from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
+from fitkit.inference.loading import names_after_loading, warn_of_another_architecture
 from fitkit.inference.predict import first_chunk, predict
+from fitkit.inference.probe import take_probe
 from fitkit.inference.summary import layer_table
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
@@ -47,10 +52,12 @@ from fitkit.step.optimizers.optimizer import DEFAULT_LR, OptimizerLike, resolve_
 from fitkit.step.supervised import Supervised
 from fitkit.step.update import UpdateOptions
 from fitkit.storage.saved_model import StoredModel, load_model, save_model
+from fitkit.storage.suffixes import describe_foreign_suffix
 from fitkit.tracing.precision import PRECISIONS
 
 _DEFAULT_BATCH_SIZE = 256
 _CACHED_PROGRAMS = 32
+_MOST_ACCUMULATED_BATCHES = 100_000
 
 # Data with targets: a `Dataset`, a `Stream` or a pair `(x, y)`.
 DataLike: TypeAlias = Data | tuple[PyTree, PyTree]
@@ -63,7 +70,9 @@ class CompiledModel:
 
     Its methods run the module in evaluation mode, on the devices where its weights are. Each compiles on its first
     call with a new shape of batch. Of the methods only `load` changes the module, except that a Linen module with no
-    variables yet gets them from the first data that it meets.
+    variables yet gets them from the first data that it meets. A call that is refused changes nothing.
+
+    `copy.deepcopy` gives a model with a module of its own, which trains independently.
 
     >>> from flax import nnx
     >>> compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
@@ -109,6 +118,7 @@ class CompiledModel:
             eval_params=None if update.eval_params is None else _stable_name(update.eval_params),
         )
 
+    @explains_arguments
     def predict(
         self, x: InputsLike, *, batch_size: int | None = None, method: str | Callable[..., PyTree] | None = None
     ) -> PyTree:
@@ -129,6 +139,7 @@ class CompiledModel:
         with self._running() as parts:
             return predict(parts, _as_inputs(parts.vocabulary.narrowed(x)), _batch_size(batch_size), method)
 
+    @explains_arguments
     def get_preds(
         self, data: DataLike | InputsLike, *, with_x: bool = False, batch_size: int | None = None, tta: int = 0
     ) -> Predictions:
@@ -145,6 +156,7 @@ class CompiledModel:
         with self._running() as parts:
             return get_preds(parts, "", data, _batch_size(batch_size), flag("with_x", with_x), tta)
 
+    @explains_arguments
     def evaluate(
         self,
         data: DataLike,
@@ -164,6 +176,7 @@ class CompiledModel:
         named = {TEST: as_data("data", data)}
         return only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
 
+    @explains_arguments
     def evaluate_all(
         self,
         named: Mapping[str, DataLike],
@@ -227,6 +240,7 @@ class CompiledModel:
         """
         return layer_table(self._on_own_devices(), self._example_inputs(x))
 
+    @explains_arguments
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the weights, statistics, random keys, and class and column names to one safetensors file.
 
@@ -238,16 +252,22 @@ class CompiledModel:
         """
         adapter = self._parts.adapter
         adapter.require_initialized()
+        path = as_path("path", path)
+        self._warn_of_foreign_suffix("save", path, ".safetensors")
         on_device = adapter.named_arrays()
         with self._running() as parts, parts.devices.team.collectively("saving the model"):
             arrays = {name: to_host(array) for name, array in on_device.items()}
-        stored = StoredModel(arrays, parts.vocabulary.classes, parts.vocabulary.columns, adapter.layout())
-        save_model(as_path("path", path), stored, self.config.to_json())
+        names = parts.vocabulary
+        stored = StoredModel(arrays, names.classes, names.columns, adapter.layout(), take_probe(parts))
+        save_model(path, stored, self.config.to_json())
 
+    @explains_arguments
     def load(self, path: str | os.PathLike[str], *, which: str | None = None, strict: bool = True) -> LoadReport:
         """Read stored weights into the module, and return a report of what was `loaded` and `skipped`.
 
-        What a module gathers as it runs, such as sown values and caches, may differ between it and the file.
+        What a module gathers as it runs, such as sown values and caches, may differ between it and the file. A
+        model that takes all the weights but computes something else with them, as with another activation, is warned
+        of.
 
         Args:
             path: A model that `save` wrote, any safetensors file, or a run's directory.
@@ -263,11 +283,13 @@ class CompiledModel:
         report = self._parts.adapter.restore(
             stored.weights, path, layout=stored.layout, strict=strict, excuse_added=True
         )
-        if not report.skipped:  # A model with a new head has classes of its own.
-            known = self._parts.vocabulary
-            record_vocabulary(self, Vocabulary(stored.classes or known.classes, stored.columns or known.columns))
+        parts = self._on_own_devices()
+        own = (parts.own_vocabulary or parts.vocabulary) if report.skipped else None
+        self._parts = replace(self._parts, vocabulary=names_after_loading(parts, stored, report), own_vocabulary=own)
+        warn_of_another_architecture(parts, stored, report, path)
         return report
 
+    @explains_arguments
     def export(self, path: str | os.PathLike[str], x: InputsLike) -> None:
         """Write `predict` as a function that `jax.export.deserialize` reads. It needs the `export` extra.
 
@@ -277,15 +299,38 @@ class CompiledModel:
             path: The file to write. It replaces an export of fitkit's, and refuses to replace any other file.
             x: Example inputs, in a form that `predict` takes. They fix the shape and the type of a row.
         """
+        path = as_path("path", path)
+        self._warn_of_foreign_suffix("export", path, ".jax")
         with self._running() as parts, parts.devices.tracing():
-            export(parts, as_path("path", path), self._example_inputs(x))
+            export(parts, path, self._example_inputs(x))
 
     def __repr__(self) -> str:
         config = self.config
-        return f"CompiledModel({self._parts.adapter.name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
+        name = printable(self._parts.adapter.name)
+        return f"CompiledModel({name}, loss={config.loss!r}, optimizer={config.optimizer!r})"
 
     def _repr_html_(self) -> str:
         return card("CompiledModel", self._parts.adapter.description, name_value_table(overview_of(self)))
+
+    def __copy__(self) -> Self:
+        return type(self)(self._parts)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        # Losses, metrics, optimizers and compiled programs keep no state of a fit, so the copy shares them.
+        parts = self._parts
+        shared = ("objective", "update", "programs", "devices")
+        own = {name: value for name, value in vars(parts).items() if name not in shared}
+        return type(self)(replace(parts, **copy.deepcopy(own, memo)))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A compiled model cannot be pickled, since it holds compiled programs. Use model.save(path), and "
+            "model.load(path) on a model that is built the same way."
+        )
+
+    def _warn_of_foreign_suffix(self, method: str, path: Path, own_suffix: str) -> None:
+        if message := describe_foreign_suffix(method, path, own_suffix):
+            self._parts.warner.warn("file_suffix", message, subject=f"{method} {path.suffix}")
 
     def _on_own_devices(self) -> ModelParts:
         return self._parts.on(devices_of(self._parts.adapter.arrays()))
@@ -294,7 +339,7 @@ class CompiledModel:
     def _running(self) -> Iterator[ModelParts]:
         """Yield the parts on the devices that hold the weights. All processes that share those must enter together."""
         parts = self._on_own_devices()
-        with parts.devices.team.together():
+        with unchanged_if_refused(self), parts.devices.team.together():
             yield parts
 
     def _example_inputs(self, x: InputsLike) -> PyTree:
@@ -303,6 +348,7 @@ class CompiledModel:
         return inputs
 
 
+@explains_arguments
 def compile(
     module: Module,
     *,
@@ -343,7 +389,7 @@ def compile(
         grad_clip: The global norm to which the gradients are clipped. None or 0 turns clipping off.
         precision: The type of matrix products and convolutions: "float32", "bfloat16", or "float16", which comes with
             a dynamic loss scale. The weights keep their own type.
-        accumulate: The number of batches whose gradients are combined into one optimizer step.
+        accumulate: The number of batches whose gradients are combined into one optimizer step, at most 100,000.
         trainable: A filter for the parameters that train: a part of a dotted path such as "head", an NNX filter such
             as `nnx.LoRAParam`, or a list of these. The others are frozen. None trains all.
         lr_scales: Factors of the learning rate by filter, such as `{"body": 0.1}`. The first that matches counts.
@@ -374,7 +420,7 @@ def compile(
         raise TypeError(f"eval_params is a {type(eval_params).__name__}, but it must be a function (state, params).")
     update = UpdateOptions(
         optimizer=resolve_optimizer(optimizer, lr, weight_decay, grad_clip, warner),
-        accumulate=whole_number("accumulate", accumulate),
+        accumulate=whole_number("accumulate", accumulate, most=_MOST_ACCUMULATED_BATCHES),
         trainable=trainable,
         lr_scales=resolve_scales(lr_scales),
         ema=None if ema is None else number_within("ema", ema, 1e-6, 0.999999),
@@ -396,7 +442,7 @@ def compile(
     return CompiledModel(parts)
 
 
-# The trainer reaches a compiled model through these three functions, which keeps them out of its public methods.
+# The trainer reaches a compiled model through these functions, which keeps them out of its public methods.
 
 
 def parts_of(model: CompiledModel) -> ModelParts:
@@ -406,7 +452,22 @@ def parts_of(model: CompiledModel) -> ModelParts:
 
 def record_vocabulary(model: CompiledModel, vocabulary: Vocabulary) -> None:
     """Give a model the names of its classes and columns, which it uses for later data and is saved with."""
-    model._parts = replace(model._parts, vocabulary=vocabulary)
+    model._parts = replace(model._parts, vocabulary=vocabulary, own_vocabulary=None)
+
+
+@contextmanager
+def unchanged_if_refused(model: CompiledModel, has_trained: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """If the block raises before any training, take back what its data gave the model: names, and Linen variables."""
+    before = replace(model._parts, batch_sizes=set(model._parts.batch_sizes))
+    was_initialized = before.adapter.is_initialized
+    try:
+        yield
+    except BaseException:
+        if not has_trained():
+            model._parts = before
+            if not was_initialized:
+                before.adapter.uninitialize()
+        raise
 
 
 def overview_of(model: CompiledModel) -> dict[str, object]:

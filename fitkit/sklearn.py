@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX and a Flax that do not work together.
@@ -35,12 +36,14 @@ __all__ = ["Classifier", "Regressor"]
 
 # What scikit-learn's validation lets through: rows of any shape, such as images, in either width of float.
 _ACCEPTED_INPUTS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32]}
+_BUILD_PARAMS_PREFIX = "build_params__"
 
 
 class _Estimator(BaseEstimator):
     """What the two estimators share. Pickles hold the names of the attributes, so those must stay as they are."""
 
     _default_loss: str
+    _takes_integers = False
 
     def __init__(
         self,
@@ -69,13 +72,57 @@ class _Estimator(BaseEstimator):
         self.validation_fraction = validation_fraction
         self.random_state = random_state
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the estimator's parameters by name.
+
+        Args:
+            deep: Whether to add each entry of `build_params`, under a name such as "build_params__width".
+        """
+        params = super().get_params(deep)
+        if deep and isinstance(self.build_params, dict):
+            params |= {_BUILD_PARAMS_PREFIX + name: value for name, value in self.build_params.items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, and return this estimator.
+
+        Args:
+            **params: The values by name. A name such as "build_params__width" sets one entry of `build_params`.
+        """
+        nested = [name for name in params if name.startswith(_BUILD_PARAMS_PREFIX)]
+        entries = {name.removeprefix(_BUILD_PARAMS_PREFIX): params.pop(name) for name in nested}
+        super().set_params(**params)
+        if entries:
+            self.build_params = {**(self.build_params or {}), **entries}  # The old dict is the caller's.
+        return self
+
+    @contextmanager
+    def _unchanged_if_refused(self) -> Iterator[None]:
+        """Surround a fit, so that one which raises does not leave its classes or scales with the earlier model."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
     def _fit_new_model(self, x: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None, output_count: int) -> Self:
         """Build a module with so many outputs, train it, and set `model_` and `history_`."""
         weights = None if sample_weight is None else _checked_weights(sample_weight, len(x))
         seed = int(check_random_state(self.random_state).randint(2**31))
         self._built_for = (x.shape[-1], output_count, seed)
+        self._takes_integers = False
         model = self._new_model()
-        result = self._train(model, Dataset(x, y, weights=weights), seed)
+        try:
+            result = self._train(model, Dataset(x, y, weights=weights), seed)
+        except (TypeError, ValueError, IndexError):
+            # Whole numbers may be counts or ids. Only the module knows, and one that looks ids up refuses floats.
+            if not _are_whole(x) or _accepts(self._new_model(), x):
+                raise
+            self._takes_integers = True
+            model = self._new_model()
+            result = self._train(model, Dataset(x.astype(np.int64), y, weights=weights), seed)
         self.model_ = model
         self.history_ = result.history
         return self
@@ -126,7 +173,12 @@ class _Estimator(BaseEstimator):
 
     def _outputs(self, x: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
-        return self.model_.predict(validate_data(self, x, reset=False, **_ACCEPTED_INPUTS))
+        inputs = validate_data(self, x, reset=False, **_ACCEPTED_INPUTS)
+        if self._takes_integers:
+            if not _are_whole(inputs):
+                raise ValueError("X has fractions, but the module takes whole numbers, such as ids. Do not scale them.")
+            inputs = inputs.astype(np.int64)
+        return self.model_.predict(inputs)
 
     def _adapter(self) -> ModelAdapter:
         return parts_of(self.model_).adapter
@@ -156,7 +208,7 @@ class Classifier(ClassifierMixin, _Estimator):
     Args:
         build: A function `(n_features, n_classes, rngs)` that returns a module with a logit for each class. It may
             leave out `rngs`, or the two sizes.
-        build_params: Further keyword arguments for `build`.
+        build_params: Further keyword arguments for `build`. A grid may name one, as in "build_params__width".
         epochs: The number of passes over the data. With `patience`, it is the most.
         lr: The learning rate at the peak of the cycle, or the constant one.
         batch_size: The number of rows in each step.
@@ -190,12 +242,13 @@ class Classifier(ClassifierMixin, _Estimator):
             y: The label of each row.
             sample_weight: How much each row counts in the loss.
         """
-        x, labels = validate_data(self, X, y, **_ACCEPTED_INPUTS)
-        check_classification_targets(labels)
-        self.classes_, class_indices = np.unique(labels, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError(f"y has only one class, {self.classes_[0]!r}, but a classifier needs at least two.")
-        return self._fit_new_model(x, class_indices, sample_weight, len(self.classes_))
+        with self._unchanged_if_refused():
+            x, labels = validate_data(self, X, y, **_ACCEPTED_INPUTS)
+            check_classification_targets(labels)
+            self.classes_, class_indices = np.unique(labels, return_inverse=True)
+            if len(self.classes_) < 2:
+                raise ValueError(f"y has only one class, {self.classes_[0]!r}, but a classifier needs at least two.")
+            return self._fit_new_model(x, class_indices, sample_weight, len(self.classes_))
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Return, for each row of `X`, the probability of each of `classes_`.
@@ -228,7 +281,7 @@ class Regressor(RegressorMixin, _Estimator):
     Args:
         build: A function `(n_features, n_outputs, rngs)` that returns a module. It may leave out `rngs`, or the two
             sizes.
-        build_params: Further keyword arguments for `build`.
+        build_params: Further keyword arguments for `build`. A grid may name one, as in "build_params__width".
         epochs: The number of passes over the data. With `patience`, it is the most.
         lr: The learning rate at the peak of the cycle, or the constant one.
         batch_size: The number of rows in each step.
@@ -256,12 +309,13 @@ class Regressor(RegressorMixin, _Estimator):
             y: One target for each row, or a column for each of several.
             sample_weight: How much each row counts in the loss.
         """
-        x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_ACCEPTED_INPUTS)
-        deviation = targets.std(axis=0)
-        self.y_mean_ = targets.mean(axis=0)
-        self.y_scale_ = np.where(deviation > 0, deviation, 1)
-        standardised = (targets - self.y_mean_) / self.y_scale_
-        return self._fit_new_model(x, standardised, sample_weight, np.size(self.y_mean_))
+        with self._unchanged_if_refused():
+            x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_ACCEPTED_INPUTS)
+            deviation = targets.std(axis=0)
+            self.y_mean_ = targets.mean(axis=0)
+            self.y_scale_ = np.where(deviation > 0, deviation, 1)
+            standardised = (targets - self.y_mean_) / self.y_scale_
+            return self._fit_new_model(x, standardised, sample_weight, np.size(self.y_mean_))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return the targets for each row of `X`, in the shape and units in which `fit` got them.
@@ -285,6 +339,18 @@ def _checked_weights(sample_weight: ArrayLike, row_count: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("Every sample weight is zero. At least one row must count.")
     return weights
+
+
+def _are_whole(x: np.ndarray) -> bool:
+    return bool(np.all(x == np.round(x)))
+
+
+def _accepts(model: CompiledModel, x: np.ndarray) -> bool:
+    try:
+        model.summary(x[:2])
+    except (TypeError, ValueError, IndexError):
+        return False
+    return True
 
 
 def _is_required_by_position(parameter: inspect.Parameter) -> bool:

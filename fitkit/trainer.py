@@ -1,5 +1,6 @@
 """A compiled model together with its data: the fit methods, and the state that carries on from one fit to the next."""
 
+import copy
 import inspect
 import math
 import os
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 
@@ -17,6 +18,7 @@ from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.analysis.sweep import RateSweep
 from fitkit.base.arguments import flag, number_within, optional_count, positive_number, seed_number, whole_number
+from fitkit.base.foreign_arguments import explains_arguments
 from fitkit.base.interrupt import Interrupter, interrupter_for_run
 from fitkit.base.scores import TEST, TRAIN, VALID
 from fitkit.base.text import counted
@@ -43,7 +45,7 @@ from fitkit.loop.lr_find import sweep
 from fitkit.loop.plan import Plan
 from fitkit.loop.resume import Session
 from fitkit.metrics.names import MetricLike
-from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary
+from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
 from fitkit.parallel.choosing import choose_devices
 from fitkit.parallel.consistency import SAME_SCRIPT
 from fitkit.records.events import Run
@@ -63,6 +65,8 @@ _PCT_START = 0.25
 _DIV = 25
 _DIV_FINAL = 1e5
 _MOMS = (0.95, 0.85, 0.95)
+
+_MOST_SWEEP_STEPS = 1_000_000
 
 
 class Trainer:
@@ -99,6 +103,7 @@ class Trainer:
         interrupter: Trainers that share one are stopped together.
     """
 
+    @explains_arguments
     def __init__(
         self,
         model: CompiledModel,
@@ -243,6 +248,7 @@ class Trainer:
         self._added_metrics.append(added)
         return self
 
+    @explains_arguments
     def fit(self, epochs: int, *, lr: LearningRate | None = None, callbacks: Iterable[Callback] = ()) -> FitResult:
         """Train for more epochs.
 
@@ -259,6 +265,7 @@ class Trainer:
         optimizer.require_rate("fit(lr=...)")
         return self._fit(epochs, resolve_schedule(lr, steps), callbacks)
 
+    @explains_arguments
     def fit_one_cycle(
         self,
         epochs: int,
@@ -285,6 +292,7 @@ class Trainer:
         steps = known_length("fit_one_cycle", self._steps_in(epochs))
         return self._fit(epochs, OneCycle.checked(steps, peak, pct_start, div, div_final, moms), callbacks)
 
+    @explains_arguments
     def fit_with_early_stopping(
         self,
         epochs: int,
@@ -310,6 +318,7 @@ class Trainer:
         stopping = EarlyStopping(patience, monitor=monitor, min_delta=min_delta, restore_best=restore_best)
         return self.fit(epochs, lr=lr, callbacks=[stopping, *checked_callbacks(callbacks)])
 
+    @explains_arguments
     def fine_tune(
         self,
         epochs: int,
@@ -350,6 +359,7 @@ class Trainer:
         self._last_fit = replace(result, history=history)
         return self._last_fit
 
+    @explains_arguments
     def lr_find(self, start_lr: float = 1e-7, end_lr: float = 10.0, steps: int = 100) -> RateSweep:
         """Train a copy of the model at a learning rate that grows with each step, until the loss blows up.
 
@@ -358,14 +368,14 @@ class Trainer:
         Args:
             start_lr: The learning rate of the first step.
             end_lr: That of the last step.
-            steps: The most steps to take.
+            steps: The most steps to take, from 10 to 1,000,000.
         """
         parts = self._parts()
         parts.update.optimizer.require_rate("lr_find")
         start = positive_number("start_lr", start_lr)
         end = number_within("end_lr", end_lr, 2 * start, 1e30)
-        schedule = Sweep(start, end, whole_number("steps", steps, least=10))
-        copy = replace(
+        schedule = Sweep(start, end, whole_number("steps", steps, least=10, most=_MOST_SWEEP_STEPS))
+        scratch = replace(
             parts,
             adapter=parts.adapter.clone(),
             objective=parts.objective.without_metrics(),
@@ -374,16 +384,17 @@ class Trainer:
         data = second_reader(self._train, for_training=True) if isinstance(self._train, Stream) else self._train
         with interrupter_for_run(self._interrupter) as own, self._team.together(own):
             self._require_same_settings(schedule.steps, schedule, [])
-            learner = Learner(self._bind(copy, data, epoch=1), OptimizerState(), self._seed)
+            learner = Learner(self._bind(scratch, data, epoch=1), OptimizerState(), self._seed)
             return sweep(learner, schedule, Stopper(self._team, own))
 
+    @explains_arguments
     def get_preds(self, data: DataLike | PyTree = None, *, with_x: bool = False, tta: int = 0) -> Predictions:
         """Return the outputs, probabilities, labels and losses of each row, in the data's order.
 
         Args:
             data: The rows, with or without targets. The default is the validation set.
             with_x: Whether to keep the inputs too.
-            tta: Average over each row and so many augmented copies of it.
+            tta: Average over each row and so many augmented copies of it, at most 10,000.
         """
         if data is None:
             name = VALID
@@ -391,9 +402,10 @@ class Trainer:
         else:
             name = ""
             rows = as_inputs("data", data, parts_of(self._model).vocabulary.narrowed)
-        with self._team.together():
+        with unchanged_if_refused(self._model), self._team.together():
             return get_preds(self._informed_parts(), name, rows, self._batch_size, flag("with_x", with_x), tta)
 
+    @explains_arguments
     def evaluate(self, data: DataLike | None = None) -> Scores:
         """Return the loss and the metrics of a whole set.
 
@@ -425,12 +437,12 @@ class Trainer:
         Args:
             data: Rows that are in memory. The default is the validation set.
             metric: The score: "loss" or a metric.
-            repeats: How many times each feature is shuffled.
+            repeats: How many times each feature is shuffled, at most 100,000.
             seed: Decides the shuffles.
             axis: The axis of the inputs along which the features or channels lie.
         """
         rows = self._default_data() if data is None else as_data("data", data)
-        with self._team.together():
+        with unchanged_if_refused(self._model), self._team.together():
             return permutation_importance(self._informed_parts(), rows, self._batch_size, metric, repeats, seed, axis)
 
     def stop(self, reason: str = "stop requested") -> None:
@@ -458,6 +470,44 @@ class Trainer:
         }
         return card("Trainer", parts_of(self._model).adapter.description, name_value_table(overview))
 
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """Return a trainer that goes on independently. It shares the data, the displays and the trackers."""
+        if self._session is not None:
+            raise TypeError(
+                "A trainer with a directory cannot be copied, since both would write there. Copy the directory and "
+                'resume from it with if_exists="resume", or copy just the model: copy.deepcopy(trainer.model).'
+            )
+        if self._busy.locked():
+            raise RuntimeError("A trainer cannot be copied while it runs. Copy trainer.model, or wait for the end.")
+        reader = None
+        if self._reader is not None:
+            reader = training_reader(self._reader.stream)
+            reader.position = self._reader.position
+        twin = copy.copy(self)
+        vars(twin).update(
+            _model=copy.deepcopy(self._model, memo),
+            _state=copy.deepcopy(self._state, memo),
+            _last_fit=copy.deepcopy(self._last_fit, memo),
+            _optimizer_state=replace(self._optimizer_state, leaves=copy.deepcopy(self._optimizer_state.leaves)),
+            _callbacks=[each if each.is_observer else copy.deepcopy(each, memo) for each in self._callbacks],
+            _added_metrics=list(self._added_metrics),
+            _interrupter=copy.deepcopy(self._interrupter, memo),
+            _busy=threading.Lock(),
+            _reader=reader,
+        )
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A trainer cannot be pickled, since it holds compiled programs. To go on with a fit later, give it a "
+            'directory and if_exists="resume". To keep the weights alone, use trainer.model.save(path).'
+        )
+
     # Starting fits and evaluations.
 
     def _fit(
@@ -477,7 +527,7 @@ class Trainer:
             raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
-        with self._running() as stopper:
+        with self._running() as stopper, self._unchanged_if_refused():
             self._require_same_settings(plan.epochs, schedule, own_callbacks)
             self._last_fit = None
             learner = Learner(
@@ -504,7 +554,7 @@ class Trainer:
             return self._last_fit
 
     def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
-        with self._team.together():
+        with unchanged_if_refused(self._model), self._team.together():
             parts = self._informed_parts()
             evaluators = [self._evaluator(parts, name, data) for name, data in sets.items()]
             if not self._busy.acquire(blocking=False):  # A callback called it. It fires no hook, and no stop is for it.
@@ -526,6 +576,21 @@ class Trainer:
                 yield Stopper(self._team, own, shared=self._interrupter)
         finally:
             self._busy.release()
+
+    @contextmanager
+    def _unchanged_if_refused(self) -> Iterator[None]:
+        """Surround a fit. If it raises before its first step is done, the trainer and the model are as they were."""
+        step = self._state.step
+        last_fit = self._last_fit
+        try:
+            with unchanged_if_refused(self._model, has_trained=lambda: self._state.step > step):
+                yield
+        except BaseException:
+            if self._state.step == step:
+                self._last_fit = last_fit
+                if self._reader is not None:
+                    self._reader.close()  # The next fit is to read the first batch anew, since it may be mended.
+            raise
 
     def _new_run(self, settings: Settings) -> Run:
         adapter = parts_of(self._model).adapter
@@ -567,7 +632,13 @@ class Trainer:
         return self._bind(parts, self._reader or self._train, epoch=self._state.epoch + 1)
 
     def _bind(self, parts: ModelParts, data: Data | StreamReader, epoch: int) -> BoundSplit:
-        source = source_of(parts.encoder, parts.devices, TRAIN, data, self._batch_spec(), epoch)
+        try:
+            source = source_of(parts.encoder, parts.devices, TRAIN, data, self._batch_spec(), epoch)
+        except DataError:
+            if parts.own_vocabulary is None:
+                raise
+            # Some of another model's weights were loaded, and this data shows that they serve a new task.
+            return self._bind(replace(parts, vocabulary=parts.own_vocabulary, own_vocabulary=None), data, epoch)
         return BoundSplit(parts, source, self._seed)
 
     def _evaluator(self, parts: ModelParts, name: str, data: Data) -> Evaluator:

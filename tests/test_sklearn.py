@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 from flax import linen, nnx
+from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -56,3 +57,31 @@ def test_a_copy_of_a_linen_regressor_predicts_the_same():
     x, y = load_diabetes(return_X_y=True)
     regressor = linen_regressor()
     np.testing.assert_array_equal(copy.deepcopy(regressor.fit(x, y)).predict(x), regressor.predict(x))
+
+
+def embedding(features, outputs, rngs):
+    return nnx.Sequential(nnx.Embed(4, outputs, rngs=rngs), lambda vectors: vectors.sum(1))
+
+
+@pytest.mark.parametrize("dtype", [int, float])  # An OrdinalEncoder gives floats.
+def test_ids_reach_an_embedding_as_integers(dtype):
+    ids = np.arange(4, dtype=dtype)[:, None]
+    classifier = Classifier(embedding, epochs=10, lr=0.5).fit(ids, list("abba"))
+    assert copy.deepcopy(classifier).predict(ids).tolist() == list("abba")
+    with pytest.raises(ValueError, match="fractions"):
+        classifier.predict(ids + 0.5)
+
+
+def test_a_grid_can_name_one_of_the_build_params():
+    given = {"width": 4}
+    classifier = Classifier(build, build_params=given).set_params(build_params__width=8, epochs=3)
+    assert (classifier.get_params()["build_params__width"], classifier.epochs, given) == (8, 3, {"width": 4})
+    assert clone(Classifier(build).set_params(build_params__width=2)).build_params == {"width": 2}
+
+
+def test_a_refused_fit_leaves_the_earlier_one_in_place():
+    ids = np.arange(4)[:, None]
+    classifier = Classifier(embedding, epochs=10, lr=0.5).fit(ids, list("abba"))
+    with pytest.raises(ValueError, match="weight is zero"):
+        classifier.fit(ids, list("cddc"), sample_weight=0)
+    assert classifier.predict(ids).tolist() == list("abba")

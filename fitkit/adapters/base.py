@@ -222,6 +222,9 @@ class ModelAdapter(ABC):
     def initialize(self, x: PyTree, seed: int, what: str, rows: int) -> None:  # noqa: B027
         """Make the arrays of a model that has none, from a few rows `x`. For `what` and `rows`, see `explain`."""
 
+    def uninitialize(self) -> None:  # noqa: B027
+        """Take away the arrays that `initialize` made, so that the next data makes them anew."""
+
     def require_initialized(self) -> None:  # noqa: B027
         """Raise a ValueError if the model has no arrays yet."""
 

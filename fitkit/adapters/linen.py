@@ -84,6 +84,11 @@ class LinenAdapter(NnxAdapter):
             raise
         set_collections(self.module, variables)
 
+    def uninitialize(self) -> None:
+        for name in self.module.collections or ():
+            delattr(self.module, name)
+        self.module.collections = None
+
     def require_initialized(self) -> None:
         self.module.get_variables()  # It raises if there are none.
 

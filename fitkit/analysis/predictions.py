@@ -23,12 +23,13 @@ from fitkit.base.arguments import as_path, positive_number, whole_number
 from fitkit.base.text import counted, table
 from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
-from fitkit.errors import DataError
+from fitkit.errors import DataError, warn
 from fitkit.render.html import card, html_table
 from fitkit.render.plots import classes as class_plots
 from fitkit.render.plots import values as value_plots
 from fitkit.render.plots.canvas import label
 from fitkit.render.plots.examples import plot_examples
+from fitkit.storage.suffixes import describe_foreign_suffix
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -226,7 +227,10 @@ class Predictions:
             path: The file's exact path; no suffix is added. Predictions saved there earlier are replaced, but any
                 other file raises a FileExistsError.
         """
-        archive.save(self._data, as_path("path", path))
+        path = as_path("path", path)
+        if message := describe_foreign_suffix("save", path, ".npz"):
+            warn(f"{message} For a table, use to_pandas().")
+        archive.save(self._data, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -7,12 +7,15 @@ import math
 import operator
 import os
 import re
+import sys
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from fitkit.base.text import shortened
 
 # Whatever a user passed, of any type.
 Unchecked: TypeAlias = Any
@@ -28,8 +31,17 @@ def whole_number(name: str, value: Unchecked, *, least: int = 1, most: int | Non
         expected = f"a whole number of at least {least}"
         if most is not None:
             expected += f" and at most {most}"
-        raise ValueError(f"{name} is {value!r}, but it must be {expected}.")
+        raise ValueError(f"{name} is {_shown(value)}, but it must be {expected}.")
     return number
+
+
+def _shown(value: Unchecked) -> str:
+    """Return a value as a message shows it. It may be a whole data set that was passed in the wrong place."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"a number of about {value.bit_length() * math.log10(2):.0f} digits"
+    if getattr(value, "shape", ()):
+        return f"an array of shape {value.shape}"
+    return shortened(repr(value), 80)
 
 
 def _as_int(value: Unchecked) -> int | None:
@@ -56,7 +68,7 @@ def number_within(name: str, value: Unchecked, least: float, most: float = math.
     number = _as_float(value)
     if not (math.isfinite(number) and least <= number <= most):
         expected = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
-        raise ValueError(f"{name} is {value!r}, but it must be a finite number {expected}.")
+        raise ValueError(f"{name} is {_shown(value)}, but it must be a finite number {expected}.")
     return number
 
 
@@ -65,7 +77,7 @@ def positive_number(name: str, value: Unchecked) -> float:
     number = _as_float(value)
     float32 = np.finfo(np.float32)
     if not float(float32.tiny) <= number <= float(float32.max):
-        raise ValueError(f"{name} is {value!r}, but it must be a finite number above 0 that fits float32.")
+        raise ValueError(f"{name} is {_shown(value)}, but it must be a finite number above 0 that fits float32.")
     return number
 
 
@@ -74,7 +86,7 @@ def _as_float(value: Unchecked) -> float:
     if isinstance(value, bool):
         return math.nan
     if isinstance(value, int | float):
-        return float(value)
+        return float(value) if abs(value) <= sys.float_info.max else math.nan
     is_real_scalar = getattr(value, "shape", None) == () and value.dtype.kind in "iuf"
     return float(value) if is_real_scalar else math.nan
 
@@ -82,7 +94,7 @@ def _as_float(value: Unchecked) -> float:
 def flag(name: str, value: Unchecked) -> bool:
     """Return True or False. Other values are refused, even if Python could test them for truth."""
     if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} is {value!r}, but it must be True or False.")
+        raise ValueError(f"{name} is {_shown(value)}, but it must be True or False.")
     return bool(value)
 
 
@@ -108,7 +120,7 @@ def as_path(name: str, value: Unchecked) -> Path:
     """Return an absolute local path. An address such as "gs://bucket" is refused, not made into a folder "gs:"."""
     text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
     if not text:
-        raise ValueError(f"{name} is {value!r}, but it must be a path.")
+        raise ValueError(f"{name} is {_shown(value)}, but it must be a path.")
     if _ADDRESS.match(text):
         raise ValueError(
             f"{name} is {text!r}, an address, but fitkit reads and writes local paths only. Use a local or mounted "

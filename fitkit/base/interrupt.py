@@ -78,6 +78,13 @@ class Interrupter:
         """The first error, or None if there was none."""
         return self._error
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "Interrupter":
+        """Return an interrupter with the same outcome, which no run under way hears."""
+        twin = Interrupter()
+        twin._reason = self._reason
+        twin._error = self._error
+        return twin
+
 
 def _note_later_error(first: BaseException, later: BaseException) -> None:
     """Add a note about the later error, with its own notes, to the first one, unless that note is already there."""

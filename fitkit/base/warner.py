@@ -21,6 +21,9 @@ WARNING_NAMES = (
     "training_weights",
     # The data.
     "data_scale",
+    # Files.
+    "other_architecture",
+    "file_suffix",
 )
 
 

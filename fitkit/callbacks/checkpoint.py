@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fitkit.base.arguments import optional_count, positive_number, whole_number
+from fitkit.base.foreign_arguments import explains_arguments
 from fitkit.base.scores import VALID
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.early_stopping import EarlyStopping
@@ -33,6 +34,7 @@ class Checkpoint(Callback):
         mode: "min" or "max". It is needed only for a score that declares no direction.
     """
 
+    @explains_arguments
     def __init__(
         self,
         every_steps: int | None = None,

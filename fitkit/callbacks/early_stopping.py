@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fitkit.base.arguments import flag, number_within, whole_number
+from fitkit.base.foreign_arguments import explains_arguments
 from fitkit.base.text import counted
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.monitor import Monitor, checked_mode
@@ -34,6 +35,7 @@ class EarlyStopping(Callback):
 
     resume_settings = ("patience", "monitor", "min_delta", "restore_best", "mode")
 
+    @explains_arguments
     def __init__(
         self,
         patience: int = 5,

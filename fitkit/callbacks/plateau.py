@@ -3,6 +3,7 @@
 import math
 
 from fitkit.base.arguments import number_within, whole_number
+from fitkit.base.foreign_arguments import explains_arguments
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.monitor import Monitor, checked_mode
 from fitkit.records.events import Run
@@ -24,6 +25,7 @@ class ReduceLROnPlateau(Callback):
 
     resume_settings = ("factor", "patience", "monitor", "min_delta", "cooldown", "min_lr", "mode")
 
+    @explains_arguments
     def __init__(
         self,
         factor: float = 0.1,

@@ -23,10 +23,14 @@ from fitkit.records.results import Scores
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.heads import Head
 
+_MOST_AUGMENTED_COPIES = 10_000
+
 
 def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x: bool, tta: int) -> Predictions:
     """Run the model on every row, as `CompiledModel.get_preds` describes. `name` names the data in errors."""
-    objective = replace(parts.objective.without_metrics(), tta=whole_number("tta", tta, least=0))
+    objective = replace(
+        parts.objective.without_metrics(), tta=whole_number("tta", tta, least=0, most=_MOST_AUGMENTED_COPIES)
+    )
     parts = parts.with_objective(objective)
     keep: Sequence[PerRow] = ("outputs", "losses", "x") if with_x else ("outputs", "losses")
     evaluated = None

@@ -17,12 +17,14 @@ from fitkit.inference.evaluate import Evaluator
 from fitkit.metrics.names import MetricLike
 from fitkit.runtime.parts import ModelParts
 
+_MOST_REPEATS = 100_000
+
 
 def permutation_importance(
     parts: ModelParts, data: Data, batch_size: int, metric: MetricLike, repeats: int, seed: int, axis: int
 ) -> Importance:
     """Measure each feature's importance, as `CompiledModel.permutation_importance` describes."""
-    repeats = whole_number("repeats", repeats)
+    repeats = whole_number("repeats", repeats, most=_MOST_REPEATS)
     generator = np.random.default_rng(seed_number(seed))
     own_copy = _copy_in_memory(data)
     objective = parts.objective.without_metrics(but=metric)

@@ -51,9 +51,11 @@ class Scores(Mapping[str, ScoreValue]):
 
     def __repr__(self) -> str:
         entries = []
-        for name, value in self.items():
+        for name, value in self._values.items():
             text = f"{value:.6g}" if isinstance(value, float) else repr(value)
-            entries.append(f"{name}={text}")
+            entries.append(f"{printable(name)}={text}")
+        if self.stop_reason is not None:
+            entries.append(f"stop_reason={self.stop_reason!r}")
         return f"Scores({', '.join(entries)})"
 
     def _repr_html_(self) -> str:

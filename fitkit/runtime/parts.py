@@ -7,7 +7,7 @@ from fitkit.base.warner import Warner
 from fitkit.data.encoder import Encoder, Vocabulary
 from fitkit.parallel.devices import Devices
 from fitkit.runtime.programs import ProgramCache
-from fitkit.step.pure_model import PureModel
+from fitkit.step.pure_model import LastRow, PureModel
 from fitkit.step.supervised import Supervised
 from fitkit.step.update import UpdateOptions
 from fitkit.tracing.eager import is_eager
@@ -25,6 +25,8 @@ class ModelParts:
         precision: The type of matrix products and convolutions.
         rewrite_ops: Whether to replace convolutions and pooling on the CPU with faster equivalents.
         vocabulary: The names of the classes and columns.
+        own_vocabulary: After a partial load, the names that the model had before. A fit on other data returns to them.
+        last_row: The shapes of the inputs that the model last took. All copies share it.
         devices: Where it runs.
         warner: Gives the compiled model's warnings. All copies share it.
         batch_sizes: The batch sizes at which the model has been trained or scored. All copies share the set.
@@ -37,6 +39,8 @@ class ModelParts:
     precision: str = "float32"
     rewrite_ops: bool = True
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    own_vocabulary: Vocabulary | None = None
+    last_row: LastRow = field(default_factory=LastRow)
     devices: Devices = field(default_factory=Devices)
     warner: Warner = field(default_factory=Warner)
     batch_sizes: set[int] = field(default_factory=set)
@@ -64,4 +68,4 @@ class ModelParts:
         self, blueprint: Blueprint, *, train: bool = False, split_name: str = "", row_count: int | None = None
     ) -> PureModel:
         """Return the model as a pure function, on these devices and at this precision. See `PureModel`."""
-        return PureModel(blueprint, self.devices, self.precision, train, split_name, row_count)
+        return PureModel(blueprint, self.devices, self.precision, train, split_name, row_count, last_row=self.last_row)

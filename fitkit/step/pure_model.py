@@ -55,6 +55,17 @@ class StepKeys(NamedTuple):
         return self.streams()(_AUGMENT_STREAM)
 
 
+@dataclass
+class LastRow:
+    """The shape and dtype of each array in a row of the inputs that a model last took. None if it has taken none."""
+
+    specs: PyTree = None
+
+    def note(self, batch: PyTree) -> None:
+        """Remember the rows of a batch that the model has taken."""
+        self.specs = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), batch)
+
+
 @dataclass(frozen=True, eq=False)
 class PureModel:
     """Calls a model on given weights, inside a JAX trace, without touching the user's own object.
@@ -70,6 +81,7 @@ class PureModel:
         measures_statistics: Whether each BatchNorm takes on the statistics of the batch alone, for recalibration.
         weight_specs: The shapes and shardings of the stored weights. Those split by fsdp are gathered for use.
         momenta: The momentum of each BatchNorm. Calls in training mode fill it in.
+        last_row: Where calls note the inputs that the model has taken.
     """
 
     blueprint: Blueprint
@@ -82,6 +94,7 @@ class PureModel:
     measures_statistics: bool = False
     weight_specs: Weights | None = None
     momenta: dict[Path, float] = field(default_factory=dict)
+    last_row: LastRow | None = None
 
     def __call__(self, weights: Weights, x: PyTree, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
         """Return the outputs, and the variables as the call left them. Unchanged ones are the same objects."""
@@ -117,6 +130,8 @@ class PureModel:
             if clearer is None:
                 raise
             raise clearer from error
+        if self.last_row is not None and self.method is None:
+            self.last_row.note(x)
         if not self.train:
             return outputs, weights.variables
         self.momenta.update(copy.batch_norm_momenta())

@@ -26,6 +26,7 @@ from fitkit.storage import tensor_file
 from fitkit.storage.checkpoint_store import CheckpointStore, best_first
 from fitkit.storage.named_arrays import Layout, stream_names
 from fitkit.storage.run_directory import versions
+from fitkit.storage.suffixes import foreign_format
 from fitkit.storage.vocabulary_format import names_from, stored_names
 
 _VERSION = 1
@@ -43,12 +44,14 @@ class StoredModel:
         classes: The class names of each target array that has any.
         columns: The column names of each array that came from a data frame.
         layout: What loading needs to know beyond the arrays. The first release did not record it.
+        probe: Some outputs for made-up inputs, as JSON. Only a saved model can have one.
     """
 
     weights: dict[str, Leaf]
     classes: Mapping[str, tuple[JsonValue, ...]] = field(default_factory=dict)
     columns: Mapping[str, tuple[JsonValue, ...]] = field(default_factory=dict)
     layout: Layout | None = None
+    probe: JsonValue = None
 
 
 class _Original(TypedDict):
@@ -77,6 +80,7 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         "versions": versions(),
         "layout": model.layout,
         "originals": originals,
+        "probe": model.probe,
     }
     text = jsontext.dump("model", _VERSION, fields)
     metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
@@ -125,6 +129,11 @@ def _load_from_file(path: Path) -> StoredModel:
             metadata, tensors = tensor_file.read(file)
     except ValueError as error:
         message = f"{path} is damaged, or is not a saved model ({error}). Use another copy."
+        if other := foreign_format(path, ".safetensors"):
+            message = (
+                f"{path} is not a whole safetensors file ({error}). If it is in the {other} format, as its name says, "
+                "load cannot read that. Write its arrays to a safetensors file, under this model's dotted paths."
+            )
         raise CheckpointError(message, path) from error
     is_foreign = _FIELDS_KEY not in metadata and _CHECKSUM_KEY not in metadata
     if is_foreign:
@@ -169,6 +178,7 @@ def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> Stored
         classes=names_from(fields["classes"], "y"),
         columns=names_from(fields["columns"], "x"),
         layout=fields.get("layout"),
+        probe=fields.get("probe"),
     )
 
 

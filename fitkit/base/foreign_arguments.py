@@ -1,0 +1,97 @@
+"""Telling a user what to write in place of an argument of Keras, fastai or Lightning, or one in the wrong call."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from fitkit.base.arguments import nearest_first
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+# Each key lists the arguments to which its advice applies.
+_ADVICE = {
+    "validation_split valid_pct validation_fraction splitter": (
+        "Split the data first: train, valid = fk.Dataset(x, y).split(0.2), and then fk.Trainer(model, train, valid)."
+    ),
+    "x y train train_data train_dataset train_dataloaders dls valid validation_data val_dataloaders eval_dataset": (
+        "To train, write fk.Trainer(model, (x, y), (x_valid, y_valid)).fit(epochs). To score, evaluate((x, y))."
+    ),
+    "epochs n_epoch n_epochs max_epochs num_epochs num_train_epochs": "Write trainer.fit(epochs).",
+    "initial_epoch start_epoch ckpt_path resume resume_from_checkpoint": (
+        'Each fit goes on from the last one. To resume a run, write fk.Trainer(..., directory=, if_exists="resume").'
+    ),
+    "steps_per_epoch validation_steps": "Write fk.Stream(batches, steps_per_epoch=...). Arrays need no count of steps.",
+    "batch_size bs validation_batch_size": "Write fk.Trainer(..., batch_size=...), or set trainer.batch_size.",
+    "verbose enable_progress_bar progress": "Write fk.Trainer(..., progress=False) to turn the display off.",
+    "shuffle drop_last seed devices shard directory validate_every": "It is an argument of fk.Trainer.",
+    "random_state": "Write fk.Trainer(..., seed=...).",
+    "validation_freq check_val_every_n_epoch": "Write fk.Trainer(..., validate_every=...).",
+    "val_check_interval eval_steps": "Write fk.Trainer(..., validate_every_steps=...).",
+    "steps_per_execution": "Write fk.Trainer(..., steps_per_call=...).",
+    "path model_dir default_root_dir output_dir log_dir filepath dirpath": "Write fk.Trainer(..., directory=...).",
+    "accelerator device gpus strategy": "Write fk.Trainer(..., devices=...). The default is all devices.",
+    "callbacks cbs": "Write fk.Trainer(..., callbacks=[...]), or trainer.fit(epochs, callbacks=[...]).",
+    "class_weight": "Write fk.compile(module, loss=fk.losses.CrossEntropy(class_weight=...)).",
+    "sample_weight weighted_metrics": "Write fk.Dataset(x, y, weights=...). The loss and the metrics then use them.",
+    "loss optimizer metrics precision accumulate grad_clip weight_decay ema trainable augment loss_weights": (
+        "It is an argument of fk.compile."
+    ),
+    "loss_func loss_fn criterion": "Write fk.compile(module, loss=...).",
+    "opt_func opt": "Write fk.compile(module, optimizer=...).",
+    "lr learning_rate lr_max base_lr max_lr": (
+        "The learning rate is lr in fk.compile and fit, and max_lr in fit_one_cycle and fine_tune."
+    ),
+    "wd": "Write fk.compile(module, weight_decay=...).",
+    "clipnorm global_clipnorm gradient_clip_val max_grad_norm": "Write fk.compile(module, grad_clip=...).",
+    "accumulate_grad_batches gradient_accumulation_steps": "Write fk.compile(module, accumulate=...).",
+    "freeze_epochs": "Write fine_tune(..., head_epochs=...).",
+    "num_it": "Write lr_find(steps=...).",
+    "patience": "Write trainer.fit_with_early_stopping(epochs, patience).",
+    "restore_best_weights": "Write restore_best.",
+    "save_best_only save_top_k": 'Write fk.Checkpoint(keep_best=...), and later model.load(directory, which="best").',
+    "save_freq": "Write fk.Checkpoint(every_steps=...) or fk.Checkpoint(every_epochs=...).",
+    "skip_mismatch": "Write model.load(path, strict=False).",
+    "jit_compile": "Leave it out: every step is compiled.",
+    "run_eagerly": "Run the fit inside `with jax.disable_jit():`.",
+    "return_dict": "Leave it out: the scores are a mapping by name.",
+    "workers num_workers use_multiprocessing": "Give your loader its workers, and pass it as fk.Stream(loader).",
+}
+_ADVICE_BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+
+
+def explains_arguments(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Make a public function answer a call that does not fit its signature with a TypeError that says what to write."""
+    signature = inspect.signature(function)
+    title = function.__qualname__.removesuffix(".__init__")
+    parameters = [parameter for name, parameter in signature.parameters.items() if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(_explanation(title, parameters, list(kwargs), error)) from None
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _explanation(title: str, parameters: list[inspect.Parameter], keywords: list[str], error: TypeError) -> str:
+    names = [parameter.name for parameter in parameters]
+    lines = []
+    for keyword in keywords:
+        if keyword not in names:
+            advice = _ADVICE_BY_NAME.get(keyword) or f"Its arguments, nearest first: {nearest_first(keyword, names)}."
+            lines.append(f"{title} has no argument {keyword!r}. {advice}")
+    if lines:
+        return "\n".join(lines)
+
+    positional = [parameter.name for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY]
+    message = f"{title}: {error}. By position it takes ({', '.join(positional)}), and any other argument by name."
+    if positional[:1] == ["epochs"]:
+        message += " The data goes to the trainer: fk.Trainer(model, (x, y))."
+    elif positional[:1] == ["data"]:
+        message += " Inputs and targets are one argument, the pair (x, y)."
+    return message

@@ -1,0 +1,46 @@
+"""File names that promise another format than the one that fitkit writes."""
+
+from pathlib import Path
+
+_SUFFIXES_BY_FORMAT = {
+    "safetensors": ".safetensors",
+    "jax.export": ".jax",
+    "NumPy": ".npz .npy",
+    "Keras": ".keras",
+    "HDF5": ".h5 .hdf5",
+    "TensorFlow Lite": ".tflite",
+    "TensorFlow": ".pb .savedmodel",
+    "PyTorch": ".pt .pth .pt2 .pte .torchscript",
+    "ONNX": ".onnx .ort",
+    "Core ML": ".mlmodel .mlpackage",
+    "TensorRT": ".engine .trt",
+    "GGUF": ".gguf",
+    "MLIR": ".mlir",
+    "Equinox": ".eqx",
+    "Orbax": ".orbax",
+    "MessagePack": ".msgpack",
+    "pickle": ".pkl .pickle .joblib",
+    "JSON": ".json .jsonl",
+    "CSV": ".csv .tsv",
+    "Excel": ".xlsx",
+    "Parquet": ".parquet",
+    "archive": ".zip .tar .gz",
+}
+_FORMATS = {suffix: name for name, suffixes in _SUFFIXES_BY_FORMAT.items() for suffix in suffixes.split()}
+
+
+def foreign_format(path: Path, own_suffix: str) -> str | None:
+    """Return the format that a file's name promises, if it is a well-known one and not that of `own_suffix`."""
+    suffix = path.suffix.lower()
+    return None if suffix == own_suffix or path.is_dir() else _FORMATS.get(suffix)
+
+
+def describe_foreign_suffix(method: str, path: Path, own_suffix: str) -> str | None:
+    """Return the warning for a `method` that is to write its own format under such a name, or None if all is well."""
+    promised = foreign_format(path, own_suffix)
+    if promised is None:
+        return None
+    return (
+        f"{method} writes the {_FORMATS[own_suffix]} format whatever the file is called, so tools that take "
+        f"{path.name!r} for the {promised} format cannot open it. Name it {path.with_suffix(own_suffix).name!r}."
+    )

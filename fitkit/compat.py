@@ -38,6 +38,16 @@ except Exception as error:
 # XLA refuses a compiler option that it does not know.
 HAS_CPU_SCHEDULER_OPTION = jax.__version_info__ >= (0, 9, 2)
 
+# The layers that overwrite the parameters of their `layer_instance` in each call. Older versions lack some.
+REPARAMETRIZATIONS = tuple(getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name))
+
+# What a user writes to turn ref and hijax variables into ordinary ones.
+TO_PLAIN_VARIABLES = (
+    "nnx.with_vars(module, ref=False, hijax=False)"
+    if hasattr(nnx, "with_vars")
+    else "nnx.as_array_vars(nnx.as_pytree_vars(module))"
+)
+
 
 def set_mesh(mesh: jax.sharding.Mesh | None) -> AbstractContextManager[None]:
     """Make `mesh` the current mesh. None means no mesh, which older versions of JAX accept only as an empty one."""
@@ -65,3 +75,13 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
     return len(constants), len(carry)
+
+
+def mutable_kind(variable: object) -> str | None:
+    """Return "hijax" or "ref" for a leaf of an NNX state that is one of Flax's two kinds of mutable variable."""
+    if not isinstance(variable, nnx.Variable):
+        return "ref" if isinstance(variable, jax.Ref) else None
+    metadata = variable.get_metadata()
+    if metadata.get("hijax") or metadata.get("is_hijax"):
+        return "hijax"
+    return "ref" if metadata.get("ref") or metadata.get("has_ref") else None

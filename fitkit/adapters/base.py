@@ -90,6 +90,18 @@ class ModelCopy(ABC):
         """Return `Weights.variables` as the calls left them. Those that did not change are the same objects."""
 
     @abstractmethod
+    def assigned(self) -> dict[int, Leaf]:
+        """Return the arrays that the calls may have replaced, by their index in `Blueprint.names`.
+
+        Parameters count too, but not those that a layer of the library derives anew in each call. An array that has
+        only passed through a transform may be among them.
+        """
+
+    def added_params(self) -> list[str]:
+        """Return the names of the parameters that the calls have made, in a library that allows that."""
+        return []
+
+    @abstractmethod
     def watching(self, observer: LayerObserver) -> AbstractContextManager[None]:
         """Return a context in which `observer` is told of each layer that returns from a call."""
 
@@ -219,8 +231,16 @@ class ModelAdapter(ABC):
         """Whether the model has its arrays."""
         return True
 
-    def initialize(self, x: PyTree, seed: int, what: str, rows: int) -> None:  # noqa: B027
-        """Make the arrays of a model that has none, from a few rows `x`. For `what` and `rows`, see `explain`."""
+    def needs_initializing(self, seed: int | None) -> bool:
+        """Return whether the model has no arrays, or has only those that `initialize` made for want of this seed."""
+        return not self.is_initialized
+
+    def initialize(self, x: PyTree, seed: int | None, what: str, rows: int) -> None:
+        """Make the model's arrays from a few rows `x`, or raise if it cannot. For `what` and `rows`, see `explain`.
+
+        The seed is the trainer's. Without one, the arrays serve until a trainer comes, or for good if they are changed.
+        """
+        self.require_initialized()
 
     def uninitialize(self) -> None:  # noqa: B027
         """Take away the arrays that `initialize` made, so that the next data makes them anew."""

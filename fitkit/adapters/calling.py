@@ -1,7 +1,9 @@
 """How inputs and the mode reach a model's `__call__`, whatever its library."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+
+import jax
 
 from fitkit.base.trees import PyTree
 
@@ -32,3 +34,16 @@ def call_with_inputs(function: Callable[..., PyTree], x: PyTree, extra: dict[str
     if isinstance(x, dict):
         return function(**x, **extra)
     return function(x, **extra)
+
+
+def is_axis_bound(axis_name: Hashable) -> bool:
+    """Return whether the caller is inside a `vmap` or a `shard_map` with this axis name.
+
+    A BatchNorm that was written for `pmap` names the axis of the devices. A step here is one program over the whole
+    batch, so no such axis exists, and the layer gets the same statistics without it.
+    """
+    try:
+        jax.lax.axis_size(axis_name)
+    except NameError:
+        return False
+    return True

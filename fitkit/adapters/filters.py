@@ -1,6 +1,6 @@
 """Choosing parameters by their paths: those that train, and those with a learning rate of their own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from fitkit.adapters.base import Filter, Path, dotted
 from fitkit.base.arguments import number_within
@@ -30,9 +30,19 @@ def no_match_error(what: str, chosen: Filter, param_paths: Sequence[Path]) -> Va
     return ValueError(f"{what} is {chosen!r}, which matches none of the module's parameters: {listed}.")
 
 
-def is_frozen(layer: Path, param_paths: Collection[Path], trained: Collection[Path]) -> bool:
-    """Return whether none of a layer's parameters train. A layer that has none goes by the layer that holds it."""
-    own = [path for path in param_paths if path[: len(layer)] == layer]
-    if layer and not own:
-        return is_frozen(layer[:-1], param_paths, trained)
-    return not any(path in trained for path in own)
+def frozen_test(param_paths: Collection[Path], trained: Collection[Path]) -> Callable[[Path], bool]:
+    """Return a test of whether none of a layer's parameters train. One with none goes by the layer that holds it."""
+    with_params = {prefix for path in param_paths for prefix in prefixes(path)}
+    with_trained_params = {prefix for path in trained for prefix in prefixes(path)}
+
+    def is_frozen(layer: Path) -> bool:
+        while layer and layer not in with_params:
+            layer = layer[:-1]
+        return layer not in with_trained_params
+
+    return is_frozen
+
+
+def prefixes(path: Path) -> list[Path]:
+    """Return the paths of the model, of each layer on the way to `path`, and `path` itself."""
+    return [path[:length] for length in range(len(path) + 1)]

@@ -3,16 +3,20 @@
 A Linen module may get its variables only from the first data or from a file, and its layers exist only during a call.
 """
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 
 import jax
 from flax import linen, nnx
 
 from fitkit.adapters import nnx_layers, nnx_modes
-from fitkit.adapters.base import ForwardFunction, Leaf, LoadReport, ModelCopy, Path, StreamKeys, Weights
-from fitkit.adapters.linen_module import LinenModule, is_variable, set_collections
+from fitkit.adapters.base import Blueprint, ForwardFunction, Leaf, LoadReport, ModelCopy, Path, StreamKeys, Weights
+from fitkit.adapters.calling import call_with_inputs
+from fitkit.adapters.linen_layers import BatchNormControl
+from fitkit.adapters.linen_module import LinenModule, attribute_for, is_users_method, is_variable, set_collections
 from fitkit.adapters.nnx import NnxAdapter, NnxBlueprint, NnxCopy
+from fitkit.base.arguments import known_name
 from fitkit.base.trees import PyTree
 from fitkit.parallel.arrays import is_key
 from fitkit.parallel.codec import decode, encode
@@ -26,13 +30,20 @@ class LinenCopy(NnxCopy):
 
     def __init__(self, blueprint: NnxBlueprint, weights: Weights, train: bool, stream_keys: StreamKeys) -> None:
         super().__init__(blueprint, weights, train, stream_keys)
-        self.module.pinned = blueprint.frozen_layers
+        self._control = BatchNormControl(pinned=blueprint.frozen_layers)
+        self.module.batch_norm_control = self._control
+
+    def call(self, x: PyTree, method: str | None = None) -> PyTree:
+        if method is None:
+            return super().call(x)
+        # The wrapper may have an attribute or a method of the same name, such as `eval`.
+        return call_with_inputs(functools.partial(self.module.call_method, method), x, {})
 
     def batch_norm_momenta(self) -> dict[Path, float]:
-        return dict(self.module.momenta)
+        return dict(self._control.momenta)
 
     def measure_batch_statistics(self) -> None:
-        self.module.measures_statistics = True
+        self._control.measures_statistics = True
 
 
 class LinenBlueprint(NnxBlueprint):
@@ -47,6 +58,8 @@ class LinenAdapter(NnxAdapter):
 
     blueprint_type = LinenBlueprint
     module: LinenModule
+    # The arrays that were made with no seed given, for as long as a trainer may make them again with its own.
+    _unseeded_arrays: list[Leaf] | None = None
 
     def __init__(
         self,
@@ -67,12 +80,19 @@ class LinenAdapter(NnxAdapter):
     def is_initialized(self) -> bool:
         return self.module.collections is not None
 
-    def initialize(self, x: PyTree, seed: int, what: str, rows: int) -> None:
+    def needs_initializing(self, seed: int | None) -> bool:
+        if not self.is_initialized:
+            return True
+        if not seed or self._unseeded_arrays is None:  # The seed 0 would give the same arrays again.
+            return False
+        return list(map(id, self.arrays())) == list(map(id, self._unseeded_arrays))
+
+    def initialize(self, x: PyTree, seed: int | None, what: str, rows: int) -> None:
         def make_variables(x: PyTree) -> dict[str, PyTree]:
             # Calling it as training will also makes the variables that only training uses.
             stand_in = LinenModule(self.module.linen)
             stand_in.training = True
-            stand_in.rngs = nnx.Rngs(seed)
+            stand_in.rngs = nnx.Rngs(seed or 0)
             nnx_modes.call(stand_in, x, True, stand_in.rngs, forward=self.forward)
             return stand_in.get_variables()
 
@@ -83,6 +103,7 @@ class LinenAdapter(NnxAdapter):
                 raise clearer from error
             raise
         set_collections(self.module, variables)
+        self._unseeded_arrays = self.arrays() if seed is None else None
 
     def uninitialize(self) -> None:
         for name in self.module.collections or ():
@@ -97,6 +118,17 @@ class LinenAdapter(NnxAdapter):
 
     def set_variables(self, variables: Mapping[str, PyTree]) -> None:
         self.module.set_variables(variables)
+        self._unseeded_arrays = None
+
+    def write_back(self, blueprint: Blueprint, weights: Weights) -> None:
+        super().write_back(blueprint, weights)
+        self._unseeded_arrays = None
+
+    def method_name(self, method: str | Callable[..., PyTree]) -> str:
+        name = getattr(method, "__name__", method)
+        linen_type = type(self.module.linen)
+        names = [name for name in dir(linen_type) if is_users_method(linen_type, name)]
+        return name if name == "__call__" else known_name("method", name, names)
 
     def _path_of_params(self, layer: Path) -> Path:
         return ("params", *layer[1:]) if layer[:1] == ("batch_stats",) else layer
@@ -116,7 +148,9 @@ class LinenAdapter(NnxAdapter):
         if not self.is_initialized:
             _initialize_from_stored(self.module, stored, layout or {})
         # Calls add no variables to the wrapper. Those that it has gained are the ones that it was initialised with.
-        return super().restore(stored, source, layout=layout, strict=strict, excuse_added=False)
+        report = super().restore(stored, source, layout=layout, strict=strict, excuse_added=False)
+        self._unseeded_arrays = None
+        return report
 
 
 def _structure_of(wrapper: LinenModule) -> Layout:
@@ -129,8 +163,10 @@ def _structure_of(wrapper: LinenModule) -> Layout:
             key_impls[name] = str(jax.random.key_impl(variable.get_value()))
         return name
 
-    collections = {name: getattr(wrapper, name) for name in wrapper.collections or ()}
-    names = jax.tree.map_with_path(name_of, collections, is_leaf=is_variable)
+    attributes = {name: attribute_for(name) for name in wrapper.collections or ()}
+    collections = {attribute: getattr(wrapper, attribute) for attribute in attributes.values()}
+    by_attribute = jax.tree.map_with_path(name_of, collections, is_leaf=is_variable)
+    names = {name: by_attribute[attributes[name]] for name in sorted(attributes)}
     if "params" in names and names == _nest_by_dots(jax.tree.leaves(names)):
         return {"key_impls": key_impls}
     try:

@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import core, linen, nnx, traverse_util
+import numpy as np
+from flax import core, errors, linen, nnx, traverse_util
 
-from fitkit.adapters.base import Leaf, Path
+from fitkit.adapters.base import Leaf
 from fitkit.adapters.calling import mode_flags
+from fitkit.adapters.linen_layers import BatchNormControl, RandomStreams, StreamNeeded
 from fitkit.base.trees import PyTree
 
 _VARIABLE_TYPES: dict[str, type] = {
@@ -20,6 +23,10 @@ _VARIABLE_TYPES: dict[str, type] = {
     "cache": nnx.Cache,
     "perturbations": nnx.Perturbation,
 }
+# Perturbations are zeros in the shape of the batch that made them, which a batch of another size does not fit.
+_MADE_BY_INIT = core.DenyList(["intermediates", "perturbations"])
+_IMMUTABLE_ERRORS = (errors.ModifyScopeVariableError, errors.ScopeCollectionNotFound, errors.ScopeVariableNotFoundError)
+_OWN_ATTRIBUTES = ("linen", "training", "collections", "rngs", "batch_norm_control")
 
 
 class LinenModule(nnx.Module):
@@ -33,19 +40,16 @@ class LinenModule(nnx.Module):
         training: The mode. Only in training does a call change the variables.
         collections: The names of the collections, or None while there are no variables.
         rngs: The source of every random stream that the module asks for.
-        pinned: The paths of the BatchNorms that use their running statistics even in training.
-        measures_statistics: Whether a call sets each BatchNorm's statistics to those of its batch alone.
-        momenta: The path and the momentum of each BatchNorm that has been called in training.
+        batch_norm_control: What is done with the BatchNorms. Only a throwaway copy has one.
     """
+
+    batch_norm_control: BatchNormControl | None = None
 
     def __init__(self, module: linen.Module, variables: Mapping[str, PyTree] | None = None) -> None:
         self.linen = nnx.static(module)
         self.training = False
         self.collections: tuple[str, ...] | None = None
         self.rngs = nnx.Rngs(0)
-        self.pinned: frozenset[Path] = frozenset()
-        self.measures_statistics = False
-        self.momenta: tuple[tuple[Path, float], ...] = ()
         if variables is not None:
             self.set_variables(variables)
 
@@ -56,7 +60,7 @@ class LinenModule(nnx.Module):
                 "The Linen module has no variables yet: they are made from the data. Fit or predict first."
             )
         return {
-            name: jax.tree.map(lambda variable: variable[...], getattr(self, name), is_leaf=is_variable)
+            name: jax.tree.map(lambda variable: variable[...], getattr(self, attribute_for(name)), is_leaf=is_variable)
             for name in self.collections
         }
 
@@ -68,75 +72,88 @@ class LinenModule(nnx.Module):
         set_collections(self, _as_plain_dicts(variables))
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        return self._apply("__call__", *args, **kwargs)
+        return self.call_method("__call__", *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         module_type = type(vars(self).get("linen"))  # It is not there yet while NNX rebuilds this object.
-        is_users_own = not name.startswith("_") and not hasattr(linen.Module, name)
-        if not is_users_own or not inspect.isfunction(getattr(module_type, name, None)):
+        if not is_users_method(module_type, name):
             raise AttributeError(f"{module_type.__name__} has no method {name!r}.")
-        return functools.partial(self._apply, name)
+        return functools.partial(self.call_method, name)
 
-    def _apply(self, method: str, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def call_method(self, method: str, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Call a method of the Linen module in the current mode. The first call makes any missing variables."""
         module, flags = self._in_current_mode(method, len(args))
-        kwargs = flags | kwargs
-        rngs = {"params": self.rngs()}  # Linen falls back on this stream for any other.
-        if self.collections is None:
-            outputs, variables = module.init_with_output(rngs, *args, method=method, **kwargs)
-            set_collections(self, _as_plain_dicts(variables))
-            return outputs
+        streams = RandomStreams(self.rngs(), self.training)
 
-        mutable = [name for name in self.collections if name != "params"]
-        with linen.intercept_methods(self._intercept):
-            outputs, changed = module.apply(
-                self.get_variables(), *args, method=method, rngs=rngs, mutable=mutable, **kwargs
-            )
-        if self.training:
-            for name in mutable:
-                jax.tree.map(_assign, getattr(self, name), core.unfreeze(changed[name]), is_leaf=is_variable)
+        def run(bound: linen.Module) -> PyTree:  # Linen would take an input named "rngs" or "method" for its own.
+            return getattr(bound, method)(*args, **(flags | kwargs))
+
+        while True:
+            with suppress(StreamNeeded), linen.intercept_methods(streams.intercept):
+                if self.collections is not None:
+                    return self._apply(module, run, streams)
+                outputs, variables = module.init_with_output(dict(streams.keys), method=run, mutable=_MADE_BY_INIT)
+                set_collections(self, _as_plain_dicts(variables))
+                return outputs
+
+    def _apply(self, module: linen.Module, run: Callable[[linen.Module], PyTree], streams: RandomStreams) -> PyTree:
+        """Apply the module. Layers may read their mode from what is mutable, so in evaluation little is."""
+        control = self.batch_norm_control or BatchNormControl()
+        variables = self.get_variables()
+        stateful = [name for name in variables if name != "params"]
+        mutable = stateful if self.training else []
+        while True:
+            try:
+                with linen.intercept_methods(control.intercept):
+                    outputs, changed = module.apply(variables, method=run, rngs=dict(streams.keys), mutable=mutable)
+                break
+            except _IMMUTABLE_ERRORS as error:
+                needed = [name for name in stateful if name not in mutable and f'collection "{name}"' in str(error)]
+                if not needed:
+                    raise
+                mutable = mutable + needed
+
+        is_copy = self.batch_norm_control is not None
+        for name in mutable:
+            new = core.unfreeze(changed[name])
+            if self.training or (is_copy and jax.tree.structure(new) == jax.tree.structure(variables[name])):
+                jax.tree.map(_assign, getattr(self, attribute_for(name)), new, is_leaf=is_variable)
         return outputs
 
     def _in_current_mode(self, method: str, positional_count: int) -> tuple[linen.Module, dict[str, bool]]:
         """Return a copy of the Linen module with its mode fields set, and the mode flags to pass to `method`."""
         parameters = list(inspect.signature(getattr(type(self.linen), method)).parameters)
         keywords = parameters[1 + positional_count :]
-        fields = {field.name for field in dataclasses.fields(self.linen)}
+        values = {field.name: getattr(self.linen, field.name) for field in dataclasses.fields(self.linen)}
+        fields = {name for name, value in values.items() if isinstance(value, int | np.bool_ | None)}
         flags = mode_flags(self.training)
         arguments = {name: value for name, value in flags.items() if name in keywords}
         # Linen refuses a flag that is given both as a field and as an argument.
         attributes: dict[str, Any] = {name: None if name in arguments else flags[name] for name in fields & set(flags)}
         return self.linen.clone(**attributes), arguments
 
-    def _intercept(
-        self,
-        method: Callable[..., PyTree],
-        args: tuple[PyTree, ...],
-        kwargs: dict[str, PyTree],
-        context: linen.module.InterceptorContext,
-    ) -> PyTree:
-        """Record and adjust each BatchNorm as it is called, since it does not exist before or afterwards."""
-        layer = context.module
-        if self.training and isinstance(layer, linen.BatchNorm) and context.method_name == "__call__":
-            path = ("batch_stats", *layer.path)
-            self.momenta += ((path, layer.momentum),)
-            if self.measures_statistics:
-                object.__setattr__(layer, "momentum", 0.0)
-            if path in self.pinned:
-                object.__setattr__(layer, "use_running_average", None)
-                args = args[:1]
-                kwargs = {**kwargs, "use_running_average": True}
-        return method(*args, **kwargs)
-
 
 def set_collections(wrapper: LinenModule, variables: Mapping[str, PyTree]) -> None:
-    """Give the wrapper these collections, unchecked, but for those that hold sown values."""
+    """Give the wrapper these collections, unchecked, but for sown values and perturbations that are all zero."""
     kept = {name: tree for name, tree in variables.items() if name in _VARIABLE_TYPES or not _is_sown(tree)}
+    if not any(map(np.any, jax.tree.leaves(kept.get("perturbations")))):
+        kept.pop("perturbations", None)
     wrapper.collections = tuple(kept)
     for name, tree in kept.items():
         variable_type = _VARIABLE_TYPES.get(name, nnx.Variable)
         arrays = jax.tree.map(jnp.asarray, tree)
-        setattr(wrapper, name, nnx.data(jax.tree.map(variable_type, arrays)))
+        setattr(wrapper, attribute_for(name), nnx.data(jax.tree.map(variable_type, arrays)))
+
+
+def attribute_for(collection: str) -> str:
+    """Return the wrapper's attribute that holds a collection. A name that the wrapper needs gets an underscore."""
+    return f"{collection}_" if collection in _OWN_ATTRIBUTES or collection in vars(LinenModule) else collection
+
+
+def is_users_method(module_type: type, name: str) -> bool:
+    """Return whether a Linen class has a public method of this name that does not come from Flax."""
+    is_users_own = not name.startswith("_") and not hasattr(linen.Module, name)
+    return is_users_own and inspect.isfunction(getattr(module_type, name, None))
 
 
 def is_variable(node: object) -> bool:

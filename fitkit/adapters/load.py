@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from fitkit.adapters.base import Leaf, LoadReport
 from fitkit.errors import ShapeError
@@ -50,7 +51,8 @@ def match_stored(
     Raises:
         ShapeError: If an array does not fit and `strict` is set, or if nothing that matters fits.
     """
-    own = target.arrays
+    own = _with_starting_values(target)
+    target = replace(target, arrays=own)
     fitting = {name for name in own if name in stored and _fits(stored[name], own[name])}
     skipped = _reasons_to_skip(target, stored, layout, fitting)
     if skipped and (strict or fitting <= target.optional):
@@ -64,6 +66,23 @@ def match_stored(
     arrays = [_converted(stored[name], leaf) if name in fitting else leaf for name, leaf in own.items()]
     loaded = tuple(name for name in own if name in fitting)
     return arrays, LoadReport(loaded, skipped)
+
+
+def is_abstract(leaf: Leaf) -> bool:
+    """Return whether a leaf is only a shape and a dtype, as in a model that was built inside `eval_shape`."""
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _with_starting_values(target: LoadTarget) -> dict[str, Leaf]:
+    """Return the model's arrays, with values for the abstract ones that a file need not hold, and for random keys."""
+    arrays = dict(target.arrays)
+    optional = target.optional
+    for number, (name, leaf) in enumerate(arrays.items()):
+        if is_abstract(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            arrays[name] = jax.random.split(jax.random.key(number), leaf.shape)
+        elif is_abstract(leaf) and name in optional:
+            arrays[name] = jnp.zeros(leaf.shape, leaf.dtype)
+    return arrays
 
 
 def _fits(stored: Leaf, own: Leaf) -> bool:
@@ -124,6 +143,8 @@ def _converted(stored: Leaf, own: Leaf) -> Leaf:
         return stored
     if is_key(own):
         return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(own))
+    if is_abstract(own):
+        return put(np.asarray(stored, own.dtype), _planned_sharding(own))
     if isinstance(own, np.ndarray):
         return np.array(stored, own.dtype)
     if isinstance(own, np.generic):
@@ -131,3 +152,11 @@ def _converted(stored: Leaf, own: Leaf) -> Leaf:
     if not isinstance(own, jax.Array) and np.asarray(stored).dtype == np.asarray(own).dtype:
         return np.asarray(stored).item()  # A JAX array would hold only 32 bits of a Python number.
     return put(np.asarray(stored, dtype_of(own)), sharding_of(own))
+
+
+def _planned_sharding(spec: jax.ShapeDtypeStruct) -> NamedSharding | None:
+    """Return where an abstract array is to go. If its mesh is abstract too, the current one stands for it."""
+    if not isinstance(spec.sharding, NamedSharding):
+        return None
+    mesh = spec.sharding.mesh if isinstance(spec.sharding.mesh, Mesh) else jax.sharding.get_mesh()
+    return None if mesh.empty else NamedSharding(mesh, spec.sharding.spec)

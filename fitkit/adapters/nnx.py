@@ -30,10 +30,12 @@ from fitkit.adapters.base import (
     Path,
     StreamKeys,
     Weights,
+    dotted,
     same_type,
     spec_of,
 )
 from fitkit.base.arguments import known_name
+from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 from fitkit.parallel.arrays import local_parts, put, sharding_of
@@ -70,16 +72,21 @@ class NnxCopy(ModelCopy):
 
     def __init__(self, blueprint: "NnxBlueprint", weights: Weights, train: bool, stream_keys: StreamKeys) -> None:
         self._blueprint = blueprint
-        self._variables_before = weights.variables
+        self._before = weights
+        self._state: nnx.State[str, Leaf] | None = None
         self._train = train
         self._stream_keys = stream_keys
         self.module = blueprint.merge(weights, stream_keys)
-        nnx_modes.set_mode(self.module, train)
+        nnx_modes.set_mode(self.module, train, blueprint.left_in_evaluation)
         nnx_modes.pin_statistics(self.module, blueprint.frozen_layers)
 
     def call(self, x: PyTree, method: str | None = None) -> PyTree:
+        self._state = None
         make_key = functools.partial(self._stream_keys, 0)
-        return nnx_modes.call(self.module, x, self._train, make_key, method, self._blueprint.forward)
+        blueprint = self._blueprint
+        return nnx_modes.call(
+            self.module, x, self._train, make_key, method, blueprint.forward, blueprint.left_in_evaluation
+        )
 
     def call_and_gather(self, x: PyTree) -> tuple[PyTree, dict[str, list[Leaf]]]:
         return self.call(x), nnx_state.gathered_values(self.module)
@@ -90,13 +97,37 @@ class NnxCopy(ModelCopy):
         if not group.specs:
             return []
         # The call may have added Variables, as `sow` does. Looking each one up by its path leaves those out.
-        found = dict(jax.tree.leaves_with_path(nnx.state(self.module)))
+        found = dict(jax.tree.leaves_with_path(self._state_after_call()))
         expected = jax.tree.leaves_with_path(group.state(group.specs))
         variables = [same_type(jax.tree_util.keystr(keys), found[keys], spec) for keys, spec in expected]
+        derived = self._derived_params() if blueprint.has_frozen_params else set()
         for index, path in enumerate(blueprint.variable_paths):
-            if path[:-1] in blueprint.frozen_layers:
-                variables[index] = self._variables_before[index]
+            if path[:-1] in blueprint.frozen_layers or id(variables[index]) in derived:
+                variables[index] = self._before.variables[index]
         return variables
+
+    def assigned(self) -> dict[int, Leaf]:
+        found = dict(jax.tree.leaves_with_path(self._state_after_call()))
+        before = [
+            *jax.tree.leaves_with_path(self._blueprint.params.state(self._before.params)),
+            *jax.tree.leaves_with_path(self._blueprint.variables.state(self._before.variables)),
+        ]
+        new = {index: found[keys] for index, (keys, old) in enumerate(before) if found.get(keys, old) is not old}
+        derived = self._derived_params() if new else set()
+        return {index: array for index, array in new.items() if id(array) not in derived}
+
+    def added_params(self) -> list[str]:
+        known = {*self._blueprint.param_paths, *self._blueprint.variable_paths}
+        flat = nnx.to_flat_state(self._state_after_call())
+        return [dotted(path) for path, holder in flat if path not in known and _is_filled_param(holder)]
+
+    def _state_after_call(self) -> nnx.State[str, Leaf]:
+        if self._state is None:
+            self._state = nnx.state(self.module)
+        return self._state
+
+    def _derived_params(self) -> set[int]:
+        return set(map(id, nnx_layers.derived_params(self.module)))
 
     def watching(self, observer: LayerObserver) -> AbstractContextManager[None]:
         return nnx_layers.watching(self.module, observer)
@@ -127,6 +158,7 @@ class NnxBlueprint(Blueprint):
         stream_counts: The counters of the random streams.
         variables: All other arrays.
         frozen_layers: The layers whose running statistics stay as they are.
+        left_in_evaluation: The frozen layers that the user has put into evaluation mode, and that stay in it.
         forward: The user's own way to call the module, if there is one.
     """
 
@@ -136,6 +168,7 @@ class NnxBlueprint(Blueprint):
     stream_counts: _Group
     variables: _Group
     frozen_layers: frozenset[Path]
+    left_in_evaluation: frozenset[Path]
     forward: ForwardFunction | None = field(compare=False)
 
     @property
@@ -150,9 +183,16 @@ class NnxBlueprint(Blueprint):
     def variable_paths(self) -> list[Path]:
         return [path for path, _ in self.variables.holders()]
 
+    @functools.cached_property
+    def has_frozen_params(self) -> bool:
+        """Whether any parameter is among the variables."""
+        return any(isinstance(holder, nnx.Param) for _, holder in self.variables.holders())
+
     @property
     def bare_paths(self) -> set[Path]:
-        return {path for path, holder in self.variables.holders() if not isinstance(holder, nnx.Variable)}
+        paths = {path for path, holder in self.variables.holders() if not isinstance(holder, nnx.Variable)}
+        # Flax's WeightNorm keeps plain arrays, which its user cannot change, in a dict that is keyed by paths.
+        return {path for path in paths if not (path[-2:-1] == ("scales",) and isinstance(path[-1], tuple))}
 
     @property
     def partition_specs(self) -> list[PartitionSpec | None]:
@@ -190,6 +230,7 @@ class NnxAdapter(ModelAdapter):
     """Trains an NNX module in place: `module` is always the object that the user passed."""
 
     blueprint_type: ClassVar[type[NnxBlueprint]] = NnxBlueprint
+    _was_abstract = False
 
     def __init__(
         self, module: Module, variables: Mapping[str, PyTree] | None = None, forward: ForwardFunction | None = None
@@ -198,7 +239,12 @@ class NnxAdapter(ModelAdapter):
             raise TypeError("variables is for a Linen module. An NNX module holds its own; see nnx.update.")
         self.module = module
         self.forward = forward
-        self._initial_paths = frozenset(nnx.to_flat_state(nnx.state(module)).paths)
+        state = nnx.state(module)
+        nnx_state.require_plain_variables(state)
+        self._initial_paths = frozenset(nnx.to_flat_state(state).paths)
+        self._was_abstract = any(map(load.is_abstract, jax.tree.leaves(state)))
+        if self._was_abstract:
+            nnx_state.require_loadable(module)
 
     @staticmethod
     def accepts(module: object) -> bool:
@@ -235,6 +281,22 @@ class NnxAdapter(ModelAdapter):
         twin.module = nnx.clone(self.module)
         return twin
 
+    @property
+    def is_initialized(self) -> bool:
+        return not self._abstract_names()
+
+    def require_initialized(self) -> None:
+        if names := self._abstract_names():
+            raise ValueError(
+                f"The module has shapes but no values for {short_list(names, 5)}, as one from nnx.eval_shape does. "
+                "Call model.load(path) with a file that has them, or build the module without nnx.eval_shape."
+            )
+
+    def _abstract_names(self) -> list[str]:
+        if not self._was_abstract:
+            return []
+        return [name for name, leaf in self.named_arrays().items() if load.is_abstract(leaf)]
+
     def get_variables(self) -> dict[str, PyTree]:
         raise AttributeError(_HAS_NO_VARIABLES)
 
@@ -251,23 +313,28 @@ class NnxAdapter(ModelAdapter):
         params, keys, counts, variables = states
         param_group, param_leaves = _flatten(params)
         variable_group, variable_leaves = _flatten(variables)
+        frozen_layers, left_in_evaluation = self._frozen_layers(chosen)
         blueprint = self.blueprint_type(
             graph=graph,
             params=param_group,
             stream_keys=_flatten(keys)[0],
             stream_counts=_flatten(counts)[0],
             variables=variable_group,
-            frozen_layers=frozenset() if chosen is None else self._frozen_layers(chosen),
+            frozen_layers=frozen_layers,
+            left_in_evaluation=left_in_evaluation,
             forward=self.forward,
         )
         weights = Weights([_as_array(leaf) for leaf in param_leaves], [_as_array(leaf) for leaf in variable_leaves])
         return blueprint, weights
 
-    def _frozen_layers(self, trained: set[Path]) -> frozenset[Path]:
-        """Return the layers that have running statistics, and none of whose parameters train."""
-        params = nnx_state.variables_by_path(self.module, nnx.Param)
+    def _frozen_layers(self, trained: set[Path] | None) -> tuple[frozenset[Path], frozenset[Path]]:
+        """Return, of the layers that do not train, those with running statistics, and those in evaluation mode."""
+        if trained is None:
+            return frozenset(), frozenset()
+        is_frozen = filters.frozen_test(nnx_state.variables_by_path(self.module, nnx.Param), trained)
         layers = {path[:-1] for path in nnx_state.variables_by_path(self.module, nnx.BatchStat)}
-        return frozenset(layer for layer in layers if filters.is_frozen(self._path_of_params(layer), params, trained))
+        with_statistics = frozenset(layer for layer in layers if is_frozen(self._path_of_params(layer)))
+        return with_statistics, frozenset(filter(is_frozen, nnx_modes.in_evaluation_mode(self.module)))
 
     def _path_of_params(self, layer: Path) -> Path:
         """Return where a layer's parameters are, given where its running statistics are."""
@@ -278,15 +345,15 @@ class NnxAdapter(ModelAdapter):
         nnx.update(self.module, blueprint.params.state(weights.params), blueprint.variables.state(weights.variables))
 
     def matching(self, what: str, chosen: Filter) -> set[Path]:
-        matches = nnx_state.predicate(chosen)
         params = nnx_state.variables_by_path(self.module, nnx.Param)
-        found = {path for path, param in params.items() if matches(path, param)}
+        paths = nnx_state.all_paths(self.module, params)
+        found = {path for path, param in params.items() if nnx_state.matches(chosen, paths[path], param)}
         if not found:
             raise filters.no_match_error(what, chosen, list(params))
         return found
 
     def intersect(self, first: Filter, second: Filter) -> Filter:
-        return nnx.All(nnx_state.predicate(first), nnx_state.predicate(second))
+        return nnx.All(first, second)
 
     def arrays(self) -> list[Leaf]:
         return jax.tree.leaves(nnx.state(self.module, _NOT_RANDOM))
@@ -347,6 +414,10 @@ def _methods_written_for(module_type: type) -> list[str]:
         if not base.__module__.startswith(("flax.", "builtins")):
             names += [name for name, value in vars(base).items() if callable(value) and not name.startswith("__")]
     return names
+
+
+def _is_filled_param(variable: object) -> bool:
+    return isinstance(variable, nnx.Param) and bool(jax.tree.leaves(variable))  # A missing bias may be a Param of None.
 
 
 def _is_differentiable(variable: object) -> bool:

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from types import FrameType
 
 import flax
+import jax
 from flax import linen, nnx
 
+from fitkit import compat
 from fitkit.adapters import shape_errors
-from fitkit.adapters.base import LayerObserver, Path, dotted
+from fitkit.adapters.base import LayerObserver, Leaf, Path, dotted
 from fitkit.adapters.linen_module import LinenModule
 from fitkit.adapters.shape_errors import FailedLayer
 from fitkit.base.tasks import Shape
@@ -28,13 +30,19 @@ def user_class(layer: nnx.Module) -> type:
     return type(layer.linen) if isinstance(layer, LinenModule) else type(layer)
 
 
+def derived_params(module: nnx.Module) -> list[Leaf]:
+    """Return the parameters that a WeightNorm or a SpectralNorm overwrites. The next call normalises them again."""
+    wrappers = [layer for _, layer in layers(module) if isinstance(layer, compat.REPARAMETRIZATIONS)]
+    return jax.tree.leaves([nnx.state(wrapper, nnx.Param) for wrapper in wrappers])
+
+
 @contextmanager
 def watching(module: nnx.Module, observer: LayerObserver) -> Iterator[None]:
     """Tell `observer` whenever a layer's `__call__` returns. A profile hook does so without patching any class."""
     paths = {id(layer): path for path, layer in layers(module)}
 
     def on_event(frame: FrameType, event: str, result: PyTree) -> None:
-        if event != "return" or frame.f_code.co_name != "__call__":
+        if event != "return" or frame.f_code.co_name != "__call__" or result is None:  # A call that raises gives None.
             return
         layer = frame.f_locals.get("self")
         # Linen's layers exist only during a call. Flax's bridge can put them inside any NNX module.
@@ -54,9 +62,21 @@ def watching(module: nnx.Module, observer: LayerObserver) -> Iterator[None]:
 
 def explain(error: Exception, module: nnx.Module, what: str, x: PyTree, rows: int) -> ShapeError | None:
     """Return a clearer error for a failed call of `module`, as `ModelCopy.explain` does."""
+    if isinstance(error, NameError) and "unbound axis name" in str(error):
+        error.add_note("fitkit runs the model on the whole batch, with no pmap. Remove this collective or axis_name.")
     if not shape_errors.may_be_about_inputs(error, flax.errors.FlaxError):
         return None
+    if _is_from_perturb(error):
+        return ShapeError(
+            f"A perturbation in the model has the shape of the batch that made it, and does not fit this one: {error} "
+            "Remove it with nnx.pop(module, nnx.Perturbation), or in Linen call perturb with no collection."
+        )
     return shape_errors.explain(error, _failed_layer(error, module), what, x, rows)
+
+
+def _is_from_perturb(error: Exception) -> bool:
+    codes = (nnx.Module.perturb.__code__, linen.Module.perturb.__code__)
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _failed_layer(error: Exception, module: nnx.Module) -> FailedLayer:

@@ -13,7 +13,15 @@ import jax
 from flax import nnx
 
 from fitkit.adapters.base import ForwardFunction, Path
-from fitkit.adapters.calling import FALSE_IN_TRAINING, call_with_inputs, keyword_names, mode_flags
+from fitkit.adapters.calling import (
+    FALSE_IN_TRAINING,
+    TRUE_IN_TRAINING,
+    call_with_inputs,
+    is_axis_bound,
+    keyword_names,
+    mode_flags,
+)
+from fitkit.adapters.filters import prefixes
 from fitkit.adapters.nnx_layers import layers
 from fitkit.base.trees import PyTree
 
@@ -21,19 +29,51 @@ from fitkit.base.trees import PyTree
 Layer: TypeAlias = Any
 
 
-def set_mode(module: nnx.Module, train: bool) -> None:
-    """Set the mode of every layer that keeps it, but leave alone a BatchNorm that the user has pinned."""
-    all_layers = [layer for _, layer in layers(module)]
-    pinned = _pinned_by_the_user(all_layers)
-    switch = getattr(module, "train" if train else "eval", None)
-    if callable(switch):
-        switch()
-    for layer in all_layers:
-        _set_flag_attributes(layer, train)
-        if hasattr(layer, "set_view"):
-            _set_view(layer, train)
+def set_mode(module: nnx.Module, train: bool, left_in_evaluation: Collection[Path] = ()) -> None:
+    """Set the mode of every layer that keeps it, but for those at these paths, and a BatchNorm that the user pinned."""
+    all_layers = layers(module)
+    pinned = _pinned_by_the_user([layer for _, layer in all_layers])
+    _switch(module, train)
+    for path, layer in all_layers:
+        if path in left_in_evaluation and path[:-1] not in left_in_evaluation:
+            _switch(layer, train=False)
+    for path, layer in all_layers:
+        trains = train and path not in left_in_evaluation
+        _set_flag_attributes(layer, trains)
+        if hasattr(type(layer), "set_view"):
+            _set_view(layer, trains)
+        if isinstance(layer, nnx.BatchNorm) and layer.axis_name is not None:
+            object.__setattr__(layer, "__class__", _with_optional_axis(type(layer)))
     for layer in pinned:
         layer.use_running_average = True
+
+
+def in_evaluation_mode(module: nnx.Module) -> list[Path]:
+    """Return the paths of the layers whose flags, and those of the layers inside them, all say evaluation.
+
+    `eval()` does not reach a flag such as `training`, so that counts only where there is no other. A layer with no
+    flag at all goes by the layer that holds it.
+    """
+    all_layers = layers(module)
+    says_evaluation: dict[Path, bool] = {}
+    for names, value in ((TRUE_IN_TRAINING, False), (FALSE_IN_TRAINING, True)):
+        found: dict[Path, bool] = {}
+        for path, layer in all_layers:
+            if flags := [flag for flag in map(vars(layer).get, names) if isinstance(flag, bool)]:
+                for holder in prefixes(path):
+                    found[holder] = found.get(holder, True) and all(flag is value for flag in flags)
+        says_evaluation |= found
+    return [path for path, _ in all_layers if any(says_evaluation.get(holder) for holder in prefixes(path))]
+
+
+def _switch(module: nnx.Module, train: bool) -> None:
+    """Call the module's `train` or `eval`, unless the user has given that name to a method for something else."""
+    switch: Any = getattr(type(module), "train" if train else "eval")
+    try:
+        inspect.signature(switch).bind(module)
+    except TypeError:
+        return
+    switch(module)
 
 
 def _pinned_by_the_user(all_layers: list[Layer]) -> list[Layer]:
@@ -70,7 +110,7 @@ def pin_statistics(module: nnx.Module, paths: Collection[Path]) -> None:
     for path, layer in layers(module):
         if path in paths and "use_running_average" in vars(layer):
             setattr(layer, "use_running_average", True)  # noqa: B010  # Only some layers declare it.
-            if type(layer) is nnx.BatchNorm:
+            if type(layer) in (nnx.BatchNorm, _with_optional_axis(nnx.BatchNorm)):
                 object.__setattr__(layer, "__class__", _pinned_batch_norm_class())
 
 
@@ -84,6 +124,24 @@ def _pinned_batch_norm_class() -> type:
     return type("BatchNorm", (nnx.BatchNorm,), {"__call__": call})
 
 
+@functools.cache
+def _with_optional_axis(batch_norm_class: type[nnx.BatchNorm]) -> type:
+    """Return a subclass, under the same name, that ignores its `axis_name` wherever no such axis exists."""
+
+    @functools.wraps(batch_norm_class.__call__)
+    def call(self: nnx.BatchNorm, *args: Any, **kwargs: Any) -> jax.Array:
+        axis_name = self.axis_name
+        if not is_axis_bound(axis_name):
+            object.__setattr__(self, "axis_name", None)
+        try:
+            return batch_norm_class.__call__(self, *args, **kwargs)
+        finally:
+            object.__setattr__(self, "axis_name", axis_name)
+
+    members = {"__call__": call, "__module__": batch_norm_class.__module__}
+    return type(batch_norm_class.__name__, (batch_norm_class,), members)
+
+
 def call(
     module: nnx.Module,
     x: PyTree,
@@ -91,6 +149,7 @@ def call(
     make_key: Callable[[], jax.Array],
     method: str | None = None,
     forward: ForwardFunction | None = None,
+    left_in_evaluation: Collection[Path] = (),
 ) -> PyTree:
     """Call the module with the inputs, and with the mode flags and `rngs` if it names them.
 
@@ -101,15 +160,18 @@ def call(
         make_key: Returns the key for `rngs`. It is called only if that is needed, which keeps the trace small.
         method: The name of a method to call in place of `__call__`.
         forward: The user's own way to call the module. It does not apply to a `method`.
+        left_in_evaluation: The paths of the layers that are in evaluation mode even in training.
     """
     if forward is not None and method is None:
-        with _flags_through_sequentials(module, train):
+        with _flags_through_sequentials(module, train, left_in_evaluation):
             return forward(module, x, train)
     target: Layer = module if method is None else getattr(module, method)
     extra: dict[str, object] = dict(_flag_arguments(target, train))
     if _needs_rngs(target):
         extra["rngs"] = nnx.Rngs(make_key())
-    with _flags_through_sequentials(module, train):
+    if isinstance(x, dict):  # An input may have the name of a flag.
+        extra = {name: value for name, value in extra.items() if name not in x}
+    with _flags_through_sequentials(module, train, left_in_evaluation):
         return call_with_inputs(target, x, extra)
 
 
@@ -155,13 +217,15 @@ class _WithFlags(nnx.Module):
 
 
 @contextmanager
-def _flags_through_sequentials(module: nnx.Module, train: bool) -> Iterator[None]:
+def _flags_through_sequentials(module: nnx.Module, train: bool, left_in_evaluation: Collection[Path]) -> Iterator[None]:
     """Wrap, for the time of a call, each layer that takes mode flags but is in a Sequential, which passes none on."""
-    sequences = [layer.layers for _, layer in layers(module) if isinstance(layer, nnx.Sequential)]
+    all_layers = layers(module)
+    sequences = [layer.layers for _, layer in all_layers if isinstance(layer, nnx.Sequential)]
+    evaluating = {id(layer) for path, layer in all_layers if path in left_in_evaluation}
     stand_ins = []
     for sequence in sequences:
         for index, layer in enumerate(sequence):
-            if flags := _flag_arguments(layer, train):
+            if flags := _flag_arguments(layer, train and id(layer) not in evaluating):
                 stand_ins.append((sequence, index, _WithFlags(layer, flags)))
     for sequence, index, stand_in in stand_ins:
         sequence[index] = stand_in

@@ -1,32 +1,73 @@
 """Naming and choosing the arrays of an NNX module."""
 
-from collections.abc import Callable, Collection
-from typing import TypeAlias
+from collections.abc import Collection
 
 import jax
 from flax import nnx
 
 from fitkit import compat
 from fitkit.adapters.base import Filter, Leaf, Path, dotted
-from fitkit.adapters.filters import is_part_of
-
-# Is given the path of a Variable and the Variable itself.
-Predicate: TypeAlias = Callable[[Path, object], bool]
+from fitkit.adapters.filters import is_part_of, prefixes
 
 _LEARNED = (nnx.Param, nnx.BatchStat)
 
 
-def predicate(chosen: Filter) -> Predicate:
-    """Return a user's filter as a function. It is an NNX filter in which a string also matches a part of the path."""
-    if isinstance(chosen, list | tuple):
-        alternatives = [predicate(item) for item in chosen]
-        return lambda path, variable: any(matches(path, variable) for matches in alternatives)
+def matches(chosen: Filter, paths: Collection[Path], variable: object) -> bool:
+    """Return whether a user's filter matches a Variable by any of its paths.
+
+    It is an NNX filter in which a string also matches a part of a path. Filters that combine others are taken apart,
+    so that `nnx.Not("embed")` leaves out a tied weight that has this path and another.
+    """
     if isinstance(chosen, nnx.Module):
         raise TypeError(f'A filter is needed, not the {type(chosen).__name__} itself. Give its path, such as "head".')
-    matches_in_nnx = nnx.filterlib.to_predicate(chosen)
-    if isinstance(chosen, str):
-        return lambda path, variable: is_part_of(chosen, path) or matches_in_nnx(path, variable)
-    return matches_in_nnx
+    test = nnx.filterlib.to_predicate(chosen)
+    if isinstance(test, nnx.Not):
+        return not matches(test.predicate, paths, variable)
+    if isinstance(test, nnx.All):
+        return all(matches(part, paths, variable) for part in test.predicates)
+    if isinstance(test, nnx.Any):
+        return any(matches(part, paths, variable) for part in test.predicates)
+    if isinstance(test, nnx.WithTag) and any(is_part_of(test.tag, path) for path in paths):
+        return True
+    return any(test(path, variable) for path in paths)
+
+
+def all_paths(module: nnx.Module, paths: Collection[Path]) -> dict[Path, set[Path]]:
+    """Return every path to each of these Variables. NNX lists a shared Variable or layer under its first path alone."""
+    others = {first: rest for first, *rest in nnx.find_duplicates(module)}
+    found = {path: {path} for path in paths}
+    for path, known in found.items():
+        pending = [path]
+        while pending:
+            current = pending.pop()
+            for shared in prefixes(current):
+                # A layer that refers back to one that holds it would give paths without end.
+                detours = [other for other in others.get(shared, ()) if other[: len(shared)] != shared]
+                new = {detour + current[len(shared) :] for detour in detours} - known
+                known |= new
+                pending += new
+    return found
+
+
+def require_plain_variables(state: nnx.State[str, Leaf]) -> None:
+    """Refuse Variables that are changed in place inside a trace, since a step takes arrays and returns new ones."""
+    for path, variable in nnx.to_flat_state(state):
+        if kind := compat.mutable_kind(variable):
+            raise TypeError(
+                f"{dotted(path)} is a {kind} variable, but fitkit needs Variables that hold plain arrays. Build the "
+                f"module without {kind}=True, or convert it first: {compat.TO_PLAIN_VARIABLES}."
+            )
+
+
+def require_loadable(module: nnx.Module) -> None:
+    """Refuse a module from `nnx.eval_shape` that had plain arrays. NNX leaves their shapes out of its state."""
+    in_state = set(nnx.to_flat_state(nnx.state(module)).paths)
+    for path, node in nnx.iter_graph(module):
+        if isinstance(node, jax.ShapeDtypeStruct) and path not in in_state:
+            raise TypeError(
+                f"{dotted(path)} was a plain array, of which nnx.eval_shape has left only the shape, and NNX cannot "
+                "load values into that. Wrap it in nnx.Variable, or build the module without nnx.eval_shape."
+            )
 
 
 def variables_by_path(module: nnx.Module, variable_type: type) -> dict[Path, nnx.Variable[Leaf]]:

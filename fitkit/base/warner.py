@@ -10,6 +10,7 @@ WARNING_NAMES = (
     # The model.
     "dropout_in_evaluation",
     "fixed_noise",
+    "state_in_evaluation",
     "untrained_weights",
     "sown_loss",
     # The loss.

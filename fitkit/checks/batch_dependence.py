@@ -46,7 +46,8 @@ def check_model(graph: Graph, x: Sequence[Node], outputs: Sequence[Node], warner
             _NAME,
             "In evaluation mode, the model's output for a row depends on the other rows of its batch, so predictions "
             "and scores change with the batch size and the order of the rows. Look for a softmax, mean, normalisation "
-            "or attention over axis 0, or over all axes, and name the axis of the features instead, such as axis=-1.",
+            "or attention over axis 0, or over all axes, and name the axis of the features instead, such as axis=-1. "
+            "A BatchNorm needs use_running_average=not train, where train is an argument of the model's __call__.",
             subject="the model",
         )
     return any(mixing is not Mixing.NONE or len(axes) > 1 for mixing, axes in known)

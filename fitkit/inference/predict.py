@@ -11,6 +11,7 @@ import numpy as np
 
 from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
+from fitkit.checks.assignments import check_assignments
 from fitkit.checks.batch_dependence import check_model
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.randomness import warn_of_dropout
@@ -31,7 +32,7 @@ from fitkit.runtime.executor import Executor
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import COUNTER, initialize
 from fitkit.runtime.programs import compile_program, trace
-from fitkit.step.pure_model import StepKeys
+from fitkit.step.pure_model import LostAssignments, StepKeys
 from fitkit.tracing.dataflow import graph_of
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
@@ -206,7 +207,8 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
     devices = parts.devices
     blueprint, weights = parts.adapter.split()
     stored = weight_specs(devices, blueprint, weights)
-    model = replace(parts.pure_model(blueprint, row_count=count_of(x)), method=method, weight_specs=stored)
+    model = parts.pure_model(blueprint, row_count=count_of(x))
+    model = replace(model, method=method, weight_specs=stored, lost=LostAssignments())
 
     def run(weights: Weights, batch: PyTree, number: jax.Array) -> PyTree:
         outputs, _ = parts.objective.outputs(model, weights, batch, StepKeys(step=number))
@@ -222,6 +224,7 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
     jaxpr = own.traced.jaxpr
     check = input_checks(jaxpr.jaxpr, jaxpr.jaxpr.invars[len(jax.tree.leaves(weights)) :], "inputs", x)
     mixes_rows = False
+    check_assignments(model, parts.warner)
     if not parts.objective.tta:
         graph = graph_of(jaxpr)
         warn_of_dropout(graph, graph.outputs, graph.inputs[-1], parts.warner)

@@ -12,6 +12,7 @@ from fitkit.adapters.base import Blueprint, Path, Weights, changed_among, spec_o
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import PyTree, named_arrays
 from fitkit.checks.argument_order import warn_of_argument_order
+from fitkit.checks.assignments import check_assignments
 from fitkit.checks.batch_graph import batch_graph
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.squashing import with_squashings
@@ -28,7 +29,7 @@ from fitkit.records.events import SplitInfo
 from fitkit.runtime.inspection import inspect_batch, inspect_rows
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.objective import Objective, Scored, Sums
-from fitkit.step.pure_model import PureModel, StepKeys
+from fitkit.step.pure_model import LostAssignments, PureModel, StepKeys
 from fitkit.step.supervised import Supervised
 from fitkit.tracing.closures import CapturedState
 from fitkit.tracing.cpu.rewrite import covers_all_convolutions
@@ -81,9 +82,12 @@ class Preflight:
         return self.model.devices.team.any("whether the model has changed", has_changed)
 
 
-def initialize(parts: ModelParts, x: PyTree, seed: int = 0, split_name: str = "") -> None:
-    """Give a model that has no arrays yet, as a Linen module may not, its arrays from the first rows of `x`."""
-    if parts.adapter.is_initialized:
+def initialize(parts: ModelParts, x: PyTree, seed: int | None = None, split_name: str = "") -> None:
+    """Give a model that has no arrays yet, as a Linen module may not, its arrays from the first rows of `x`.
+
+    Only a trainer gives a seed. It replaces arrays that were made without one, unless they have been changed since.
+    """
+    if not parts.adapter.needs_initializing(seed):
         return
     rows = gather(Rows(x), np.arange(min(2, count_of(x)))).x
     with parts.devices.tracing():
@@ -99,7 +103,7 @@ class BoundSplit:
         parts: The model, which now also knows any classes and columns that it first met in this data.
     """
 
-    def __init__(self, parts: ModelParts, source: Source, seed: int = 0) -> None:
+    def __init__(self, parts: ModelParts, source: Source, seed: int | None = None) -> None:
         self.source = source
         self.name = source.name
         self.parts = replace(parts, vocabulary=source.encoder.vocabulary)
@@ -116,6 +120,7 @@ class BoundSplit:
         blueprint, weights = parts.adapter.split(parts.update.trainable if train else None)
         row_count = len(self.source.example) if self.source.is_whole else None
         model = parts.pure_model(blueprint, train=train, split_name=self.name, row_count=row_count)
+        model = replace(model, lost=LostAssignments())
         objective = replace(parts.objective, classes=parts.vocabulary.classes, reserved_terms=reserved_terms)
 
         warn_of_argument_order(objective.heads, self.source.one_batch.y, parts.warner)  # It may explain an error below.
@@ -137,6 +142,8 @@ class BoundSplit:
             objective.check_labels(self.name, rows.y, scored.outputs, self.source.one_batch.y)
 
         check(self.source.rows)
+        check_assignments(model, parts.warner)
+        model = replace(model, lost=None)
         if graph:
             inspect_batch(parts.with_objective(objective), model, weights, graph)
             inspect_rows(parts.with_objective(objective), graph, is_one_batch=self.source.batches == 1, train=train)

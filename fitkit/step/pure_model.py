@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from fitkit.adapters.base import Blueprint, Path, StreamKeys, Weights, changed_among, with_changes
+from fitkit.adapters.base import Blueprint, Path, StreamKeys, Weights, changed_among, spec_of, with_changes
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import describe
 from fitkit.losses.sums import count_of
@@ -66,6 +66,21 @@ class LastRow:
         self.specs = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), batch)
 
 
+@dataclass
+class LostAssignments:
+    """What a call may have assigned to, though only training keeps assignments, and only those to variables.
+
+    Attributes:
+        indices: The index of each such array in `Blueprint.names`. In evaluation, parameters are left out.
+        added_params: The names of the parameters that a call in training mode made.
+        x: The shapes of the call's inputs.
+    """
+
+    indices: set[int] = field(default_factory=set)
+    added_params: list[str] = field(default_factory=list)
+    x: PyTree = None
+
+
 @dataclass(frozen=True, eq=False)
 class PureModel:
     """Calls a model on given weights, inside a JAX trace, without touching the user's own object.
@@ -82,6 +97,7 @@ class PureModel:
         weight_specs: The shapes and shardings of the stored weights. Those split by fsdp are gathered for use.
         momenta: The momentum of each BatchNorm. Calls in training mode fill it in.
         last_row: Where calls note the inputs that the model has taken.
+        lost: If it is given, calls fill it in. That takes a walk over the model, so only the checks ask for it.
     """
 
     blueprint: Blueprint
@@ -95,6 +111,7 @@ class PureModel:
     weight_specs: Weights | None = None
     momenta: dict[Path, float] = field(default_factory=dict)
     last_row: LastRow | None = None
+    lost: LostAssignments | None = None
 
     def __call__(self, weights: Weights, x: PyTree, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
         """Return the outputs, and the variables as the call left them. Unchanged ones are the same objects."""
@@ -132,6 +149,11 @@ class PureModel:
             raise clearer from error
         if self.last_row is not None and self.method is None:
             self.last_row.note(x)
+        if self.lost is not None and (self.train or weights.variables):
+            param_count = len(weights.params)
+            self.lost.indices = {index for index in copy.assigned() if (index < param_count) == self.train}
+            self.lost.added_params = copy.added_params() if self.train else []
+            self.lost.x = jax.tree.map(spec_of, x)
         if not self.train:
             return outputs, weights.variables
         self.momenta.update(copy.batch_norm_momenta())

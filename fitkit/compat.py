@@ -85,3 +85,11 @@ def mutable_kind(variable: object) -> str | None:
     if metadata.get("hijax") or metadata.get("is_hijax"):
         return "hijax"
     return "ref" if metadata.get("ref") or metadata.get("has_ref") else None
+
+
+def is_internal_nan_error(error: Exception) -> bool:
+    """Return whether this is what a function that was compiled ahead of time raises under `jax.debug_nans`.
+
+    Its type is private, and is no FloatingPointError.
+    """
+    return type(error).__name__ == "InternalFloatingPointError"

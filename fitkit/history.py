@@ -260,7 +260,7 @@ def history_to_checkpoint(history: History, epochs: slice, steps: slice) -> dict
     return {
         "epochs": np.array(history.epochs[epochs], np.int64),
         "scores": {name: _stored_column(column[epochs]) for name, column in history._columns.items()},
-        "steps": {name: np.array(column[steps], np.float32) for name, column in history.steps._columns.items()},
+        "steps": {name: np.array(column[steps]) for name, column in history.steps._columns.items()},
         "validations": {
             step: scores for step, scores in history.validations.items() if steps.start < step <= steps.stop
         },

@@ -15,6 +15,7 @@ from fitkit.errors import warn
 from fitkit.metrics.base import Batch, Metric, Totals, as_score, traits_of
 from fitkit.metrics.names import resolve_metric
 from fitkit.metrics.whole_set import WholeSetMetric
+from fitkit.tracing.strictness import lenient
 
 MetricLike: TypeAlias = str | Metric | Callable[..., Any]
 
@@ -58,6 +59,7 @@ def _metric_value(data: PredictionData, metric: Metric) -> float | str:
     return as_score(metric.compute(_totals(data, metric)))
 
 
+@lenient()
 def _totals(data: PredictionData, metric: Metric) -> Totals:
     """Return the metric's merged totals. It measures the rows in blocks, to bound the device memory that it takes."""
     rows = data.as_whole_set()

@@ -1,5 +1,6 @@
 """A model's raw outputs for inputs that need have no targets."""
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -31,7 +32,7 @@ from fitkit.parallel.team import Team
 from fitkit.runtime.executor import Executor
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import COUNTER, initialize
-from fitkit.runtime.programs import compile_program, trace
+from fitkit.runtime.programs import Eager, compile_program, trace
 from fitkit.step.pure_model import LostAssignments, StepKeys
 from fitkit.tracing.dataflow import graph_of
 from fitkit.tracing.eager import is_eager
@@ -215,9 +216,7 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
         return outputs
 
     if is_eager():
-        return _Predictor(
-            lambda share, number: run(weights, jax.device_put(share), jax.device_put(number)), lambda _: None
-        )
+        return _Predictor(functools.partial(Eager(run), weights), lambda _: None)
     specs = (stored, jax.tree.map(devices.sent, specs_for(Rows(x), size).x), COUNTER)
     own = trace(run, specs, devices)
     weights = placed(weights, stored)

@@ -13,6 +13,7 @@ from fitkit.data.labels import Classes
 from fitkit.errors import ShapeError
 from fitkit.losses.rowwise import RowFunction, call_aligned, name_of
 from fitkit.losses.sums import as_float, count_of, per_row
+from fitkit.tracing.strictness import as_the_user_chose
 
 LossKind = Literal["multiclass", "binary", "regression", "custom"]
 
@@ -122,7 +123,8 @@ class FromFunction(Loss):
         return self.row_losses(outputs, targets, None).losses
 
     def row_losses(self, outputs: PyTree, targets: PyTree, classes: Classes | None) -> RowLosses:
-        result = call_aligned(self._function, outputs, targets)
+        with as_the_user_chose():
+            result = call_aligned(self._function, outputs, targets)
         num_rows = count_of(outputs)
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
             losses = result[0]

@@ -16,6 +16,7 @@ from fitkit.base.tasks import same_but_for_trailing_ones
 from fitkit.errors import ShapeError
 from fitkit.losses.sums import accurate_sum, along_rows, as_float
 from fitkit.metrics.base import Batch, BuiltIn, MetricTraits, Sums, Totals, column_sums, target_remainder
+from fitkit.tracing.strictness import tolerating_nan
 
 
 class _Columns(NamedTuple):
@@ -136,7 +137,9 @@ class MAPE(_ErrorPowerMetric):
 
     def _errors(self, batch: Batch) -> jax.Array:
         targets = self._columns(batch).targets
-        return super()._errors(batch) / jnp.where(targets == 0, jnp.nan, targets)
+        errors = super()._errors(batch)
+        with tolerating_nan():
+            return errors / jnp.where(targets == 0, jnp.nan, targets)
 
 
 class PSNR(_ErrorPowerMetric):

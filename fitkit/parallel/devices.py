@@ -2,7 +2,8 @@
 
 import functools
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -14,6 +15,7 @@ from fitkit import compat
 from fitkit.base.text import short_list
 from fitkit.parallel.arrays import Device, default_device, put
 from fitkit.parallel.team import ALONE, Team
+from fitkit.tracing.strictness import lenient
 
 OWN_AXIS = "fitkit"  # The one axis of a mesh that fitkit builds itself.
 _BATCH_AXIS_NAMES = ("data", "batch", "fsdp")
@@ -75,9 +77,11 @@ class Devices:
         """The number of shards into which a batch is cut."""
         return math.prod(self.mesh.shape[name] for name in self.batch_axes) if self.mesh else 1
 
-    def tracing(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
         """Return the context in which to trace a module, whose own constraints may name axes of the user's mesh."""
-        return compat.set_mesh(None if self.user_mesh is None else self.mesh)
+        with compat.set_mesh(None if self.user_mesh is None else self.mesh), lenient():
+            yield
 
     def sharding(self, *axes: MeshAxes) -> NamedSharding | None:
         """Return the sharding with this partition spec. With no axes, an array is replicated."""

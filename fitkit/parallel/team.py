@@ -18,7 +18,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -147,9 +147,12 @@ class Team:
         An error that `control` receives, perhaps from another thread, is reported at the next meeting. Blocks may be
         nested. Once the outermost has ended, the team is ready for another run, unless a process is gone.
         """
-        if self.is_alone:
+        # A run's transfers of data and results are meant, whatever guard the user has set for their own code.
+        with jax.transfer_guard("allow"), nullcontext() if self.is_alone else self._failing_together(control):
             yield
-            return
+
+    @contextmanager
+    def _failing_together(self, control: Interrupter | None) -> Iterator[None]:
         self._interrupters.append(control or Interrupter())
         try:
             yield

@@ -23,6 +23,7 @@ from fitkit.feeds.resident import bytes_of
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 from fitkit.runtime.programs import WHOLE, Eager, Program, compile_program, trace
+from fitkit.step.hyperparameters import without_nan
 from fitkit.tracing.eager import is_eager
 
 CarryAndRecords: TypeAlias = tuple[PyTree, PyTree]
@@ -141,7 +142,7 @@ class FusedStep:
         try:
             program, is_loop = self._program_for(block.layout)
             start = self._start_loop if is_loop else self._start_single_steps
-            carry, records = start(program, carry, constants, block, settings)
+            carry, records = start(program, carry, constants, block, without_nan(settings))
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
             raise self._explain_failure(error) from error
         return carry, Call(records, settings, block, self._explain_failure)

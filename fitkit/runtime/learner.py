@@ -1,6 +1,7 @@
 """The state that training carries on the device, and its way from the user's model and back."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ from fitkit.step.update import GRAD_NORM, TrainState, Update, UpdateState
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.jaxpr import constant_results
+from fitkit.tracing.strictness import lenient, tolerating_nan
 
 
 @dataclass
@@ -131,7 +133,11 @@ class Learner:
         weights = placed(weights, self.preflight.weights, copy=True)
         kept = self.get_optimizer_state()
         if kept is None:
-            leaves = placed(self._initial_leaves(weights.params, settings), self._update_specs, copy=True)
+            leaves = placed(
+                self._initial_leaves(weights.params, hyperparameters.without_nan(settings)),
+                self._update_specs,
+                copy=True,
+            )
         else:
             count = len(self._update_specs)
             leaves = placed(kept[:count], self._update_specs)
@@ -143,7 +149,9 @@ class Learner:
 
     def advance(self, block: Block, settings: np.ndarray) -> Call:
         """Start a block's steps, each with its row of packed hyperparameters, and return without waiting."""
-        self._state, call = self.step.dispatch(self._state, self._seed, block, settings)
+        # A compiled step has its own check, which says more than `jax.debug_nans` could, and loses no weights.
+        with nullcontext() if is_eager() else tolerating_nan():
+            self._state, call = self.step.dispatch(self._state, self._seed, block, settings)
         return call
 
     def step_if_sound(self) -> int | None:
@@ -197,6 +205,7 @@ class Learner:
         self._optimizer_state.layout = self._layout
         self._optimizer_state.leaves = leaves
 
+    @lenient()
     def update_digest(self) -> str | None:
         """Return a hash of what a user's own optimizer and `eval_params` compute, or None if there is neither."""
         update = self.update
@@ -238,7 +247,8 @@ class Learner:
             weights = self._state.weights  # No step has changed them since the one that failed.
         weights = jax.tree.map(lambda array: put(array, None), weights)
         keys = StepKeys(self._seed, np.uint32(step - 1))
-        return first_fault(self.update, weights, batch, keys, self._state.weights.params, self._eval_params())
+        with lenient(), tolerating_nan():
+            return first_fault(self.update, weights, batch, keys, self._state.weights.params, self._eval_params())
 
     @property
     def _blueprint(self) -> Blueprint:
@@ -260,6 +270,7 @@ class Learner:
         count_without = len(jax.tree.leaves(shapes._replace(eval_params=None)))
         return shapes.eval_params is not None and len(leaves) == count_without
 
+    @lenient()
     def _inspect_model(self) -> None:
         """Trace the model as it is now, and build the update rule for it."""
         reserved_terms = (GRAD_NORM,) if self._track_grad_norm else ()
@@ -329,6 +340,7 @@ class Learner:
             }
             team.require_same("what the optimizer does", own, SAME_SCRIPT, ValueError)
 
+    @lenient()
     def _initial_leaves(self, params: list[jax.Array], settings: np.ndarray) -> list[Leaf]:
         if is_eager():
             return jax.tree.leaves(self.update.init(params, settings))

@@ -36,6 +36,7 @@ from fitkit.tracing.cpu.rewrite import covers_all_convolutions
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.jaxpr import has_convolution
+from fitkit.tracing.strictness import lenient
 
 # The shape and type of a seed, and of the number of a step.
 COUNTER = jax.ShapeDtypeStruct((), np.uint32)
@@ -124,7 +125,7 @@ class BoundSplit:
         objective = replace(parts.objective, classes=parts.vocabulary.classes, reserved_terms=reserved_terms)
 
         warn_of_argument_order(objective.heads, self.source.one_batch.y, parts.warner)  # It may explain an error below.
-        captured = CapturedState([objective, parts.update.optimizer, parts.adapter], ignored=parts.adapter.arrays())
+        captured = CapturedState([objective, parts.update, parts.adapter], ignored=parts.adapter.arrays())
         with captured.ignoring_changes():
             traced, scored, changed = self._trace(objective, model, weights)
         graph = None if is_eager() else batch_graph(traced, blueprint.weights, self.source.one_batch, scored)
@@ -198,7 +199,8 @@ class BoundSplit:
         source = self.source
         if is_eager():  # A debugger is to meet real values only, so nothing is traced.
             rows = gather(source.rows, np.arange(count_of(source.one_batch)) % count_of(source.rows.x))
-            scored = run(weights, jax.tree.map(jax.device_put, rows), np.uint32(0), np.uint32(0))
+            with lenient():
+                scored = run(weights, jax.tree.map(jax.device_put, rows), np.uint32(0), np.uint32(0))
             return jax.make_jaxpr(lambda: 0)(), jax.tree.map(spec_of, scored), changed
         with model.devices.tracing():
             trace = jax.make_jaxpr(run, return_shape=True)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 
+from fitkit import compat
 from fitkit.base.trees import PyTree
 from fitkit.errors import warn
 from fitkit.parallel.devices import Devices
 from fitkit.runtime.compiler import Compiler
 from fitkit.tracing.cpu import rewrite as cpu
 from fitkit.tracing.fingerprint import Fingerprint
+from fitkit.tracing.strictness import lenient
 
 Attempt: TypeAlias = Callable[[], jax.stages.Compiled]
 
@@ -52,7 +54,15 @@ class Program:
         compiled, first_failure = self._outcome.result()
         if first_failure is not None:
             _warn_of_fallback(first_failure)
-        return compiled(*arguments)
+        try:
+            return compiled(*arguments)
+        except Exception as error:
+            if not compat.is_internal_nan_error(error):
+                raise
+            raise FloatingPointError(
+                "The model's outputs, loss or metrics have a NaN or an infinity, which jax.debug_nans or "
+                "jax.debug_infs forbids. To stop at the operation that makes it, also use jax.disable_jit()."
+            ) from None
 
 
 class Eager(Program):
@@ -69,7 +79,8 @@ class Eager(Program):
         return True
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        return self._function(*jax.device_put(arguments))
+        with lenient():
+            return self._function(*jax.device_put(arguments))
 
 
 class ProgramCache:

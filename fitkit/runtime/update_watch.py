@@ -9,6 +9,7 @@ from fitkit.base.warner import Warner
 from fitkit.step.optimizers.eval_params import has_unknown_eval_params
 from fitkit.step.optimizers.rounding import narrow_indices
 from fitkit.step.update import Update
+from fitkit.tracing.strictness import lenient
 
 # A weight counts as stuck while all its updates together have moved it by less than this share of its size. One that
 # has moved further, and only then stalls, has come as near to its optimum as its type allows.
@@ -17,6 +18,7 @@ _MOST_MOVEMENT_WHEN_STUCK = 0.1
 _MOST_SHARE_SKIPPED = 2 / 3
 
 
+@lenient()
 def warn_of_optimizer(update: Update, warner: Warner) -> None:
     """Give the warnings that the traces of a user's optimizer call for."""
     if update.rate_use.effect == "none":

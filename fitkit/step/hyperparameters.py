@@ -45,6 +45,11 @@ def pack(values: Hyperparameters, steps: int) -> np.ndarray:
     return table
 
 
+def without_nan(packed: np.ndarray) -> np.ndarray:
+    """Return the values for the device. NaN stands for one that is not used, but it would set off `jax.debug_nans`."""
+    return np.where(np.isnan(packed), 0, packed)
+
+
 def unpack(vector: jax.Array) -> Hyperparameters:
     """Return all the values of one step's vector."""
     return Hyperparameters(*vector)

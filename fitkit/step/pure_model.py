@@ -15,6 +15,7 @@ from fitkit.losses.sums import count_of
 from fitkit.parallel.devices import Devices
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.precision import with_products_in
+from fitkit.tracing.strictness import as_the_user_chose
 
 # The model's own random streams count up from 0, so these two count down from the top.
 _AUGMENT_STREAM = 2**31 - 1
@@ -141,7 +142,8 @@ class PureModel:
         if self.measures_statistics:
             copy.measure_batch_statistics()
         try:
-            outputs = copy.call(x, self.method)
+            with as_the_user_chose():
+                outputs = copy.call(x, self.method)
         except Exception as error:
             clearer = copy.explain(error, describe(self.split_name, "inputs"), x, self.row_count or count_of(x))
             if clearer is None:

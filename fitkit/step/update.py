@@ -29,6 +29,7 @@ from fitkit.step.optimizers.protocol import conjugated
 from fitkit.step.optimizers.rounding import measure_rounding, no_rounding
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.step.wrappers import FiniteCheck, LossScale, MovingAverage, apply_if, check_finite
+from fitkit.tracing.strictness import tolerating_nan
 
 GRAD_NORM = "grad_norm"
 
@@ -287,7 +288,7 @@ class Update:
 
     def _record(self, gradients: Gradients, check: FiniteCheck) -> dict[str, jax.Array]:
         # The host watches only the loss, so a step that failed for its gradients alone reports a loss of NaN.
-        with jax.debug_nans(False):
+        with tolerating_nan():
             nan_if_failed = jnp.where(check.passed | ~jnp.isfinite(gradients.loss), 0, jnp.nan)
         sums = gradients.sums
         if self.accumulate == 1:

@@ -12,9 +12,11 @@ from fitkit.analysis.prediction_data import PredictionData
 from fitkit.base.trees import Leaf
 from fitkit.data.batch import float32_remainder
 from fitkit.errors import warn
-from fitkit.metrics.base import Batch, Metric, Totals, as_score, traits_of
+from fitkit.losses.argument_names import describe_swap
+from fitkit.losses.dependence import dependence_of
+from fitkit.metrics.base import Batch, FromRows, Metric, Totals, as_score, traits_of
 from fitkit.metrics.names import resolve_metric
-from fitkit.metrics.whole_set import WholeSetMetric
+from fitkit.metrics.whole_set import FromNumpy, WholeSet, WholeSetMetric
 from fitkit.tracing.strictness import lenient
 
 MetricLike: TypeAlias = str | Metric | Callable[..., Any]
@@ -28,11 +30,18 @@ def score(data: PredictionData, metric: MetricLike) -> float | str:
         return _mean_loss(data)
     resolved = resolve_metric(metric)
     data.require(f"The metric {resolved.name!r}", allowed_tasks=traits_of(resolved).tasks)
+    if isinstance(resolved, FromRows | FromNumpy):
+        _warn_of_argument_order(resolved, data.targets)
     with np.errstate(all="ignore"):
         value = _metric_value(data, resolved)
     if isinstance(value, float) and math.isnan(value):
         warn(f"The score {resolved.name!r} is undefined for these rows, so it is NaN. Does each class occur?")
     return value
+
+
+def _warn_of_argument_order(metric: FromRows | FromNumpy, targets: Leaf) -> None:
+    if finding := describe_swap(metric.function, targets, passes_outputs_first=isinstance(metric, FromRows)):
+        warn(f"The metric {metric.name!r} {finding} If you mean this, pass lambda a, b: function(a, b).")
 
 
 def _mean_loss(data: PredictionData) -> float:
@@ -59,6 +68,10 @@ def _metric_value(data: PredictionData, metric: Metric) -> float | str:
     return as_score(metric.compute(_totals(data, metric)))
 
 
+def _needs_all_rows(metric: Metric, rows: WholeSet) -> bool:
+    return isinstance(metric, FromRows) and dependence_of(metric.values, rows.outputs, rows.encoded).needs_the_batch
+
+
 @lenient()
 def _totals(data: PredictionData, metric: Metric) -> Totals:
     """Return the metric's merged totals. It measures the rows in blocks, to bound the device memory that it takes."""
@@ -76,6 +89,8 @@ def _totals(data: PredictionData, metric: Metric) -> Totals:
 
     num_rows = len(rows.outputs)
     rows_per_block = max(2, _OUTPUT_VALUES_PER_BLOCK * num_rows // rows.outputs.size)
+    if rows_per_block < num_rows and _needs_all_rows(metric, rows):
+        rows_per_block = num_rows  # The mean of its values for the blocks would be another number.
     totals = None
     for start in range(0, num_rows, rows_per_block):
         block = [None if array is None else array[start : start + rows_per_block] for array in arrays]

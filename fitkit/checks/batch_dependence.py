@@ -4,7 +4,7 @@ A contrastive loss needs its batch, and is right as long as one batch size is us
 second size appears, or under accumulation.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,6 +53,14 @@ def check_model(graph: Graph, x: Sequence[Node], outputs: Sequence[Node], warner
     return any(mixing is not Mixing.NONE or len(axes) > 1 for mixing, axes in known)
 
 
+def pairs_rows(graph: Graph, x: Sequence[Node], outputs: Sequence[Node]) -> bool:
+    """Return whether a model has an output for every two rows, as the logits of a two-tower model are."""
+    if not any(node.shape.count(x[0].shape[0]) > 1 for node in outputs):
+        return False
+    flows = follow_rows(graph, x)
+    return any(len(flows[node].axes) > 1 for node in outputs if node in flows)
+
+
 class _Function(NamedTuple):
     """A user's loss or metric. `subject` is its name in a sentence, and `values` calls it as the step does."""
 
@@ -70,12 +78,14 @@ class FunctionChecks:
         heads: The model's outputs, with their losses and metrics.
         outputs: The shapes of the model's outputs for one batch.
         y: The shapes of that batch's targets.
+        pairs_rows: Whether the model has an output for every two rows, which makes any loss depend on the batch.
     """
 
     warner: Warner
     heads: Sequence[Head]
     outputs: PyTree
     y: PyTree
+    pairs_rows: bool
 
     def check_metrics(self) -> None:
         """Warn of a metric function whose mean over several batches is not its value for the whole set."""
@@ -92,7 +102,7 @@ class FunctionChecks:
 
     def check_accumulation(self, accumulate: int, batch_size: int) -> None:
         """Warn of a loss for which accumulated batches are not the same as one large batch."""
-        for subject, dependence in self._dependent(self._losses()):
+        for subject, dependence in self._dependent_losses():
             self.warner.warn(
                 _NAME,
                 f"{subject} {_WHAT_IT_DOES[dependence.mixing]}, so the batch size matters. With "
@@ -111,7 +121,7 @@ class FunctionChecks:
                 f"This score is for batch_size={batch_size}, and cannot be compared with those for "
                 f"batch_size={earlier_size}, which the model had before. Pass the same batch_size"
             )
-        for subject, dependence in self._dependent([*self._losses(), *self._metrics()]):
+        for subject, dependence in [*self._dependent_losses(), *self._dependent(self._metrics())]:
             self.warner.warn(
                 _NAME,
                 f"{subject} {_WHAT_IT_DOES[dependence.mixing]}, so the batch size matters. {finding} wherever scores "
@@ -126,12 +136,15 @@ class FunctionChecks:
                 if dependence.needs_the_batch:
                     yield subject, dependence
 
-    def _losses(self) -> list[_Function]:
-        return [
+    def _dependent_losses(self) -> Iterable[tuple[str, Dependence]]:
+        if self.pairs_rows:
+            return [("The model", Dependence(Mixing.MIXED, compares_rows=True))]
+        losses = [
             _Function(f"The loss {head.loss}", head, head.loss.values)
             for head in self.heads
             if isinstance(head.loss, FromFunction)
         ]
+        return self._dependent(losses)
 
     def _metrics(self) -> list[_Function]:
         return [

@@ -103,7 +103,8 @@ class Evaluator:
         is_chosen = not is_default or batch_size in parts.batch_sizes or self.split.source.batches == 1
         if other_sizes or not is_chosen:
             y = self.split.source.one_batch.y
-            checks = FunctionChecks(parts.warner, self.preflight.objective.heads, self.preflight.outputs, y)
+            preflight = self.preflight
+            checks = FunctionChecks(parts.warner, preflight.objective.heads, preflight.outputs, y, preflight.pairs_rows)
             checks.check_batch_size(batch_size, other_sizes[0] if other_sizes else None)
         parts.batch_sizes.add(batch_size)
 
@@ -173,6 +174,8 @@ class Evaluator:
     def _losses_of(self, head: Head, outputs: PyTree, y: PyTree) -> HeadLosses:
         objective = self.preflight.objective
         losses, row_weights, _ = objective.row_losses(head, outputs, y, self.split.name)
+        if losses.ndim == 0 and self.preflight.pairs_rows:
+            return HeadLosses()
         if losses.ndim == 0:
             assert isinstance(head.loss, FromFunction)
             return HeadLosses(*losses_alone(head.loss.values, head.output(outputs), head.target(y), losses))

@@ -1,5 +1,6 @@
 """Asking the trace of a user's loss or metric whether its value depends on how the rows are cut into batches."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -36,11 +37,17 @@ def dependence_of(function: RowFunction, outputs: PyTree, targets: PyTree) -> De
     rows = max(2, count_of(outputs))
     try:
         graph = _graph_for(function, outputs, targets, rows)
+        if _result_of(graph, per_size=()).mixing is Mixing.NONE:
+            return Dependence(Mixing.NONE)
         larger = _graph_for(function, outputs, targets, 2 * rows)
     except Exception:  # The function is written for one batch size. The step itself reports any other failure.
         return Dependence(Mixing.UNKNOWN)
     has_same_steps = [node.op for node in graph.nodes] == [node.op for node in larger.nodes]
     per_size = _values_that_follow_the_size(graph, larger) if has_same_steps else set(graph.nodes)
+    return _result_of(graph, per_size)
+
+
+def _result_of(graph: Graph, per_size: Collection[Node]) -> Dependence:
     flows = follow_rows(graph, graph.inputs, moves_mix=True, per_size=per_size)
     (result,) = graph.outputs
     if result not in flows:

@@ -9,7 +9,7 @@ from fitkit.adapters.base import Leaf, Weights, dotted
 from fitkit.base.trees import PyTree
 from fitkit.checks import gradients, randomness, sown_losses, squashing
 from fitkit.checks.augmented_masks import warn_of_unmoved_masks
-from fitkit.checks.batch_dependence import FunctionChecks, check_model
+from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_rows
 from fitkit.checks.batch_graph import BatchGraph
 from fitkit.data.batch import Rows
 from fitkit.losses.sums import count_of
@@ -34,20 +34,26 @@ def inspect_batch(parts: ModelParts, model: PureModel, weights: Weights, traced:
         randomness.warn_of_dropout(traced.graph, jax.tree.leaves(traced.scored.outputs), traced.step, parts.warner)
 
 
-def inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, train: bool) -> None:
-    """Warn of rows that depend on each other where they should not, or whose inputs and targets are moved apart."""
+def inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, train: bool) -> bool:
+    """Warn of rows that depend on each other where they should not, or whose inputs and targets are moved apart.
+
+    Return whether the model has an output for every two rows.
+    """
     objective = parts.objective
     outputs, batch = jax.tree.map(lambda node: node.type, (traced.scored.outputs, traced.batch))
+    x_nodes = jax.tree.leaves(traced.batch.x)
+    output_nodes = jax.tree.leaves(traced.scored.outputs)
     if train:
         warn_of_unmoved_masks(objective.augment, batch)
     elif not objective.tta:
-        check_model(traced.graph, jax.tree.leaves(traced.batch.x), jax.tree.leaves(traced.scored.outputs), parts.warner)
-    if is_one_batch:
-        return
-    functions = FunctionChecks(parts.warner, objective.heads, outputs, batch.y)
-    functions.check_metrics()
-    if train and parts.update.accumulate > 1:
-        functions.check_accumulation(parts.update.accumulate, count_of(batch.x))
+        check_model(traced.graph, x_nodes, output_nodes, parts.warner)
+    has_pairs = pairs_rows(traced.graph, x_nodes, output_nodes)
+    if not is_one_batch:
+        functions = FunctionChecks(parts.warner, objective.heads, outputs, batch.y, has_pairs)
+        functions.check_metrics()
+        if train and parts.update.accumulate > 1:
+            functions.check_accumulation(parts.update.accumulate, count_of(batch.x))
+    return has_pairs
 
 
 def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph) -> None:

@@ -61,6 +61,7 @@ class Preflight:
         momenta: The momentum of each BatchNorm whose statistics a step moves.
         constant_paths: The paths of the arrays that no step changes, such as frozen parameters.
         captured: The Python state that the user's functions could read when they were traced.
+        pairs_rows: Whether the model has an output for every two rows of a batch.
     """
 
     model: PureModel
@@ -76,6 +77,7 @@ class Preflight:
     momenta: dict[Path, float]
     constant_paths: frozenset[Path]
     captured: CapturedState
+    pairs_rows: bool
 
     def is_outdated(self, blueprint: Blueprint) -> bool:
         """Return whether the model, which now has this blueprint, must be traced again. All processes ask together."""
@@ -145,9 +147,11 @@ class BoundSplit:
         check(self.source.rows)
         check_assignments(model, parts.warner)
         model = replace(model, lost=None)
+        pairs_rows = False
         if graph:
             inspect_batch(parts.with_objective(objective), model, weights, graph)
-            inspect_rows(parts.with_objective(objective), graph, is_one_batch=self.source.batches == 1, train=train)
+            is_one_batch = self.source.batches == 1
+            pairs_rows = inspect_rows(parts.with_objective(objective), graph, is_one_batch=is_one_batch, train=train)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)
         self._require_same_computation(fingerprint, specs)
@@ -169,6 +173,7 @@ class BoundSplit:
                 path for index, path in enumerate(blueprint.variable_paths) if index not in changed
             ),
             captured=captured,
+            pairs_rows=pairs_rows,
         )
 
     def open(self, preflight: Preflight, epoch: int = 1, done: int = 0) -> Feed:

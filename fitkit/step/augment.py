@@ -112,7 +112,8 @@ def _apply_in_turn(
                 f"{jax.tree.map(jnp.shape, result)}."
             )
         moved_x, moved_y = result
-        if getattr(augmentation, "pads", False) and any(head.ignore_index is not None for head in heads):
+        pads_targets = getattr(augmentation, "pads", False) and getattr(augmentation, "moves_targets", False)
+        if pads_targets and any(head.ignore_index is not None for head in heads):
             # With the same key, targets that are all True come back False where they were padded.
             _, is_inside = augmentation(own_key, x, jax.tree.map(lambda array: jnp.ones(array.shape, bool), y))
             moved_y = _with_padding_ignored(heads, moved_y, is_inside)

@@ -185,7 +185,7 @@ def with_metrics(heads: tuple[Head, ...], metrics: MetricsLike | None) -> tuple[
 
     Metrics for an output that has no loss get a head of their own.
     """
-    by_output: Mapping[OutputKey, MetricLike | Iterable[MetricLike]]
+    by_output: Mapping[OutputKey, Any]  # Which form the user gave is known only here, at run time.
     if metrics is None:
         by_output = {head.key: "accuracy" for head in heads if head.loss and head.loss.classifies}
     elif isinstance(metrics, Mapping):

@@ -122,8 +122,10 @@ def _is_plain_python(function: StepFunction) -> bool:
 
 
 def _may_wrap_around(equation: core.JaxprEqn) -> bool:
-    is_growing = equation.primitive.name in ("mul", "integer_pow", "square", "shift_left")
-    return is_growing and np.issubdtype(equation.outvars[0].aval.dtype, np.integer)
+    if equation.primitive.name not in ("mul", "integer_pow", "square", "shift_left"):
+        return False
+    result: Atom = equation.outvars[0]
+    return np.issubdtype(result.aval.dtype, np.integer)
 
 
 def _nan_on_error(function: StepFunction) -> Callable[[int], float]:

@@ -121,13 +121,15 @@ class _Follower:
             return _UNKNOWN
         return self._of_first_operand(node, operands[0])
 
-    def _of_first_operand(self, node: Node, flow: Flow) -> Flow:
+    def _of_first_operand(self, node: Node, flow: Flow) -> Flow | None:
         """Return the flow after an operation of which only the first operand depends on the rows."""
         op = node.op
         params = node.params
         before = node.inputs[0].shape
         if op == "broadcast_in_dim":
             return _moved(flow, lambda axis: params["broadcast_dimensions"][axis])
+        if op == "tile":
+            return flow
         if op == "transpose":
             return _moved(flow, list(params["permutation"]).index)
         if op == "squeeze":
@@ -167,6 +169,9 @@ class _Follower:
             return _added(flows)
         if node.op == "sub" and node.inputs[1].source().op == "reduce_max":
             return _UNKNOWN  # The batch's maximum cancels out of a softmax that it has made stable.
+        cases = [flow for flow in operands[1:] if flow]
+        if node.op == "select_n" and operands[0] and not operands[0].axes and len(cases) == 1:
+            return cases[0]  # A constant stands in for it only where a guard on a total fails, as for NaN.
         if node.op in _LINEAR or (node.op == "select_n" and operands[0] is None):
             return _added(flows)
         is_scaled = len(flows) == 1 and (node.op == "mul" or (node.op == "div" and operands[1] is None))
@@ -179,18 +184,18 @@ class _Follower:
         is_ratio = node.op == "div" and len(flows) == 2 and flows[0].mixing in (Mixing.MEAN, Mixing.SUM)
         return Flow(Mixing.RATIO) if is_ratio and combined.mixing is Mixing.POOLED else combined
 
-    def _reduce(self, op: str, flow: Flow, axes: Collection[int], *, is_scaled: bool) -> Flow:
+    def _reduce(self, op: str, flow: Flow, axes: Collection[int], *, is_scaled: bool) -> Flow | None:
         if not _runs_along(flow, axes):
             return _without_axes(flow if op == "reduce_sum" else _nonlinear(flow), axes)
-        if op in ("reduce_and", "reduce_or"):  # In a model, this often chooses between two ways to the same result.
-            return self._after_a_move
+        if op in ("reduce_and", "reduce_or"):  # This is nearly always a guard, such as one against NaN.
+            return None
         if len(flow.axes) > 1:
             return _MIXED
         if op != "reduce_sum":
             return Flow(Mixing.POOLED)
         return Flow(Mixing.MEAN if is_scaled else Mixing.SUM)
 
-    def _product(self, node: Node, operands: list[Flow | None]) -> Flow:
+    def _product(self, node: Node, operands: list[Flow | None]) -> Flow | None:
         """Treat a matrix product as the product of each two entries, summed over further axes at the end."""
         contracted, batched = node.params["dimension_numbers"]
         summed_axes = range(len(node.shape), len(node.shape) + len(contracted[0]))

@@ -50,6 +50,11 @@ def test_a_numpy_metric_is_told_of_its_own_order():
         evaluate(metrics=[fk.metrics.from_numpy(lambda preds, targets: r2_score(targets, preds))])
 
 
+def test_predictions_tell_of_the_order_too():
+    with pytest.raises(fk.FitWarning, match=r"'relative' takes \(y_true, y_pred\)"):
+        fk.Predictions(DATA[0], targets=DATA[1], task="regression").score(relative)
+
+
 def test_the_fix_that_the_warning_gives_works():
     assert evaluate(loss=lambda y_pred, y_true: relative(y_true, y_pred))["loss"] == 0.75
 

@@ -53,6 +53,23 @@ def test_a_contrastive_loss_is_silent_at_one_batch_size_and_warns_once_at_a_seco
     assert model.evaluate((X, Y)) == scores
 
 
+def test_a_model_that_returns_the_logits_of_all_pairs_is_contrastive_too():
+    def matching(logits, _):
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
+
+    model = fk.compile(Identity(), loss=matching, forward=lambda module, x, train: module(x) @ x.T)
+    assert model.get_preds((X, Y)).losses is None
+    model.evaluate((X, Y))
+    with pytest.raises(fk.FitWarning, match="batch size matters"):
+        model.evaluate((X, Y), batch_size=8)
+
+
+def test_predictions_score_a_function_of_all_rows_on_all_rows_at_once():
+    errors = np.repeat([[0], [2]], 1 << 20, axis=1).astype(np.float32).ravel()
+    predictions = fk.Predictions(errors, targets=np.zeros_like(errors), task="regression")
+    assert predictions.score(root_error) == pytest.approx(np.sqrt(2))
+
+
 def test_a_default_batch_size_that_cuts_the_set_is_told():
     model = fk.compile(Identity(), loss=info_nce)
     with pytest.raises(fk.FitWarning, match="256 rows, the default"):

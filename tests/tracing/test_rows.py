@@ -31,6 +31,7 @@ LOSSES = {
     "mean of a dot product": (Mixing.MEAN, lambda o, t: jnp.vdot(o, t) / len(o)),
     "rows plus a mean": (Mixing.MEAN, lambda o, t: abs(o - t).sum(1) + 0.1 * (o**2).mean()),
     "mean of vmap": (Mixing.MEAN, lambda o, t: jax.vmap(lambda a, b: a @ b + a[b.argmax()])(o, t).mean()),
+    "ranking within each row": (Mixing.MEAN, optax.losses.ranking_softmax_loss),
     "sum": (Mixing.SUM, lambda o, t: ((o - t) ** 2).sum() / ROWS),
     "sum of own classes": (Mixing.SUM, lambda o, t: -own_class(o, t).sum()),
     "mean plus sum": (Mixing.SUM, lambda o, t: abs(o - t).mean() + (o**2).sum()),

@@ -54,6 +54,15 @@ def set_mesh(mesh: jax.sharding.Mesh | None) -> AbstractContextManager[None]:
     return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()) if mesh is None else mesh)
 
 
+def current_mesh() -> jax.sharding.Mesh | None:
+    """Return the mesh that `jax.set_mesh` has set in this thread, or None. Inside a trace JAX does not tell."""
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:
+        return None
+    return None if mesh.empty else mesh
+
+
 def bind(primitive: core.Primitive, operands: list[Any], params: dict[str, Any]) -> Any:
     """Apply a primitive again, with the parameters that an equation of a jaxpr has recorded."""
     bind_params: Any = primitive.get_bind_params(params)

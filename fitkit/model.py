@@ -16,6 +16,7 @@ from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
 from fitkit.base.foreign_arguments import explains_arguments
+from fitkit.base.lists import with_either_reading
 from fitkit.base.scores import TEST
 from fitkit.base.text import printable, short_list
 from fitkit.base.trees import PyTree
@@ -24,7 +25,7 @@ from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Vocabulary
-from fitkit.data.stream import Data, Stream, as_data, as_inputs
+from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.export import export
 from fitkit.inference.get_preds import get_preds
@@ -136,8 +137,10 @@ class CompiledModel:
         >>> model.predict([[1.0, 2.0, 3.0, 4.0]]).shape
         (1, 3)
         """
+        size = _batch_size(batch_size)
         with self._running() as parts:
-            return predict(parts, _as_inputs(parts.vocabulary.narrowed(x)), _batch_size(batch_size), method)
+            inputs = parts.vocabulary.narrowed(x)
+            return with_either_reading(lambda x: predict(parts, _as_inputs(x), size, method), inputs)
 
     @explains_arguments
     def get_preds(
@@ -152,9 +155,12 @@ class CompiledModel:
             tta: Test-time augmentation: the number of augmented copies of each row, whose predictions are averaged
                 with the row's own. It needs a model that was compiled with `augment`.
         """
-        data = as_inputs("data", data, self._parts.vocabulary.narrowed)
-        with self._running() as parts:
-            return get_preds(parts, "", data, _batch_size(batch_size), flag("with_x", with_x), tta)
+
+        def predictions_for(rows: Data) -> Predictions:
+            with self._running() as parts:
+                return get_preds(parts, "", rows, _batch_size(batch_size), flag("with_x", with_x), tta)
+
+        return use_as_inputs(predictions_for, data, self._parts.vocabulary.narrowed)
 
     @explains_arguments
     def evaluate(
@@ -458,7 +464,8 @@ def record_vocabulary(model: CompiledModel, vocabulary: Vocabulary) -> None:
 @contextmanager
 def unchanged_if_refused(model: CompiledModel, has_trained: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """If the block raises before any training, take back what its data gave the model: names, and Linen variables."""
-    before = replace(model._parts, batch_sizes=set(model._parts.batch_sizes))
+    parts = model._parts
+    before = replace(parts, batch_sizes=set(parts.batch_sizes), training_scales=dict(parts.training_scales))
     was_initialized = before.adapter.is_initialized
     try:
         yield

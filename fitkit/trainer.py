@@ -29,7 +29,7 @@ from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping, stopped_early
 from fitkit.callbacks.logs.run_log import RunLog
 from fitkit.callbacks.recorder import Recorder
-from fitkit.data.stream import Data, Stream, as_data, as_inputs, is_one_shot
+from fitkit.data.stream import Data, Stream, as_data, is_one_shot, use_as_inputs
 from fitkit.data.stream_reader import StreamReader, second_reader, training_reader
 from fitkit.errors import DataError
 from fitkit.feeds.choose import BatchSpec, source_of, steps_per_epoch
@@ -396,14 +396,14 @@ class Trainer:
             with_x: Whether to keep the inputs too.
             tta: Average over each row and so many augmented copies of it, at most 10,000.
         """
+
+        def predictions_for(rows: Data, name: str = "") -> Predictions:
+            with unchanged_if_refused(self._model), self._team.together():
+                return get_preds(self._informed_parts(), name, rows, self._batch_size, flag("with_x", with_x), tta)
+
         if data is None:
-            name = VALID
-            rows = self._default_data()
-        else:
-            name = ""
-            rows = as_inputs("data", data, parts_of(self._model).vocabulary.narrowed)
-        with unchanged_if_refused(self._model), self._team.together():
-            return get_preds(self._informed_parts(), name, rows, self._batch_size, flag("with_x", with_x), tta)
+            return predictions_for(self._default_data(), VALID)
+        return use_as_inputs(predictions_for, data, parts_of(self._model).vocabulary.narrowed)
 
     @explains_arguments
     def evaluate(self, data: DataLike | None = None) -> Scores:

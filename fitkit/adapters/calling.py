@@ -27,13 +27,45 @@ def keyword_names(function: Callable[..., object]) -> set[str]:
     return {parameter.name for parameter in parameters if parameter.kind in by_keyword}
 
 
-def call_with_inputs(function: Callable[..., PyTree], x: PyTree, extra: dict[str, object]) -> PyTree:
-    """Call `function` with the keywords in `extra`. A tuple of inputs is passed by position, and a dict by keyword."""
-    if isinstance(x, tuple):
-        return function(*x, **extra)
+def call_with_inputs(
+    function: Callable[..., PyTree], x: PyTree, extra: dict[str, object], receiver: Callable[..., object]
+) -> PyTree:
+    """Call `function` with the inputs, and with the keywords in `extra`.
+
+    A dict of inputs is passed by keyword, and a tuple by position. So is a named tuple or a list, unless `receiver`
+    takes it as one argument. That is `function` itself, or the function to which it passes all of its arguments on.
+    """
     if isinstance(x, dict):
         return function(**x, **extra)
+    if type(x) is tuple:
+        return function(*x, **extra)
+    if not isinstance(x, tuple | list) or _has_no_room_for(receiver, len(x)):
+        return function(x, **extra)
+    try:
+        return function(*x, **extra)
+    except AttributeError as error:
+        # A function with optional parameters has room for the fields, and yet may ask its first argument for them.
+        if error.name not in getattr(x, "_fields", ()):
+            raise
     return function(x, **extra)
+
+
+def _has_no_room_for(function: Callable[..., object], count: int) -> bool:
+    """Return whether a function can be called with one input, but not with `count` of them by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    inputs = []
+    for parameter in parameters:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return False
+        is_positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        if not is_positional or parameter.name in (*TRUE_IN_TRAINING, *FALSE_IN_TRAINING, "rngs"):
+            break
+        inputs.append(parameter)
+    required = [parameter for parameter in inputs if parameter.default is parameter.empty]
+    return len(required) <= 1 and len(inputs) < count
 
 
 def is_axis_bound(axis_name: Hashable) -> bool:

@@ -2,9 +2,10 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 import flax
 import jax
@@ -34,6 +35,15 @@ def derived_params(module: nnx.Module) -> list[Leaf]:
     """Return the parameters that a WeightNorm or a SpectralNorm overwrites. The next call normalises them again."""
     wrappers = [layer for _, layer in layers(module) if isinstance(layer, compat.REPARAMETRIZATIONS)]
     return jax.tree.leaves([nnx.state(wrapper, nnx.Param) for wrapper in wrappers])
+
+
+def receiver_of(layer: Any, method: str | None = None) -> Callable[..., object]:
+    """Return the function whose parameters take the inputs of a call. Wrappers and Sequentials only pass them on."""
+    if isinstance(layer, LinenModule):
+        return receiver_of(layer.linen, method)
+    if method is None and isinstance(layer, nnx.Sequential | linen.Sequential) and layer.layers:
+        return receiver_of(layer.layers[0])
+    return getattr(layer, method or "__call__", layer) if isinstance(layer, nnx.Module | linen.Module) else layer
 
 
 @contextmanager

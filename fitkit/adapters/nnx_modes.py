@@ -22,7 +22,7 @@ from fitkit.adapters.calling import (
     mode_flags,
 )
 from fitkit.adapters.filters import prefixes
-from fitkit.adapters.nnx_layers import layers
+from fitkit.adapters.nnx_layers import layers, receiver_of
 from fitkit.base.trees import PyTree
 
 # A module, one of its methods, or a plain function in a Sequential.
@@ -171,8 +171,9 @@ def call(
         extra["rngs"] = nnx.Rngs(make_key())
     if isinstance(x, dict):  # An input may have the name of a flag.
         extra = {name: value for name, value in extra.items() if name not in x}
+    receiver = receiver_of(module, method)
     with _flags_through_sequentials(module, train, left_in_evaluation):
-        return call_with_inputs(target, x, extra)
+        return call_with_inputs(target, x, extra, receiver)
 
 
 def _keywords_of(layer: Layer) -> set[str]:

@@ -54,10 +54,13 @@ def explain(error: Exception, layer: FailedLayer, what: str, x: PyTree, rows: in
         return ShapeError(
             f"The {what}, {inputs}, do not fit the model's arguments: {error}. A dict reaches it as keywords and a "
             "tuple as positional arguments. To call it otherwise, compile with forward=lambda module, x, train: ..."
+            f"{_advice_on_lists(x)}"
         )
 
     data_shape = (rows, *x.shape[1:]) if hasattr(x, "shape") else layer.received
-    if advice := _advice_for(layer, data_shape or ()):
+    if isinstance(x, list) and layer.width == len(x) and _are_columns(x):
+        details = f".{_advice_on_lists(x)}"
+    elif advice := _advice_for(layer, data_shape or ()):
         details = f" but expects {advice.expected}.\n{advice.fix}"
     elif _ABOUT_SHAPES.search(str(error)):
         details = f": {str(error).rstrip('.')}.\nReshape the data, or change that layer."
@@ -65,6 +68,22 @@ def explain(error: Exception, layer: FailedLayer, what: str, x: PyTree, rows: in
         return None
     outcome = f"got a batch of shape {layer.received}" if layer.received else "failed"
     return ShapeError(f"The {what}, {inputs}, do not fit the model: {layer.name} {outcome}{details}")
+
+
+def _are_columns(arrays: list[PyTree]) -> bool:
+    return all(getattr(array, "ndim", None) == 1 for array in arrays)
+
+
+def _advice_on_lists(x: PyTree) -> str:
+    """Return a line on how a list in the user's data may have become these inputs, or "" if that is unlikely."""
+    if isinstance(x, list) and _are_columns(x):
+        return (
+            "\nA PyTorch loader turns rows that are Python lists into a list of columns. Make each row an array, as "
+            'with_format("numpy") does for a Hugging Face data set.'
+        )
+    if getattr(x, "ndim", 0) > 1:
+        return "\nA list of arrays of one shape may have been stacked. If they are separate inputs, use a tuple."
+    return ""
 
 
 def _advice_for(layer: FailedLayer, data_shape: Shape) -> _Advice | None:

@@ -14,6 +14,7 @@ import numpy as np
 from fitkit.analysis.prediction_data import ROW_FIELDS, PredictionData
 from fitkit.base import jsontext
 from fitkit.base.files import write_ours
+from fitkit.base.trees import in_builtin_containers
 from fitkit.errors import CheckpointError
 from fitkit.parallel.codec import decode, dtype_from, encode
 
@@ -54,7 +55,7 @@ def save(data: PredictionData, path: Path) -> None:
     row_keys = [_KEY_OF_FIELD[field] for field in ROW_FIELDS]
     arrays = {key: stored.pop(key) for key in row_keys if isinstance(stored[key], np.ndarray)}
     leaves: list[np.ndarray] = []
-    encoded_fields = encode(stored, leaves)
+    encoded_fields = encode(in_builtin_containers(stored), leaves)
     header = {"arrays": list(arrays), "fields": encoded_fields, "leaves": len(leaves)}
     arrays |= {f"leaf_{number}": leaf for number, leaf in enumerate(leaves)}
 

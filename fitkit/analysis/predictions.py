@@ -20,6 +20,7 @@ from fitkit.analysis.prediction_data import (
 from fitkit.analysis.report import Report
 from fitkit.analysis.rescoring import MetricLike
 from fitkit.base.arguments import as_path, positive_number, whole_number
+from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, table
 from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
@@ -181,6 +182,7 @@ class Predictions:
         Args:
             x: An array with one entry for each row, or a dict or tuple of such arrays.
         """
+        x = settle_lists({"x": x, "rows": range(len(self))})["x"]
         x = map_named(lambda name, values: construction.as_row_array(name, values, len(self)), "x", x)
         return self._wrap(replace(self._data, x=x, columns=None))
 

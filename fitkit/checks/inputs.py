@@ -9,6 +9,7 @@ from jax.extend import core
 from fitkit.base.trees import PyTree
 from fitkit.data.arrays import find_first
 from fitkit.errors import DataError, ShapeError, warn
+from fitkit.tracing.dataflow import graph_of
 from fitkit.tracing.jaxpr import equations, shape_of
 
 
@@ -21,6 +22,7 @@ def input_checks(jaxpr: core.Jaxpr, variables: Sequence[core.Var], what: str, x:
         what: The words for the inputs in a message.
         x: Some of the inputs, on the host.
     """
+    _check_columns_are_not_rows(jaxpr, variables, what, x)
     embeddings = []  # The index of an input among the leaves, and the size of a table in which it is looked up.
     for index, (variable, array) in enumerate(zip(variables, jax.tree.leaves(x), strict=False)):
         _check_rows_stay_apart(jaxpr, shape_of(variable), what, array)
@@ -44,6 +46,23 @@ def _check_rows_stay_apart(jaxpr: core.Jaxpr, batch_shape: tuple[int, ...], what
                 f"The {what} have shape {x.shape}, one axis fewer than the model's Conv expects, so it would slide "
                 "across the rows of a batch. If the channel axis is missing, add it: x[..., None], with a Conv "
                 "of 1 input channel."
+            )
+
+
+def _check_columns_are_not_rows(jaxpr: core.Jaxpr, variables: Sequence[core.Var], what: str, x: PyTree) -> None:
+    """Refuse a list of columns that a layer takes for a table. The shapes allow that if the table is square."""
+    if not isinstance(x, list) or any(shape_of(variable) != (len(x),) for variable in variables[: len(x)]):
+        return
+    for node in graph_of(jaxpr).nodes:
+        if node.op != "dot_general" or node.params["dimension_numbers"][0][0] != (1,):
+            continue
+        table = node.inputs[0]
+        axis = table.params.get("dimension", table.params.get("axis"))
+        is_stack_of_columns = table.op in ("concatenate", "stack") and axis == 0 and len(table.inputs) == len(x)
+        if is_stack_of_columns and table.shape == (len(x), len(x)):
+            raise ShapeError(
+                f"The {what} are a list of {len(x)} columns, which the model reads as {len(x)} rows. A PyTorch loader "
+                "makes such a list if each row is a Python list. Make each row an array, or stack the columns."
             )
 
 

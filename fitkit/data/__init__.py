@@ -4,5 +4,6 @@
 - `stream`: a user's own loader, which `stream_reader` reads and resumes.
 - `arrays`, `frames` and `memmap`: converting and checking each kind of input.
 - `encoder`: from a user's data to the `Rows` that a step takes, which are in `batch`. `labels` encodes the classes.
+- `loader_protocols`: how the loaders of PyTorch, Hugging Face and Keras are read, and told of the epochs.
 - `batching`: the arithmetic of cutting an epoch into batches. The next batch is chosen in `feeds/order.py`.
 """

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fitkit.base.trees import PyTree, is_tree
+from fitkit.base.trees import PyTree, is_record, is_tree
 from fitkit.data.frames import Columns, as_numbers, frame_to_array, is_frame
 from fitkit.data.memmap import Selection
 from fitkit.errors import DataError, warn
@@ -41,13 +41,16 @@ def as_array(name: str, value: ArrayLike, *, allow_text: bool = False) -> np.nda
     _check_is_one_array(name, value)
 
     if hasattr(value, "detach"):
-        value = _tensor_on_host(value)
+        value = tensor_on_host(value)
     if is_frame(value):
         value = frame_to_array(name, value, allow_text=allow_text)
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise DataError(f"The rows of {name} differ in shape. Pad or crop them to one shape.") from error
+        raise DataError(
+            f"The rows of {name} differ in shape. Pad or crop them to one shape. If they are not rows but separate "
+            "arrays, pass them as a tuple."
+        ) from error
     _check_has_rows(name, array, value)
 
     if is_text(array) and isinstance(value, list | tuple):
@@ -77,18 +80,44 @@ def _check_is_one_array(name: str, value: ArrayLike) -> None:
             f"{name} is a {type(value).__name__}, which can be read only once, so a second epoch would be "
             "empty. Collect its rows into arrays first; or, if it gives batches, use fk.Stream."
         )
-    if is_tree(value):
+    if is_tree(value) and not isinstance(value, list):
         raise DataError(
             f"{name} is a {type(value).__name__} of several values, but it must be one array. "
             "Join rows with np.stack, or features with np.concatenate."
         )
+    check_not_masked(name, value)
+
+
+def check_not_masked(name: str, value: ArrayLike) -> None:
+    """Raise a DataError if an array, or one in a list, has masked values. NumPy would read the filler beneath."""
     if np.ma.is_masked(value):
         raise DataError(f"{name} has masked values. Fill them with .filled(value), or drop their rows.")
+    if isinstance(value, list | tuple) and value:
+        first = value[0]
+        holds_plain_lists = isinstance(first, list | tuple) and not is_tree(list(first))
+        kinds = (np.ma.MaskedArray,) if holds_plain_lists else (np.ma.MaskedArray, list, tuple)
+        if any(issubclass(kind, kinds) for kind in set(map(type, value))):
+            for item in value:
+                check_not_masked(name, item)
+
+
+def check_containers(name: str, tree: PyTree) -> None:
+    """Raise a DataError if a tree of arrays has a dataclass in it that JAX cannot look into."""
+    for leaf in jax.tree.leaves(tree):
+        if is_record(leaf):
+            raise DataError(
+                f"{name} has a {type(leaf).__name__}, a dataclass that JAX does not know. Decorate its class with "
+                "jax.tree_util.register_dataclass, or use a NamedTuple or a dict."
+            )
 
 
 def _check_has_rows(name: str, array: np.ndarray, original: ArrayLike) -> None:
     if array.ndim == 0:
-        fix = "Call .toarray() on it." if hasattr(original, "toarray") else "Pass an array or a list."
+        fix = "Pass an array or a list."
+        if hasattr(original, "toarray"):
+            fix = "Call .toarray() on it."
+        elif array.dtype.kind in "biuf":
+            fix += " A single row needs an axis of rows too, and fk.Dataset.from_source makes batches of single rows."
         raise DataError(f"{name} is a {type(original).__name__}, but it must have one entry per row. {fix}")
     if len(array) == 0:
         raise DataError(f"{name} has no rows: its shape is {array.shape}. Check the filter or split before.")
@@ -99,7 +128,7 @@ def _check_has_rows(name: str, array: np.ndarray, original: ArrayLike) -> None:
         )
 
 
-def _tensor_on_host(tensor: ArrayLike) -> ArrayLike:
+def tensor_on_host(tensor: ArrayLike) -> ArrayLike:
     """Return a PyTorch tensor in a form that NumPy can read. NumPy has no bfloat16, so that becomes float32."""
     on_host = tensor.detach().cpu()
     return on_host.float() if "bfloat16" in str(tensor.dtype) else on_host
@@ -273,7 +302,7 @@ def _check_finite(name: str, array: np.ndarray, columns: Columns | None) -> None
     value = "NaN" if is_nan else f"an infinite value ({bad.value})"
     raise DataError(
         f"{name} has {value} at {bad.location}. {cause}Fill the missing value in, or drop the row. "
-        "If the model or loss handles such values, pass allow_nan=True."
+        "Only if the model or the loss itself replaces such values, pass allow_nan=True."
     )
 
 

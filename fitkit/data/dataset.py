@@ -7,12 +7,14 @@ from typing import Protocol
 import numpy as np
 
 from fitkit.base.arguments import flag, number_within, seed_number
+from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, short_list
 from fitkit.base.trees import PyTree, is_tree, map_leaves, map_named, named_arrays, named_leaves
 from fitkit.data.arrays import (
     ArrayLike,
     RowIndex,
     as_array,
+    check_containers,
     check_values,
     check_weights,
     find_first,
@@ -22,7 +24,7 @@ from fitkit.data.arrays import (
 )
 from fitkit.data.frames import Columns, check_same_rows, column_names, is_categorical
 from fitkit.data.labels import Classes, given_classes
-from fitkit.data.memmap import Selection, is_on_disk
+from fitkit.data.memmap import Selection, is_read_on_demand
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
 
@@ -166,8 +168,11 @@ class Dataset:
                 non_arrays[name] = value
             return arrays[name]
 
-        self._x = map_named(convert, "x", x)
-        self._y = map_named(convert, "y", y)
+        parts = settle_lists({"x": x, "y": y, "weights": weights})
+        self._x = map_named(convert, "x", parts["x"])
+        self._y = map_named(convert, "y", parts["y"])
+        check_containers("x", self._x)
+        check_containers("y", self._y)
         if not any(name.startswith("x") for name in arrays):
             raise DataError(f"x is {x!r}, but it must hold at least one array.")
         self._weights = None if weights is None else _flatten_weights(convert("weights", weights))
@@ -184,7 +189,7 @@ class Dataset:
         def select(array: np.ndarray) -> np.ndarray | Selection:
             if isinstance(rows, slice) and isinstance(array, np.ndarray):
                 return array[rows]
-            if is_on_disk(array):
+            if is_read_on_demand(array):
                 return Selection(array, np.arange(len(array))[rows])
             return take_rows(array, np.asarray(rows), array.dtype)
 

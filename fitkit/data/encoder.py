@@ -12,7 +12,7 @@ from fitkit.data.batch import Rows, describe, float32_remainder
 from fitkit.data.dataset import Dataset, columns_of
 from fitkit.data.frames import Columns, in_order, only_columns, why_not_numbers
 from fitkit.data.labels import Classes, encode
-from fitkit.data.memmap import is_on_disk
+from fitkit.data.memmap import is_read_on_demand
 from fitkit.data.stream import Data, classes_of
 from fitkit.errors import DataError, ShapeError
 
@@ -72,7 +72,7 @@ class TargetSpec:
 
     def select(self, y: PyTree) -> PyTree:
         """Return this target. If the data has one array of targets, that array serves every key."""
-        if self.key is not None and isinstance(y, dict | tuple):
+        if self.key is not None and isinstance(y, dict | tuple | list):
             return entry_of("targets", y, self.key)
         return y
 
@@ -134,7 +134,7 @@ def entry_of(what: str, tree: PyTree, key: str | int) -> PyTree:
 
 
 def _holds_numbers_in_memory(target: PyTree) -> bool:
-    return isinstance(target, np.ndarray) and not is_text(target) and not is_on_disk(target)
+    return isinstance(target, np.ndarray) and not is_text(target) and not is_read_on_demand(target)
 
 
 def _refuse_text(what: str, target: PyTree, loss_name: str) -> None:

@@ -1,4 +1,4 @@
-"""Memory-mapped arrays, whose rows stay on disk until a batch needs them."""
+"""Arrays whose rows stay where they are until a batch needs them: memory maps, and sliding windows over a series."""
 
 import math
 import mmap
@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+# Windows that are smaller than this in all are copied like any array, since that is faster to train on.
+_LEAST_BYTES_OF_WINDOWS = 1 << 24
 
-class Selection:
-    """Some rows of a memory-mapped array, which stand in for an array without being read.
 
-    Indexing a memory map with a list of rows would load them all. A selection reads its rows only when it is indexed
-    itself, or passed to `np.asarray`.
+class Selection(np.lib.mixins.NDArrayOperatorsMixin):
+    """Some rows of an array that is read on demand, which stand in for an array without being read.
+
+    Indexing such an array with a list of rows would copy them all. A selection reads its rows only when it is indexed
+    itself, or used in any other way as an array is.
     """
 
     _array: np.ndarray
@@ -28,6 +31,8 @@ class Selection:
         self.shape = (len(rows), *self._array.shape[1:])
         self.ndim = len(self.shape)
         self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+        self.is_on_disk = is_on_disk(self._array)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -42,13 +47,36 @@ class Selection:
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"A Selection has no attribute {name!r}.")
+        rows = np.asarray(self)
+        rows.flags.writeable = False  # A method that works in place would change only this copy.
+        return getattr(rows, name)
+
     def __repr__(self) -> str:
-        return f"Selection({self.dtype}{list(self.shape)} of a memory-mapped array)"
+        origin = "a memory-mapped array" if self.is_on_disk else "sliding windows"
+        return f"Selection({self.dtype}{list(self.shape)} of {origin})"
 
 
 def is_on_disk(array: object) -> bool:
-    """Return whether an array is a memory map, a view of one or a `Selection`."""
+    """Return whether an array is a memory map, or a view or a `Selection` of one."""
+    if isinstance(array, Selection):
+        return array.is_on_disk
     owner = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return isinstance(owner, mmap.mmap | Selection)
+    while hasattr(owner, "__array_interface__"):  # `as_strided` puts an object of its own between view and base.
+        owner = getattr(owner, "base", None)
+    return isinstance(owner, mmap.mmap)
+
+
+def is_read_on_demand(array: object) -> bool:
+    """Return whether an array must never be copied whole, since the copy would take far more memory than it does."""
+    return isinstance(array, Selection) or is_on_disk(array) or _has_overlapping_rows(array)
+
+
+def _has_overlapping_rows(array: object) -> bool:
+    """Return whether an array is a large view that shows its values many times, as `sliding_window_view` makes."""
+    if not isinstance(array, np.ndarray) or array.nbytes < _LEAST_BYTES_OF_WINDOWS:
+        return False
+    low, high = np.lib.array_utils.byte_bounds(array)
+    return 2 * (high - low) < array.nbytes

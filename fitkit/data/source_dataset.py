@@ -1,18 +1,21 @@
 """Datasets whose rows are read by index when they are needed, and the parts of a row or of a batch."""
 
+import dataclasses
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from fitkit.base.text import counted
-from fitkit.base.trees import PyTree, named_leaves
-from fitkit.data.arrays import ArrayLike
+from fitkit.base.lists import can_stack, preferring_trees
+from fitkit.base.text import counted, short_list
+from fitkit.base.trees import PyTree, is_named_tuple, is_record, is_tree, map_named, named_leaves
+from fitkit.data.arrays import ArrayLike, check_containers, check_not_masked, tensor_on_host
 from fitkit.data.dataset import Dataset, RowSource, arrays_of, find_classes, unchecked_batch
 from fitkit.data.frames import pandas_index
 from fitkit.data.labels import Classes
-from fitkit.errors import DataError, ShapeError
+from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
 
 
@@ -27,11 +30,7 @@ class SourceDataset(Dataset):
     """
 
     def __init__(self, source: RowSource, classes: Classes | None, allow_nan: bool) -> None:
-        if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or not len(source):
-            raise DataError(
-                f"The source, a {type(source).__name__}, must have __len__ and __getitem__, and at least one row. "
-                "For batches that can only be iterated, use fk.Stream."
-            )
+        _check_source(source)
         self.row_numbers = np.arange(len(source))
         self.allow_nan = allow_nan
         self._source = source
@@ -62,8 +61,8 @@ class SourceDataset(Dataset):
         copies = []
         for number in numbers:
             row = self._read_row(number)
-            copies.append(_copy_as_arrays(tuple(row)))
-        x, y, weights = _stack_rows(copies, numbers)
+            copies.append(_copy_as_arrays(tuple(row), number))
+        x, y, weights = map(preferring_trees, _stack_rows(copies, numbers))
         # A row of a pandas frame is a series, whose index holds the names of the columns.
         names = pandas_index(row.x)
         return unchecked_batch(x, y, weights, None if names is None else {"x": tuple(map(str, names))})
@@ -80,7 +79,7 @@ class SourceDataset(Dataset):
 
     def _read_row(self, number: int) -> "Parts":
         try:
-            return parts_of(self._source[number])
+            return _with_plain_mappings(parts_of(self._source[number]))
         except Exception as error:
             error.add_note(f"Raised while reading row {number} of the source.")
             raise
@@ -88,7 +87,7 @@ class SourceDataset(Dataset):
     def _read_whole(self, part: str) -> PyTree:
         """Return "x", "y" or "weights" for all rows, without holding the other parts in memory."""
         numbers = self.row_numbers.tolist()
-        copies = [_copy_as_arrays(getattr(self._read_row(number), part)) for number in numbers]
+        copies = [_copy_as_arrays(getattr(self._read_row(number), part), number) for number in numbers]
         return _stack_rows(copies, numbers)
 
     def _keep_rows(self, rows: slice | np.ndarray) -> None:
@@ -112,20 +111,76 @@ class Parts(NamedTuple):
 def parts_of(item: PyTree) -> Parts:
     """Return the parts of a source's row or of a stream's batch.
 
-    A tuple or list holds them in order, and a dict may hold them by name. Anything else is the inputs alone.
+    A tuple or list holds them in order. A dict, a named tuple or a dataclass may hold them by name. Anything else is
+    the inputs alone.
     """
+    named = _fields_of(item)
+    if "x" in named and named.keys() <= {"x", "y", "weights"}:
+        return Parts(named["x"], named.get("y"), named.get("weights"))
     if isinstance(item, tuple | list):
         if not 1 <= len(item) <= 3:
             raise DataError(f"Expected (x, y) or (x, y, weights), but got a {type(item).__name__} of {len(item)}.")
         return Parts(*item)
-    if isinstance(item, Mapping) and "x" in item and item.keys() <= {"x", "y", "weights"}:
-        return Parts(item["x"], item.get("y"), item.get("weights"))
     return Parts(item)
 
 
-def _copy_as_arrays(row: PyTree) -> PyTree:
-    """Return a copy of a row, since a source may reuse its memory. A list counts as one array."""
-    return jax.tree.map(np.array, row, is_leaf=lambda value: isinstance(value, list))
+def _fields_of(item: PyTree) -> Mapping[str, PyTree]:
+    """Return what a container holds by name, which is nothing if it has no names."""
+    if is_named_tuple(item):
+        return item._asdict()
+    if is_record(item):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    return item if isinstance(item, Mapping) else {}
+
+
+def _check_source(source: RowSource) -> None:
+    """Refuse what cannot be read by index, and what can but would not give rows."""
+    found = f"The source is a {type(source).__name__}"
+    if isinstance(source, str | bytes | os.PathLike):
+        raise DataError(
+            f"The source is the path {os.fsdecode(source)!r}, but from_source opens no files. Pass an object with "
+            "__len__, and a __getitem__(i) that loads row i and returns (x, y); or load the arrays, for fk.Dataset."
+        )
+    if isinstance(source, Mapping) and source and 0 not in source:
+        raise DataError(
+            f"{found} with the keys [{short_list(list(source))}], but its rows must be numbered from 0. If these are "
+            "splits, pass one of them. If they are whole arrays, use fk.Dataset(x, y)."
+        )
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        raise DataError(f"{found}, whose [i] is a column and not a row. Use fk.Dataset(x, y), which takes frames.")
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or not len(source):
+        raise DataError(
+            f"The source, a {type(source).__name__}, must have __len__ and __getitem__, and at least one row. "
+            "For batches that can only be iterated, use fk.Stream."
+        )
+    if isinstance(source, tuple) and len(source) == 2 and all(getattr(item, "shape", ()) for item in source):
+        warn(f"{found} of two arrays, which are read as two rows. If they are x and y, use fk.Dataset(x, y).")
+    elif hasattr(source, "num_batches") and hasattr(source, "on_epoch_end"):
+        warn(f"{found}, which gives whole batches, but each is read as one row. Use fk.Stream for batches.")
+
+
+def _with_plain_mappings(row: Parts) -> Parts:
+    """Return a row with dicts for other mappings, such as a tokenizer's result, which JAX cannot look into."""
+    return Parts(*(map_named(lambda _, leaf: leaf, "", part, lambda value: isinstance(value, list)) for part in row))
+
+
+def _copy_as_arrays(row: PyTree, number: int) -> PyTree:
+    """Return a copy of a row, since a source may reuse its memory. A list is one array, if its items can be stacked."""
+
+    def is_one_array(value: PyTree) -> bool:
+        return isinstance(value, list) and (not is_tree(value) or can_stack(value))
+
+    def copy(value: ArrayLike) -> np.ndarray:
+        if type(value) is np.ndarray:
+            return value.copy()
+        name = f"Row {number} of the source"
+        check_not_masked(name, value)
+        check_containers(name, value if is_record(value) else None)
+        if hasattr(value, "toarray"):
+            raise DataError(f"{name} is a sparse {type(value).__name__}. Make it dense with .toarray().ravel().")
+        return np.array(tensor_on_host(value).numpy() if hasattr(value, "detach") else value)
+
+    return jax.tree.map(copy, row, is_leaf=is_one_array)
 
 
 def _stack_rows(rows: list[PyTree], numbers: list[int]) -> PyTree:

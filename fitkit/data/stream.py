@@ -2,20 +2,22 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, TypeVar
 
 from fitkit.base.arguments import flag, optional_count
-from fitkit.base.trees import PyTree
+from fitkit.base.lists import with_either_reading
+from fitkit.base.trees import PyTree, is_named_tuple
 from fitkit.data.dataset import Dataset, find_classes
 from fitkit.data.labels import Classes, given_classes
+from fitkit.data.loader_protocols import Batches, EpochHooks, is_read_by_index, iterate, length_of
 from fitkit.errors import DataError
 
 if TYPE_CHECKING:
     from fitkit.data.stream_reader import StreamReader
 
-# An iterable of batches, or a function that returns one. Loaders share no base class, and are told by their methods.
-Batches: TypeAlias = Any
+Result = TypeVar("Result")
 
 # An endless loader, such as a repeated Grain dataset, reports a huge length.
 _MIN_ENDLESS_LENGTH = 1 << 40
@@ -24,7 +26,8 @@ _MIN_ENDLESS_LENGTH = 1 << 40
 class Stream:
     """Ready batches from a loader, which are read in a background thread and checked as they arrive.
 
-    A batch is `(x, y)` or `(x, y, weights)`. By default an epoch is one pass over the batches.
+    A batch is `(x, y)` or `(x, y, weights)`. By default an epoch is one pass over the batches. A loader's
+    `on_epoch_begin`, `on_epoch_end` and `set_epoch` are called, as is `set_epoch` of its data set and its sampler.
 
     Args:
         batches: Something that can be iterated again and again, such as a list, a Grain dataset or a DataLoader. It
@@ -58,15 +61,14 @@ class Stream:
     @property
     def steps_per_epoch(self) -> int | None:
         """The number of batches in an epoch: as given, or else the loader's length, or None if that is unknown."""
-        try:
-            length = self._loader.batch_limit or len(self._loader.batches)
-        except TypeError:
-            return None
-        return length if length < _MIN_ENDLESS_LENGTH else None
+        length = self._loader.batch_limit or length_of(self._loader.batches)
+        return length if length is not None and length < _MIN_ENDLESS_LENGTH else None
 
     def __repr__(self) -> str:
         # Checkpoints store this text, and a run resumes only if it is the same.
-        length = "unknown length" if self.steps_per_epoch is None else f"{self.steps_per_epoch} batches an epoch"
+        has_length = self._loader.batch_limit or isinstance(self._loader.batches, Sized)
+        steps = self.steps_per_epoch if has_length else None
+        length = "unknown length" if steps is None else f"{steps} batches an epoch"
         return f"Stream({type(self._loader.batches).__name__}, {length})"
 
 
@@ -88,7 +90,7 @@ class Loader:
         self.shared_reader: StreamReader | None = None
         self._is_function = callable(batches) and not isinstance(batches, Iterable)
         self.takes_epoch = self._is_function and _takes_epoch(batches)
-        self.is_iterator = isinstance(batches, Iterator)
+        self.is_iterator = isinstance(batches, Iterator) and not is_read_by_index(batches, batch_limit)
         self._initial_state = None
         if self.is_iterator and can_seek(batches):
             self._initial_state = copy.deepcopy(batches.get_state())
@@ -100,17 +102,24 @@ class Loader:
         if self._initial_state is not None:
             self.batches.set_state(copy.deepcopy(self._initial_state))
         if self.takes_epoch:
-            return iter(self.batches(epoch))
-        if self._is_function:
-            return iter(self.batches())
-        return iter(self.batches)
+            return iterate(self.batches(epoch), self.batch_limit)
+        return iterate(self.batches() if self._is_function else self.batches, self.batch_limit)
+
+    def new_hooks(self) -> EpochHooks:
+        """Return what tells the loader of one reader's epochs. A function or an iterator sees to that itself."""
+        return EpochHooks(None if self._is_function or self.is_iterator else self.batches)
 
     def _check_batches(self) -> None:
         batches = self.batches
         kind = type(batches).__name__
         # A Hugging Face dataset has a shape too, and is told from an array by its features.
         is_array = hasattr(batches, "shape") and not hasattr(batches, "features")
-        if is_array or isinstance(batches, Dataset | str):
+        if isinstance(batches, str | os.PathLike):
+            raise DataError(
+                f"A Stream takes batches, and opens no files such as {os.fspath(batches)!r}. Pass a function that "
+                "reads them and yields (x, y)."
+            )
+        if is_array or isinstance(batches, Dataset):
             raise DataError(f"A Stream takes batches, not a {kind}. For whole arrays, use fk.Dataset.")
         if not (self._is_function or isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
             raise DataError(f"A Stream needs an iterable of batches or a function, but got {batches!r}.")
@@ -178,14 +187,27 @@ def as_data(name: str, data: object) -> Data:
     )
 
 
-def as_inputs(name: str, data: object, drop_unused_columns: Callable[[PyTree], PyTree]) -> Data:
-    """Return data for a prediction, which may be anything that `as_data` accepts, or inputs alone.
+def use_as_inputs(
+    use: Callable[[Data], Result], data: object, drop_unused_columns: Callable[[PyTree], PyTree]
+) -> Result:
+    """Return what `use` makes of data for a prediction, which may be anything that `as_data` accepts, or inputs alone.
 
     Plain inputs lose the columns that the model does not take before they are checked, so those may hold anything.
     """
-    if isinstance(data, tuple) and len(data) == 2:
-        x, y = data
-        return Dataset(drop_unused_columns(x), y)
-    if isinstance(data, Dataset | Stream | tuple):
-        return as_data(name, data)
-    return Dataset(drop_unused_columns(data))
+
+    def use_arrays(x: PyTree, y: PyTree = None) -> Result:
+        return with_either_reading(lambda x: use(Dataset(x, y)), drop_unused_columns(x))
+
+    if not isinstance(data, tuple):
+        return use(data) if isinstance(data, Dataset | Stream) else use_arrays(data)
+    if not is_named_tuple(data):
+        return use_arrays(*data) if len(data) == 2 else use(as_data("data", data))
+    if len(data) != 2:
+        return use_arrays(data)
+    try:  # A named pair may be inputs and targets, or two inputs. Only the model can tell.
+        return use_arrays(*data)
+    except (DataError, AttributeError) as as_pair:
+        try:
+            return use_arrays(data)
+        except Exception:
+            raise as_pair from as_pair.__cause__

@@ -7,13 +7,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from fitkit.base.lists import has_lists, preferring_trees
+from fitkit.base.trees import PyTree
 from fitkit.data.arrays import checksum_of
 from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place, unchecked_batch
+from fitkit.data.loader_protocols import is_collated
 from fitkit.data.source_dataset import parts_of
 from fitkit.data.stream import Stream, allows_nan, can_seek, is_per_process, loader_of
 from fitkit.errors import DataError, warn
 
 _END = object()
+# A loader's length may be an estimate. One that gives this many times as many batches probably never ends.
+_ENDLESS_FACTOR = 10
 
 
 class StreamPosition(NamedTuple):
@@ -24,12 +29,14 @@ class StreamPosition(NamedTuple):
         state: What its `get_state` returned, if it has that method.
         first_batch_checksum: The checksum of its first batch.
         first_state_checksum: The checksum of its state after that batch.
+        opening_epoch: The epoch in which the iterator was made, if it outlasts epochs and its batches depend on that.
     """
 
     batches_read: int
     state: object
     first_batch_checksum: int
     first_state_checksum: int | None = None
+    opening_epoch: int | None = None
 
 
 _START = StreamPosition(batches_read=0, state=None, first_batch_checksum=0)
@@ -62,11 +69,15 @@ class StreamReader:
         self._for_training = for_training
         can_span_epochs = loader.batch_limit is not None and not loader.takes_epoch
         self._spans_epochs = can_span_epochs and (for_training or loader.is_one_shot)
+        self._hooks = loader.new_hooks()
         self._first_batch: Dataset | None = None
+        # Whether a batch has had a list of several arrays. The lengths in a later, shorter one may leave that open.
+        self._has_seen_lists = False
 
         # The open pass. Its iterator is the user's, and may have `get_state`, `set_state` and `close`.
         self._iterator: Any = None
         self._iterator_epoch = 0
+        self._length: int | None = None
         self._iterator_position = _START
         # The batches that were taken from the iterator but not used yet, each with the position after it.
         self._pending: deque[tuple[Dataset, StreamPosition]] = deque()
@@ -94,7 +105,8 @@ class StreamReader:
         if not done and not self._spans_epochs:
             self._seek(epoch, None, is_cancelled)
         elif not self._is_at_position:
-            self._seek(epoch, self.position, is_cancelled)
+            self._seek(_opening_epoch(self.position, epoch), self.position, is_cancelled)
+        self._begin_epoch(epoch)
         read_ahead = deque(self._pending)
         if not self._for_training:
             self._pending.clear()
@@ -104,6 +116,7 @@ class StreamReader:
         for number in numbers:
             item = read_ahead.popleft() if read_ahead else self._read_next(epoch)
             if item is not None:
+                self._warn_if_endless(number)
                 yield item
             elif limit is None and number > 0:
                 return
@@ -120,11 +133,18 @@ class StreamReader:
         while self.position is not position:
             _, self.position = self._pending.popleft()
 
+    def end_epoch(self) -> None:
+        """Tell the loader that its epoch is over. Reading ahead must have ended."""
+        self._hooks.end()
+
     def restore(self, position: StreamPosition | None, epoch: int) -> None:
         """Go on from a checkpoint's position, which lies in `epoch`, and warn if the stream has changed since."""
         self.position = position
         self._is_at_position = False
         if position is None:
+            return
+        epoch = _opening_epoch(position, epoch)
+        if self._hooks.has_ended(epoch):  # That epoch's first batch cannot be had again, to compare it.
             return
         if self._is_in_other_epoch(epoch):
             self._restart(epoch)
@@ -149,10 +169,27 @@ class StreamReader:
         self._pending.clear()
         self._is_at_position = False
         self._first_batch = None
+        if not self._for_training:
+            self.end_epoch()
+
+    def _begin_epoch(self, epoch: int) -> None:
+        """Tell the loader that an epoch begins, unless it knows. To the loader, each evaluation is an epoch."""
+        if self._for_training:
+            self._hooks.advance_to(epoch)
+        else:
+            self._hooks.begin()
+
+    def _warn_if_endless(self, batches_given: int) -> None:
+        if self._loader.batch_limit is None and self._length and batches_given == _ENDLESS_FACTOR * self._length:
+            warn(
+                f"The stream's length is {self._length}, but it has given {batches_given} batches in one epoch and "
+                f"goes on. If it is endless, pass steps_per_epoch={self._length}. Otherwise correct its __len__."
+            )
 
     def _is_in_other_epoch(self, epoch: int) -> bool:
         """Return whether the open pass has other batches than a pass for `epoch` would have."""
-        return self._loader.takes_epoch and self._iterator_epoch != epoch
+        depends_on_epoch = self._loader.takes_epoch or self._hooks.exist
+        return depends_on_epoch and self._iterator_epoch != epoch
 
     def _seek(self, epoch: int, position: StreamPosition | None, is_cancelled: Callable[[], bool]) -> None:
         """Make the batch after `position` the next one. None stands for the start of the epoch."""
@@ -190,7 +227,10 @@ class StreamReader:
 
     def _open_iterator(self, epoch: int) -> None:
         self._close_iterator()
+        self._begin_epoch(epoch)
+        self._hooks.set_epoch(epoch)
         self._iterator = self._loader.open(epoch)
+        self._length = self.stream.steps_per_epoch
         self._iterator_epoch = epoch
         self._iterator_position = _START
 
@@ -221,8 +261,7 @@ class StreamReader:
             item = next(self._iterator, _END)
             if item is _END:
                 return None
-            x, y, weights = parts_of(item)
-            batch = unchecked_batch(x, y, weights)
+            batch = self._as_batch(item)
         except Exception as error:
             error.add_note(f"Raised while reading batch {previous.batches_read + 1} of the stream.")
             raise
@@ -235,8 +274,25 @@ class StreamReader:
         else:
             batch_checksum = checksum_of(list(arrays_of(batch).values()))
             state_checksum = zlib.crc32(ascii(state).encode())
-        self._iterator_position = StreamPosition(previous.batches_read + 1, state, batch_checksum, state_checksum)
+        opening_epoch = self._iterator_epoch if self._spans_epochs and self._hooks.exist else None
+        count = previous.batches_read + 1
+        self._iterator_position = StreamPosition(count, state, batch_checksum, state_checksum, opening_epoch)
         return batch, self._iterator_position
+
+    def _as_batch(self, item: PyTree) -> Dataset:
+        x, y, weights = parts_of(item)
+        if self._has_seen_lists or is_collated(self._loader.batches, item):
+            x = preferring_trees(x)
+            y = preferring_trees(y)
+        batch = unchecked_batch(x, y, weights)
+        if not self._iterator_position.batches_read:
+            self._has_seen_lists |= has_lists(batch.x) or has_lists(batch.y)
+        return batch
+
+
+def _opening_epoch(position: StreamPosition | None, epoch: int) -> int:
+    """Return the epoch for which to open the pass that has a position in it. The position itself lies in `epoch`."""
+    return epoch if position is None or position.opening_epoch is None else position.opening_epoch
 
 
 def training_reader(stream: Stream) -> StreamReader:

@@ -56,11 +56,11 @@ class BatchQueue(Protocol):
 
 
 class LocalQueue:
-    """A `BatchQueue` of this process alone, which starts reading at once."""
+    """A `BatchQueue` of this process alone, which starts reading at once, and holds up to two chunks."""
 
-    def __init__(self, produce: Producer) -> None:
+    def __init__(self, produce: Producer, chunk_bytes: int) -> None:
         self.is_over = False
-        self._prefetcher = Prefetcher(produce, _size_in_bytes)
+        self._prefetcher = Prefetcher(produce, _size_in_bytes, most_bytes=2 * chunk_bytes)
 
     def upcoming(self) -> Layout | None:
         ready = self._prefetcher.ready(1)

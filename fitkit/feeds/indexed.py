@@ -9,13 +9,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from fitkit.data.arrays import checksum_of
+from fitkit.data.arrays import check_weights, checksum_of
 from fitkit.data.batch import Rows, describe
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Encoder
+from fitkit.data.memmap import is_on_disk, is_read_on_demand
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.errors import DataError
 from fitkit.feeds.base import Feed, Layout, Origin
+from fitkit.feeds.edits import digest_of
 from fitkit.feeds.host import Check, HostBatch, HostFeed
 from fitkit.feeds.multihost import queue_of
 from fitkit.feeds.order import BatchSpec, RowOrder
@@ -25,6 +27,8 @@ from fitkit.feeds.source import SAME_DATA, Source, describe_array, describe_arra
 from fitkit.parallel.devices import Devices
 
 _ROWS_IN_A_SAMPLE = 16
+# Sliding windows are read as fast as memory is, so little need be read ahead.
+_CHUNK_BYTES_OF_WINDOWS = 1 << 21
 
 
 class IndexedSource(Source):
@@ -73,7 +77,7 @@ class IndexedSource(Source):
                 layout = Layout.of(share, is_rare).with_rows(len(indices))
                 yield HostBatch(share, layout, functools.partial(Origin.of, indices))
 
-        return HostFeed(queue_of(produce, self.devices.team), check)
+        return HostFeed(queue_of(produce, self.devices.team, self.chunk_bytes), check)
 
     def _read_share(self, indices: np.ndarray) -> Rows:
         """Return this process's share of a batch. Its padding repeats the last row, which is read only once."""
@@ -93,13 +97,16 @@ class ArraySource(IndexedSource):
 
     def __init__(self, encoder: Encoder, devices: Devices, name: str, data: Dataset, spec: BatchSpec) -> None:
         super().__init__(encoder, devices, name, data, data, spec)
-        weights = self.rows.weights
-        if weights is not None and not weights.max() >= np.finfo(weights.dtype).tiny:
-            raise DataError(f"The {describe(name, 'weights')} are all 0. At least one row must count.")
+        self._check_some_row_counts(self.rows)
+        self._digest: int | None = None
         if can_stay_on(devices, self.rows):
             self.resident = Resident(self.rows, devices)
+        elif any(is_read_on_demand(array) and not is_on_disk(array) for array in jax.tree.leaves(self.rows)):
+            self.chunk_bytes = _CHUNK_BYTES_OF_WINDOWS
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
+        if self._digest is not None:
+            self._take_up_edits(check)
         if self.resident:
             return ResidentFeed(self.resident, self._order(epoch, done), self.layouts)
         return self._host_feed(epoch, done, check=None)  # Every row was checked before step 1.
@@ -108,8 +115,30 @@ class ArraySource(IndexedSource):
     def facts(self) -> dict[str, str]:
         return describe_arrays(self.name, self.rows)
 
+    def watch_for_edits(self) -> None:
+        self._digest = digest_of(self.example)
+
     def _read(self, indices: np.ndarray) -> Rows:
         return gather(self.rows, indices)
+
+    def _take_up_edits(self, check: Check) -> None:
+        """If the user's arrays have changed, check and encode them again, and drop the devices' copy."""
+        digest = digest_of(self.example)
+        if digest == self._digest:
+            return
+        check_weights(self.example.weights)
+        rows = self.encoder.rows(self.name, self.example)
+        self._check_some_row_counts(rows)
+        check(rows)
+        self.rows = rows
+        self._digest = digest
+        if self.resident:
+            self.resident.rows = rows
+            self.resident.forget()
+
+    def _check_some_row_counts(self, rows: Rows) -> None:
+        if rows.weights is not None and not rows.weights.max() >= np.finfo(rows.weights.dtype).tiny:
+            raise DataError(f"The {describe(self.name, 'weights')} are all 0. At least one row must count.")
 
 
 class OnDemandSource(IndexedSource):

@@ -35,9 +35,9 @@ class _Next(enum.IntEnum):
     UNEVEN = 3  # Of the team only: no process is waiting, but the batches cannot be used as they are.
 
 
-def queue_of(produce: Producer, team: Team) -> BatchQueue:
+def queue_of(produce: Producer, team: Team, chunk_bytes: int) -> BatchQueue:
     """Start reading data that is the same in every process."""
-    local = LocalQueue(produce)
+    local = LocalQueue(produce, chunk_bytes)
     return local if team.is_alone else SharedQueue(local, team)
 
 

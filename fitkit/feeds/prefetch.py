@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeAlias, TypeVar
 
-_MOST_BYTES = 1 << 25
+from fitkit.tracing.thread_settings import with_current_settings
+
 _MOST_ITEMS = 2048
 _SECONDS_PER_WAIT = 0.1
 
@@ -15,15 +16,19 @@ IsCancelled: TypeAlias = Callable[[], bool]
 
 
 class Prefetcher(Generic[Item]):
-    """A bounded queue that a background thread fills.
+    """A bounded queue that a background thread fills, under the JAX settings of the thread that made the queue.
 
     Args:
         produce: Yields the items, in that thread. If it works for long without yielding, it should poll the function
             that it is given. Its exception is raised by `ready`, once the items before it have been dropped.
         size_of: Returns an item's size in bytes.
+        most_bytes: The thread waits while the queue holds this much.
     """
 
-    def __init__(self, produce: Callable[[IsCancelled], Iterator[Item]], size_of: Callable[[Item], int]) -> None:
+    def __init__(
+        self, produce: Callable[[IsCancelled], Iterator[Item]], size_of: Callable[[Item], int], most_bytes: int
+    ) -> None:
+        self._most_bytes = most_bytes
         self._size_of = size_of
         self._items: deque[tuple[Item, int]] = deque()
         self._bytes = 0
@@ -31,7 +36,8 @@ class Prefetcher(Generic[Item]):
         self._has_ended = False
         self._error: BaseException | None = None
         self._changed = threading.Condition(threading.Lock())
-        self._thread = threading.Thread(target=self._work, args=(produce,), name="fitkit-prefetch", daemon=True)
+        work = with_current_settings(self._work)
+        self._thread = threading.Thread(target=work, args=(produce,), name="fitkit-prefetch", daemon=True)
         self._thread.start()
 
     def ready(self, most: int) -> list[Item] | None:
@@ -85,4 +91,4 @@ class Prefetcher(Generic[Item]):
     def _is_full(self) -> bool:
         # There is always room for a second item, so that reading overlaps with training however large a batch is.
         count = len(self._items)
-        return count > 1 and (self._bytes >= _MOST_BYTES or count >= _MOST_ITEMS)
+        return count > 1 and (self._bytes >= self._most_bytes or count >= _MOST_ITEMS)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fitkit.data.arrays import aligned_empty, device_dtype, is_aligned, take_rows
 from fitkit.data.batch import Rows
-from fitkit.data.memmap import is_on_disk
+from fitkit.data.memmap import is_read_on_demand
 from fitkit.feeds.base import Block, Layout, Origin, StepBatch
 from fitkit.feeds.order import RowOrder
 from fitkit.parallel.devices import Devices
@@ -47,7 +47,7 @@ class Resident:
         self._placed = None
 
     def _place(self, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> jax.Array:
-        if not _can_alias(array):
+        if array.shape != spec.shape or not _can_alias(array):
             padded = aligned_empty(spec.shape, spec.dtype)
             padded[: len(array)] = array
             array = padded
@@ -107,7 +107,7 @@ class _ResidentBlock:
 def can_stay_on(devices: Devices, rows: Rows) -> bool:
     """Return whether a split should be resident. With several processes it never is, since each reads a share."""
     arrays = jax.tree.leaves(rows)
-    if not devices.team.is_alone or any(is_on_disk(array) for array in arrays):
+    if not devices.team.is_alone or any(map(is_read_on_demand, arrays)):
         return False
     return bytes_of(specs_for(rows, len(arrays[0]))) <= _MOST_MEMORY_FRACTION * device_memory(devices)
 

@@ -36,6 +36,7 @@ class Source(abc.ABC):
         is_whole: Whether `example` is all of the data.
         allow_nan: Whether the rows that are read later may hold NaN.
         resident: The data on the devices, if it stays there.
+        chunk_bytes: If it does not, the most bytes of batches that one call of a program is sent.
         one_batch: The shapes of one full batch.
         layouts: The layouts of the steps that are known to come. A stream may bring others.
         batch_size: The number of rows in a full batch, or 0 for a stream.
@@ -47,6 +48,7 @@ class Source(abc.ABC):
     is_whole = False
     allow_nan = False
     resident: Resident | None = None
+    chunk_bytes = 1 << 24
     one_batch: Rows
     layouts: list[Layout]
     batch_size: int = 0
@@ -95,6 +97,14 @@ class Source(abc.ABC):
 
     def mark_trained(self, position: StreamPosition | None) -> None:
         """Note that a stream's batches up to this position have been trained on. The next pass goes on after them."""
+        return None
+
+    def end_epoch(self) -> None:
+        """Tell a stream's loader that all of a training epoch's batches have been trained on."""
+        return None
+
+    def watch_for_edits(self) -> None:
+        """From now on, take up at the start of each pass what has been edited in place since the last one."""
         return None
 
     def get_state(self) -> Any:

@@ -64,8 +64,9 @@ class StreamSource(Source):
         produce = functools.partial(self._read_steps, epoch, done)
         if self._is_joined:
             position = self._reader.position
-            return HostFeed(JoinedQueue(LocalQueue(produce), self.devices, self.rows, position), check)
-        return HostFeed(queue_of(produce, self.devices.team), check)
+            own = LocalQueue(produce, self.chunk_bytes)
+            return HostFeed(JoinedQueue(own, self.devices, self.rows, position), check)
+        return HostFeed(queue_of(produce, self.devices.team, self.chunk_bytes), check)
 
     def again(self) -> Source:
         reader = second_reader(self._reader.stream)
@@ -98,6 +99,9 @@ class StreamSource(Source):
 
     def mark_trained(self, position: StreamPosition | None) -> None:
         self._reader.mark_trained(position)
+
+    def end_epoch(self) -> None:
+        self._reader.end_epoch()
 
     def get_state(self) -> Any:
         """Return the position as a plain tuple. Joined streams have one for each process, so all must call this."""

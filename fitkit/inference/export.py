@@ -7,7 +7,7 @@ import jax
 
 from fitkit.base.extras import import_optional
 from fitkit.base.files import write_ours
-from fitkit.base.trees import PyTree
+from fitkit.base.trees import PyTree, in_builtin_containers, map_named, named_leaves
 from fitkit.data.batch import Rows
 from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
@@ -25,9 +25,12 @@ def export(parts: ModelParts, path: Path, x: PyTree) -> None:
     blueprint, weights = parts.adapter.split()
     weights = jax.tree.map(lambda array: put(array, None), weights)
     model = parts.pure_model(blueprint, row_count=count_of(x))
-    example = specs_for(Rows(x), 2).x
+    # The file cannot hold the user's own containers, so the function takes tuples and dicts in their place.
+    example = specs_for(Rows(in_builtin_containers(x)), 2).x
 
-    def whole_batch(batch: PyTree) -> PyTree:
+    def whole_batch(plain_batch: PyTree) -> PyTree:
+        leaves = named_leaves("x", plain_batch)
+        batch = map_named(lambda name, _: leaves[name], "x", x)
         outputs, _ = parts.objective.outputs(model, weights, batch, StepKeys())
         return outputs
 

@@ -7,7 +7,7 @@ import numpy as np
 from fitkit.analysis.importance import Importance
 from fitkit.base.arguments import seed_number, whole_number
 from fitkit.base.trees import PyTree, named_leaves
-from fitkit.data.dataset import Dataset, arrays_of
+from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place
 from fitkit.data.encoder import Vocabulary
 from fitkit.data.memmap import is_on_disk
 from fitkit.data.source_dataset import SourceDataset
@@ -65,7 +65,9 @@ def _copy_in_memory(data: Data) -> Dataset:
         or any(map(is_on_disk, arrays_of(data).values()))
     ):
         raise DataError("Shuffling a feature needs the rows in memory. Pass some of them as fk.Dataset(x, y).")
-    return data[np.arange(len(data))]
+    own_copy = data[:]
+    copy_arrays_in_place(own_copy)
+    return own_copy
 
 
 def _views_of_features(vocabulary: Vocabulary, x: PyTree, axis: int) -> dict[Hashable, np.ndarray]:

@@ -25,6 +25,7 @@ from fitkit.feeds.base import Layout
 from fitkit.feeds.multihost import in_every_process
 from fitkit.feeds.resident import gather, specs_for
 from fitkit.inference.evaluate import joined
+from fitkit.inference.single_row import explaining_a_single_row
 from fitkit.losses.sums import count_of
 from fitkit.parallel.consistency import require_same_weights
 from fitkit.parallel.sharding import placed, weight_specs
@@ -33,6 +34,7 @@ from fitkit.runtime.executor import Executor
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import COUNTER, initialize
 from fitkit.runtime.programs import Eager, compile_program, trace
+from fitkit.runtime.scale_inspection import inspect_scale_of_inputs
 from fitkit.step.pure_model import LostAssignments, StepKeys
 from fitkit.tracing.dataflow import graph_of
 from fitkit.tracing.eager import is_eager
@@ -155,7 +157,8 @@ def _padded_batches(
         initialize(parts, x)
         count = count_of(x)
         size = devices.padded(min(batch_size, _next_power_of_two(count)))
-        predictor = predictor_for(x, size)
+        with explaining_a_single_row(parts, x, method):
+            predictor = predictor_for(x, size)
         predictor.check(x)
         layout = Layout.of(specs_for(Rows(x), size))
         for start in range(0, count, size):
@@ -229,6 +232,7 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
         warn_of_dropout(graph, graph.outputs, graph.inputs[-1], parts.warner)
         rows = graph.inputs[len(jax.tree.leaves(weights)) : -1]
         mixes_rows = check_model(graph, rows, graph.outputs, parts.warner)
+        inspect_scale_of_inputs(parts, graph, rows, x)
     key = (Fingerprint(jaxpr).key, jax.tree.structure((specs, own.traced.out_info)), tuple(jax.tree.leaves(specs)))
     program = parts.programs.get(key, lambda: compile_program(own, parts.rewrite_ops))
     return _Predictor(lambda share, number: program(weights, devices.send(share), number), check, mixes_rows)

@@ -8,9 +8,10 @@ from fitkit.errors import NonFiniteLossError
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
+from fitkit.runtime.nan_replay import MISSING_VALUES_ADVICE
 from fitkit.step import hyperparameters
 
-ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
+_ADVICE = "Lower the rate, set grad_clip, scale the data, or look for a log, root or division at 0."
 
 
 class DispatchedStep(NamedTuple):
@@ -24,6 +25,11 @@ class DispatchedStep(NamedTuple):
 def as_written(learning_rate: np.float32) -> float:
     """Return 0.001, say, and not float32's 0.0010000000475."""
     return float(str(learning_rate))
+
+
+def with_advice(error: NonFiniteLossError) -> str:
+    """Return the error's message with what to try, unless the replay has found the cause in the data."""
+    return str(error) if str(error).endswith(MISSING_VALUES_ADVICE) else f"{error} {_ADVICE}"
 
 
 def divergence_error(

@@ -91,6 +91,9 @@ class Fit:
         """Train to the plan's end or to a stop. The `logs` begin once the other callbacks have accepted the fit."""
         self._saver = saver
         self._start_compiling()
+        if not all(type(callback).__module__.startswith("fitkit.") for callback in self.hooks.callbacks):
+            for each in self.passes:  # Only a callback of the user's own can edit the data while the fit runs.
+                each.split.source.watch_for_edits()
         # SIGTERM is held back only if there is a checkpoint to write first, or another process to tell.
         needs_notice = saver is not None or not self.team.is_alone
         signals = self.stopper.signals
@@ -164,6 +167,7 @@ class Fit:
 
     def _end_training_pass(self) -> Boundary:
         self.training.close_feed()
+        self.learner.split.source.end_epoch()
         self._learn_length(TRAIN, self.cursor.training.steps)
         scores = self.training.scores()
         self.hooks.end_split(TRAIN, scores)

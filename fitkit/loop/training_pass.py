@@ -10,7 +10,7 @@ from fitkit.base.floats import narrowed
 from fitkit.base.scores import TRAIN
 from fitkit.feeds.base import Block, Feed
 from fitkit.loop.controls import Stopper
-from fitkit.loop.divergence import ADVICE, DispatchedStep, as_written, divergence_error
+from fitkit.loop.divergence import DispatchedStep, as_written, divergence_error, with_advice
 from fitkit.loop.hooks import Hooks
 from fitkit.loop.plan import Cursor, Plan
 from fitkit.metrics.totals import Tally, step_losses, unpack
@@ -141,7 +141,7 @@ class TrainingPass:
             else:
                 self._cursor.step = module_step if sound_step is None else sound_step
             if error and not is_recovered:
-                error.args = (f"{error} {ADVICE}",)
+                error.args = (with_advice(error),)
                 self._stopper.fail(error)
             self._on_move()
         if is_recovered:

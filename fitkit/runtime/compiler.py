@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
+from fitkit.tracing.thread_settings import with_current_settings
+
 Result = TypeVar("Result")
 
 
@@ -27,10 +29,10 @@ class Compiler(Generic[Result]):
         self._lock = threading.Lock()
 
     def submit(self, job: Callable[[], Result]) -> Future[Result]:
-        """Queue a job, and return the future of its result."""
+        """Queue a job, which will run under the caller's JAX settings, and return the future of its result."""
         future: Future[Result] = Future()
         with self._lock:
-            self._jobs.append((job, future))
+            self._jobs.append((with_current_settings(job), future))
             if self._spare_threads:
                 threading.Thread(target=self._work, name="fitkit-compile").start()
                 self._spare_threads -= 1

@@ -32,7 +32,6 @@ Step: TypeAlias = Callable[[PyTree, PyTree, PyTree, jax.Array], CarryAndRecords]
 
 _MOST_STEPS = 1024
 _MOST_BYTES_PER_CALL = 1 << 21  # This bounds the row numbers that a call is sent and the records that it returns.
-_BYTES_PER_CHUNK = 1 << 24  # This bounds the stack of batches that a call is sent from the host.
 _BYTES_PER_ROW_NUMBER = 4
 _MANY_SHAPES = 8
 _MOST_QUEUED = 4  # On jax 0.10, dozens of queued programs with collectives deadlock.
@@ -125,7 +124,7 @@ class FusedStep:
         bytes_per_step = _BYTES_PER_ROW_NUMBER * layout.rows + self._record_bytes
         steps = min(_MOST_STEPS, _MOST_BYTES_PER_CALL // bytes_per_step)
         if not self._split.source.resident:
-            steps = min(steps, _BYTES_PER_CHUNK // bytes_of(layout.specs()))
+            steps = min(steps, self._split.source.chunk_bytes // bytes_of(layout.specs()))
         return max(1, steps)
 
     def wait_for_compilation(self, layout: Layout) -> bool:

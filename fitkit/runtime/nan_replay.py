@@ -9,13 +9,18 @@ import numpy as np
 
 from fitkit.adapters.base import Path, Weights, dotted
 from fitkit.base.text import short_list
-from fitkit.base.trees import PyTree
+from fitkit.base.trees import PyTree, named_arrays
 from fitkit.data.batch import Rows
 from fitkit.losses.sums import count_of
 from fitkit.parallel.arrays import is_finite
 from fitkit.step.gradients import Microbatches, stack_microbatches
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.step.update import Update
+
+MISSING_VALUES_ADVICE = (
+    "allow_nan=True only lets such values through, and this model and loss do not handle them. Fill them in, drop "
+    "their rows, or replace them with jnp.nan_to_num before any arithmetic."
+)
 
 
 class Fault(NamedTuple):
@@ -57,11 +62,9 @@ def first_fault(
     model = update.model
     calls: list[_LayerCall] = []
     for rows, own_keys in _microbatches(update, batch, keys):
-        rows = update.objective.prepare(model, weights, jax.tree.map(jnp.asarray, rows), own_keys)
-        calls = _layer_calls(model, weights, rows.x, own_keys)
-        fault = _fault_in_batch(update, weights, rows, own_keys, calls)
+        calls, fault = _replay_batch(update, weights, rows, own_keys)
         if fault is not None:
-            return fault
+            return _allowing_for_missing_values(fault, update, weights, rows, own_keys)
     if paths := _non_finite_paths(model, params_after):
         layer = dotted(_last_called(paths, calls)[:-1])
         return Fault(layer, f"Its update, or an earlier one, ruined {short_list([dotted(path) for path in paths])}.")
@@ -69,6 +72,26 @@ def first_fault(
         names = short_list([dotted(path) for path in paths])
         return Fault(None, f"The weights that train are finite, but eval_params gives NaN or infinity for {names}.")
     return Fault(None, "A replay of it is finite, so the cause is near the limit of the floats' range.")
+
+
+def _replay_batch(
+    update: Update, weights: Weights, rows: Rows, keys: StepKeys
+) -> tuple[list[_LayerCall], Fault | None]:
+    rows = update.objective.prepare(update.model, weights, jax.tree.map(jnp.asarray, rows), keys)
+    calls = _layer_calls(update.model, weights, rows.x, keys)
+    return calls, _fault_in_batch(update, weights, rows, keys, calls)
+
+
+def _allowing_for_missing_values(fault: Fault, update: Update, weights: Weights, rows: Rows, keys: StepKeys) -> Fault:
+    """Blame the values in the data that are not finite, if the step is sound without them."""
+    names = [name for name, array in named_arrays(rows.x, rows.y).items() if not is_finite(array)]
+    if not names:
+        return fault
+    filled = jax.tree.map(lambda array: jnp.nan_to_num(array, posinf=0, neginf=0), rows)
+    _, other_fault = _replay_batch(update, weights, filled, keys)
+    if other_fault is not None:
+        return other_fault
+    return Fault(None, f"In that batch, {short_list(names)} has NaN or infinity. {MISSING_VALUES_ADVICE}")
 
 
 def _microbatches(update: Update, batch: Microbatches, keys: StepKeys) -> Iterator[tuple[Rows, StepKeys]]:

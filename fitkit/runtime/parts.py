@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from fitkit.adapters.base import Blueprint, Filter, ModelAdapter
 from fitkit.base.warner import Warner
+from fitkit.checks.scale import Scale
 from fitkit.data.encoder import Encoder, Vocabulary
 from fitkit.parallel.devices import Devices
 from fitkit.runtime.programs import ProgramCache
@@ -30,6 +31,7 @@ class ModelParts:
         devices: Where it runs.
         warner: Gives the compiled model's warnings. All copies share it.
         batch_sizes: The batch sizes at which the model has been trained or scored. All copies share the set.
+        training_scales: The scale of each array of the data that it was last trained on. All copies share it.
     """
 
     adapter: ModelAdapter
@@ -44,6 +46,7 @@ class ModelParts:
     devices: Devices = field(default_factory=Devices)
     warner: Warner = field(default_factory=Warner)
     batch_sizes: set[int] = field(default_factory=set)
+    training_scales: dict[str, Scale] = field(default_factory=dict)
 
     @property
     def encoder(self) -> Encoder:

@@ -28,6 +28,7 @@ from fitkit.parallel.sharding import weight_specs
 from fitkit.records.events import SplitInfo
 from fitkit.runtime.inspection import inspect_batch, inspect_rows
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.scale_inspection import inspect_scale
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import LostAssignments, PureModel, StepKeys
 from fitkit.step.supervised import Supervised
@@ -152,6 +153,7 @@ class BoundSplit:
             inspect_batch(parts.with_objective(objective), model, weights, graph)
             is_one_batch = self.source.batches == 1
             pairs_rows = inspect_rows(parts.with_objective(objective), graph, is_one_batch=is_one_batch, train=train)
+            inspect_scale(parts, model, weights, graph, self.source.rows)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)
         self._require_same_computation(fingerprint, specs)

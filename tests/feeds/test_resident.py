@@ -5,8 +5,8 @@ from helpers import Net, blobs, net_trainer, quiet, same_bits, weights_of
 import fitkit as fk
 from fitkit.data.batch import Rows
 from fitkit.feeds import resident
+from fitkit.feeds.source import Source
 from fitkit.parallel.devices import Devices
-from fitkit.runtime import fused_step as fusing
 
 
 def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch):
@@ -14,7 +14,7 @@ def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch)
     whole.fit(2)
     outputs = whole.get_preds().outputs
     monkeypatch.setattr(resident, "device_memory", lambda devices: 1000)
-    monkeypatch.setattr(fusing, "_BYTES_PER_CHUNK", 500)
+    monkeypatch.setattr(Source, "chunk_bytes", 500)
     monkeypatch.setattr(resident.Resident, "placed", pytest.fail)
     chunked.fit(2)
     assert chunked.history == whole.history

@@ -113,3 +113,13 @@ def test_a_save_does_not_change_the_rollback_from_a_nan_gradient(entries, tmp_pa
     assert history(fk.Checkpoint(3), directory=tmp_path) == history()
     if not any(entries):  # A hook must get finite weights, so it does set the rollback off.
         assert history(hook(3, on_interval=lambda run: None)) == history()
+
+
+@pytest.mark.parametrize("name", ["x", "y"])
+def test_allowed_nan_that_the_model_does_not_handle_is_named_as_the_cause(name):
+    arrays = {"x": np.ones((2, 1)), "y": np.ones((2, 1))}
+    arrays[name][1] = np.nan
+    trainer = quiet(fk.compile(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), loss="mse"), fk.Dataset(**arrays, allow_nan=True))
+    with pytest.raises(fk.NonFiniteLossError, match=f"{name}'? has NaN.*allow_nan=True only lets") as caught:
+        trainer.fit(1)
+    assert "Lower the" not in str(caught.value)

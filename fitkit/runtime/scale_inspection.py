@@ -1,0 +1,48 @@
+"""Sampling a split's arrays for the checks of their scale, and remembering the scale of the training data."""
+
+import jax
+
+from fitkit.adapters.base import Weights
+from fitkit.base.trees import PyTree, map_named
+from fitkit.checks import scale
+from fitkit.checks.batch_graph import BatchGraph
+from fitkit.data.batch import Rows, describe
+from fitkit.runtime.parts import ModelParts
+from fitkit.step.pure_model import PureModel
+from fitkit.tracing.dataflow import Graph, Node
+
+
+def inspect_scale(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph, rows: Rows) -> None:
+    """Warn of training rows that are far from unit scale, and of other rows that are far from the training rows."""
+    samples = _input_samples(traced.batch.x, rows.x) + _target_samples(parts, traced.scored.outputs, rows.y)
+    if not model.train:
+        what = describe(model.split_name, "data")
+        scale.warn_of_another_scale(traced.graph, samples, parts.training_scales, what, parts.warner)
+        return
+    params = dict(zip(traced.weights.params, weights.params, strict=True))
+    is_plain_descent = parts.update.optimizer.name == "sgd"
+    scale.warn_if_far_from_unit_scale(traced.graph, samples, params, is_plain_descent, parts.warner)
+    parts.training_scales.clear()
+    parts.training_scales.update({sample.name: sample.scale for sample in samples})
+
+
+def inspect_scale_of_inputs(parts: ModelParts, graph: Graph, nodes: PyTree, x: PyTree) -> None:
+    """Warn of inputs to predict from that are far from the training rows. `nodes` has a node for each array."""
+    if parts.training_scales:
+        scale.warn_of_another_scale(graph, _input_samples(nodes, x), parts.training_scales, "inputs", parts.warner)
+
+
+def _input_samples(nodes: PyTree, x: PyTree) -> list[scale.Sample]:
+    names = map_named(lambda name, _: name, "x", x)
+    samples = map(scale.sample_of, jax.tree.leaves(names), jax.tree.leaves(nodes), jax.tree.leaves(x))
+    return [sample for sample in samples if sample is not None]
+
+
+def _target_samples(parts: ModelParts, outputs: PyTree, y: PyTree) -> list[scale.Sample]:
+    """Return samples of the targets of the built-in regression losses. A user's own loss may rescale its targets."""
+    samples = []
+    for head in parts.objective.heads:
+        output = head.output(outputs)
+        if head.loss_kind == "regression" and isinstance(output, Node) and hasattr(head.target(y), "dtype"):
+            samples.append(scale.sample_of(head.target_name(y), output, head.target(y)))
+    return [sample for sample in samples if sample is not None]

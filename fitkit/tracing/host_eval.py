@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from fitkit.tracing.jaxpr import Atom, equations, shape_of
+from fitkit.tracing.strictness import lenient
 
 # A function of one step's number, which may be traced. It returns a number or an array.
 StepFunction: TypeAlias = Callable[[Any], Any]
@@ -81,6 +82,12 @@ def vectorize(function: StepFunction) -> VectorizedFunction:
     >>> vectorize(lambda step: 1 / (1 + step))(np.array([0, 1, 3])).tolist()
     [1.0, 0.5, 0.25]
     """
+    with lenient():  # Optax's own schedules mix the step's type with floats.
+        evaluate = _vectorize(function)
+    return lenient()(evaluate)
+
+
+def _vectorize(function: StepFunction) -> VectorizedFunction:
     traced = _trace(function, np.int32(0))
     if traced is None:
         return _in_python(function)

@@ -109,8 +109,9 @@ def test_training_with_batch_norm_and_dropout_matches_one_device(rows, batch_siz
         (blobs(53), {"accumulate": 3, "ema": 0.9, "grad_clip": 0.5}, "fsdp"),
         (batches(40, [10, 10, 7, 10]), {"accumulate": 2, "metrics": ["accuracy", "auroc"]}, "data"),
         (source(37), {"augment": fk.augment.mixup(), "trainable": "head", "optimizer": optax.adagrad}, "fsdp"),
+        (blobs(53), {"optimizer": optax.contrib.schedule_free_sgd}, "fsdp"),
     ],
-    ids=["arrays", "stream", "source"],
+    ids=["arrays", "stream", "source", "evaluation weights"],
 )
 def test_other_data_and_options_match_one_device(data, compiled, shard):
     options = {"batch_size": 10, "callbacks": [fk.RecalibrateBatchNorm(), fk.EarlyStopping(), fk.Rollback()]}

@@ -32,6 +32,13 @@ def test_an_optimizer_state_with_too_few_arrays_is_refused():
         new_learner().set_optimizer_state([np.int32(1)])
 
 
+def test_a_stored_state_without_evaluation_weights_goes_on_from_the_modules():
+    learner = new_learner(optimizer="sgd", eval_params=lambda _, params: params)
+    learner.set_optimizer_state([])
+    kernel = learner.split.parts.adapter.module.kernel[...]
+    np.testing.assert_array_equal(learner.get_optimizer_state(), [kernel, kernel])
+
+
 def test_each_option_of_the_update_is_in_its_cache_key():
     update = new_learner().update
     changes = {"batch_size": 2, "accumulate": 2, "lr_scales": (0.5,), "ema": 0.9, "scale_loss": True}

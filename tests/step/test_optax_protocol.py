@@ -113,6 +113,11 @@ def test_updates_that_jump_back_are_not_scaled():
         fitted(sam, lr_scales={"weight": 0.5})
 
 
+def test_an_optimizer_that_needs_a_gradient_for_each_row_is_refused():
+    with pytest.raises(ValueError, match="a gradient for each row"):
+        fitted(contrib.dpsgd(0.1, 1.0, 1.0, 0))
+
+
 class KeptRate(NamedTuple):
     lr: jax.Array
 

@@ -49,7 +49,8 @@ def convolution():
 def results_in(mode, build):
     model, data = build()
     with mode():
-        history = quiet(model, data, data, batch_size=4, track_grad_norm=True).fit(2).history
+        lr = model.config.lr and optax.cosine_decay_schedule(0.01, 4)
+        history = quiet(model, data, data, batch_size=4, track_grad_norm=True).fit(2, lr=lr).history
         losses = model.get_preds(data, batch_size=4).losses
         return [*history["loss"], *model.evaluate(data, batch_size=4).values(), *losses, model.predict(data[0]).sum()]
 
@@ -58,7 +59,7 @@ def results_in(mode, build):
     ("mode", "build"),
     [
         (strict, classifier),
-        (stepping, regressor),
+        pytest.param(stepping, regressor, marks=slow),
         pytest.param(lambda: jax.debug_nans(True), classifier, marks=slow),
         pytest.param(stepping, classifier, marks=slow),
         pytest.param(strict, convolution, marks=slow),
@@ -95,6 +96,12 @@ def test_a_nan_in_a_prediction_is_a_floating_point_error():
     model = fk.compile(Root(-1.0), loss="mse")
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="disable_jit"):
         model.predict(np.zeros(2))
+
+
+def test_without_jit_a_healthy_step_makes_no_nan():
+    trainer = quiet(fk.compile(Root(1.0), loss="mse", optimizer=optax.sgd(0.5)), zeros(2))
+    with stepping():
+        assert trainer.fit(2).history["loss"] == pytest.approx([1, 0.5])
 
 
 def test_without_jit_a_nan_stops_at_its_operation():

@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn, Protocol, TypeGuard, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
+from optax.contrib import DifferentiallyPrivateAggregateState
 
 from fitkit.base.trees import PyTree
 
@@ -55,6 +56,12 @@ def initial_state(transformation: Transformation, params: PyTree) -> optax.OptSt
     """Return the state before the first update."""
     with _without_lookaheads_complaint():
         state = transformation.init(params)
+    if states_of_type(state, DifferentiallyPrivateAggregateState):
+        raise ValueError(
+            "The optimizer is differentially private, so it needs a gradient for each row, but fitkit gives it the "
+            "batch's gradient. It would take the first axis of each weight for the rows, and give no privacy. Train "
+            "with a loop of your own over jax.vmap(jax.grad(loss))."
+        )
     if not states_of_type(state, optax.LookaheadState):
         return state
     return WithSlowParams(transformation.init(optax.LookaheadParams.init_synced(params)), params)

@@ -46,6 +46,7 @@ from fitkit.render.html import card, name_value_table
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import initialize
 from fitkit.runtime.programs import ProgramCache
+from fitkit.runtime.scale_inspection import restore_scales
 from fitkit.step.augment import Augmentation, resolve_augment
 from fitkit.step.heads import Head, LossesLike, LossWeights, MetricsLike, resolve_heads, with_metrics
 from fitkit.step.optimizers.eval_params import EvalParams
@@ -264,7 +265,8 @@ class CompiledModel:
         with self._running() as parts, parts.devices.team.collectively("saving the model"):
             arrays = {name: to_host(array) for name, array in on_device.items()}
         names = parts.vocabulary
-        stored = StoredModel(arrays, names.classes, names.columns, adapter.layout(), take_probe(parts))
+        probe = take_probe(parts)
+        stored = StoredModel(arrays, names.classes, names.columns, adapter.layout(), probe, parts.training_scales)
         save_model(path, stored, self.config.to_json())
 
     @explains_arguments
@@ -292,6 +294,7 @@ class CompiledModel:
         parts = self._on_own_devices()
         own = (parts.own_vocabulary or parts.vocabulary) if report.skipped else None
         self._parts = replace(self._parts, vocabulary=names_after_loading(parts, stored, report), own_vocabulary=own)
+        restore_scales(parts, {} if report.skipped else stored.scales)
         warn_of_another_architecture(parts, stored, report, path)
         return report
 

@@ -36,6 +36,8 @@ def has_lists(tree: PyTree) -> bool:
 
 def settle_lists(parts: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
     """Return the named parts of a data set, with each list that holds the rows of one array made a `RowList`."""
+    if not any(map(is_tree, parts.values())):
+        return parts
     values = [value for part in parts.values() for value in named_leaves("", part, _is_list).values()]
     lists = [value for value in values if _is_list_of_arrays(value)]
     if not lists:

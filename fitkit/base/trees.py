@@ -10,6 +10,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from fitkit.errors import DataError
 
 # Arrays in nested containers. Python's types cannot describe that, so this name only tells the reader.
@@ -20,6 +22,8 @@ Leaf: TypeAlias = Any
 
 # Deeper trees would overflow Python's stack, here or in JAX.
 _MAX_DEPTH = 100
+# The commonest leaves. They are ruled out first, since every row of a source is looked at.
+_PLAIN_VALUES = (np.ndarray, np.generic, int, float, str)
 
 
 class RowList(list[Any]):
@@ -28,6 +32,8 @@ class RowList(list[Any]):
 
 def is_tree(value: object) -> bool:
     """Return whether `value` is a container of arrays. A tuple or a list of plain numbers or strings is one array."""
+    if value is None or isinstance(value, _PLAIN_VALUES):
+        return False
     if isinstance(value, tuple):
         return any(hasattr(item, "__len__") and not isinstance(item, str | bytes) for item in value)
     if isinstance(value, list):
@@ -57,6 +63,8 @@ def map_named(
 
     The containers keep their types, except that any mapping becomes a dict. One that `is_leaf` marks is not entered.
     """
+    if not is_tree(tree):
+        return None if tree is None else function(name, tree)
 
     def visit(own_name: str, value: PyTree, depth: int) -> PyTree:
         if value is None:

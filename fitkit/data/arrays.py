@@ -103,7 +103,7 @@ def check_not_masked(name: str, value: ArrayLike) -> None:
 
 def check_containers(name: str, tree: PyTree) -> None:
     """Raise a DataError if a tree of arrays has a dataclass in it that JAX cannot look into."""
-    for leaf in jax.tree.leaves(tree):
+    for leaf in jax.tree.leaves(tree) if is_tree(tree) else ():
         if is_record(leaf):
             raise DataError(
                 f"{name} has a {type(leaf).__name__}, a dataclass that JAX does not know. Decorate its class with "

@@ -114,7 +114,7 @@ def parts_of(item: PyTree) -> Parts:
     A tuple or list holds them in order. A dict, a named tuple or a dataclass may hold them by name. Anything else is
     the inputs alone.
     """
-    named = _fields_of(item)
+    named = {} if type(item) is tuple else _fields_of(item)
     if "x" in named and named.keys() <= {"x", "y", "weights"}:
         return Parts(named["x"], named.get("y"), named.get("weights"))
     if isinstance(item, tuple | list):
@@ -161,26 +161,30 @@ def _check_source(source: RowSource) -> None:
 
 def _with_plain_mappings(row: Parts) -> Parts:
     """Return a row with dicts for other mappings, such as a tokenizer's result, which JAX cannot look into."""
+    if not any(map(is_tree, row)):
+        return row
     return Parts(*(map_named(lambda _, leaf: leaf, "", part, lambda value: isinstance(value, list)) for part in row))
 
 
 def _copy_as_arrays(row: PyTree, number: int) -> PyTree:
     """Return a copy of a row, since a source may reuse its memory. A list is one array, if its items can be stacked."""
+    return jax.tree.map(lambda value: _copy_of(value, number), row, is_leaf=_is_one_array)
 
-    def is_one_array(value: PyTree) -> bool:
-        return isinstance(value, list) and (not is_tree(value) or can_stack(value))
 
-    def copy(value: ArrayLike) -> np.ndarray:
-        if type(value) is np.ndarray:
-            return value.copy()
-        name = f"Row {number} of the source"
-        check_not_masked(name, value)
-        check_containers(name, value if is_record(value) else None)
-        if hasattr(value, "toarray"):
-            raise DataError(f"{name} is a sparse {type(value).__name__}. Make it dense with .toarray().ravel().")
-        return np.array(tensor_on_host(value).numpy() if hasattr(value, "detach") else value)
+def _is_one_array(value: PyTree) -> bool:
+    return isinstance(value, list) and (not is_tree(value) or can_stack(value))
 
-    return jax.tree.map(copy, row, is_leaf=is_one_array)
+
+def _copy_of(value: ArrayLike, row_number: int) -> np.ndarray:
+    if type(value) is np.ndarray or isinstance(value, np.generic | int | float | str):
+        return np.array(value)
+    name = f"Row {row_number} of the source"
+    check_not_masked(name, value)
+    if is_record(value):
+        check_containers(name, value)
+    if hasattr(value, "toarray"):
+        raise DataError(f"{name} is a sparse {type(value).__name__}. Make it dense with .toarray().ravel().")
+    return np.array(tensor_on_host(value).numpy() if hasattr(value, "detach") else value)
 
 
 def _stack_rows(rows: list[PyTree], numbers: list[int]) -> PyTree:

@@ -1,7 +1,7 @@
 """Building `Predictions`: for each row the outputs, the probabilities, the decoded answer and the loss."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from fitkit.data.stream import Data, Stream
 from fitkit.errors import NoTargets
 from fitkit.inference.evaluate import Evaluated, Evaluator, HeadLosses, PerRow, joined, labels_of
 from fitkit.inference.predict import input_chunks, predict
+from fitkit.inference.single_row import explaining_a_single_row
 from fitkit.losses.sums import count_of
 from fitkit.records.results import Scores
 from fitkit.runtime.parts import ModelParts
@@ -34,7 +35,10 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
     parts = parts.with_objective(objective)
     keep: Sequence[PerRow] = ("outputs", "losses", "x") if with_x else ("outputs", "losses")
     evaluated = None
-    with suppress(NoTargets):
+    explaining: AbstractContextManager[None] = nullcontext()
+    if not isinstance(data, Stream | SourceDataset) and data.y is None:
+        explaining = explaining_a_single_row(parts, data.x, method=None)
+    with suppress(NoTargets), explaining:
         evaluator = Evaluator(parts, name, data, batch_size, keep=keep)
         evaluated = evaluator.run()
         parts = evaluator.split.parts

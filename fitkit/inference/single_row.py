@@ -26,13 +26,15 @@ def explaining_a_single_row(parts: ModelParts, x: PyTree, method: str | None) ->
             fix = "Add an axis of rows and one of channels: x[None, ..., None]."
         else:
             raise
-        shapes = jax.tree.map(lambda array: str(array.shape), x)
+        shapes = jax.tree.map(lambda array: array.shape, x)
         raise ShapeError(
             f"The inputs have shape {shapes}, which fits the model as a single row, but it takes a batch. {fix}"
         ) from error
 
 
 def _fits_as_a_row(parts: ModelParts, x: PyTree, added_axes: tuple[int, ...], method: str | None) -> bool:
+    if not parts.adapter.is_initialized:
+        return False
     blueprint, weights = parts.adapter.split()
     model = replace(parts.pure_model(blueprint), method=method)
     batch = jax.tree.map(lambda array: jax.ShapeDtypeStruct((2, *array.shape, *added_axes), device_dtype(array)), x)

@@ -1,5 +1,7 @@
 """Sampling a split's arrays for the checks of their scale, and remembering the scale of the training data."""
 
+from collections.abc import Mapping, Sequence
+
 import jax
 
 from fitkit.adapters.base import Weights
@@ -30,6 +32,12 @@ def inspect_scale_of_inputs(parts: ModelParts, graph: Graph, nodes: PyTree, x: P
     """Warn of inputs to predict from that are far from the training rows. `nodes` has a node for each array."""
     if parts.training_scales:
         scale.warn_of_another_scale(graph, _input_samples(nodes, x), parts.training_scales, "inputs", parts.warner)
+
+
+def restore_scales(parts: ModelParts, stored: Mapping[str, Sequence[float]]) -> None:
+    """Replace what a model knows of its training data's scale by what was stored with the weights that it loaded."""
+    parts.training_scales.clear()
+    parts.training_scales.update({name: scale.Scale(*numbers) for name, numbers in stored.items()})
 
 
 def _input_samples(nodes: PyTree, x: PyTree) -> list[scale.Sample]:

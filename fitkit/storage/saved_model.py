@@ -45,6 +45,7 @@ class StoredModel:
         columns: The column names of each array that came from a data frame.
         layout: What loading needs to know beyond the arrays. The first release did not record it.
         probe: Some outputs for made-up inputs, as JSON. Only a saved model can have one.
+        scales: Four numbers for each array of the training data, which tell its scale. Only a saved model has them.
     """
 
     weights: dict[str, Leaf]
@@ -52,6 +53,7 @@ class StoredModel:
     columns: Mapping[str, tuple[JsonValue, ...]] = field(default_factory=dict)
     layout: Layout | None = None
     probe: JsonValue = None
+    scales: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
 class _Original(TypedDict):
@@ -81,6 +83,7 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         "layout": model.layout,
         "originals": originals,
         "probe": model.probe,
+        "scales": {name: list(numbers) for name, numbers in model.scales.items()},
     }
     text = jsontext.dump("model", _VERSION, fields)
     metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
@@ -179,6 +182,7 @@ def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> Stored
         columns=names_from(fields["columns"], "x"),
         layout=fields.get("layout"),
         probe=fields.get("probe"),
+        scales=fields.get("scales", {}),
     )
 
 

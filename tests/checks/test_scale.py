@@ -104,3 +104,11 @@ def test_pixels_to_predict_from_after_training_on_0_to_1_are_told_once():
         model.predict(PIXELS)
         model.predict(PIXELS)
     assert len(caught) == 1
+
+
+def test_a_saved_model_keeps_the_scale_of_its_training_data(tmp_path):
+    start_fit([dense()], (UNIT, Y)).save(tmp_path / "model.safetensors")
+    loaded = fk.compile(nnx.Sequential(dense()), loss="mse")
+    loaded.load(tmp_path / "model.safetensors")
+    with pytest.raises(fk.FitWarning, match="was trained on values"):
+        loaded.predict(PIXELS)

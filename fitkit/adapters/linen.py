@@ -37,7 +37,8 @@ class LinenCopy(NnxCopy):
         if method is None:
             return super().call(x)
         # The wrapper may have an attribute or a method of the same name, such as `eval`.
-        return call_with_inputs(functools.partial(self.module.call_method, method), x, {})
+        function = functools.partial(self.module.call_method, method)
+        return call_with_inputs(function, x, {}, nnx_layers.receiver_of(self.module, method))
 
     def batch_norm_momenta(self) -> dict[Path, float]:
         return dict(self._control.momenta)

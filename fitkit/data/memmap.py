@@ -47,6 +47,12 @@ class Selection(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(output, Selection) for output in options.get("out", ())):
+            raise TypeError("Selected rows cannot be changed in place. Copy them first, with np.array.")
+        arrays = [np.asarray(value) if isinstance(value, Selection) else value for value in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"A Selection has no attribute {name!r}.")

@@ -2,6 +2,7 @@
 
 - `parts`: what `fk.compile` puts together. `preflight` checks those parts against the data before step 1, with the
   help of `trace_checks`.
+- `scale_inspection`: sampling the data for the checks of its scale.
 - `programs`: tracing, compiling and caching, in the threads of `compiler`.
 - `fused_step`: a step as a program that runs many steps per call. `executor` keeps the device busy with such calls.
 - `learner`: the state that training carries on the device. `reading_pass` is a pass that changes no weights.

@@ -153,7 +153,7 @@ class BoundSplit:
             inspect_batch(parts.with_objective(objective), model, weights, graph)
             is_one_batch = self.source.batches == 1
             pairs_rows = inspect_rows(parts.with_objective(objective), graph, is_one_batch=is_one_batch, train=train)
-            inspect_scale(parts, model, weights, graph, self.source.rows)
+            inspect_scale(parts, model, weights, graph, self.source)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)
         self._require_same_computation(fingerprint, specs)

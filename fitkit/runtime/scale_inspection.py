@@ -8,24 +8,32 @@ from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree, map_named
 from fitkit.checks import scale
 from fitkit.checks.batch_graph import BatchGraph
-from fitkit.data.batch import Rows, describe
+from fitkit.data.batch import describe
+from fitkit.feeds.source import Source
+from fitkit.feeds.streamed import StreamSource
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.pure_model import PureModel
 from fitkit.tracing.dataflow import Graph, Node
 
+_LEAST_VALUES_IN_A_WIDE_ROW = 8
 
-def inspect_scale(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph, rows: Rows) -> None:
+
+def inspect_scale(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph, source: Source) -> None:
     """Warn of training rows that are far from unit scale, and of other rows that are far from the training rows."""
+    rows = source.rows
     samples = _input_samples(traced.batch.x, rows.x) + _target_samples(parts, traced.scored.outputs, rows.y)
+    # Of a stream there is only the first batch. If its rows are narrow and sorted, it does not stand for the rest.
+    is_stream = isinstance(source, StreamSource)
+    typical = [sample for sample in samples if not is_stream or sample.values[0].size >= _LEAST_VALUES_IN_A_WIDE_ROW]
     if not model.train:
         what = describe(model.split_name, "data")
-        scale.warn_of_another_scale(traced.graph, samples, parts.training_scales, what, parts.warner)
+        scale.warn_of_another_scale(traced.graph, typical, parts.training_scales, what, parts.warner)
         return
     params = dict(zip(traced.weights.params, weights.params, strict=True))
     is_plain_descent = parts.update.optimizer.name == "sgd"
     scale.warn_if_far_from_unit_scale(traced.graph, samples, params, is_plain_descent, parts.warner)
     parts.training_scales.clear()
-    parts.training_scales.update({sample.name: sample.scale for sample in samples})
+    parts.training_scales.update({sample.name: sample.scale for sample in typical})
 
 
 def inspect_scale_of_inputs(parts: ModelParts, graph: Graph, nodes: PyTree, x: PyTree) -> None:

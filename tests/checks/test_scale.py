@@ -112,3 +112,8 @@ def test_a_saved_model_keeps_the_scale_of_its_training_data(tmp_path):
     loaded.load(tmp_path / "model.safetensors")
     with pytest.raises(fk.FitWarning, match="was trained on values"):
         loaded.predict(PIXELS)
+
+
+def test_the_first_batch_of_a_sorted_stream_is_not_taken_for_its_scale():
+    x = np.linspace(0, 1, 640)[:, None]
+    start_fit([dense(1)], fk.Stream([(part, part) for part in np.split(x, 20)]), (x[-32:], x[-32:]))

@@ -2,6 +2,7 @@
 
 Each per-row field that is a plain array is stored under its own key. All other fields are encoded in a JSON header,
 and the arrays inside them, such as those of a model with several outputs, are stored as `leaf_0`, `leaf_1` and so on.
+The index has an optional entry of its own in the header, which earlier releases pass over.
 """
 
 import io
@@ -11,17 +12,19 @@ from typing import Any
 
 import numpy as np
 
+from fitkit.analysis.index_format import index_from, stored_index
 from fitkit.analysis.prediction_data import ROW_FIELDS, PredictionData
 from fitkit.base import jsontext
 from fitkit.base.files import write_ours
 from fitkit.base.trees import in_builtin_containers
+from fitkit.data.frames import RowLabels
 from fitkit.errors import CheckpointError
 from fitkit.parallel.codec import decode, dtype_from, encode
 
 _VERSION = 1
 _HEADER_KEY = "fitkit_predictions"
 
-# The stored key of each field of `PredictionData`. The keys are the file format, and must not change.
+# The stored key of each saved field of `PredictionData`. The keys are the file format, and must not change.
 _KEY_OF_FIELD = {
     "outputs": "outputs",
     "preds": "preds",
@@ -55,8 +58,10 @@ def save(data: PredictionData, path: Path) -> None:
     row_keys = [_KEY_OF_FIELD[field] for field in ROW_FIELDS]
     arrays = {key: stored.pop(key) for key in row_keys if isinstance(stored[key], np.ndarray)}
     leaves: list[np.ndarray] = []
-    encoded_fields = encode(in_builtin_containers(stored), leaves)
-    header = {"arrays": list(arrays), "fields": encoded_fields, "leaves": len(leaves)}
+    header = {"arrays": list(arrays), "fields": encode(in_builtin_containers(stored), leaves)}
+    if data.index is not None:
+        header["index"] = encode(stored_index(data.index), leaves)
+    header["leaves"] = len(leaves)
     arrays |= {f"leaf_{number}": leaf for number, leaf in enumerate(leaves)}
 
     entries = {_HEADER_KEY: np.array(jsontext.dump("predictions", _VERSION, header))}
@@ -80,22 +85,23 @@ def load(path: Path) -> PredictionData:
             header = jsontext.load("predictions", _VERSION, str(_read_array(archive, _HEADER_KEY)))
             leaves = [_read_array(archive, f"leaf_{number}") for number in range(header["leaves"])]
             arrays = {key: _read_array(archive, key) for key in header["arrays"]}
-        return _from_stored(decode(header["fields"], leaves) | arrays)
+        index = index_from(decode(header["index"], leaves)) if "index" in header else None
+        return _from_stored(decode(header["fields"], leaves) | arrays, index)
     except Exception as error:
         raise CheckpointError(f"{path} cannot be opened as saved predictions: {error}", path) from error
 
 
 def _to_stored(data: PredictionData) -> dict[str, Any]:
-    stored = {_KEY_OF_FIELD[field]: value for field, value in vars(data).items()}
+    stored = {key: getattr(data, field) for field, key in _KEY_OF_FIELD.items()}
     stored["parts"] = {key: _to_stored(part) for key, part in data.parts.items()} if data.parts else None
     return stored
 
 
-def _from_stored(stored: dict[str, Any]) -> PredictionData:
+def _from_stored(stored: dict[str, Any], index: RowLabels | None) -> PredictionData:
     fields = {_FIELD_OF_KEY[key]: value for key, value in stored.items()}
     if fields["parts"]:
-        fields["parts"] = {key: _from_stored(part) for key, part in fields["parts"].items()}
-    return PredictionData(**fields)
+        fields["parts"] = {key: _from_stored(part, index) for key, part in fields["parts"].items()}
+    return PredictionData(**fields, index=index)
 
 
 def _holds_predictions(path: Path) -> bool:

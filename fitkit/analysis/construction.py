@@ -21,9 +21,10 @@ from fitkit.base.arguments import known_name
 from fitkit.base.tasks import Task, same_but_for_trailing_ones
 from fitkit.base.text import short_list
 from fitkit.data.arrays import as_array, find_first, is_text
-from fitkit.data.frames import check_same_rows
+from fitkit.data.class_names import is_positive_unclear
+from fitkit.data.frames import check_same_rows, first_pandas_index, pandas_index
 from fitkit.data.labels import check_labels
-from fitkit.errors import DataError, ShapeError
+from fitkit.errors import DataError, ShapeError, warn
 
 _LABEL_FIELDS: tuple[LabelField, ...] = ("targets", "decoded")
 _SCALAR_FIELDS = ("losses", "weights", "indices")
@@ -73,6 +74,7 @@ def from_arrays(
         loss_denominators=arrays.get("loss_denominators"),
         ignore_index=ignore_index,
         decoded_is_given="decoded" in arrays,
+        index=first_pandas_index(given),
     )
     if not data.decoded_is_given:
         target_shape = None if targets is None else targets.shape
@@ -91,6 +93,19 @@ def as_row_array(name: str, values: ArrayLike, num_rows: int) -> np.ndarray:
     return array.reshape(num_rows) if is_scalar_field else array
 
 
+def as_added_array(data: PredictionData, name: str, values: ArrayLike) -> np.ndarray:
+    """Return values that are to be added to `data` as an array, with a warning if its rows come in another order."""
+    array = as_row_array(name, values, data.num_rows)
+    theirs = pandas_index(values)
+    ours = pandas_index(data)
+    if theirs is not None and ours is not None and not theirs.equals(ours) and set(theirs) == set(ours):
+        warn(
+            f"{name} has the index of these predictions in another order, but rows are paired by position. Align them "
+            f"with {name}.loc[predictions.index], or if you mean this, pass {name}.to_numpy()."
+        )
+    return array
+
+
 def with_targets(data: PredictionData, targets: np.ndarray) -> PredictionData:
     """Return the data with new targets. A task that was only guessed is inferred again from them."""
     losses = data.losses if data.targets is None else None
@@ -102,7 +117,7 @@ def with_targets(data: PredictionData, targets: np.ndarray) -> PredictionData:
         given["preds"] = None
         if not data.decoded_is_given:
             given["decoded"] = None
-        return from_arrays(given, ignore_index=data.ignore_index)
+        return replace(from_arrays(given, ignore_index=data.ignore_index), index=data.index)
     return with_checked_labels(updated)
 
 
@@ -146,6 +161,7 @@ def with_checked_labels(data: PredictionData) -> PredictionData:
     texts = [array.ravel() for array in labels.values() if is_text(array)]
     if data.classes is None and texts:
         data = with_class_names(data, np.unique(np.concatenate(texts)))
+        data = replace(data, positive_is_unclear=is_positive_unclear(data.class_names, texts[0]))
     for field, array in labels.items():
         _check_label_field(data, field, array)
     return data

@@ -10,8 +10,10 @@ from fitkit.base import tasks
 from fitkit.base.tasks import Task
 from fitkit.base.trees import map_leaves
 from fitkit.data.arrays import is_text
+from fitkit.data.class_names import positive_class_doubt
+from fitkit.data.frames import RowLabels
 from fitkit.data.labels import class_indices
-from fitkit.errors import DataError
+from fitkit.errors import DataError, warn
 from fitkit.metrics.whole_set import WholeSet
 
 ClassName: TypeAlias = Hashable
@@ -37,7 +39,7 @@ class PredictionData:
         outputs: What the model returned.
         preds: Probabilities for a classifier, and otherwise the outputs.
         decoded: The predicted labels or values, in the user's terms.
-        indices: Each row's index in the original data.
+        indices: Each row's position in the data that was predicted.
         task: How the outputs are interpreted.
         targets: The true labels or values, in the user's terms.
         losses: Each row's unweighted loss.
@@ -53,6 +55,8 @@ class PredictionData:
         loss_weight: The factor of this output's loss in the total loss of a model with several outputs.
         decoded_is_given: Whether `decoded` came from the user, and so must not be computed again.
         parts: For a model with several outputs, the data of each output that has a loss.
+        index: What identifies each row, as `Dataset.index` does. None stands for `indices`.
+        positive_is_unclear: Whether the last of two classes is the positive one by accident. This is not saved.
     """
 
     outputs: np.ndarray
@@ -73,6 +77,13 @@ class PredictionData:
     loss_weight: float = 1.0
     decoded_is_given: bool = False
     parts: dict[OutputKey, "PredictionData"] | None = None
+    index: RowLabels | None = None
+    positive_is_unclear: bool = False
+
+    @property
+    def row_labels(self) -> RowLabels:
+        """The index, or the rows' positions if there is none."""
+        return self.indices if self.index is None else self.index
 
     @property
     def num_rows(self) -> int:
@@ -97,7 +108,8 @@ class PredictionData:
         parts = self.parts
         if parts:
             parts = {key: part.select_rows(rows) for key, part in parts.items()}
-        return replace(self, **arrays, parts=parts)
+        index = None if self.index is None else self.index[rows]
+        return replace(self, **arrays, parts=parts, index=index)
 
     def without_ignored(self) -> "PredictionData":
         """Return data in which each position whose target is not `ignore_index` is a row of its own."""
@@ -107,7 +119,7 @@ class PredictionData:
         arrays = [getattr(self, name) for name in names]
         kept = tasks.real_positions(arrays, self.encoded("targets"), self.ignore_index)
         changes = dict(zip(names, kept, strict=True))
-        return replace(self, **changes, losses=None, x=None, loss_denominators=None, ignore_index=None)
+        return replace(self, **changes, losses=None, x=None, loss_denominators=None, ignore_index=None, index=None)
 
     def logits(self) -> np.ndarray:
         """Return the outputs, or if probabilities were given, logits that produce them."""
@@ -162,6 +174,16 @@ class PredictionData:
                 raise DataError(f"{method} needs {name}, and there are none. Use {source}, or .with_{name}({name}).")
         if not self.num_rows:
             raise DataError(f"{method} needs at least one row, and this selection has none.")
+
+    def warn_of_unclear_positive(self, score: str) -> None:
+        """Warn if nobody chose the positive class. `score` is the words for what depends on it."""
+        if self.positive_is_unclear:
+            first, last = self.class_names
+            warn(
+                f"{positive_class_doubt(score, (first, last))} To choose {first!r}, train with fk.Dataset(x, y, "
+                f"classes={[last, first]}), or give those classes to fk.Predictions if the outputs are in that order. "
+                f"report() scores both classes. If you mean this, call .with_classes({[first, last]}) first."
+            )
 
     def several_outputs_error(self, method: str) -> DataError:
         """Return the error for calling `method`, which needs a single output, on several."""

@@ -19,11 +19,12 @@ from fitkit.analysis.prediction_data import (
 )
 from fitkit.analysis.report import Report
 from fitkit.analysis.rescoring import MetricLike
-from fitkit.base.arguments import as_path, positive_number, whole_number
+from fitkit.base.arguments import as_path, flag, positive_number, whole_number
 from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, table
 from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
+from fitkit.data.frames import RowLabels
 from fitkit.errors import DataError, warn
 from fitkit.render.html import card, html_table
 from fitkit.render.plots import classes as class_plots
@@ -136,8 +137,13 @@ class Predictions:
 
     @property
     def indices(self) -> np.ndarray:
-        """Each row's index in the original data. Selecting rows keeps these numbers."""
+        """Each row's position in the data that was predicted. Selecting rows keeps these numbers."""
         return self._data.indices
+
+    @property
+    def index(self) -> RowLabels:
+        """Each row's entry in the data's `index`: a pandas index, or else its position before any split."""
+        return self._data.row_labels.copy()
 
     @property
     def task(self) -> str:
@@ -183,7 +189,7 @@ class Predictions:
             x: An array with one entry for each row, or a dict or tuple of such arrays.
         """
         x = settle_lists({"x": x, "rows": range(len(self))})["x"]
-        x = map_named(lambda name, values: construction.as_row_array(name, values, len(self)), "x", x)
+        x = map_named(lambda name, values: construction.as_added_array(self._data, name, values), "x", x)
         return self._wrap(replace(self._data, x=x, columns=None))
 
     def with_losses(self, losses: ArrayLike) -> Self:
@@ -192,7 +198,7 @@ class Predictions:
         Args:
             losses: One number for each row.
         """
-        losses = construction.as_row_array("losses", losses, len(self))
+        losses = construction.as_added_array(self._data, "losses", losses)
         return self._wrap(replace(self._data, losses=losses, loss_denominators=None))
 
     def with_targets(self, targets: ArrayLike) -> Self:
@@ -203,7 +209,7 @@ class Predictions:
                 outputs, it is inferred again from these.
         """
         self._data.require("with_targets", allowed_tasks=SINGLE_OUTPUT_TASKS, needs=())
-        targets = construction.as_row_array("targets", targets, len(self))
+        targets = construction.as_added_array(self._data, "targets", targets)
         return self._wrap(construction.with_targets(self._data, targets))
 
     def with_classes(self, names: Sequence[ClassName]) -> Self:
@@ -216,11 +222,16 @@ class Predictions:
             >>> Predictions([[2.0, 0.0], [0.0, 3.0]]).with_classes(["cat", "dog"]).decoded.tolist()
             ['cat', 'dog']
         """
-        return self._wrap(construction.with_class_names(self._data, names))
+        return self._wrap(replace(construction.with_class_names(self._data, names), positive_is_unclear=False))
 
-    def to_pandas(self) -> "pd.DataFrame":
-        """Return a data frame of the decoded labels, targets, losses, weights and probabilities, by `indices`."""
-        return tables.to_pandas(self._data)
+    def to_pandas(self, index: bool | None = None) -> "pd.DataFrame":
+        """Return a data frame of the decoded labels, targets, losses, weights and probabilities.
+
+        Args:
+            index: True labels the rows by `index`, so that the frame aligns with the one that the data came from.
+                False labels them by `indices`. So does None, with a warning if the data's pandas index is another.
+        """
+        return tables.to_pandas(self._data, None if index is None else flag("index", index))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the predictions to one .npz file.

@@ -16,6 +16,7 @@ from fitkit.losses.argument_names import describe_swap
 from fitkit.losses.dependence import dependence_of
 from fitkit.metrics.base import Batch, FromRows, Metric, Totals, as_score, traits_of
 from fitkit.metrics.names import resolve_metric
+from fitkit.metrics.positive_class import depends_on_positive_class
 from fitkit.metrics.whole_set import FromNumpy, WholeSet, WholeSetMetric
 from fitkit.tracing.strictness import lenient
 
@@ -32,6 +33,8 @@ def score(data: PredictionData, metric: MetricLike) -> float | str:
     data.require(f"The metric {resolved.name!r}", allowed_tasks=traits_of(resolved).tasks)
     if isinstance(resolved, FromRows | FromNumpy):
         _warn_of_argument_order(resolved, data.targets)
+    if depends_on_positive_class(resolved):
+        data.warn_of_unclear_positive(f"The metric {resolved.name!r}")
     with np.errstate(all="ignore"):
         value = _metric_value(data, resolved)
     if isinstance(value, float) and math.isnan(value):

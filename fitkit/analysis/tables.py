@@ -10,7 +10,8 @@ from fitkit.analysis.prediction_data import SINGLE_LABEL_TASKS, PredictionData
 from fitkit.base.extras import import_optional
 from fitkit.base.text import abridged
 from fitkit.base.trees import named_leaves
-from fitkit.errors import DataError
+from fitkit.data.frames import pandas_index
+from fitkit.errors import DataError, warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,11 +20,27 @@ _MAX_COLUMNS = 100_000
 _MAX_VALUES_IN_A_CELL = 4
 
 
-def to_pandas(data: PredictionData) -> "pd.DataFrame":
+def to_pandas(data: PredictionData, by_index: bool | None) -> "pd.DataFrame":
+    """Return a frame whose rows go by the data's index, or else by their positions, as `Predictions.to_pandas` says."""
+    frame = _by_position(data)
+    frames_index = pandas_index(data)
+    if by_index:
+        labelled = frame.set_axis(data.row_labels.copy())
+        return labelled.rename_axis("row") if frames_index is None else labelled
+    if by_index is None and frames_index is not None and not frames_index.equals(frame.index):
+        warn(
+            "The data has an index of its own, but this frame's rows go by their positions, so assigning or joining it "
+            "to the data would pair the wrong rows. Call to_pandas(index=True) to keep the data's index, or "
+            "to_pandas(index=False) if you mean positions."
+        )
+    return frame
+
+
+def _by_position(data: PredictionData) -> "pd.DataFrame":
     """Return a frame with a row for each prediction. With several outputs, each one's key prefixes its columns."""
     pandas = import_optional("pandas", "pandas")
     if data.parts:
-        frames = [to_pandas(part).add_prefix(f"{key}_") for key, part in data.parts.items()]
+        frames = [_by_position(part).add_prefix(f"{key}_") for key, part in data.parts.items()]
         frame = pandas.concat(frames, axis=1)
         return frame if data.losses is None else frame.assign(loss=data.losses)
     if data.task == "several":

@@ -47,6 +47,8 @@ def best_threshold(cases: Cases, metric: str) -> float:
     """Return the threshold at which `metric` is highest. Of equally good thresholds it returns the highest."""
     criterion = _CRITERIA[known_name("metric for a threshold", metric, _CRITERIA)]
     probabilities = _positive_probabilities(cases.data, "best_threshold").ravel()
+    if metric in ("f1", "f2"):
+        cases.data.warn_of_unclear_positive(f"The best threshold for {metric!r}")
     has_weight = cases.weights > 0
     tp, fp, thresholds = positives_by_threshold(
         probabilities[has_weight], cases.actual[has_weight], cases.weights[has_weight]

@@ -1,5 +1,6 @@
 """Plain-text output in which users' names cannot act as control codes."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 
 # The mark that stands for text or rows that were left out.
@@ -20,6 +21,12 @@ class Text(str):
 def printable(text: object) -> str:
     """Return `str(text)` with each control character written as its escape sequence."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def plain_spelling(name: str) -> str:
+    """Return a name without the differences that readers overlook: case, extra spaces and invisible characters."""
+    visible = "".join(char for char in name if unicodedata.category(char) != "Cf")
+    return " ".join(unicodedata.normalize("NFC", visible).casefold().split())
 
 
 def shortened(text: object, longest: int, *, keep_end: bool = False) -> str:

@@ -22,6 +22,8 @@ WARNING_NAMES = (
     "training_weights",
     # The data.
     "data_scale",
+    "stray_labels",
+    "positive_class",
     # Files.
     "other_architecture",
     "file_suffix",

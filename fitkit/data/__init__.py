@@ -3,6 +3,7 @@
 - `dataset`: rows held as arrays. `source_dataset` reads them by index when they are needed.
 - `stream`: a user's own loader, which `stream_reader` reads and resumes.
 - `arrays`, `frames` and `memmap`: converting and checking each kind of input.
+- `columns`: matching tables by name. `class_names` and `splitting` look at the classes in the labels.
 - `encoder`: from a user's data to the `Rows` that a step takes, which are in `batch`. `labels` encodes the classes.
 - `loader_protocols`: how the loaders of PyTorch, Hugging Face and Keras are read, and told of the epochs.
 - `batching`: the arithmetic of cutting an epoch into batches. The next batch is chosen in `feeds/order.py`.

@@ -9,7 +9,7 @@ import numpy as np
 from fitkit.base.arguments import flag, number_within, seed_number
 from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, short_list
-from fitkit.base.trees import PyTree, is_tree, map_leaves, map_named, named_arrays, named_leaves
+from fitkit.base.trees import PyTree, map_leaves, map_named, named_arrays, named_leaves
 from fitkit.data.arrays import (
     ArrayLike,
     RowIndex,
@@ -17,15 +17,24 @@ from fitkit.data.arrays import (
     check_containers,
     check_values,
     check_weights,
-    find_first,
     is_text,
     row_selection,
     take_rows,
 )
-from fitkit.data.frames import Columns, check_same_rows, column_names, is_categorical
-from fitkit.data.labels import Classes, given_classes
+from fitkit.data.columns import warn_of_misread_header
+from fitkit.data.frames import (
+    Columns,
+    RowLabels,
+    check_same_rows,
+    column_names,
+    first_pandas_index,
+    is_categorical,
+    is_frame,
+)
+from fitkit.data.labels import Classes, ClassesLike, classes_by_target, given_classes, needing_encoding
 from fitkit.data.memmap import Selection, is_read_on_demand
-from fitkit.errors import DataError, ShapeError, warn
+from fitkit.data.splitting import stratified_tail, warn_of_classes_on_one_side
+from fitkit.errors import DataError, ShapeError
 from fitkit.render.html import card, name_value_table
 
 # A notebook's summary of an array reads at most about this many values, so that it is quick for a large file.
@@ -50,6 +59,9 @@ class Dataset:
             reaches the module as keyword arguments, and a tuple as positional arguments.
         y: The targets, in any form that `x` may take. Class labels may be text.
         weights: One number for each row, which says how much the row counts in the loss and the metrics.
+        classes: The labels in the order of the model's outputs. Of two, the last is the positive one. The default is
+            the sorted labels. Text may also name the class numbers in `y`, or its columns. For several targets, give
+            a dict of lists with their keys.
         allow_nan: Whether `x` and `y` may hold NaN and infinity. By default they are refused.
 
     >>> data = Dataset(np.zeros((10, 3)), np.arange(10))
@@ -57,14 +69,22 @@ class Dataset:
     (10, [2, 3, 4])
     """
 
+    # A dataset that reads its rows on demand holds no targets.
+    _y: PyTree = None
+
     def __init__(
-        self, x: PyTree, y: PyTree = None, *, weights: ArrayLike | None = None, allow_nan: bool = False
+        self,
+        x: PyTree,
+        y: PyTree = None,
+        *,
+        weights: ArrayLike | None = None,
+        classes: ClassesLike | None = None,
+        allow_nan: bool = False,
     ) -> None:
         self._set_arrays(x, y, weights)
         check_dataset(self, allow_nan=flag("allow_nan", allow_nan))
-        unnamed = [name for names in self._columns.values() for name in names if name.startswith("Unnamed: ")]
-        if unnamed:
-            warn(f"The column {unnamed[0]!r} had no name. If it is a saved index, read the file with index_col=0.")
+        self._classes = classes_by_target(classes, self._y)
+        warn_of_misread_header(self._columns, arrays_of(self))
 
     @staticmethod
     def from_source(source: RowSource, *, classes: Sequence[str] | None = None, allow_nan: bool = False) -> "Dataset":
@@ -98,6 +118,17 @@ class Dataset:
         """The weight of each row, or None."""
         return self._weights
 
+    @property
+    def index(self) -> RowLabels:
+        """What identifies each row: the index of the pandas objects that were given, or else the rows' positions.
+
+        Splitting and indexing keep it, so it leads back to the original rows.
+
+        >>> Dataset(np.zeros((10, 3)))[4:][::2].index.tolist()
+        [4, 6, 8]
+        """
+        return np.arange(len(self)) if self._index is None else self._index.copy()
+
     def __len__(self) -> int:
         return self._row_count
 
@@ -108,8 +139,8 @@ class Dataset:
         if not row_count:
             raise DataError(f"The selection holds no rows of the {len(self)}. A Dataset needs at least one.")
         subset = copy.copy(self)
-        subset._row_count = row_count
         subset._keep_rows(rows)
+        subset._row_count = row_count
         return subset
 
     def split(
@@ -137,12 +168,13 @@ class Dataset:
         shuffle = flag("shuffle", shuffle)
         stratify = flag("stratify", stratify)
         if not shuffle and not stratify:
+            warn_of_classes_on_one_side(self._y, len(self) - valid_count)
             return self[:-valid_count], self[-valid_count:]
 
         order = generator.permutation(len(self)) if shuffle else np.arange(len(self))
         is_valid = np.zeros(len(self), bool)
         if stratify:
-            is_valid[_stratified_tail(order, _class_of_each_row(self.y), valid_count)] = True
+            is_valid[stratified_tail(order, self.y, valid_count)] = True
         else:
             is_valid[order[-valid_count:]] = True
         return self[~is_valid], self[is_valid]
@@ -164,7 +196,7 @@ class Dataset:
 
         def convert(name: str, value: ArrayLike) -> np.ndarray:
             arrays[name] = as_array(name, value, allow_text=name.startswith("y"))
-            if not isinstance(value, np.ndarray):
+            if not isinstance(value, np.ndarray) or is_frame(value):
                 non_arrays[name] = value
             return arrays[name]
 
@@ -178,10 +210,15 @@ class Dataset:
         self._weights = None if weights is None else _flatten_weights(convert("weights", weights))
         self._row_count = _common_length(arrays)
         self._columns: dict[str, Columns] = {
-            name: columns for name, value in non_arrays.items() if (columns := column_names(value))
+            name: columns
+            for name, value in non_arrays.items()
+            # A lone column of vectors has one name for many values.
+            if (columns := column_names(value)) and arrays[name].shape[1:] == (len(columns),)
         }
         self._categorical = {name for name, value in non_arrays.items() if is_categorical(value)}
+        self._classes: dict[str, Classes] = {}
         check_same_rows(non_arrays)
+        self._index: RowLabels | None = first_pandas_index(non_arrays)
 
     def _keep_rows(self, rows: slice | np.ndarray) -> None:
         """Drop all other rows, in place."""
@@ -193,18 +230,25 @@ class Dataset:
                 return Selection(array, np.arange(len(array))[rows])
             return take_rows(array, np.asarray(rows), array.dtype)
 
+        if self._index is not None:
+            self._index = self._index[rows]
+        else:
+            self._index = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
         self._x = map_leaves(select, self._x)
         self._y = map_leaves(select, self._y)
         if self._weights is not None:
             self._weights = self._weights[rows]
 
+    def _chosen_classes(self, target: str) -> Classes | None:
+        return self._classes.get(target)
+
     def _find_classes(self, target: str) -> Classes | None:
+        if target in self._classes:
+            return needing_encoding(self._classes[target])
         labels = named_leaves("y", self._y).get(target)
         if labels is None or not (is_text(labels) or target in self._categorical):
             return None
-        classes = tuple(np.unique(np.asarray(labels)).tolist())
-        are_indices_already = classes == tuple(range(len(classes)))
-        return None if are_indices_already else classes
+        return needing_encoding(tuple(np.unique(np.asarray(labels)).tolist()))
 
 
 def unchecked_batch(
@@ -244,6 +288,11 @@ def columns_of(data: Dataset) -> dict[str, Columns]:
     return data._columns
 
 
+def chosen_classes(data: Dataset, target: str) -> Classes | None:
+    """Return the classes that the user gave for a target, or None."""
+    return data._chosen_classes(target)
+
+
 def find_classes(data: Dataset, target: str) -> Classes | None:
     """Return the classes of a target that is text or categorical: those given, or else its sorted distinct labels.
 
@@ -269,35 +318,6 @@ def _flatten_weights(weights: np.ndarray) -> np.ndarray:
     if weights.size != len(weights):
         raise ShapeError(f"weights has shape {weights.shape}, but it needs one number a row: ({len(weights)},).")
     return weights.reshape(-1)
-
-
-def _class_of_each_row(y: PyTree) -> np.ndarray:
-    """Return the class of each row as a number from 0. If a row has several labels, each combination is a class."""
-    if y is None or is_tree(y) or _has_fractions(y):
-        found = "there are no targets" if y is None else "the targets are not one array of whole numbers or text"
-        raise DataError(f"stratify=True needs class labels, but {found}. Split without it.")
-    _, indices = np.unique(np.asarray(y), axis=0 if y.ndim > 1 else None, return_inverse=True)
-    return indices.ravel()
-
-
-def _has_fractions(array: np.ndarray) -> bool:
-    return array.dtype.kind == "f" and find_first(array, lambda values: values != np.round(values)) is not None
-
-
-def _stratified_tail(order: np.ndarray, class_indices: np.ndarray, total: int) -> np.ndarray:
-    """Return `total` row numbers: for each class its share, taken from its last rows in `order`."""
-    sizes = np.bincount(class_indices)
-    shares, remainders = np.divmod(sizes * total, len(class_indices))
-
-    # The rows lost to rounding go to the largest remainders, but last to a class that would lose its last row.
-    priority = np.where(shares + 1 < sizes, remainders, -1)
-    rows_left = total - shares.sum()
-    shares[np.argsort(-priority, kind="stable")[:rows_left]] += 1
-
-    rows_by_class = order[np.argsort(class_indices[order], kind="stable")]
-    tail_starts = np.cumsum(sizes) - shares
-    is_in_tail = np.arange(len(order)) >= np.repeat(tail_starts, sizes)
-    return rows_by_class[is_in_tail]
 
 
 def _summarize(array: np.ndarray) -> str:

@@ -6,30 +6,66 @@ from dataclasses import dataclass, field, replace
 import jax
 import numpy as np
 
+from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree, is_tree, map_named, name_within, named_leaves
 from fitkit.data.arrays import is_text
 from fitkit.data.batch import Rows, describe, float32_remainder
-from fitkit.data.dataset import Dataset, columns_of
-from fitkit.data.frames import Columns, in_order, only_columns, why_not_numbers
+from fitkit.data.class_names import is_positive_unclear, stray_label
+from fitkit.data.columns import in_order, only_columns, warn_of_misread_header
+from fitkit.data.dataset import Dataset, arrays_of, chosen_classes, columns_of
+from fitkit.data.frames import Columns, why_not_numbers
 from fitkit.data.labels import Classes, encode
 from fitkit.data.memmap import is_read_on_demand
 from fitkit.data.stream import Data, classes_of
-from fitkit.errors import DataError, ShapeError
+from fitkit.errors import DataError, ShapeError, warn
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
     """The names that a model has learned from its training data, and that are saved with it.
 
-    Both mappings are keyed by the names of the data's arrays, such as "y" or "x['table']".
+    Everything is keyed by the names of the data's arrays, such as "y" or "x['table']".
 
     Attributes:
         classes: The class labels of each target, in the order of the model's outputs.
         columns: The column names of each table, in the order in which the model takes them.
+        with_stray_labels: The targets among whose classes one seems to be a slip. This is not saved.
+        with_unclear_positive: The targets of whose two classes the last is positive by accident. This is not saved.
     """
 
     classes: Mapping[str, Classes] = field(default_factory=dict)
     columns: Mapping[str, Columns] = field(default_factory=dict)
+    with_stray_labels: frozenset[str] = frozenset()
+    with_unclear_positive: frozenset[str] = frozenset()
+
+    def with_found_classes(self, target: str, classes: Classes, labels: np.ndarray) -> "Vocabulary":
+        """Return the vocabulary with classes that the user did not give, and with any doubts about them."""
+        learned = replace(self, classes={**self.classes, target: classes})
+        # Where a row has many labels, such as the words of a text, their case may well matter.
+        if labels.size == len(labels) and stray_label(classes):
+            learned = replace(learned, with_stray_labels=self.with_stray_labels | {target})
+        if is_positive_unclear(classes, labels):
+            learned = replace(learned, with_unclear_positive=self.with_unclear_positive | {target})
+        return learned
+
+    def with_chosen_classes(self, target: str, classes: Classes) -> "Vocabulary":
+        """Return the vocabulary with classes that the user gave. Known ones stay, with a warning if they differ."""
+        known = self.classes.get(target, classes)
+        if known != classes:
+            shared = set(known) & set(classes)
+            if [name for name in known if name in shared] != [name for name in classes if name in shared]:
+                warn(
+                    f"classes is [{short_list(classes)}], but the model's outputs already stand for "
+                    f"[{short_list(known)}], and that order stays. To change it, compile a new model and give these "
+                    "classes to its training data. To keep it, give that order here."
+                )
+            return self
+        return replace(
+            self,
+            classes={**self.classes, target: classes},
+            with_stray_labels=self.with_stray_labels - {target},
+            with_unclear_positive=self.with_unclear_positive - {target},
+        )
 
     def narrowed(self, x: PyTree) -> PyTree:
         """Return inputs as a user gave them, without the columns that the model does not take."""
@@ -61,6 +97,7 @@ class TargetSpec:
     Attributes:
         key: The target's key or index, if the data has several targets. None stands for all of `y`.
         is_class: Whether the target holds class labels.
+        is_yes_or_no: Whether the loss takes each output as an answer of its own, so that a row may have several labels.
         numeric_loss: The name of the loss, if it takes numbers only. Text is then refused.
         needs_remainder: Whether a metric needs what float32 loses of the target.
     """
@@ -69,6 +106,7 @@ class TargetSpec:
     is_class: bool = False
     numeric_loss: str | None = None
     needs_remainder: bool = False
+    is_yes_or_no: bool = False
 
     def select(self, y: PyTree) -> PyTree:
         """Return this target. If the data has one array of targets, that array serves every key."""
@@ -94,14 +132,28 @@ class Encoder:
         `example` holds some rows of `data`, or all of them.
         """
         known = self.vocabulary
-        class_targets = {spec.name_in(example.y) for spec in self.target_specs if spec.is_class}
-        found = {}
+        new_columns = {name: names for name, names in columns_of(example).items() if name not in known.columns}
+        if data is not example:  # A dataset of arrays has looked at its own header.
+            warn_of_misread_header(new_columns, arrays_of(example))
+        specs = {spec.name_in(example.y): spec for spec in self.target_specs if spec.is_class}
+
+        vocabulary = known
         for name, labels in named_leaves("y", example.y).items():
-            has_labels = is_text(labels) or name in class_targets
-            if has_labels and name not in known.classes and (classes := classes_of(data, name)):
-                found[name] = classes
-        vocabulary = Vocabulary({**found, **known.classes}, {**columns_of(example), **known.columns})
-        return replace(self, vocabulary=vocabulary)
+            own = chosen_classes(example, name)
+            if own and _has_a_column_per_class(labels, own):
+                is_multilabel = name in specs and specs[name].is_yes_or_no
+                if name not in known.columns and (is_multilabel or name in new_columns):
+                    new_columns[name] = _columns_for_classes(name, own, new_columns.get(name))
+                if is_multilabel:
+                    continue
+            if not (own or is_text(labels) or name in specs):
+                continue
+            is_chosen = not isinstance(data, Dataset) or chosen_classes(data, name) is not None
+            if is_chosen and (classes := classes_of(data, name)):
+                vocabulary = vocabulary.with_chosen_classes(name, classes)
+            elif not is_chosen and name not in known.classes and (classes := classes_of(data, name)):
+                vocabulary = vocabulary.with_found_classes(name, classes, labels)
+        return replace(self, vocabulary=replace(vocabulary, columns={**new_columns, **known.columns}))
 
     def rows(self, split: str, data: Dataset) -> Rows:
         """Return `data` as a step takes it. `split` names the data in errors."""
@@ -131,6 +183,20 @@ def entry_of(what: str, tree: PyTree, key: str | int) -> PyTree:
         found = f"have {keys}" if keys else "are one array"
         raise ShapeError(f"The loss or the metrics name {key!r}, but the {what} {found}. Use the same names for all.")
     return tree[key]
+
+
+def _has_a_column_per_class(labels: np.ndarray, classes: Classes) -> bool:
+    return not is_text(labels) and isinstance(classes[0], str) and labels.shape[1:] == (len(classes),)
+
+
+def _columns_for_classes(target: str, classes: Classes, columns: Columns | None) -> Columns:
+    """Return the order in which the model takes a target's columns, each of which stands for a class."""
+    if columns is not None and set(columns) != set(classes):
+        raise DataError(
+            f"{target} has the columns [{short_list(columns)}], but classes is [{short_list(classes)}]. Give them the "
+            f"same names, or pair them by position with {target}.to_numpy()."
+        )
+    return classes
 
 
 def _holds_numbers_in_memory(target: PyTree) -> bool:

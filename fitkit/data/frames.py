@@ -1,4 +1,7 @@
-"""pandas and Polars frames: their values, the names of their columns, and why a column may not hold numbers."""
+"""Frames: their values, the names of their columns and rows, and why a column may not hold numbers.
+
+A frame is any table with named columns: one of pandas or Polars, an Arrow table or batch, or a structured array.
+"""
 
 import numbers
 import re
@@ -9,16 +12,19 @@ import jax
 import numpy as np
 
 from fitkit.base.arguments import Unchecked
-from fitkit.base.text import short_list
 from fitkit.errors import DataError, warn
 
-# Neither library is imported. Their objects are recognized by their attributes.
+# None of the libraries is imported. Their objects are recognized by their attributes.
 Frame: TypeAlias = Any
 Series: TypeAlias = Any
 PandasIndex: TypeAlias = Any
 
 # The names of a frame's columns, in order.
 Columns = tuple[str, ...]
+# What identifies each row: a pandas index, or else an array of positions.
+RowLabels: TypeAlias = Any
+
+DATE_PATTERN = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}.*"
 
 # What a text that should be a number looks like, and the likely cause with its fix. The first match counts.
 _CAUSES_BY_PATTERN = {
@@ -26,15 +32,22 @@ _CAUSES_BY_PATTERN = {
     r"[-+]?\d{1,3},\d{3}": 'This is a decimal comma, or parts thousands: read it with decimal="," or thousands=",".',
     r"[-+]?[\d. ]*\d,\d+([eE][-+]?\d+)?": 'This looks like a decimal comma: read the file with decimal=",".',
     r"[-+]?\d{1,3}([,'\s]\d{3})+([.,]\d+)?": "The thousands seem to be parted: read the file with thousands=.",
-    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}.*": "This looks like a date: turn it into days since a start, or drop it.",
+    DATE_PATTERN: "This looks like a date: turn it into days since a start, or drop it.",
     r"(?i)|-+|\?|#?n/?a|null|none|missing|#.*!": "This seems to mark a missing value: fill it in, or drop the row.",
     r"\W{1,4}\d[\d.,]*\W?|-?\d[\d.,]*\D{1,5}": "The number has a unit or a sign on it: strip that, and convert it.",
 }
 
 
 def is_frame(value: object) -> bool:
-    """Return whether a value is a pandas or Polars frame."""
-    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+    """Return whether a value is a table with named columns."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.names is not None and value.ndim == 1
+    return _is_arrow(value) or (hasattr(value, "to_numpy") and hasattr(value, "columns"))
+
+
+def _is_arrow(value: object) -> bool:
+    # The class is asked, because a pandas frame gives its columns as attributes.
+    return hasattr(type(value), "column_names") and hasattr(type(value), "schema")
 
 
 def is_categorical(value: object) -> bool:
@@ -48,13 +61,41 @@ def column_names(frame: Frame) -> Columns | None:
     """Return the names of a frame's columns, or None if it has none or is not a frame."""
     if not is_frame(frame):
         return None
-    return tuple(map(str, frame.columns)) or None
+    return tuple(map(str, _column_keys(frame))) or None
+
+
+def _column_keys(frame: Frame) -> Sequence[object]:
+    """Return what a frame calls its columns. In pandas that need not be text."""
+    if isinstance(frame, np.ndarray):
+        return frame.dtype.names or ()
+    return frame.column_names if _is_arrow(frame) else frame.columns
+
+
+def select_columns(frame: Frame, names: Columns) -> Frame:
+    """Return a frame with only the columns of these names, in the frame's own order."""
+    wanted = set(names)
+    keys = [key for key in _column_keys(frame) if str(key) in wanted]
+    return frame.select(keys) if _is_arrow(frame) else frame[keys]
+
+
+def _column_values(frame: Frame, number: int) -> np.ndarray:
+    if isinstance(frame, np.ndarray):
+        return frame[_column_keys(frame)[number]]  # type: ignore[call-overload]
+    if _is_arrow(frame):
+        return np.asarray(frame.column(number))
+    series = frame.iloc[:, number] if hasattr(frame, "iloc") else frame[:, number]
+    return np.asarray(series.to_numpy())
 
 
 def pandas_index(value: object) -> PandasIndex | None:
     """Return the index of a pandas frame or series, or None for any other value."""
     index = getattr(value, "index", None)
     return index if hasattr(index, "equals") else None  # A list has an `index` too, which is a method.
+
+
+def first_pandas_index(values: Mapping[str, object]) -> PandasIndex | None:
+    """Return the index of the first pandas object among these named values, or None if there is none."""
+    return next((index for value in values.values() if (index := pandas_index(value)) is not None), None)
 
 
 def check_same_rows(values: Mapping[str, object]) -> None:
@@ -71,54 +112,33 @@ def check_same_rows(values: Mapping[str, object]) -> None:
             )
 
 
-def only_columns(value: Frame, expected: Columns | None) -> Frame:
-    """Return a frame without the columns that are not expected.
-
-    Other values, and frames that lack an expected column, are returned as they are.
-    """
-    if not expected or not is_frame(value):
-        return value
-    has_expected_and_more = set(map(str, value.columns)) > set(expected)
-    if not has_expected_and_more:
-        return value
-    return value[[name for name in value.columns if str(name) in expected]]
-
-
-def in_order(what: str, array: np.ndarray, found: Columns | None, expected: Columns | None) -> np.ndarray:
-    """Return an array whose columns are named `found` with its columns in the `expected` order.
-
-    If either has no names, the columns are taken as they come. `what` names the array in errors.
-    """
-    if found is None or expected is None or found == expected:
-        return array
-    if repeated := [name for name in expected if found.count(name) > 1 or expected.count(name) > 1]:
-        raise DataError(
-            f"The {what} cannot be matched by name, since the column {repeated[0]!r} occurs twice. Rename it."
-        )
-    if missing := [name for name in expected if name not in found]:
-        raise DataError(
-            f"The {what} lack the columns [{short_list(missing, 20)}], which the model was trained on. "
-            "Add or rename them."
-        )
-    return array[:, [found.index(name) for name in expected]]
-
-
 def frame_to_array(name: str, frame: Frame, *, allow_text: bool) -> np.ndarray:
     """Return a frame's values as an array of numbers. With `allow_text`, a single column is returned as it is."""
-    names = tuple(map(str, frame.columns))
-    is_empty = not names or not len(frame)
-    if is_empty or (allow_text and len(names) == 1):
-        return frame.to_numpy()
-    has_one_type = len({str(dtype) for dtype in frame.dtypes}) == 1
-    if has_one_type:
+    names = column_names(frame) or ()
+    if not names or not len(frame):
+        return np.empty((len(frame), len(names)))
+    if len(names) == 1:
+        column = _column_values(frame, 0)
+        if _holds_arrays(column) and not _has_polars_struct(frame):
+            return column
+        if allow_text and not _holds_arrays(column):
+            return frame.to_numpy() if hasattr(frame, "to_numpy") else column[:, None]
+    has_one_type = hasattr(frame, "dtypes") and len({str(dtype) for dtype in frame.dtypes}) == 1
+    if has_one_type and not _holds_arrays(_column_values(frame, 0)):
         table = frame.to_numpy()
         if table.dtype.kind in "biuf":
             return table
 
     columns = []
-    for index, column_name in enumerate(names):
-        series = frame.iloc[:, index] if hasattr(frame, "iloc") else frame[:, index]
-        columns.append(as_numbers(name, _series_to_array(series), f", column {column_name!r}", names))
+    for number, column_name in enumerate(names):
+        column = _column_values(frame, number)
+        if _holds_arrays(column):
+            raise DataError(
+                f"{name} has several values in each cell of the column {column_name!r}, but a cell must hold one "
+                "number. Spread them over columns of their own (in Polars, unnest a struct, which .arr.to_struct() "
+                "makes of an array), or pass that column as another input, in a dict."
+            )
+        columns.append(as_numbers(name, column, f", column {column_name!r}", names))
     table = np.stack(columns, 1)
     if table.dtype.kind == "f":
         for column, column_name in zip(columns, names, strict=True):
@@ -126,10 +146,14 @@ def frame_to_array(name: str, frame: Frame, *, allow_text: bool) -> np.ndarray:
     return table
 
 
-def _series_to_array(series: Series) -> np.ndarray:
-    """Return a column with one value in each row. Nested cells become text, which is then refused."""
-    values = np.asarray(series.to_numpy())
-    return values if values.ndim == 1 else np.array([str(value) for value in values])
+def _has_polars_struct(frame: Frame) -> bool:
+    """Return whether a column has named fields, which NumPy would take by position."""
+    return any(str(dtype).startswith("Struct") for dtype in getattr(frame, "dtypes", ()))
+
+
+def _holds_arrays(column: np.ndarray) -> bool:
+    """Return whether a column's cells hold several values each, as one of embeddings does."""
+    return column.ndim > 1 or isinstance(column[0], np.ndarray | list | tuple | dict)
 
 
 def _check_integers_fit_float32(name: str, column: np.ndarray, column_name: str) -> None:
@@ -155,6 +179,11 @@ def as_numbers(name: str, column: np.ndarray, location: str = "", columns: Colum
         return column
     values = [None if _is_missing(value) else value for value in column.tolist()]
     first = next((value for value in values if value is not None), None)
+    if hasattr(first, "todense"):
+        raise DataError(
+            f"{name} is sparse, but it must be dense. Convert it with .toarray() or .todense(), after joining any "
+            "separate rows with scipy.sparse.vstack. If it is too large, pass its rows to fk.Dataset.from_source."
+        )
     if column.dtype.kind in "Mm" or hasattr(first, "isoformat") or hasattr(first, "total_seconds"):
         raise DataError(
             f"{name} has dates or times, such as {column[0]} at row 0{location}, but it must hold numbers. Turn them "

@@ -3,18 +3,21 @@
 Functions that take `what` use it in their errors. It names the labels in the plural, such as "training targets".
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fitkit.base.tasks import Task
-from fitkit.base.text import short_list
+from fitkit.base.text import plain_spelling, short_list
+from fitkit.base.trees import PyTree, is_tree, name_within, named_leaves
 from fitkit.data.arrays import find_first, is_text
 from fitkit.errors import DataError
 
 # The labels of the classes, in the order of the model's outputs. They are all text, or all numbers.
 Classes = tuple[Any, ...]
+# The `classes` of a dataset: one list, or a list for each of several targets, by the target's key.
+ClassesLike: TypeAlias = Sequence[Any] | np.ndarray | Mapping[Any, Sequence[Any]]
 
 
 def given_classes(classes: Sequence[str] | None) -> Classes | None:
@@ -24,6 +27,52 @@ def given_classes(classes: Sequence[str] | None) -> Classes | None:
     if isinstance(classes, str) or not all(isinstance(name, str) for name in classes):
         raise DataError(f"classes is {classes!r}, but it must be a list of the text labels.")
     return tuple(dict.fromkeys(map(str, classes)))
+
+
+def classes_by_target(classes: ClassesLike | None, y: PyTree) -> dict[str, Classes]:
+    """Check a dataset's `classes` argument against its targets `y`, and return the classes by the target's name."""
+    if classes is None:
+        return {}
+    targets = named_leaves("y", y)
+    if not targets:
+        raise DataError("classes names the classes of the targets, but there are none. Pass y too, or leave it out.")
+    if isinstance(classes, Mapping):
+        given = {name_within("y", key): names for key, names in classes.items()}
+    elif is_tree(y):
+        given = {name: classes for name, labels in targets.items() if is_text(labels)}  # type: ignore[misc]
+    else:
+        given = {"y": classes}  # type: ignore[dict-item]
+    if not given or given.keys() - targets.keys():
+        raise DataError(
+            f"classes does not say which of the targets it is for, which are {', '.join(targets)}. Give one target a "
+            'list, and several a dict with their keys, as in classes={"species": ["cat", "dog"]}.'
+        )
+    return {name: _checked_classes(name, names, targets[name]) for name, names in given.items()}
+
+
+def _checked_classes(target: str, classes: Any, labels: np.ndarray) -> Classes:
+    is_list = hasattr(classes, "__len__") and not isinstance(classes, str | bytes | Set | Mapping)
+    names = tuple(name.item() if isinstance(name, np.generic) else name for name in classes) if is_list else ()
+    are_text = all(isinstance(name, str) for name in names)
+    are_numbers = all(isinstance(name, int | float) for name in names)
+    if len(names) < 2 or not (are_text or are_numbers) or len(set(names)) < len(names):
+        raise DataError(
+            f"classes is {classes!r}, but it must be a list of two or more different labels, all text or all numbers."
+        )
+    if is_text(labels) and not are_text:
+        raise DataError(f"The labels in {target} are text, but classes is {list(names)}. Write both the same way.")
+    if is_text(labels) == are_text and not _are_in_order_already(names):
+        _require_known(f"targets {target}", labels, names, "add it to classes")
+    return names
+
+
+def _are_in_order_already(classes: Classes) -> bool:
+    return classes == tuple(range(len(classes)))
+
+
+def needing_encoding(classes: Classes) -> Classes | None:
+    """Return the classes, or None if they are 0, 1, 2 and so on, so that each label is its own index."""
+    return None if _are_in_order_already(classes) else classes
 
 
 def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
@@ -44,14 +93,23 @@ def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
 
 def class_indices(what: str, y: np.ndarray, classes: Classes | None, other_fix: str) -> np.ndarray:
     """Return the index in `classes` of each label. The error for an unknown label ends with `other_fix`."""
+    _require_known(what, y, classes or (), other_fix)
     known = np.array(classes)
-    if bad := find_first(y, lambda labels: ~np.isin(labels, known)):
-        raise DataError(
-            f"The {what} have the label {bad.value!r} at {bad.location}, but the classes are "
-            f"{short_list(known.tolist())}. Correct the label, or {other_fix}."
-        )
     order = np.argsort(known)
     return order[np.searchsorted(known, y, sorter=order)]
+
+
+def _require_known(what: str, y: np.ndarray, classes: Classes, other_fix: str) -> None:
+    known = np.array(classes)
+    bad = find_first(y, lambda labels: ~np.isin(labels, known))
+    if bad is None:
+        return
+    alike = [name for name in classes if plain_spelling(str(name)) == plain_spelling(str(bad.value))]
+    cause = f"It differs from {alike[0]!r} only in spaces or case. " if alike else ""
+    raise DataError(
+        f"The {what} have the label {bad.value!r} at {bad.location}, but the classes are "
+        f"{short_list(known.tolist())}. {cause}Correct the label, or {other_fix}."
+    )
 
 
 def check_labels(
@@ -85,9 +143,13 @@ def check_labels(
 def _check_class_count(classes: Classes, class_count: int, task: Task) -> None:
     if len(classes) == class_count:
         return
-    normalized = {str(name).strip().casefold() for name in classes}
+    normalized = {plain_spelling(str(name)) for name in classes}
     if len(normalized) < len(classes):
         fix = "Some differ only in spaces or case: make them the same"
+    elif len(classes) < class_count:
+        fix = "If these rows lack some classes, list them all, as in fk.Dataset(x, y, classes=[...])"
+        if len(classes) > 1:
+            fix = f"Give the model {len(classes)} outputs. {fix}"
     elif task == "multiclass":
         fix = f"Give the model {len(classes)} outputs"
     else:

@@ -12,8 +12,8 @@ from fitkit.base.lists import can_stack, preferring_trees
 from fitkit.base.text import counted, short_list
 from fitkit.base.trees import PyTree, is_named_tuple, is_record, is_tree, map_named, named_leaves
 from fitkit.data.arrays import ArrayLike, check_containers, check_not_masked, tensor_on_host
+from fitkit.data.columns import source_row_in_order
 from fitkit.data.dataset import Dataset, RowSource, arrays_of, find_classes, unchecked_batch
-from fitkit.data.frames import pandas_index
 from fitkit.data.labels import Classes
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
@@ -63,9 +63,7 @@ class SourceDataset(Dataset):
             row = self._read_row(number)
             copies.append(_copy_as_arrays(tuple(row), number))
         x, y, weights = map(preferring_trees, _stack_rows(copies, numbers))
-        # A row of a pandas frame is a series, whose index holds the names of the columns.
-        names = pandas_index(row.x)
-        return unchecked_batch(x, y, weights, None if names is None else {"x": tuple(map(str, names))})
+        return unchecked_batch(x, y, weights, self._columns)
 
     def __repr__(self) -> str:
         return f"Dataset({self._describe()})"
@@ -79,7 +77,11 @@ class SourceDataset(Dataset):
 
     def _read_row(self, number: int) -> "Parts":
         try:
-            return _with_plain_mappings(parts_of(self._source[number]))
+            x, y, weights = _with_plain_mappings(parts_of(self._source[number]))
+            # The first row, which is read when the dataset is made, fixes the order of the columns.
+            x = source_row_in_order("x", x, self._columns)
+            y = source_row_in_order("y", y, self._columns)
+            return Parts(x, y, weights)
         except Exception as error:
             error.add_note(f"Raised while reading row {number} of the source.")
             raise
@@ -92,6 +94,9 @@ class SourceDataset(Dataset):
 
     def _keep_rows(self, rows: slice | np.ndarray) -> None:
         self.row_numbers = self.row_numbers[rows]
+
+    def _chosen_classes(self, target: str) -> Classes | None:
+        return self._given_classes
 
     def _find_classes(self, target: str) -> Classes | None:
         if self._given_classes or not find_classes(self._first_row, target):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fitkit.analysis.prediction_data import PredictionData
+from fitkit.analysis.prediction_data import SINGLE_LABEL_TASKS, PredictionData
 from fitkit.analysis.predictions import Predictions, predictions_from
 from fitkit.base import tasks
 from fitkit.base.arguments import whole_number
@@ -92,6 +92,7 @@ def _undecoded(parts: ModelParts, data: Data, evaluated: Evaluated, with_x: bool
         indices=np.arange(count_of(evaluated.outputs)),
         task="several",
         columns=columns,
+        index=None if isinstance(data, Stream) else data.index,
     )
 
 
@@ -114,7 +115,8 @@ def _decoded(parts: ModelParts, head: Head, whole: PredictionData, losses: HeadL
     task = head.loss.task(outputs.shape)
     target_name = name_within("y", head.key)
     known = parts.vocabulary.classes
-    classes = None if task == "regression" else known.get(target_name, known.get("y"))
+    classes_from = target_name if target_name in known else "y"
+    classes = None if task == "regression" else known.get(classes_from)
     preds = tasks.probabilities(task, outputs)
     decoded = tasks.decode(task, outputs, classes, getattr(targets, "shape", None))
     if classes and isinstance(classes[0], str) and targets is not None and targets.shape == decoded.shape:
@@ -123,4 +125,12 @@ def _decoded(parts: ModelParts, head: Head, whole: PredictionData, losses: HeadL
         decoded = decoded.astype(bool)
     if task == "multilabel":
         classes = parts.vocabulary.columns.get(target_name)
-    return replace(own, preds=preds, decoded=decoded, task=task, classes=classes, ignore_index=head.ignore_index)
+    return replace(
+        own,
+        preds=preds,
+        decoded=decoded,
+        task=task,
+        classes=classes,
+        ignore_index=head.ignore_index,
+        positive_is_unclear=task in SINGLE_LABEL_TASKS and classes_from in parts.vocabulary.with_unclear_positive,
+    )

@@ -80,7 +80,9 @@ def _views_of_features(vocabulary: Vocabulary, x: PyTree, axis: int) -> dict[Has
         own_axis = whole_number("axis", axis, least=-array.ndim, most=array.ndim - 1) % array.ndim
         if own_axis == 0:
             raise DataError(f"{name} is {array.shape}, and the first axis is the rows. Choose the features' axis.")
-        labels = vocabulary.columns.get(name) or range(array.shape[own_axis])
+        names = vocabulary.columns.get(name, ())
+        are_named = own_axis == array.ndim - 1 and len(names) == array.shape[-1]
+        labels = names if are_named else range(array.shape[own_axis])
         for label, view in zip(labels, np.moveaxis(array, own_axis, 0), strict=True):
             features[label if name == "x" else f"{name} {label}"] = view
     return features

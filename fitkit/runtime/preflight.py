@@ -14,6 +14,7 @@ from fitkit.base.trees import PyTree, named_arrays
 from fitkit.checks.argument_order import warn_of_argument_order
 from fitkit.checks.assignments import check_assignments
 from fitkit.checks.batch_graph import batch_graph
+from fitkit.checks.classes import check_classes
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.squashing import with_squashings
 from fitkit.data.arrays import check_values, check_weights
@@ -154,6 +155,8 @@ class BoundSplit:
             is_one_batch = self.source.batches == 1
             pairs_rows = inspect_rows(parts.with_objective(objective), graph, is_one_batch=is_one_batch, train=train)
             inspect_scale(parts, model, weights, graph, self.source)
+            inspect_scale(parts, model, weights, graph, self.source.rows)
+        check_classes(parts.warner, parts.vocabulary, objective.heads, self.source.rows.y)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)
         self._require_same_computation(fingerprint, specs)

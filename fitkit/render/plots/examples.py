@@ -46,7 +46,7 @@ def plot_examples(
             panel.plot(row, linewidth=1)
         else:
             panel.bar(range(row.size), row.ravel())
-            if columns:
+            if columns and len(columns) == row.size:
                 panel.set_xticks(range(row.size), [label(name, 12) for name in columns], rotation=90, **AS_TEXT)
         panel.tick_params(labelsize="x-small")
         panel.set_title(title, fontsize="small", **AS_TEXT)

@@ -1,0 +1,174 @@
+"""The names of columns: matching a table to the model's by name, and noticing a header that was misread."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from fitkit.base.text import plain_spelling, short_list
+from fitkit.base.trees import Leaf, PyTree, map_named
+from fitkit.data.frames import (
+    DATE_PATTERN,
+    Columns,
+    Frame,
+    column_names,
+    frame_to_array,
+    is_frame,
+    pandas_index,
+    select_columns,
+)
+from fitkit.errors import DataError, warn
+
+# A number as the name of a column. pandas and Polars add a suffix to a name that occurs again.
+_NUMBER_NAME = re.compile(r"\s*([-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?:\.\d+|_duplicated_\d+)?\s*")
+_YEARS = range(1800, 2200)
+# A row of this many values is hardly ever in order by chance.
+_MIN_PLAINLY_ORDERED = 8
+_SAMPLED_ROWS = 256
+
+
+def only_columns(value: Frame, expected: Columns | None) -> Frame:
+    """Return a table without the columns that are not expected, or raise a DataError if it lacks one.
+
+    One row of a table, such as `frame.iloc[0]`, becomes a table. Other values are returned as they are.
+    """
+    if not expected:
+        return value
+    value = _row_as_table(value, expected)
+    found = column_names(value)
+    if found is None:
+        return value
+    _require_columns("inputs", found, expected)
+    return select_columns(value, expected) if set(found) > set(expected) else value
+
+
+def _row_as_table(value: Frame, expected: Columns) -> Frame:
+    if _is_record(value):
+        return np.asarray(value).reshape(1)
+    labels = pandas_index(value)
+    if labels is None or is_frame(value):
+        return value
+    if labels.inferred_type == "string":
+        is_row = labels.isin(expected).any()
+    else:  # A column's index may hold the same numbers as the names 0, 1, 2, and more.
+        is_row = len(labels) == len(expected) and set(map(str, labels)) == set(expected)
+    return value.to_frame().T.infer_objects() if is_row else value
+
+
+def source_row_in_order(name: str, row: PyTree, columns: dict[str, Columns]) -> PyTree:
+    """Return the part `name` of a source's row, with what it has taken from tables as dense arrays.
+
+    That is a row of a frame or of a sparse matrix, or a window of a frame. Its columns are put in the order that
+    `columns` has for its name. If it has none yet, this row's order is added to it.
+    """
+
+    def convert(leaf_name: str, value: Leaf) -> Leaf:
+        if hasattr(type(value), "toarray"):
+            return value.toarray()[0] if value.ndim == 2 and value.shape[0] == 1 else value.toarray()
+        array, names = _values_and_names(leaf_name, value)
+        if names is None:
+            return value
+        return in_order(f"values of {leaf_name} in a row", array, names, columns.setdefault(leaf_name, names))
+
+    return map_named(convert, name, row)
+
+
+def _values_and_names(name: str, value: Leaf) -> tuple[Leaf, Columns | None]:
+    """Return a value as an array with the names along its last axis, or else as it is with None."""
+    if _is_record(value):
+        values, names = _values_and_names(name, np.asarray(value).reshape(1))
+        return values[0], names
+    if is_frame(value):
+        return frame_to_array(name, value, allow_text=name.startswith("y")), column_names(value)
+    labels = pandas_index(value)
+    # The labels of a window of one column are times or positions, and are not names.
+    if labels is None or labels.inferred_type != "string" or re.fullmatch(DATE_PATTERN, labels[0]):
+        return value, None
+    return np.asarray(value), tuple(labels)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, np.void) and value.dtype.names is not None
+
+
+def in_order(what: str, array: np.ndarray, found: Columns | None, expected: Columns | None) -> np.ndarray:
+    """Return an array whose columns are named `found` with its columns in the `expected` order.
+
+    If either has no names, the columns are taken as they come. `what` names the array in errors.
+    """
+    if found is None or expected is None or found == expected:
+        return array
+    if repeated := [name for name in expected if found.count(name) > 1 or expected.count(name) > 1]:
+        raise DataError(
+            f"The {what} cannot be matched by name, since the column {repeated[0]!r} occurs twice. Rename it."
+        )
+    _require_columns(what, found, expected)
+    return array[..., [found.index(name) for name in expected]]
+
+
+def _require_columns(what: str, found: Columns, expected: Columns) -> None:
+    present = set(found)
+    missing = [name for name in expected if name not in present]
+    if not missing:
+        return
+    others = [name for name in found if name not in expected]
+    by_spelling = {plain_spelling(name): name for name in others}
+    misspelled = [name for name in missing if plain_spelling(name) in by_spelling]
+    if misspelled:
+        name = misspelled[0]
+        alike = by_spelling[plain_spelling(name)]
+        fix = f"They have {alike!r}, which differs only in spaces or case: rename it {name!r}."
+    elif others:
+        fix = f"Add them, or rename them if they are among [{short_list(others, 20)}]."
+    else:
+        fix = "Add them."
+    raise DataError(f"The {what} lack the columns [{short_list(missing, 20)}], which the model was trained on. {fix}")
+
+
+def warn_of_misread_header(columns: Mapping[str, Columns], arrays: Mapping[str, np.ndarray]) -> None:
+    """Warn if the names of a table's columns suggest that its file was misread. Both are keyed by the array's name."""
+    for array_name, names in columns.items():
+        if unnamed := [name for name in names if name.startswith("Unnamed: ") or not name]:
+            warn(f"The column {unnamed[0]!r} had no name. If it is a saved index, read the file with index_col=0.")
+            return
+        if _names_look_like_a_row(names, arrays[array_name]):
+            warn(
+                f"The columns of {array_name} are named {short_list(names, 4)}, so the header may be a row of data, "
+                "which is then lost. If the file has no header, read it with header=None (in Polars, "
+                'has_header=False). If these are the names, put a word in them, as with .add_prefix("at_").'
+            )
+            return
+
+
+def _names_look_like_a_row(names: Columns, table: np.ndarray) -> bool:
+    """Return whether the names are all numbers, but are not positions, years or the points of a scale."""
+    matches = [match for name in names if (match := _NUMBER_NAME.fullmatch(name))]
+    if len(matches) < len(names) or table.dtype.kind not in "biuf":
+        return False
+    numbers = np.array([float(match[1].replace(",", ".")) for match in matches])
+    if not np.isfinite(numbers).all():
+        return False
+    steps = np.diff(numbers)
+    sorted_steps = np.diff(np.sort(numbers))
+    are_distinct = (sorted_steps > 0).all()
+    are_evenly_spaced = len(numbers) > 2 and np.allclose(sorted_steps, sorted_steps[0], rtol=0.01, atol=0)
+    if are_distinct and are_evenly_spaced:
+        return False
+    if are_distinct and all(name.isdecimal() for name in names):
+        are_positions = numbers.max() < 2 * len(numbers)
+        if are_positions or (steps > 0).all() or all(int(number) in _YEARS for number in numbers):
+            return False
+    is_in_order = (steps > 0).all() or (steps < 0).all()
+    if not is_in_order:
+        return True
+    return len(numbers) < _MIN_PLAINLY_ORDERED and _could_be_a_row_of(table, numbers)
+
+
+def _could_be_a_row_of(table: np.ndarray, numbers: np.ndarray) -> bool:
+    """Return whether each number lies near the values of its column."""
+    sample = np.asarray(table[:: max(1, len(table) // _SAMPLED_ROWS)], float).reshape(-1, len(numbers))
+    low = np.fmin.reduce(sample)
+    high = np.fmax.reduce(sample)
+    with np.errstate(invalid="ignore"):
+        margin = 2 * (high - low)
+        return bool(((low - margin <= numbers) & (numbers <= high + margin)).all())

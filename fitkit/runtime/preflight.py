@@ -155,7 +155,6 @@ class BoundSplit:
             is_one_batch = self.source.batches == 1
             pairs_rows = inspect_rows(parts.with_objective(objective), graph, is_one_batch=is_one_batch, train=train)
             inspect_scale(parts, model, weights, graph, self.source)
-            inspect_scale(parts, model, weights, graph, self.source.rows)
         check_classes(parts.warner, parts.vocabulary, objective.heads, self.source.rows.y)
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)

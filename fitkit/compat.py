@@ -42,10 +42,9 @@ HAS_CPU_SCHEDULER_OPTION = jax.__version_info__ >= (0, 9, 2)
 REPARAMETRIZATIONS = tuple(getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name))
 
 # What a user writes to turn ref and hijax variables into ordinary ones.
-TO_PLAIN_VARIABLES = (
-    "nnx.with_vars(module, ref=False, hijax=False)"
-    if hasattr(nnx, "with_vars")
-    else "nnx.as_array_vars(nnx.as_pytree_vars(module))"
+TO_PLAIN_VARIABLES = next(
+    (f"nnx.{name}(module, ref=False, hijax=False)" for name in ("with_vars", "vars_as") if hasattr(nnx, name)),
+    "nnx.as_array_vars(nnx.as_pytree_vars(module))",
 )
 
 

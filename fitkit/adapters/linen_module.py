@@ -116,7 +116,8 @@ class LinenModule(nnx.Module):
         is_copy = self.batch_norm_control is not None
         for name in mutable:
             new = core.unfreeze(changed[name])
-            if self.training or (is_copy and jax.tree.structure(new) == jax.tree.structure(variables[name])):
+            structures = {jax.tree.structure(new), jax.tree.structure(variables[name])}
+            if self.training or (is_copy and len(structures) == 1):  # A call may add variables, such as a cache.
                 jax.tree.map(_assign, getattr(self, attribute_for(name)), new, is_leaf=is_variable)
         return outputs
 

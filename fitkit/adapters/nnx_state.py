@@ -60,10 +60,10 @@ def require_plain_variables(state: nnx.State[str, Leaf]) -> None:
 
 
 def require_loadable(module: nnx.Module) -> None:
-    """Refuse a module from `nnx.eval_shape` that had plain arrays. NNX leaves their shapes out of its state."""
+    """Refuse a module from `nnx.eval_shape` that had plain arrays. NNX leaves what remains of them out of its state."""
     in_state = set(nnx.to_flat_state(nnx.state(module)).paths)
     for path, node in nnx.iter_graph(module):
-        if isinstance(node, jax.ShapeDtypeStruct) and path not in in_state:
+        if isinstance(node, jax.ShapeDtypeStruct | jax.core.Tracer) and path not in in_state:
             raise TypeError(
                 f"{dotted(path)} was a plain array, of which nnx.eval_shape has left only the shape, and NNX cannot "
                 "load values into that. Wrap it in nnx.Variable, or build the module without nnx.eval_shape."

@@ -109,7 +109,7 @@ def _trace(function: StepFunction, step: np.generic) -> core.ClosedJaxpr | None:
     try:
         # JAX caches traces by function. A new lambda makes it see what the function's closure holds now.
         return jax.make_jaxpr(lambda step: function(step))(step)
-    except (TypeError, IndexError, OverflowError):
+    except (TypeError, ValueError, IndexError, OverflowError):
         return None
 
 

@@ -171,6 +171,8 @@ class PredictionData:
         for name in needs:
             if getattr(self, name) is None:
                 source = "get_preds(..., with_x=True)" if name == "x" else "get_preds on data that has targets"
+                if name == "losses" and self.targets is not None:
+                    source = "get_preds with a loss that has a value for each row, and not only for a batch"
                 raise DataError(f"{method} needs {name}, and there are none. Use {source}, or .with_{name}({name}).")
         if not self.num_rows:
             raise DataError(f"{method} needs at least one row, and this selection has none.")

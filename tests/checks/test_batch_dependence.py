@@ -99,7 +99,10 @@ def test_a_metric_that_is_averaged_over_batches_is_told_unless_there_is_one_batc
 
 @pytest.mark.parametrize("loss", [info_nce, root_error, lambda o, t: o.reshape(2, -1).var(0).mean()])
 def test_a_loss_of_the_whole_batch_gives_no_row_losses(loss):
-    assert fk.compile(Identity(), loss=loss).get_preds((X, Y)).losses is None
+    predictions = fk.compile(Identity(), loss=loss).get_preds((X, Y))
+    assert predictions.losses is None
+    with pytest.raises(fk.DataError, match="only for a batch"):
+        predictions.top_losses()
 
 
 @pytest.mark.parametrize(("loss", "reduce"), [(mean_error, np.mean), (summed_error, np.sum)])

@@ -106,7 +106,10 @@ def custom_forward():
         modes.append(train)
         return module(x["u"], x["v"])
 
-    model = fk.compile(Pair(), loss=lambda outputs, _: (outputs["price"] - outputs["spare"] + 1) ** 2, forward=forward)
+    def loss(outputs, _):
+        return (outputs["price"] - outputs["spare"] + 1) ** 2 + 0 * outputs["kind"].sum(1)
+
+    model = fk.compile(Pair(), loss=loss, forward=forward)
     data = fk.Dataset({"u": X, "v": X[:, 0]})
     trainer = quiet(model, data, data)
     trainer.fit(1)

@@ -66,6 +66,7 @@ def test_an_edit_replaces_the_optimizers_copies_too():
     assert history["val_loss"] == pytest.approx([np.mean([10, 10, 10, 9, 8, 7])])
 
 
+@slow
 def test_early_stopping_restores_the_best_evaluation_weights():
     trainer = level_trainer(compiling={"metrics": ["mae"]})
     trainer.fit_with_early_stopping(5, 1, monitor="val_mae")
@@ -83,10 +84,8 @@ def test_a_rollback_restores_the_training_weights():
     assert history.steps["loss"][3:5] == pytest.approx([-2.5, -2.5])
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [contrib.schedule_free_adamw, pytest.param(lambda lr: optax.lookahead(optax.adam(lr), 4, 0.5), marks=slow)],
-)
+@slow
+@pytest.mark.parametrize("optimizer", [contrib.schedule_free_adamw, lambda lr: optax.lookahead(optax.adam(lr), 4, 0.5)])
 def test_a_resumed_fit_is_the_same_bit_for_bit(tmp_path, optimizer):
     def fit(directory, *callbacks):
         model = fk.compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy", optimizer=optimizer, lr=0.1)

@@ -132,6 +132,8 @@ def _trace_if_possible(parts: ModelParts, row: PyTree) -> _Traced | None:
     is_too_large = sum(math.prod(spec.shape) for spec in jax.tree.leaves(row)) > _MOST_VALUES_IN_A_ROW
     if is_too_large or is_eager() or not parts.devices.team.is_alone:
         return None
+    if not parts.adapter.is_initialized:
+        return None
     blueprint, weights = parts.adapter.split()
     stored = weight_specs(parts.devices, blueprint, weights)
     model = replace(parts.pure_model(blueprint), precision="float32", weight_specs=stored, last_row=None)

@@ -10,17 +10,17 @@ import fitkit as fk
 
 class ByTrain(Identity):
     def __call__(self, x, train=False):
-        return x + train
+        return super().__call__(x) + train
 
 
 class ByTraining(Identity):
     def __call__(self, x, *, training):
-        return x + training
+        return super().__call__(x) + training
 
 
 class ByDeterministic(Identity):
     def __call__(self, x, deterministic=True):
-        return x + (not deterministic)
+        return super().__call__(x) + (not deterministic)
 
 
 class ByAttribute(Identity):
@@ -29,7 +29,7 @@ class ByAttribute(Identity):
         self.training = False
 
     def __call__(self, x):
-        return x + self.training
+        return super().__call__(x) + self.training
 
 
 class ByView(Identity):
@@ -37,7 +37,7 @@ class ByView(Identity):
         self.noisy = not deterministic
 
     def __call__(self, x):
-        return x + self.noisy
+        return super().__call__(x) + self.noisy
 
 
 class Holder(nnx.Module):
@@ -64,7 +64,7 @@ class GivenRngs(Identity):
         self.dropout = nnx.Dropout(0.5)
 
     def __call__(self, x, rngs):
-        return self.dropout(x, rngs=rngs)
+        return self.dropout(super().__call__(x), rngs=rngs)
 
 
 DROPOUT_DATA = (np.tile(np.random.default_rng(0).uniform(size=40), (6, 1)), np.zeros(6))
@@ -105,7 +105,7 @@ def test_dropout_is_off_in_validation(first_history):
 def test_two_dropout_layers_draw_different_masks():
     rngs = nnx.Rngs(0)
     net = nnx.Sequential(Identity(), nnx.Dropout(0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-    model = fk.compile(net, loss=lambda o, t: (o > 0).astype(float))
+    model = fk.compile(net, loss=lambda o, t: (o > 0) + 0 * o)
     assert quiet(model, (np.ones((2, 5000)), np.zeros(2))).fit(1).history["loss"][0] == pytest.approx(0.25, abs=0.03)
 
 
@@ -126,8 +126,8 @@ def test_a_pinned_batch_norm_keeps_its_statistics():
 
 def test_a_callback_can_change_an_attribute():
     def turn_off(run, scores):
-        run.module.layers[1].rate = 0.0
+        run.module.layers[0].rate = 0.0
 
-    model = fk.compile(nnx.Sequential(Identity(), nnx.Dropout(1.0)), loss=mean_output)
+    model = fk.compile(nnx.Sequential(nnx.Dropout(1.0), Identity()), loss=mean_output)
     result = quiet(model, (np.ones(2), np.ones(2))).fit(2, callbacks=[hook(on_epoch_end=turn_off)])
     assert result.history["loss"] == [0, 1]

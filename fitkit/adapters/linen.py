@@ -8,10 +8,20 @@ from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 
 import jax
-from flax import linen, nnx
+from flax import linen, nnx, traverse_util
 
 from fitkit.adapters import nnx_layers, nnx_modes
-from fitkit.adapters.base import Blueprint, ForwardFunction, Leaf, LoadReport, ModelCopy, Path, StreamKeys, Weights
+from fitkit.adapters.base import (
+    Blueprint,
+    ForwardFunction,
+    Leaf,
+    LoadReport,
+    ModelCopy,
+    Path,
+    StreamKeys,
+    Weights,
+    dotted,
+)
 from fitkit.adapters.calling import call_with_inputs
 from fitkit.adapters.linen_layers import BatchNormControl
 from fitkit.adapters.linen_module import LinenModule, attribute_for, is_users_method, is_variable, set_collections
@@ -39,6 +49,13 @@ class LinenCopy(NnxCopy):
         # The wrapper may have an attribute or a method of the same name, such as `eval`.
         function = functools.partial(self.module.call_method, method)
         return call_with_inputs(function, x, {}, nnx_layers.receiver_of(self.module, method))
+
+    def call_and_gather(self, x: PyTree) -> tuple[PyTree, dict[str, list[Leaf]]]:
+        collections: dict[str, PyTree] = {}
+        self.module.on_sown = collections.update
+        outputs = self.call(x)
+        flat = traverse_util.flatten_dict(collections)
+        return outputs, {dotted(path): jax.tree.leaves(values) for path, values in flat.items()}
 
     def batch_norm_momenta(self) -> dict[Path, float]:
         return dict(self._control.momenta)

@@ -26,7 +26,7 @@ _VARIABLE_TYPES: dict[str, type] = {
 # Perturbations are zeros in the shape of the batch that made them, which a batch of another size does not fit.
 _MADE_BY_INIT = core.DenyList(["intermediates", "perturbations"])
 _IMMUTABLE_ERRORS = (errors.ModifyScopeVariableError, errors.ScopeCollectionNotFound, errors.ScopeVariableNotFoundError)
-_OWN_ATTRIBUTES = ("linen", "training", "collections", "rngs", "batch_norm_control")
+_OWN_ATTRIBUTES = ("linen", "training", "collections", "rngs", "batch_norm_control", "on_sown")
 
 
 class LinenModule(nnx.Module):
@@ -41,9 +41,11 @@ class LinenModule(nnx.Module):
         collections: The names of the collections, or None while there are no variables.
         rngs: The source of every random stream that the module asks for.
         batch_norm_control: What is done with the BatchNorms. Only a throwaway copy has one.
+        on_sown: If it is set, calls may sow into any collection, and it is given those that they have written.
     """
 
     batch_norm_control: BatchNormControl | None = None
+    on_sown: Callable[[Mapping[str, PyTree]], None] | None = None
 
     def __init__(self, module: linen.Module, variables: Mapping[str, PyTree] | None = None) -> None:
         self.linen = nnx.static(module)
@@ -100,6 +102,12 @@ class LinenModule(nnx.Module):
         """Apply the module. Layers may read their mode from what is mutable, so in evaluation little is."""
         control = self.batch_norm_control or BatchNormControl()
         variables = self.get_variables()
+        if self.on_sown is not None:
+            all_others = core.DenyList(["params", "perturbations"])
+            outputs, written = module.apply(variables, method=run, rngs=dict(streams.keys), mutable=all_others)
+            self.on_sown(core.unfreeze(written))
+            return outputs
+
         stateful = [name for name in variables if name != "params"]
         mutable = stateful if self.training else []
         while True:

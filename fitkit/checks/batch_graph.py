@@ -33,6 +33,12 @@ class BatchGraph(NamedTuple):
         """The sum of each loss over the batch."""
         return jax.tree.leaves(self.scored.loss_sums)
 
+    @property
+    def changed_variables(self) -> dict[Node, Node]:
+        """For each variable that the model assigns to, as it goes in, its new value."""
+        pairs = zip(self.weights.variables, jax.tree.leaves(self.scored.variables), strict=True)
+        return {before: after for before, after in pairs if after is not before}
+
 
 def batch_graph(traced: core.ClosedJaxpr, weights: Weights, batch: Rows, scored: Scored) -> BatchGraph:
     """Return the graph of a function of `(weights, batch, seed, step)`, given the shapes that go in and come out."""

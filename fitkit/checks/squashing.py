@@ -104,7 +104,7 @@ def _averaged_parts(node: Node) -> list[Node]:
 
 
 def _summands(node: Node) -> list[Node]:
-    summands = []
+    summands: list[Node] = []
     pending = [node]
     while pending and len(summands) < 256:
         node = pending.pop()

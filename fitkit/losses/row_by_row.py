@@ -21,7 +21,7 @@ class LossesAlone(NamedTuple):
     Attributes:
         losses: The losses.
         row_weights: How much each row counts in the batch's loss, or None if all count alike.
-        is_valid: For each row, whether the batch's loss is made up of these. That of a contrastive loss is not.
+        is_valid: For each row, whether its loss means anything. Under a contrastive loss it does not.
     """
 
     losses: jax.Array
@@ -43,8 +43,10 @@ def losses_alone(function: RowFunction, outputs: PyTree, targets: PyTree, batch_
         return LossesAlone(jnp.where(weights == 0, 0, losses), weights, jnp.ones(rows, bool))
     if mixing in (Mixing.NONE, Mixing.MEAN, Mixing.SUM):
         return LossesAlone(losses, None, jnp.ones(rows, bool))
-    agrees = jnp.isclose(losses.mean(), batch_loss, rtol=0, atol=1e-4 * abs(losses).mean(), equal_nan=True)
-    return LossesAlone(losses, None, jnp.full(rows, agrees))
+    is_valid = jnp.isclose(losses.mean(), batch_loss, rtol=0, atol=1e-4 * abs(losses).mean(), equal_nan=True)
+    if mixing is Mixing.POOLED:  # A row alone has an RMSE, which tells it from the others. It has no correlation.
+        is_valid |= jnp.isfinite(losses).all() & (jnp.ptp(losses) > 0)
+    return LossesAlone(losses, None, jnp.full(rows, is_valid))
 
 
 def _divisor(function: RowFunction, outputs: PyTree, targets: PyTree) -> jax.Array:

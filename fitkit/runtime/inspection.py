@@ -70,21 +70,20 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
     nodes = dict(zip(names, traced.weights.params, strict=True))
     gradients.warn_of_missing_gradients(nodes, traced.losses, parts.warner)
 
-    variables = zip(
-        blueprint.variable_paths, traced.weights.variables, traced.scored.variables, weights.variables, strict=True
-    )
-    bare_paths = blueprint.bare_paths
-    bare = {
-        dotted(path): (node, value) for path, node, after, value in variables if path in bare_paths and after is node
-    }
     if parts.update.trainable is None:  # A filter says what is to train.
+        bare_paths = blueprint.bare_paths
+        changed = traced.changed_variables
+        variables = zip(blueprint.variable_paths, traced.weights.variables, weights.variables, strict=True)
+        bare = {
+            dotted(path): (node, value) for path, node, value in variables if path in bare_paths and node not in changed
+        }
         gradients.warn_of_bare_weights(bare, traced.losses, parts.warner)
 
 
 def _inspect_sown_values(parts: ModelParts, model: PureModel, traced: BatchGraph) -> None:
     if not parts.warner.is_due("sown_loss"):
         return
-    if not sown_losses.may_sow_a_loss(traced.graph, traced.weights.params, traced.scored.variables):
+    if not sown_losses.may_sow_a_loss(traced.graph, traced.weights.params, [*traced.changed_variables.values()]):
         return
 
     def outputs_and_sown(weights: Weights, batch: Rows, step: ArrayLike) -> tuple[PyTree, dict[str, list[Leaf]]]:
@@ -103,6 +102,5 @@ def _inspect_sown_values(parts: ModelParts, model: PureModel, traced: BatchGraph
 
 def _inspect_noise(parts: ModelParts, traced: BatchGraph) -> None:
     batch = jax.tree.leaves(traced.batch)
-    variables = zip(traced.weights.variables, traced.scored.variables, strict=True)
-    changing = [traced.step, *batch, *(before for before, after in variables if after is not before)]
+    changing = [traced.step, *batch, *traced.changed_variables]
     randomness.warn_of_fixed_noise(traced.graph, traced.losses, changing, batch[0].shape[0], parts.warner)

@@ -169,8 +169,8 @@ class _Builder:
             return self._while(params, operands, calls)
         if op == "cond":
             branches = [self.inline(branch, operands[1:], calls) for branch in params["branches"]]
-            results = zip(equation.outvars, *branches, strict=True)
-            return [self._merge(var.aval, [*choices, operands[0]], calls) for var, *choices in results]
+            by_result = zip(equation.outvars, *branches, strict=True)
+            return [self._merge(var.aval, [*choices, operands[0]], calls) for var, *choices in by_result]
         if op in _CALLS:
             body = params.get("jaxpr") or params["call_jaxpr"]
             results = self.inline(body, operands, (*calls, params.get("name", op)))

@@ -97,7 +97,12 @@ def test_a_metric_that_is_averaged_over_batches_is_told_unless_there_is_one_batc
         model.evaluate((X, Y), batch_size=8)
 
 
-@pytest.mark.parametrize("loss", [info_nce, root_error, lambda o, t: o.reshape(2, -1).var(0).mean()])
+def test_a_root_of_a_mean_gives_each_rows_own_root():
+    losses = fk.compile(Identity(), loss=root_error).get_preds((X, Y)).losses
+    np.testing.assert_allclose(losses, np.sqrt(((X - Y) ** 2).mean(1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("loss", [info_nce, lambda o, t: o.reshape(2, -1).var(0).mean()])
 def test_a_loss_of_the_whole_batch_gives_no_row_losses(loss):
     predictions = fk.compile(Identity(), loss=loss).get_preds((X, Y))
     assert predictions.losses is None

@@ -115,7 +115,7 @@ def test_updates_that_jump_back_are_not_scaled():
 
 def test_an_optimizer_that_needs_a_gradient_for_each_row_is_refused():
     with pytest.raises(ValueError, match="a gradient for each row"):
-        fitted(contrib.dpsgd(0.1, 1.0, 1.0, key=jax.random.key(0)))
+        fitted(contrib.dpsgd(0.1, 1.0, 1.0, 0))
 
 
 class KeptRate(NamedTuple):

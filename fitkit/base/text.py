@@ -26,7 +26,7 @@ def printable(text: object) -> str:
 def plain_spelling(name: str) -> str:
     """Return a name without the differences that readers overlook: case, extra spaces and invisible characters."""
     visible = "".join(char for char in name if unicodedata.category(char) != "Cf")
-    return " ".join(unicodedata.normalize("NFC", visible).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", visible).casefold().split())
 
 
 def shortened(text: object, longest: int, *, keep_end: bool = False) -> str:

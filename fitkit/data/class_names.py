@@ -35,9 +35,11 @@ def stray_label(classes: Classes) -> str | None:
         spelling = name if len(name) == 1 else plain_spelling(name)
         if spelling in _MISSING_LABELS:
             return f"{name!r} seems to mark a missing label"
-        if spelling in seen:
-            return f"{seen[spelling]!r} and {name!r} differ only in spaces or case"
-        seen[spelling] = name
+        bare = spelling.rstrip(".,;").strip("\"'") or spelling
+        if bare in seen:
+            difference = "spaces or case" if plain_spelling(seen[bare]) == spelling else "punctuation"
+            return f"{seen[bare]!r} and {name!r} differ only in {difference}"
+        seen[bare] = name
     return None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fitkit.base.extras import import_optional
 from fitkit.base.text import plain_spelling, short_list
 from fitkit.base.trees import Leaf, PyTree, map_named
 from fitkit.data.frames import (
@@ -30,7 +31,8 @@ _SAMPLED_ROWS = 256
 def only_columns(value: Frame, expected: Columns | None) -> Frame:
     """Return a table without the columns that are not expected, or raise a DataError if it lacks one.
 
-    One row of a table, such as `frame.iloc[0]`, becomes a table. Other values are returned as they are.
+    One row of a table, such as `frame.iloc[0]`, becomes a table, and so does a list of such rows.
+    Other values are returned as they are.
     """
     if not expected:
         return value
@@ -42,7 +44,22 @@ def only_columns(value: Frame, expected: Columns | None) -> Frame:
     return select_columns(value, expected) if set(found) > set(expected) else value
 
 
+def is_list_of_series(value: object) -> bool:
+    """Return whether a value is a list of pandas series with text labels, as the rows of a frame are."""
+    return isinstance(value, list) and bool(value) and all(_has_named_entries(item) for item in value)
+
+
+def _has_named_entries(value: object) -> bool:
+    labels = pandas_index(value)
+    # The labels of a window of one column are times or positions, and are not names.
+    if labels is None or is_frame(value) or labels.inferred_type != "string":
+        return False
+    return not re.fullmatch(DATE_PATTERN, str(labels[0]))
+
+
 def _row_as_table(value: Frame, expected: Columns) -> Frame:
+    if is_list_of_series(value):
+        return import_optional("pandas", "pandas").DataFrame(value)
     if _is_record(value):
         return np.asarray(value).reshape(1)
     labels = pandas_index(value)
@@ -80,11 +97,7 @@ def _values_and_names(name: str, value: Leaf) -> tuple[Leaf, Columns | None]:
         return values[0], names
     if is_frame(value):
         return frame_to_array(name, value, allow_text=name.startswith("y")), column_names(value)
-    labels = pandas_index(value)
-    # The labels of a window of one column are times or positions, and are not names.
-    if labels is None or labels.inferred_type != "string" or re.fullmatch(DATE_PATTERN, labels[0]):
-        return value, None
-    return np.asarray(value), tuple(labels)
+    return (np.asarray(value), tuple(value.index)) if _has_named_entries(value) else (value, None)
 
 
 def _is_record(value: object) -> bool:

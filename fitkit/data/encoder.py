@@ -11,7 +11,7 @@ from fitkit.base.trees import PyTree, is_tree, map_named, name_within, named_lea
 from fitkit.data.arrays import is_text
 from fitkit.data.batch import Rows, describe, float32_remainder
 from fitkit.data.class_names import is_positive_unclear, stray_label
-from fitkit.data.columns import in_order, only_columns, warn_of_misread_header
+from fitkit.data.columns import in_order, is_list_of_series, only_columns, warn_of_misread_header
 from fitkit.data.dataset import Dataset, arrays_of, chosen_classes, columns_of
 from fitkit.data.frames import Columns, why_not_numbers
 from fitkit.data.labels import Classes, encode
@@ -69,7 +69,7 @@ class Vocabulary:
 
     def narrowed(self, x: PyTree) -> PyTree:
         """Return inputs as a user gave them, without the columns that the model does not take."""
-        return map_named(lambda name, value: only_columns(value, self.columns.get(name)), "x", x)
+        return map_named(lambda name, value: only_columns(value, self.columns.get(name)), "x", x, is_list_of_series)
 
     def inputs(self, what: str, data: Dataset) -> PyTree:
         """Return the inputs of `data` with their columns in the model's order. `what` names them in errors."""

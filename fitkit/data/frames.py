@@ -34,6 +34,7 @@ _CAUSES_BY_PATTERN = {
     r"[-+]?\d{1,3}([,'\s]\d{3})+([.,]\d+)?": "The thousands seem to be parted: read the file with thousands=.",
     DATE_PATTERN: "This looks like a date: turn it into days since a start, or drop it.",
     r"(?i)|-+|\?|#?n/?a|null|none|missing|#.*!": "This seems to mark a missing value: fill it in, or drop the row.",
+    r"[\u2212\u2013][\d.,]+|\([\d.,]+\)|[\d.,]+-": 'This seems to be a negative number: write it with "-" in front.',
     r"\W{1,4}\d[\d.,]*\W?|-?\d[\d.,]*\D{1,5}": "The number has a unit or a sign on it: strip that, and convert it.",
 }
 

@@ -64,7 +64,13 @@ def test_later_scores_of_predictions_are_told():
 
 
 @pytest.mark.parametrize(
-    ("stray", "message"), [(" good ", "only in spaces or case"), ("Good", "only in spaces or case"), ("nan", "missing")]
+    ("stray", "message"),
+    [
+        (" good ", "only in spaces or case"),
+        ("Good", "only in spaces or case"),
+        ("good.", "punctuation"),
+        ("nan", "missing"),
+    ],
 )
 def test_a_stray_label_is_told(stray, message):
     with pytest.warns(fk.FitWarning, match=f"3 classes, but.*{stray!r}.*{message}"):

@@ -77,6 +77,10 @@ def test_one_row_of_a_table_is_predicted(model, row):
     assert model.predict(row).tolist() == [[3, 4]]
 
 
+def test_a_list_of_rows_is_matched_by_name(model):
+    assert model.predict([SWAPPED.iloc[0], FRAME.iloc[1]]).tolist() == VALUES
+
+
 def test_one_row_keeps_its_label(model):
     assert model.get_preds(FRAME.iloc[1]).index.tolist() == ["bob"]
 

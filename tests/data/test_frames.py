@@ -42,6 +42,7 @@ def test_every_kind_of_array_reaches_the_step_unchanged(x):
     ("lines", "message"),
     [
         ('a,b\n1,"2,5"\n3,"4,5"', "'2,5' at row 0, column 'b'.*decimal comma"),
+        ("a,b\n1,2\n3,(4.5)", "row 1, column 'b'.*negative number"),
         ("a;b\n1;2\n3;4", "separator"),
         ("a,b\n1,2\n3,?\n4,5", "row 1, column 'b'.*missing"),
         ("a,b\n1,2\n3,\n4,5", "row 1, column 'b'.*missing value"),

@@ -190,4 +190,4 @@ def test_what_torch_collates_means_what_the_rows_meant():
         except fk.ShapeError as error:
             print(error)
     """
-    assert "list of 2 columns" in output_of(script)
+    assert "Make each row an array" in output_of(script)

@@ -124,7 +124,7 @@ def test_set_epoch_is_left_to_a_user_who_calls_it():
     assert numbers_seen(loader) == [50, 51, 52] * 2
 
 
-@pytest.mark.parametrize("stop_at", [6, 8])
+@pytest.mark.parametrize("stop_at", [pytest.param(6, marks=pytest.mark.slow), 8])
 @pytest.mark.parametrize("steps", [None, 2])
 @pytest.mark.parametrize("make", [PyDataset, Reshuffling])
 def test_a_resumed_fit_gets_the_batches_of_an_unbroken_one(make, steps, stop_at, tmp_path):

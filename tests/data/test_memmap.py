@@ -17,6 +17,7 @@ class Last(Identity):
         return super().__call__(x[:, -1])
 
 
+@pytest.mark.slow
 def test_windows_take_far_less_memory_than_a_copy_of_them():
     tracemalloc.start()
     try:

@@ -22,7 +22,7 @@ MLP = nnx.Sequential(lambda x: x.reshape(len(x), -1), nnx.Linear(36, 2, rngs=RNG
         (nnx.Linear(1, 2, rngs=RNGS), (5,), "feature axis seems to be missing"),
     ],
 )
-@pytest.mark.parametrize("method", ["predict", "get_preds"])
+@pytest.mark.parametrize("method", ["predict", pytest.param("get_preds", marks=pytest.mark.slow)])
 def test_the_advice_names_the_axis_that_is_missing(method, module, shape, fix):
     with pytest.raises(fk.ShapeError, match=fix.replace("[", r"\[")):
         getattr(fk.compile(module, loss="mse"), method)(np.zeros(shape))

@@ -32,7 +32,7 @@ from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
 from fitkit.inference.loading import names_after_loading, warn_of_another_architecture
 from fitkit.inference.predict import first_chunk, predict
-from fitkit.inference.probe import take_probe
+from fitkit.inference.probe import row_of, take_probe
 from fitkit.inference.summary import layer_table
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
@@ -295,6 +295,8 @@ class CompiledModel:
         own = (parts.own_vocabulary or parts.vocabulary) if report.skipped else None
         self._parts = replace(self._parts, vocabulary=names_after_loading(parts, stored, report), own_vocabulary=own)
         restore_scales(parts, {} if report.skipped else stored.scales)
+        if stored.probe and not report.skipped and parts.last_row.specs is None:
+            parts.last_row.specs = row_of(stored.probe)  # So that the model can be probed when it is saved again.
         warn_of_another_architecture(parts, stored, report, path)
         return report
 

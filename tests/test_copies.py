@@ -70,3 +70,10 @@ def test_a_copy_of_an_interrupter_is_stopped_alone():
     interrupter = fk.Interrupter()
     copy.deepcopy(interrupter).stop()
     assert not interrupter.should_stop
+
+
+def test_a_copy_of_a_tracker_has_its_settings(tmp_path):
+    tracker = fk.TensorBoard(tmp_path, log_every=2)
+    twin = copy.deepcopy(tracker)
+    assert twin is not tracker
+    assert (twin.directory, twin.log_every) == (tracker.directory, 2)

@@ -125,7 +125,7 @@ class LinenAdapter(NnxAdapter):
 
     def uninitialize(self) -> None:
         for name in self.module.collections or ():
-            delattr(self.module, name)
+            delattr(self.module, attribute_for(name))
         self.module.collections = None
 
     def require_initialized(self) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from fitkit.base.arguments import flag, optional_count
 from fitkit.base.lists import with_either_reading
+from fitkit.base.text import printable
 from fitkit.base.trees import PyTree, is_named_tuple
 from fitkit.data.dataset import Dataset, find_classes
 from fitkit.data.labels import Classes, given_classes
@@ -69,7 +70,7 @@ class Stream:
         has_length = self._loader.batch_limit or isinstance(self._loader.batches, Sized)
         steps = self.steps_per_epoch if has_length else None
         length = "unknown length" if steps is None else f"{steps} batches an epoch"
-        return f"Stream({type(self._loader.batches).__name__}, {length})"
+        return f"Stream({printable(type(self._loader.batches).__name__)}, {length})"
 
 
 class Loader:

@@ -25,6 +25,10 @@ from fitkit.feeds.source import Source, describe_arrays
 from fitkit.parallel.devices import Devices
 from fitkit.parallel.team import Team
 
+# A step is compiled ahead on the guess that a stream of unknown length fills it. For a longer step, a wrong guess would
+# cost minutes.
+_MOST_BATCHES_ASSUMED = 256
+
 
 def batches_per_epoch(stream: Stream, team: Team) -> int | None:
     """Return the length of an epoch if it is known. With a stream for each process, that is the longest one's."""
@@ -57,7 +61,8 @@ class StreamSource(Source):
             self._require_distinct_streams()
             (self.rows,) = joined_across(devices.team, [self.rows], self.rows)
         self.one_batch = specs_for(self.rows, Layout.of(self.rows).rows)
-        batches_in_first_step = min(spec.accumulate, self.batches or spec.accumulate)
+        assumed_length = spec.accumulate if spec.accumulate <= _MOST_BATCHES_ASSUMED else 1
+        batches_in_first_step = min(spec.accumulate, self.batches or assumed_length)
         self.layouts = [Layout.of(self._as_step([self.rows] * batches_in_first_step))]
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:

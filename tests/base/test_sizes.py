@@ -1,7 +1,7 @@
 """An absurd size is refused at once, with its limit. One that only bounds the work costs nothing."""
 
 import pytest
-from helpers import Level, hook, level_trainer, zeros
+from helpers import Level, hook, level_trainer, quiet, zeros
 
 import fitkit as fk
 
@@ -40,3 +40,8 @@ def test_sizes_that_only_bound_the_work_may_be_huge(tmp_path, method, size):
     trainer = level_trainer(4, zeros(4), directory=tmp_path, progress=True, **options)
     assert getattr(trainer, method)(size, callbacks=callbacks).history.epochs == [1]
     assert trainer.model.predict(zeros(4)[0], batch_size=size).shape == (4,)
+
+
+def test_a_short_stream_is_not_compiled_for_all_that_accumulate_allows():
+    model = fk.compile(Level(), loss="mse", accumulate=1000)
+    assert quiet(model, fk.Stream(lambda: iter([zeros(1)] * 2))).fit(1).history["loss"] == [0]

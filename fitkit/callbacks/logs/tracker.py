@@ -1,10 +1,11 @@
 """What the experiment trackers share: which points they log, under which names, and their one warning."""
 
+import inspect
 import math
 import re
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from fitkit.base.arguments import whole_number
 from fitkit.base.scores import TRAIN
@@ -40,6 +41,10 @@ class Tracker(Callback):
     def __init__(self, log_every: int) -> None:
         self.log_every = whole_number("log_every", log_every)
         self._has_warned = False
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """Return a new tracker with the same arguments. Open files and connections cannot be copied."""
+        return type(self)(**{name: getattr(self, name) for name in inspect.signature(type(self)).parameters})
 
     def _begin(self, run: Run) -> None:
         """Prepare for a fit or an evaluation."""

@@ -103,8 +103,8 @@ class _Estimator(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
 
     def _fit_new_model(self, x: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None, output_count: int) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fitkit.base.extras import import_optional
 from fitkit.base.text import plain_spelling, short_list
-from fitkit.base.trees import Leaf, PyTree, map_named
+from fitkit.base.trees import Leaf, PyTree, RowList, is_named_tuple, map_named
 from fitkit.data.frames import (
     DATE_PATTERN,
     Columns,
@@ -60,6 +60,12 @@ def _has_named_entries(value: object) -> bool:
 def _row_as_table(value: Frame, expected: Columns) -> Frame:
     if is_list_of_series(value):
         return import_optional("pandas", "pandas").DataFrame(value)
+    if isinstance(value, list) and value and set(expected) <= _entries_by_name(value[0]).keys():
+        rows = [_entries_by_name(row) for row in value]
+        return RowList([row.get(name) for name in expected] for row in rows)
+    if isinstance(value, list) and value and set(expected) <= _entries_by_name(value[0]).keys():
+        rows = [_entries_by_name(row) for row in value]
+        return RowList([row.get(name) for name in expected] for row in rows)
     if _is_record(value):
         return np.asarray(value).reshape(1)
     labels = pandas_index(value)
@@ -70,6 +76,20 @@ def _row_as_table(value: Frame, expected: Columns) -> Frame:
     else:  # A column's index may hold the same numbers as the names 0, 1, 2, and more.
         is_row = len(labels) == len(expected) and set(map(str, labels)) == set(expected)
     return value.to_frame().T.infer_objects() if is_row else value
+
+
+def _entries_by_name(row: object) -> Mapping[str, object]:
+    """Return the values of a row that is a dict or a named tuple, as `to_dict` and `itertuples` give them."""
+    if is_named_tuple(row):
+        return row._asdict()  # type: ignore[attr-defined]
+    return row if isinstance(row, Mapping) else {}
+
+
+def _entries_by_name(row: object) -> Mapping[str, object]:
+    """Return the values of a row that is a dict or a named tuple, as `to_dict` and `itertuples` give them."""
+    if is_named_tuple(row):
+        return row._asdict()  # type: ignore[attr-defined]
+    return row if isinstance(row, Mapping) else {}
 
 
 def source_row_in_order(name: str, row: PyTree, columns: dict[str, Columns]) -> PyTree:

@@ -43,10 +43,12 @@ def is_frame(value: object) -> bool:
     """Return whether a value is a table with named columns."""
     if isinstance(value, np.ndarray):
         return value.dtype.names is not None and value.ndim == 1
-    return _is_arrow(value) or (hasattr(value, "to_numpy") and hasattr(value, "columns"))
+    return is_arrow(value) or (hasattr(value, "to_numpy") and hasattr(value, "columns"))
 
 
-def _is_arrow(value: object) -> bool:
+def is_arrow(value: object) -> bool:
+    """Return whether a value is an Arrow table or record batch."""
+    """Return whether a value is an Arrow table or record batch."""
     # The class is asked, because a pandas frame gives its columns as attributes.
     return hasattr(type(value), "column_names") and hasattr(type(value), "schema")
 
@@ -69,20 +71,20 @@ def _column_keys(frame: Frame) -> Sequence[object]:
     """Return what a frame calls its columns. In pandas that need not be text."""
     if isinstance(frame, np.ndarray):
         return frame.dtype.names or ()
-    return frame.column_names if _is_arrow(frame) else frame.columns
+    return frame.column_names if is_arrow(frame) else frame.columns
 
 
 def select_columns(frame: Frame, names: Columns) -> Frame:
     """Return a frame with only the columns of these names, in the frame's own order."""
     wanted = set(names)
     keys = [key for key in _column_keys(frame) if str(key) in wanted]
-    return frame.select(keys) if _is_arrow(frame) else frame[keys]
+    return frame.select(keys) if is_arrow(frame) else frame[keys]
 
 
 def _column_values(frame: Frame, number: int) -> np.ndarray:
     if isinstance(frame, np.ndarray):
         return frame[_column_keys(frame)[number]]  # type: ignore[call-overload]
-    if _is_arrow(frame):
+    if is_arrow(frame):
         return np.asarray(frame.column(number))
     series = frame.iloc[:, number] if hasattr(frame, "iloc") else frame[:, number]
     return np.asarray(series.to_numpy())

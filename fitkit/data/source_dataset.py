@@ -14,6 +14,7 @@ from fitkit.base.trees import PyTree, is_named_tuple, is_record, is_tree, map_na
 from fitkit.data.arrays import ArrayLike, check_containers, check_not_masked, tensor_on_host
 from fitkit.data.columns import source_row_in_order
 from fitkit.data.dataset import Dataset, RowSource, arrays_of, find_classes, unchecked_batch
+from fitkit.data.frames import is_arrow
 from fitkit.data.labels import Classes
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
@@ -151,7 +152,9 @@ def _check_source(source: RowSource) -> None:
             f"{found} with the keys [{short_list(list(source))}], but its rows must be numbered from 0. If these are "
             "splits, pass one of them. If they are whole arrays, use fk.Dataset(x, y)."
         )
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
+    if hasattr(source, "toarray"):
+        raise DataError(f"{found}, which has no length. Pass its rows, as in list(zip(matrix, y)).")
+    if (hasattr(source, "iloc") and hasattr(source, "columns")) or is_arrow(source):
         raise DataError(f"{found}, whose [i] is a column and not a row. Use fk.Dataset(x, y), which takes frames.")
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")) or not len(source):
         raise DataError(

@@ -49,6 +49,10 @@ def test_arrow_columns_are_matched_by_name_on_every_route(model, kind):
 
     make = getattr(pyarrow, kind).from_pydict
     check_every_route(model, make(SWAPPED.to_dict("list")))
+    with pytest.raises(fk.DataError, match="a column and not a row"):
+        fk.Dataset.from_source(make(SWAPPED.to_dict("list")))
+    with pytest.raises(fk.DataError, match="a column and not a row"):
+        fk.Dataset.from_source(make(SWAPPED.to_dict("list")))
     assert model.predict(make({"note": ["x", "y"], **SWAPPED.to_dict("list")})).tolist() == VALUES
 
 
@@ -77,8 +81,18 @@ def test_one_row_of_a_table_is_predicted(model, row):
     assert model.predict(row).tolist() == [[3, 4]]
 
 
-def test_a_list_of_rows_is_matched_by_name(model):
-    assert model.predict([SWAPPED.iloc[0], FRAME.iloc[1]]).tolist() == VALUES
+@pytest.mark.parametrize(
+    "rows",
+    [[SWAPPED.iloc[0], FRAME.iloc[1]], list(SWAPPED.itertuples()), SWAPPED.to_dict("records")],
+    ids=["series", "named tuples", "dicts"],
+)
+def test_a_list_of_rows_is_matched_by_name(model, rows):
+    assert model.predict(rows).tolist() == VALUES
+
+
+def test_a_sparse_matrix_as_a_source_is_told_to_become_rows():
+    with pytest.raises(fk.DataError, match=r"list\(zip"):
+        fk.Dataset.from_source(sparse.csr_matrix(VALUES))
 
 
 def test_one_row_keeps_its_label(model):

@@ -29,19 +29,26 @@ def with_gradient(losses: Sequence[Node]) -> set[Node]:
     return ancestors(losses, through=passes_gradient)
 
 
-def warn_of_missing_gradients(params: Mapping[str, Node], losses: Sequence[Node], warner: Warner) -> None:
-    """Warn of parameters whose gradient is always zero. A `stop_gradient` is taken as meant, unless it stops all."""
+def warn_of_missing_gradients(
+    params: Mapping[str, Node], losses: Sequence[Node], unscored: Sequence[Node], warner: Warner
+) -> None:
+    """Warn of parameters whose gradient is always zero.
+
+    Two causes are taken as meant: a `stop_gradient`, unless it stops all gradients, and that a parameter serves only
+    the `unscored` outputs, for which the user gave no loss.
+    """
     reached = with_gradient(losses)
     missed = {name: node for name, node in params.items() if node not in reached and 0 not in node.shape}
     if not missed:
         return
     used = ancestors(losses)
     unstopped = ancestors(losses, through=lambda node: node.op != "stop_gradient")
-    if unused := [name for name, node in missed.items() if node not in used]:
+    needed = used | ancestors(unscored)
+    if unused := [name for name, node in missed.items() if node not in needed]:
         warner.warn(
             "untrained_weights",
             f"The loss does not depend on {short_list(unused)}, so training cannot improve these weights, while "
-            "weight decay may still shrink them. Call their layer, give their output a loss, or leave them out with "
+            "weight decay may still shrink them. Call their layer and use its result, or leave them out with "
             "trainable=.",
             subject="unused",
         )

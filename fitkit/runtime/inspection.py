@@ -8,18 +8,42 @@ from jax.typing import ArrayLike
 from fitkit.adapters.base import Leaf, Weights, dotted
 from fitkit.base.trees import PyTree
 from fitkit.checks import gradients, randomness, sown_losses, squashing
+from fitkit.checks.assignments import check_assignments
 from fitkit.checks.augmented_masks import warn_of_unmoved_masks
 from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_rows
 from fitkit.checks.batch_graph import BatchGraph
+from fitkit.checks.classes import check_classes
 from fitkit.data.batch import Rows
+from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.scale_inspection import inspect_scale
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.tracing.closures import CapturedState
 from fitkit.tracing.dataflow import Node, graph_of
 
 
-def inspect_batch(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph) -> None:
+def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph | None, source: Source) -> bool:
+    """Give every warning that is due for one split. Return whether the model has an output for every two rows.
+
+    Args:
+        parts: The compiled model.
+        model: The model as it was traced, in the split's mode.
+        weights: Its arrays.
+        traced: The trace of one batch. Under `jax.disable_jit()` there is none.
+        source: The split's data.
+    """
+    check_assignments(model, parts.warner)
+    check_classes(parts.warner, parts.vocabulary, parts.objective.heads, source.rows.y)
+    if traced is None:
+        return False
+    _inspect_model(parts, model, weights, traced)
+    has_pairs = _inspect_rows(parts, traced, is_one_batch=source.batches == 1, train=model.train)
+    inspect_scale(parts, model, weights, traced, source)
+    return has_pairs
+
+
+def _inspect_model(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph) -> None:
     """Warn of what looks like a mistake in the model, which has these `weights`, or in its losses."""
     heads = [head for head in parts.objective.heads if head.loss]
     for head, loss in zip(heads, traced.losses, strict=True):
@@ -34,7 +58,7 @@ def inspect_batch(parts: ModelParts, model: PureModel, weights: Weights, traced:
         randomness.warn_of_dropout(traced.graph, jax.tree.leaves(traced.scored.outputs), traced.step, parts.warner)
 
 
-def inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, train: bool) -> bool:
+def _inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, train: bool) -> bool:
     """Warn of rows that depend on each other where they should not, or whose inputs and targets are moved apart.
 
     Return whether the model has an output for every two rows.
@@ -68,7 +92,7 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
     arrays = dict(zip(names, weights.params, strict=True))
     gradients.warn_of_captured_weights(traced.graph, traced.losses, arrays, is_captured, parts.warner)
     nodes = dict(zip(names, traced.weights.params, strict=True))
-    gradients.warn_of_missing_gradients(nodes, traced.losses, parts.warner)
+    gradients.warn_of_missing_gradients(nodes, traced.losses, _outputs_without_a_loss(parts, traced), parts.warner)
 
     if parts.update.trainable is None:  # A filter says what is to train.
         bare_paths = blueprint.bare_paths
@@ -78,6 +102,13 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
             dotted(path): (node, value) for path, node, value in variables if path in bare_paths and node not in changed
         }
         gradients.warn_of_bare_weights(bare, traced.losses, parts.warner)
+
+
+def _outputs_without_a_loss(parts: ModelParts, traced: BatchGraph) -> list[Node]:
+    """Return the outputs that the user has left out when giving a loss for each of several."""
+    outputs = traced.scored.outputs
+    with_a_loss = jax.tree.leaves([head.output(outputs) for head in parts.objective.heads if head.loss])
+    return [node for node in jax.tree.leaves(outputs) if node not in with_a_loss]
 
 
 def _inspect_sown_values(parts: ModelParts, model: PureModel, traced: BatchGraph) -> None:

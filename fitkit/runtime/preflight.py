@@ -12,9 +12,7 @@ from fitkit.adapters.base import Blueprint, Path, Weights, changed_among, spec_o
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import PyTree, named_arrays
 from fitkit.checks.argument_order import warn_of_argument_order
-from fitkit.checks.assignments import check_assignments
 from fitkit.checks.batch_graph import batch_graph
-from fitkit.checks.classes import check_classes
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.squashing import with_squashings
 from fitkit.data.arrays import check_values, check_weights
@@ -27,9 +25,8 @@ from fitkit.metrics.names import check_distinct
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import weight_specs
 from fitkit.records.events import SplitInfo
-from fitkit.runtime.inspection import inspect_batch, inspect_rows
+from fitkit.runtime.inspection import inspect
 from fitkit.runtime.parts import ModelParts
-from fitkit.runtime.scale_inspection import inspect_scale
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import LostAssignments, PureModel, StepKeys
 from fitkit.step.supervised import Supervised
@@ -136,33 +133,19 @@ class BoundSplit:
         if graph and (adjusted := with_squashings(objective, graph.scored.outputs)) is not objective:
             objective = adjusted
             traced, scored, changed = self._trace(objective, model, weights)
-        inputs = traced.jaxpr.invars[len(jax.tree.leaves(blueprint.weights)) :]
-        check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), self.source.rows.x)
+
+        check = self._row_check(objective, traced, len(jax.tree.leaves(weights)), scored.outputs)
         check_distinct([*_loss_names(scored.sums), *(metric.name for metric in objective.metrics)])
-
-        def check(rows: Rows) -> None:
-            if not self.source.is_whole:  # A Dataset has checked its own values.
-                self._check_values(rows)
-            check_ids(rows.x)
-            objective.check_labels(self.name, rows.y, scored.outputs, self.source.one_batch.y)
-
         check(self.source.rows)
-        check_assignments(model, parts.warner)
-        model = replace(model, lost=None)
-        pairs_rows = False
-        if graph:
-            inspect_batch(parts.with_objective(objective), model, weights, graph)
-            is_one_batch = self.source.batches == 1
-            pairs_rows = inspect_rows(parts.with_objective(objective), graph, is_one_batch=is_one_batch, train=train)
-            inspect_scale(parts, model, weights, graph, self.source)
-        check_classes(parts.warner, parts.vocabulary, objective.heads, self.source.rows.y)
+        pairs_rows = inspect(parts.with_objective(objective), model, weights, graph, self.source)
+
         fingerprint = Fingerprint(traced, will_differentiate=train)
         specs = weight_specs(parts.devices, blueprint, weights)
         self._require_same_computation(fingerprint, specs)
         changed_layers = {blueprint.variable_paths[index][:-1] for index in changed}
         return Preflight(
             # The trace was made without the shardings, so that its digest is the same on any devices.
-            model=replace(model, weight_specs=specs),
+            model=replace(model, weight_specs=specs, lost=None),
             objective=objective,
             key=(fingerprint.key, blueprint.param_structure, train),
             digest=fingerprint.digest,
@@ -215,6 +198,21 @@ class BoundSplit:
             trace = jax.make_jaxpr(run, return_shape=True)
             traced, shapes = trace(model.blueprint.weights, source.one_batch, COUNTER, COUNTER)
         return traced, shapes, changed
+
+    def _row_check(
+        self, objective: Supervised, traced: core.ClosedJaxpr, weight_count: int, outputs: PyTree
+    ) -> Callable[[Rows], None]:
+        """Check the shapes of the inputs, and return a function that refuses rows whose values do not fit the model."""
+        inputs = traced.jaxpr.invars[weight_count:]
+        check_ids = input_checks(traced.jaxpr, inputs, describe(self.name, "inputs"), self.source.rows.x)
+
+        def check(rows: Rows) -> None:
+            if not self.source.is_whole:  # A Dataset has checked its own values.
+                self._check_values(rows)
+            check_ids(rows.x)
+            objective.check_labels(self.name, rows.y, outputs, self.source.one_batch.y)
+
+        return check
 
     def _check_values(self, rows: Rows) -> None:
         columns = self.parts.vocabulary.columns

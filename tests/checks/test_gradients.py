@@ -47,6 +47,10 @@ def test_a_layer_that_is_never_called_is_told_before_step_1():
         quiet(fk.compile(Two(lambda m, x: m.first(x)), loss="mse"), DATA).fit(1)
 
 
+def test_an_output_that_was_given_no_loss_is_not_warned_of():
+    assert told(Two(lambda m, x: {"a": m.first(x), "b": m.second(x)}), loss={"a": "mse"}) == []
+
+
 def test_a_layer_that_is_left_out_of_training_need_not_be_called():
     assert told(Two(lambda m, x: m.first(x)), trainable="first") == []
 

@@ -14,7 +14,7 @@ class Parts(nnx.Module):
         self.kernel, self.bias, self.scale = (nnx.Param(jnp.ones(shape)) for shape in ((1, 1), (1,), ()))
 
     def __call__(self, x):
-        return x
+        return x + 0 * (self.kernel[0, 0] + self.bias[0] + self.scale[...])
 
 
 @pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "lion", "rmsprop"])

@@ -63,9 +63,6 @@ def _row_as_table(value: Frame, expected: Columns) -> Frame:
     if isinstance(value, list) and value and set(expected) <= _entries_by_name(value[0]).keys():
         rows = [_entries_by_name(row) for row in value]
         return RowList([row.get(name) for name in expected] for row in rows)
-    if isinstance(value, list) and value and set(expected) <= _entries_by_name(value[0]).keys():
-        rows = [_entries_by_name(row) for row in value]
-        return RowList([row.get(name) for name in expected] for row in rows)
     if _is_record(value):
         return np.asarray(value).reshape(1)
     labels = pandas_index(value)
@@ -76,13 +73,6 @@ def _row_as_table(value: Frame, expected: Columns) -> Frame:
     else:  # A column's index may hold the same numbers as the names 0, 1, 2, and more.
         is_row = len(labels) == len(expected) and set(map(str, labels)) == set(expected)
     return value.to_frame().T.infer_objects() if is_row else value
-
-
-def _entries_by_name(row: object) -> Mapping[str, object]:
-    """Return the values of a row that is a dict or a named tuple, as `to_dict` and `itertuples` give them."""
-    if is_named_tuple(row):
-        return row._asdict()  # type: ignore[attr-defined]
-    return row if isinstance(row, Mapping) else {}
 
 
 def _entries_by_name(row: object) -> Mapping[str, object]:

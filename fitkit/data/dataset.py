@@ -83,7 +83,7 @@ class Dataset:
     ) -> None:
         self._set_arrays(x, y, weights)
         check_dataset(self, allow_nan=flag("allow_nan", allow_nan))
-        self._classes = classes_by_target(classes, self._y)
+        self._classes: dict[str, Classes] = classes_by_target(classes, self._y)
         warn_of_misread_header(self._columns, arrays_of(self))
 
     @staticmethod
@@ -216,7 +216,7 @@ class Dataset:
             if (columns := column_names(value)) and arrays[name].shape[1:] == (len(columns),)
         }
         self._categorical = {name for name, value in non_arrays.items() if is_categorical(value)}
-        self._classes: dict[str, Classes] = {}
+        self._classes = {}
         check_same_rows(non_arrays)
         self._index: RowLabels | None = first_pandas_index(non_arrays)
 

@@ -48,7 +48,6 @@ def is_frame(value: object) -> bool:
 
 def is_arrow(value: object) -> bool:
     """Return whether a value is an Arrow table or record batch."""
-    """Return whether a value is an Arrow table or record batch."""
     # The class is asked, because a pandas frame gives its columns as attributes.
     return hasattr(type(value), "column_names") and hasattr(type(value), "schema")
 

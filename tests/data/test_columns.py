@@ -51,8 +51,6 @@ def test_arrow_columns_are_matched_by_name_on_every_route(model, kind):
     check_every_route(model, make(SWAPPED.to_dict("list")))
     with pytest.raises(fk.DataError, match="a column and not a row"):
         fk.Dataset.from_source(make(SWAPPED.to_dict("list")))
-    with pytest.raises(fk.DataError, match="a column and not a row"):
-        fk.Dataset.from_source(make(SWAPPED.to_dict("list")))
     assert model.predict(make({"note": ["x", "y"], **SWAPPED.to_dict("list")})).tolist() == VALUES
 
 

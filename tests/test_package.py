@@ -7,6 +7,7 @@ from helpers import ROOT, examples, output_of, run_examples
 from released_api import public_objects
 
 import fitkit as fk
+from fitkit.base.warner import WARNING_NAMES
 
 # test_install.py runs the examples of install.md, each with its extra alone.
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if examples(page) and page.name != "install.md"]
@@ -93,3 +94,8 @@ def test_the_reference_has_every_public_name():
         if inspect.isclass(kind):
             names += [name for name in vars(kind) if not name.startswith(("_", "on_"))]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
+
+
+def test_the_manual_explains_each_warning_that_can_be_allowed():
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "errors.md").read_text().split("## Warnings")[1], re.M)
+    assert sorted(listed[: len(WARNING_NAMES)]) == sorted(WARNING_NAMES)

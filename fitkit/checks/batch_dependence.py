@@ -15,8 +15,8 @@ from fitkit.losses.dependence import Dependence, dependence_of
 from fitkit.losses.rowwise import RowFunction
 from fitkit.metrics.base import FromRows
 from fitkit.step.heads import Head
-from fitkit.tracing.dataflow import Graph, Node
-from fitkit.tracing.rows import Mixing, follow_rows
+from fitkit.tracing.dataflow import Graph, Node, ancestors
+from fitkit.tracing.rows import Mixing, carried_across_rows, follow_rows
 
 _NAME = "batch_dependence"
 
@@ -38,6 +38,16 @@ def check_model(graph: Graph, x: Sequence[Node], outputs: Sequence[Node], warner
         warner: Gives the warning.
     """
     flows = follow_rows(graph, x)
+    carried = carried_across_rows(graph, flows)
+    if carried and not carried.isdisjoint(ancestors(outputs)):
+        warner.warn(
+            _NAME,
+            "A recurrent layer of the model runs along the rows of a batch, as if they were time steps, so each row's "
+            "output depends on the rows before it. Give each row a whole sequence, in inputs of shape (rows, time, "
+            "features); for a series of single values that is x[..., None]. Leave time_major off.",
+            subject="the model",
+        )
+        return True
     known = [flows[node] for node in outputs if node in flows and flows[node].mixing is not Mixing.UNKNOWN]
     # A total alone, such as a penalty that is repeated for each row, is no row's answer. Nor is it a mistake to
     # return the similarity of every two rows.

@@ -30,7 +30,7 @@ from fitkit.storage import checkpoint_v1
 About: TypeAlias = dict[str, JsonValue]
 EncodedState: TypeAlias = JsonValue  # What `parallel.codec.encode` returns.
 
-VERSION = 3
+VERSION = 2
 _MANIFEST = "manifest.json"
 _STATE = "state.json"
 _ARRAYS = "arrays.bin"

@@ -48,7 +48,7 @@ class Node:
             function with a derivative of its own is a "custom_derivative" of its value and the function's arguments.
         type: Its shape and dtype.
         inputs: The values that it is computed from.
-        params: The primitive's parameters.
+        params: The primitive's parameters. The values that go into one scan's body all have that scan's.
         calls: The names of the nested calls that it is computed in, such as "_bernoulli", the outermost first.
         value: The value of a constant.
     """
@@ -188,7 +188,7 @@ class _Builder:
         body = equation.params["jaxpr"]
         constant_count, carry_count = compat.scan_counts(equation.params)
         pairs = zip(open_jaxpr(body).invars[constant_count:], operands[constant_count:], strict=True)
-        changing = [self._merge(var.aval, [operand], calls) for var, operand in pairs]
+        changing = [self.add(Node("merge", var.aval, [operand], equation.params, calls)) for var, operand in pairs]
         results = self.inline(body, [*operands[:constant_count], *changing], calls)
         for carry, result in zip(changing[:carry_count], results, strict=False):
             carry.inputs.append(result)

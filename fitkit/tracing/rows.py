@@ -6,10 +6,10 @@ be followed is `UNKNOWN`, and never taken for a dependence, since a warning must
 
 import enum
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from fitkit.tracing.dataflow import Graph, Node
+from fitkit.tracing.dataflow import Graph, Node, descendants
 
 
 class Mixing(enum.IntEnum):
@@ -86,6 +86,18 @@ def follow_rows(
             if not flows.keys().isdisjoint(node.inputs) and (flow := follower.flow_of(node)):
                 flows[node] = flow
     return flows
+
+
+def carried_across_rows(graph: Graph, flows: Mapping[Node, Flow]) -> set[Node]:
+    """Return the values that a scan over the rows hands from each row to the next, as a recurrent layer would."""
+    merges = [node for node in graph.nodes if node.op == "merge" and node.params]
+    carried = set()
+    for row in merges:
+        whole = row.inputs[0]
+        if len(row.shape) < len(whole.shape) and whole in flows and _runs_along(flows[whole], [0]):
+            reached = descendants(graph, [row])
+            carried |= {node for node in merges if node.params is row.params and len(node.inputs) > 1} & reached
+    return carried
 
 
 class _Follower:

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import Identity, quiet
+from flax import nnx
+from helpers import Identity, quiet, warnings_before_step_1
 from scipy.special import log_softmax, softmax
 
 import fitkit as fk
@@ -95,6 +96,20 @@ def test_a_metric_that_is_averaged_over_batches_is_told_unless_there_is_one_batc
     assert model.evaluate((X, Y))["root_error"] == pytest.approx(np.sqrt(((X - Y) ** 2).mean()))
     with pytest.raises(fk.FitWarning, match=r"'root_error'.*whole set.*from_numpy"):
         model.evaluate((X, Y), batch_size=8)
+
+
+def test_a_recurrent_layer_that_runs_along_the_rows_is_told():
+    recurrent = nnx.RNN(nnx.GRUCell(X.shape[1], X.shape[1], rngs=nnx.Rngs(0)))
+    (message,) = warnings_before_step_1(fk.compile(recurrent, loss="mse"), (X, Y))
+    assert message.startswith("A recurrent layer of the model runs along the rows")
+
+
+def test_a_loop_over_the_rows_that_carries_nothing_is_not_warned_of():
+    def running_sum(row):
+        return jax.lax.scan(lambda total, value: (total + value,) * 2, 0.0, row)[1]
+
+    module = nnx.Sequential(Identity(), lambda x: jax.lax.map(running_sum, x))
+    assert warnings_before_step_1(fk.compile(module, loss="mse"), (X, Y)) == []
 
 
 def test_a_root_of_a_mean_gives_each_rows_own_root():

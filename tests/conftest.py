@@ -16,7 +16,7 @@ jax.monitoring.register_event_duration_secs_listener(
 
 def pytest_addoption(parser):
     parser.addoption("--quick-compile", action="store_true", help="let XLA optimise less, which halves the tests' time")
-    parser.addoption("--half", type=int, choices=(0, 1), help="run only this half of the tests")
+    parser.addoption("--third", type=int, choices=(0, 1, 2), help="run only this third of the tests")
 
 
 def pytest_configure(config):
@@ -28,8 +28,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if (half := config.getoption("--half")) is not None:
-        items[:] = [item for item in items if zlib.crc32(item.name.encode()) % 2 == half]
+    if (third := config.getoption("--third")) is not None:
+        items[:] = [item for item in items if zlib.crc32(item.name.encode()) % 3 == third]
 
 
 @pytest.fixture(autouse=True)

@@ -28,6 +28,14 @@ def fit(directory, *callbacks):
     return trainer
 
 
+def three_fits(directory, *callbacks):
+    trainer = quiet(compiled(), (X, Y), batch_size=4, directory=directory, if_exists="resume")
+    trainer.fit(1)
+    trainer.fit(1, lr=0.02)
+    trainer.fit(1, callbacks=callbacks)
+    return trainer
+
+
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps local paths out of the export.
     folder = Path(__file__).parent / "stored" / f"{sys.argv[1]}-jax-{jax.__version__}"
@@ -43,4 +51,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         unbroken = fit(scratch)
     expected = {"model": best, "last": last.predict(X).tolist(), "losses": unbroken.history.steps["loss"].tolist()}
+    three_fits(folder / "three fits", hook(12, on_interval=lambda run: run.stop()))
+    with tempfile.TemporaryDirectory() as scratch:
+        expected["three fits"] = three_fits(scratch).history.steps["loss"].tolist()
     (folder / "expected.json").write_text(json.dumps(expected))

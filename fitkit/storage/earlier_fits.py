@@ -39,7 +39,7 @@ class RunPart(NamedTuple):
 
     @classmethod
     def in_state(cls, state: Mapping[str, Any]) -> "RunPart":
-        """Return the part that a checkpoint's state holds. Before version 3, that is the whole run."""
+        """Return the part that a checkpoint's state holds. In version 1, that is the whole run."""
         return cls(state["fits"], state["history"], Counts(*state.get("start", ())))
 
     def reaches(self, place: Counts) -> bool:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT
-from stored_formats import X, compiled, fit
+from stored_formats import X, compiled, fit, three_fits
 
 import fitkit as fk
 
@@ -58,6 +58,12 @@ def test_a_stored_run_resumes(example, expected, tmp_path):
     resumed = fit(shutil.copytree(example / "run", tmp_path / "run"))
     np.testing.assert_allclose(resumed.history.steps["loss"], expected["losses"], rtol=1e-4)
     assert fk.History.load(tmp_path / "run") == resumed.history
+
+
+@pytest.mark.parametrize("example", [path for path in EXAMPLES if (path / "three fits").exists()], ids=lambda p: p.name)
+def test_a_stored_run_of_several_fits_resumes(example, expected, tmp_path):
+    resumed = three_fits(shutil.copytree(example / "three fits", tmp_path / "run"))
+    np.testing.assert_allclose(resumed.history.steps["loss"], expected["three fits"], rtol=1e-4)
 
 
 def test_stored_exports_give_the_models_outputs():

@@ -1,14 +1,17 @@
 """Does the model draw random numbers when it should not, or the same ones when it should draw new ones?"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fitkit.base.warner import Warner
 from fitkit.tracing.dataflow import Graph, Node, ancestors, descendants
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "floor")
+_COMPARISONS = ("lt", "le", "gt", "ge", "floor", "round")
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
-def warn_of_dropout(graph: Graph, outputs: Iterable[Node], batch_number: Node, warner: Warner) -> None:
+def warn_of_dropout(
+    graph: Graph, outputs: Iterable[Node], sources: Iterable[Node], batch_number: Node, warner: Warner
+) -> None:
     """Warn if a model in evaluation mode applies a random mask, as dropout does.
 
     A model that samples on purpose is left alone: it adds noise, as a VAE does, or draws with probabilities that it
@@ -17,6 +20,7 @@ def warn_of_dropout(graph: Graph, outputs: Iterable[Node], batch_number: Node, w
     Args:
         graph: The trace of the model in evaluation mode.
         outputs: The model's outputs.
+        sources: The batch and the parameters, from which a model may compute probabilities.
         batch_number: The input from which the random keys are made.
         warner: Gives the warning.
     """
@@ -26,8 +30,8 @@ def warn_of_dropout(graph: Graph, outputs: Iterable[Node], batch_number: Node, w
         return
     keyed = descendants(graph, [batch_number])
     random = descendants(graph, keyed.intersection(draws))
-    computed = descendants(graph, [node for node in graph.inputs if node.shape])
-    if any(node.op in _COMPARISONS and not _is_inside_a_sampler(node) for node in used & random - computed):
+    computed = descendants(graph, [node for node in sources if node.shape])
+    if any(map(_makes_a_mask, used & random - computed)):
         warner.warn(
             "dropout_in_evaluation",
             "Dropout is on in evaluation: the model still applies a random mask, so scores are worse than they "
@@ -38,25 +42,44 @@ def warn_of_dropout(graph: Graph, outputs: Iterable[Node], batch_number: Node, w
 
 
 def warn_of_fixed_noise(
-    graph: Graph, losses: Iterable[Node], changing: Iterable[Node], rows: int, warner: Warner
+    graph: Graph, losses: Iterable[Node], batch: Sequence[Node], changing: Iterable[Node], warner: Warner
 ) -> None:
     """Warn if training draws noise for each row from a key that is the same at every step.
 
     Args:
         graph: The trace of one training batch.
         losses: What is minimised.
-        changing: The inputs that differ from step to step.
-        rows: The number of rows in the batch. A draw of another shape, such as a random projection, may well be fixed.
+        batch: Its arrays. A draw that does not run along their rows, such as a random projection, may well be fixed.
+        changing: The other inputs that differ from step to step.
         warner: Gives the warning.
     """
-    draws = [node for node in ancestors(losses) if node.op == "random_bits" and node.shape[:1] == (rows,)]
-    if draws and rows > 1 and not descendants(graph, changing).issuperset(draws):
+    rows = batch[0].shape[0]
+    draws = {node for node in ancestors(losses) if node.op == "random_bits" and node.shape[:1] == (rows,)}
+    if not draws or rows == 1:
+        return
+    from_the_batch = descendants(graph, batch)
+
+    def keeps_the_first_axis(node: Node) -> bool:  # The size of an axis of features may equal the number of rows.
+        if node.op == "broadcast_in_dim":
+            return node.params["broadcast_dimensions"][:1] == (0,)
+        return node.op not in _PRODUCTS or node not in from_the_batch
+
+    fixed = draws - from_the_batch - descendants(graph, changing)
+    if descendants(graph, fixed, through=keeps_the_first_axis) & from_the_batch:
         warner.warn(
             "fixed_noise",
             "Every training step draws the same random numbers, since their key is a constant such as "
             "jax.random.key(0). Take keys from an nnx.Rngs that the module holds, from self.make_rng in Linen, or "
             "in an augmentation from its key argument.",
         )
+
+
+def _makes_a_mask(node: Node) -> bool:
+    """Return whether a value compares random numbers with a rate. Indexing compares too, but whole numbers."""
+    if node.op not in _COMPARISONS or not node.inputs[0].is_inexact or _is_inside_a_sampler(node):
+        return False
+    is_uniform = "_uniform" in node.inputs[0].calls
+    return not (is_uniform and node.inputs[-1].scalar() in (0, 1))  # A rate of 0 is a way to turn dropout off.
 
 
 def _is_inside_a_sampler(node: Node) -> bool:

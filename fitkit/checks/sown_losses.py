@@ -16,7 +16,7 @@ def may_sow_a_loss(graph: Graph, params: Sequence[Node], variables: Sequence[Nod
     Only then is it worth tracing the model again, to learn the names of what it sows.
     """
     used = {operand for node in graph.nodes for operand in node.inputs}.union(graph.outputs)
-    dropped = [node for node in graph.nodes if node not in used and len(node.shape) <= 1 and not node.calls]
+    dropped = [node for node in graph.nodes if node not in used and len(node.shape) <= (0 if node.calls else 1)]
     stored = [node for node in variables if not node.shape]
     candidates = [node for node in dropped + stored if node.is_inexact and node.op not in ("stop_gradient", "input")]
     return not ancestors(candidates).isdisjoint(params)

@@ -1,5 +1,6 @@
 """Do the outputs end in a sigmoid or a softmax, although the loss takes them for logits?"""
 
+import math
 from dataclasses import replace
 
 from fitkit.base.trees import PyTree
@@ -7,6 +8,7 @@ from fitkit.base.warner import Warner
 from fitkit.metrics.base import traits_of
 from fitkit.step.heads import Head
 from fitkit.step.supervised import Supervised
+from fitkit.tracing.bounds import bounds_of, is_softmax, softmax_sum
 from fitkit.tracing.dataflow import Node, ancestors
 
 # After these an output cannot change its sign, so a binary classifier always gives the same answer.
@@ -18,7 +20,7 @@ def squashing_of(output: Node, depth: int = 0) -> str | None:
     node = _unclipped(output)
     if node.op == "logistic" or _is_sigmoid_by_hand(node):
         return "sigmoid"
-    if _is_softmax(node):
+    if is_softmax(node):
         return "softmax"
     if depth > 16:  # This also ends the walk round a loop.
         return None
@@ -46,15 +48,24 @@ def with_squashings(objective: Supervised, outputs: PyTree) -> Supervised:
 def warn_of_squashed_outputs(head: Head, output: Node, loss: Node, warner: Warner) -> None:
     """Warn if the head's loss takes logits, but its output has been through an activation that spoils them."""
     assert head.loss is not None
+    what = "The model's output" if head.key is None else f"The model's output {head.key!r}"
+    total = softmax_sum(output.source())
+    if total and output.shape[1:] in ((), (1,)) and math.prod(total.shape) == math.prod(total.inputs[0].shape):
+        warner.warn(
+            "squashed_outputs",
+            f"{what} ends in a softmax over one value, which is always 1, so the model cannot learn. Remove the "
+            'softmax; for two classes, use loss="binary_cross_entropy".',
+            subject=str(head.key),
+        )
     activation = squashing_of(output)
     if head.loss.kind == "binary":
         activation = activation or next(
             (_ONE_SIGNED[name] for name in output.source().calls if name in _ONE_SIGNED), None
         )
+    activation = activation or _described_by_its_range(output, is_binary=head.loss.kind == "binary")
     if activation is None:
         return
     if head.loss.classifies or (head.loss.kind == "custom" and _takes_logits(loss, output)):
-        what = "The model's output" if head.key is None else f"The model's output {head.key!r}"
         warner.warn(
             "squashed_outputs",
             f"{what} ends in a {activation}, but the loss {head.loss.name!r} takes logits, and turns them into "
@@ -62,6 +73,16 @@ def warn_of_squashed_outputs(head: Head, output: Node, loss: Node, warner: Warne
             "model; get_preds gives probabilities without it.",
             subject=str(head.key),
         )
+
+
+def _described_by_its_range(output: Node, *, is_binary: bool) -> str | None:
+    """Return words for the end of a model whose outputs have too narrow a range for logits, or None if they do not."""
+    low, high = bounds_of(output)
+    if low == high:
+        return None
+    if low >= 0 and high <= 1.001:  # An epsilon may have been added.
+        return "function with values from 0 to 1"
+    return "function that is never negative" if is_binary and low >= 0 else None
 
 
 def _unclipped(node: Node) -> Node:
@@ -73,19 +94,11 @@ def _unclipped(node: Node) -> Node:
 
 
 def _is_sigmoid_by_hand(node: Node) -> bool:
-    """Return whether the value is `1 / (1 + exp(x))`."""
-    if node.op != "div" or node.inputs[0].scalar() != 1:
+    """Return whether the value is `1 / (1 + exp(x))` or `exp(x) / (1 + exp(x))`."""
+    if node.op != "div" or (node.inputs[0].scalar() != 1 and node.inputs[0].source().op != "exp"):
         return False
     divisor = node.inputs[1].source()
     return divisor.op == "add" and {part.scalar() or part.source().op for part in divisor.inputs} == {1, "exp"}
-
-
-def _is_softmax(node: Node) -> bool:
-    """Return whether the value is `exp(x) / sum(exp(x))`."""
-    if node.op != "div":
-        return False
-    numerator, divisor = (operand.source() for operand in node.inputs)
-    return numerator.op == "exp" and divisor.op == "reduce_sum" and divisor.inputs[0].source().op == "exp"
 
 
 def _averaged_parts(node: Node) -> list[Node]:
@@ -116,10 +129,12 @@ def _summands(node: Node) -> list[Node]:
 
 
 def _takes_logits(loss: Node, output: Node) -> bool:
-    """Return whether a user's loss exponentiates the output, as every softmax and sigmoid cross-entropy does."""
+    """Return whether a user's loss puts the output through a sigmoid, a softmax or the logarithm of one."""
     source = output.source()
-    in_the_loss = ancestors([loss], through=lambda node: node is not source)
-    return any(node.op in ("exp", "logistic") and _unshifted(node.inputs[0], source) is source for node in in_the_loss)
+    in_the_loss = ancestors([loss], through=lambda node: node is not source) - {source}
+    normalising = [node for node in in_the_loss if node.op in ("log", "log1p", "logistic") or squashing_of(node)]
+    steps = ancestors(normalising, through=lambda node: node is not source) - {source}
+    return any(node.op in ("exp", "logistic") and _unshifted(node.inputs[0], source) is source for node in steps)
 
 
 def _unshifted(node: Node, stop: Node) -> Node:

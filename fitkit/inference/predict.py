@@ -229,7 +229,8 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
     check_assignments(model, parts.warner)
     if not parts.objective.tta:
         graph = graph_of(jaxpr)
-        warn_of_dropout(graph, graph.outputs, graph.inputs[-1], parts.warner)
+        sources = graph.inputs[: len(weights.params)] + graph.inputs[len(jax.tree.leaves(weights)) :]
+        warn_of_dropout(graph, graph.outputs, sources, graph.inputs[-1], parts.warner)
         rows = graph.inputs[len(jax.tree.leaves(weights)) : -1]
         mixes_rows = check_model(graph, rows, graph.outputs, parts.warner)
         inspect_scale_of_inputs(parts, graph, rows, x)

@@ -55,7 +55,10 @@ def _inspect_model(parts: ModelParts, model: PureModel, weights: Weights, traced
         _inspect_sown_values(parts, model, traced)
         _inspect_noise(parts, traced)
     elif not parts.objective.tta:
-        randomness.warn_of_dropout(traced.graph, jax.tree.leaves(traced.scored.outputs), traced.step, parts.warner)
+        sources = jax.tree.leaves((traced.batch, traced.weights.params))
+        randomness.warn_of_dropout(
+            traced.graph, jax.tree.leaves(traced.scored.outputs), sources, traced.step, parts.warner
+        )
 
 
 def _inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, train: bool) -> bool:
@@ -133,5 +136,5 @@ def _inspect_sown_values(parts: ModelParts, model: PureModel, traced: BatchGraph
 
 def _inspect_noise(parts: ModelParts, traced: BatchGraph) -> None:
     batch = jax.tree.leaves(traced.batch)
-    changing = [traced.step, *batch, *traced.changed_variables]
-    randomness.warn_of_fixed_noise(traced.graph, traced.losses, changing, batch[0].shape[0], parts.warner)
+    changing = [traced.step, *traced.changed_variables]
+    randomness.warn_of_fixed_noise(traced.graph, traced.losses, batch, changing, parts.warner)

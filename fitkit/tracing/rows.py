@@ -300,6 +300,8 @@ class _Follower:
 
     def _merge(self, node: Node) -> Flow:
         """Return the flow of a value of a loop or a branch. A scan slices its inputs, and stacks its results."""
+        if not node.shape:  # A number that steers a loop, such as a solver's step size, hardly changes its result.
+            return _UNKNOWN
         flows = []
         for operand in node.inputs:
             flow = self.flows.get(operand)

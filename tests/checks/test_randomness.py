@@ -52,6 +52,11 @@ SAMPLES = {
     "gumbel": lambda key, h: h + jax.random.gumbel(key, h.shape),
     "gamma": lambda key, h: h * jax.random.gamma(key, 2.0, h.shape),
     "computed probabilities": lambda key, h: h * jax.random.bernoulli(key, nnx.sigmoid(h)),
+    "a diffusion step": lambda key, h: h * jnp.linspace(0, 1, 9)[jax.random.randint(key, (len(h), 1), 0, 9)],
+    "a rate of 0": lambda key, h: h * jax.random.bernoulli(key, 1.0, h.shape),
+    "a projection as wide as the batch": lambda key, h: (
+        jnp.tile(h, 3)[:, :8] @ jax.random.normal(jax.random.key(0), (8, 3))
+    ),
     "a fixed mask": lambda key, h: h * jax.random.bernoulli(jax.random.key(0), 0.9, (3,)),
 }
 

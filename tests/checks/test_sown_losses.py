@@ -46,6 +46,7 @@ def told(module):
     ("keep", "name"),
     [
         (lambda m, term: m.sow(Loss, "term", term.mean()), "term (Loss)"),
+        (lambda m, term: m.sow(Loss, "norm", jnp.linalg.norm(term)), "norm (Loss)"),
         (lambda m, term: m.sow(nnx.Intermediate, "kl", term), "kl (Intermediate)"),
         (lambda m, term: setattr(m, "kl_loss", Loss(0.1 * term.mean())), "kl_loss (Loss)"),
         (lambda m, term: m.stored_penalty.set_value(term.sum()), "stored_penalty (Variable)"),

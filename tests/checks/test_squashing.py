@@ -93,7 +93,9 @@ def test_logits_are_not_warned_of(activation):
     assert warnings_before_step_1(fk.compile(ending_in(activation, 3), loss="cross_entropy"), (X, Y)) == []
 
 
-@pytest.mark.parametrize("loss", ["mse", on_probabilities, lambda p, y: 1 - jnp.exp(-abs(p - y))])
+@pytest.mark.parametrize(
+    "loss", ["mse", on_probabilities, lambda p, y: jnp.exp(-p) * y, lambda p, y: 1 - jnp.exp(-abs(p - y))]
+)
 def test_a_sigmoid_before_a_loss_on_probabilities_is_not_warned_of(loss):
     assert warnings_before_step_1(fk.compile(ending_in(nnx.sigmoid, 1), loss=loss), BINARY) == []
 
@@ -107,3 +109,29 @@ def test_class_metrics_read_probabilities_as_probabilities():
     assert scores["accuracy"] == 0.75
     assert scores["most"] == pytest.approx(1 / (1 + np.exp(-2)))
     assert scores["log_loss"] == pytest.approx(scores["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        nnx.hard_sigmoid,
+        jnp.exp,
+        lambda h: 0.5 * jnp.tanh(h) + 0.5,
+        lambda h: 1 - nnx.sigmoid(h),
+        lambda h: jnp.maximum(h, 0),
+    ],
+)
+def test_a_binary_output_with_too_narrow_a_range_for_a_logit_is_told(activation):
+    (message,) = warnings_before_step_1(fk.compile(ending_in(activation, 1), loss="binary_cross_entropy"), BINARY)
+    assert "takes logits" in message
+
+
+@pytest.mark.parametrize("activation", [lambda h: jnp.exp(nnx.log_softmax(h)), lambda h: nnx.softmax(h, where=h > -9)])
+def test_a_softmax_is_found_however_it_is_written(activation):
+    (message,) = warnings_before_step_1(fk.compile(ending_in(activation, 3), loss="cross_entropy"), (X, Y))
+    assert "takes logits" in message
+
+
+def test_a_softmax_over_one_value_is_told_under_any_loss():
+    (message,) = warnings_before_step_1(fk.compile(ending_in(nnx.softmax, 1), loss=on_probabilities), BINARY)
+    assert "always 1" in message

@@ -63,12 +63,19 @@ def earlier_fits(fit: Fit, records: list[FitRecord]) -> EarlierFits | None:
 
 def _start_of(fit: Fit, records: list[FitRecord]) -> Counts:
     now = place_of(fit, records)
+    first = now.fits - 1
+    first_epoch = fit.cursor.first_epoch
+    first_step = fit.cursor.first_step
+    # A fit that failed may have gone beyond its last checkpoint, so the next fit's checkpoints hold its history too.
+    while first > 0 and _may_be_unsaved(outcome := records[first - 1]["outcome"]):
+        first -= 1
+        (first_epoch, _), (first_step, _) = outcome["span"]
     # The previous fit's record is included, since that fit's own checkpoints were written before it had its outcome.
-    return Counts(
-        fits=max(now.fits - 2, 0),
-        epochs=min(fit.cursor.first_epoch - 1, now.epochs),
-        steps=min(fit.cursor.first_step - 1, now.steps),
-    )
+    return Counts(fits=max(first - 1, 0), epochs=min(first_epoch - 1, now.epochs), steps=min(first_step - 1, now.steps))
+
+
+def _may_be_unsaved(outcome: dict[str, Any]) -> bool:
+    return bool(outcome["error"]) or outcome["checkpoint"] is None or outcome["stop_reason"] == "interrupted"
 
 
 def restore_fit(fit: Fit, loaded: Loaded) -> None:

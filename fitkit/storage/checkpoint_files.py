@@ -62,11 +62,10 @@ def write(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def read(path: Path) -> tuple[EncodedState, list[np.ndarray], bytes | None]:
-    """Return a checkpoint's encoded state, its arrays and any earlier fits, once each file has matched its checksum."""
+def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
+    """Return a checkpoint's encoded state and its arrays, once their files have matched their checksums."""
     checksums = read_manifest(path)["files"]
-    if not (path / _EARLIER).is_file():
-        checksums.pop(_EARLIER, None)
+    checksums.pop(_EARLIER, None)
     for name, checksum in checksums.items():
         if not (path / name).is_file() or _file_checksum(path / name) != checksum:
             raise DamagedError(f"{name} is missing or does not match its checksum")
@@ -79,8 +78,17 @@ def read(path: Path) -> tuple[EncodedState, list[np.ndarray], bytes | None]:
             buffers = [np.fromfile(file, np.uint8, size) for size in sizes]
     else:
         buffers = checkpoint_v1.read_buffers(path, sizes)
-    earlier = (path / _EARLIER).read_bytes() if _EARLIER in checksums else None
-    return stored["state"], arrays_from(buffers, layout), earlier
+    return stored["state"], arrays_from(buffers, layout)
+
+
+def read_earlier_fits(path: Path) -> bytes | None:
+    """Return the file of earlier fits, or None if it is missing or damaged. Other checkpoints can make up for it."""
+    try:
+        checksum = read_manifest(path)["files"].get(_EARLIER)
+        data = (path / _EARLIER).read_bytes()
+    except (DamagedError, OSError):
+        return None
+    return data if hashlib.sha256(data).hexdigest() == checksum else None
 
 
 def remove_earlier_fits(path: Path) -> None:

@@ -160,22 +160,27 @@ class CheckpointStore:
         )
 
     def _gather_earlier_fits(self, loaded: Loaded) -> EarlierFits:
-        """Put the fits before a checkpoint's own together from their last checkpoints."""
+        """Return the fits before a checkpoint's own, from a later checkpoint's file or from the earlier checkpoints."""
         abouts = self.abouts()
-        last_of_each_fit = {about["fit"]: path for path, about in abouts.items()}
-        parts = [RunPart.in_state(loaded.state)]
         number = abouts[loaded.path]["fit"]
-        while any(parts[-1].start):
-            number -= 1
-            if number not in last_of_each_fit:
-                raise DamagedError(f"it needs the last checkpoint of fit number {number}, which is gone")
-            parts.append(RunPart.in_state(_read(last_of_each_fit[number]).state))
-        run = parts.pop()
-        for part in reversed(parts):
-            if not run.reaches(part.start):
-                raise DamagedError("the checkpoints before it lack some of the run's history")
-            run = part.after(run)
-        return EarlierFits.of(run)
+        parts = [RunPart.in_state(loaded.state)]
+        for path, about in abouts.items():
+            if about["fit"] >= number and (data := checkpoint_files.read_earlier_fits(path)):
+                return EarlierFits(data)
+
+        for path in reversed([path for path, about in abouts.items() if about["fit"] < number]):
+            try:
+                state = _read(path).state
+            except DamagedError:
+                continue
+            part = RunPart.in_state(state)
+            if part.reaches(parts[-1].start):
+                parts.append(part)
+            if not any(parts[-1].start):
+                return EarlierFits.of(functools.reduce(lambda run, later: later.after(run), reversed(parts)))
+        raise DamagedError(
+            f"it needs the last checkpoint of fit number {parts[-1].start.fits + 1}, which is gone or damaged"
+        )
 
     def prove_round_trip(self, weights: Mapping[str, ArrayLike]) -> None:
         """Write a checkpoint, read it back and remove it, so that a folder that cannot keep one fails before step 1.
@@ -187,7 +192,7 @@ class CheckpointStore:
         path = draft_beside(self.path / "trial")
         try:
             checkpoint_files.write(path, {}, None, written)
-            _, read_back, _ = checkpoint_files.read(path)
+            _, read_back = checkpoint_files.read(path)
             if _dtypes_and_bytes(read_back) != _dtypes_and_bytes(written):
                 raise DamagedError("the arrays came back changed")
         except Exception as error:
@@ -289,7 +294,8 @@ class CheckpointStore:
 
 
 def _read(path: Path) -> Loaded:
-    state, arrays, earlier = checkpoint_files.read(path)
+    state, arrays = checkpoint_files.read(path)
+    earlier = checkpoint_files.read_earlier_fits(path)
     return Loaded(path, state, arrays, None if earlier is None else EarlierFits(earlier))
 
 

@@ -43,9 +43,9 @@ class RunPart(NamedTuple):
         return cls(state["fits"], state["history"], Counts(*state.get("start", ())))
 
     def reaches(self, place: Counts) -> bool:
-        """Return whether this part, which must begin the run, holds all that comes before `place`."""
+        """Return whether this part ends at `place` or later."""
         held = (len(self.fits), len(self.history["epochs"]), len(self.history["steps"]["loss"]))
-        return all(count >= needed for count, needed in zip(held, place, strict=True))
+        return all(first + count >= end for first, count, end in zip(self.start, held, place, strict=True))
 
     def after(self, beginning: "RunPart") -> "RunPart":
         """Return the run up to this part's end, given a beginning of it that reaches this part's start."""

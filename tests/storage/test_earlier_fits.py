@@ -8,6 +8,8 @@ import pytest
 from helpers import files_of, hook, level_trainer, zeros
 
 import fitkit as fk
+from fitkit.history import history_from_checkpoint
+from fitkit.storage.checkpoint_store import CheckpointStore
 
 
 def loop_of_fits(directory, count):
@@ -66,6 +68,29 @@ def test_an_old_checkpoint_whose_earlier_fits_are_gone_is_passed_over(checkpoint
     with pytest.warns(fk.FitWarning, match="needs the last checkpoint of fit number 3"):
         _, weights = loop_of_fits(tmp_path, 3)
     assert weights == [-2, -4, -6]
+
+
+@pytest.mark.parametrize("others_are_gone", [False, True])
+def test_a_damaged_file_of_earlier_fits_costs_no_training(finished, checkpoints, tmp_path, others_are_gone):
+    for path in checkpoints[-1:] if others_are_gone else checkpoints[-3:]:
+        (path / "earlier.bin").write_bytes(b"damaged")
+    for path in checkpoints[:-2] if others_are_gone else []:
+        shutil.rmtree(path)
+    loaded = CheckpointStore(tmp_path / "checkpoints").load_first(checkpoints[-1:], with_earlier_fits=True)
+    assert len(loaded.state["fits"]) == 9
+    assert history_from_checkpoint(loaded.state["history"]) == finished[1]
+
+
+def test_an_old_checkpoint_keeps_the_history_of_a_fit_that_failed_before_its_first_save(tmp_path):
+    trainer = level_trainer(2, directory=tmp_path)
+    trainer.fit(1)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(1, callbacks=[hook(on_epoch_end=lambda run, scores: 1 / 0)])
+    trainer.fit(1)
+    store = CheckpointStore(tmp_path / "checkpoints")
+    (store.paths()[-1] / "earlier.bin").unlink()
+    loaded = store.load_first(store.paths()[-1:], with_earlier_fits=True)
+    assert history_from_checkpoint(loaded.state["history"]) == trainer.history
 
 
 def test_an_old_checkpoint_loads_without_the_others(checkpoints, tmp_path):

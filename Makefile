@@ -15,7 +15,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-overhead bench-dashboard bench-rules bench-streams
+.PHONY: bench bench-checks bench-overhead bench-dashboard bench-rules bench-streams
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -65,6 +65,9 @@ lint: $(VENV)/.lint
 
 bench-overhead: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.overhead
+
+bench-checks: $(VENV)/.demo
+	$(BIN)/python -m benchmarks.checks
 
 bench-dashboard: $(VENV)/.dashboard
 	$(BIN)/python -m benchmarks.displays

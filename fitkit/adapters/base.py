@@ -121,6 +121,10 @@ class ModelCopy(ABC):
         """Return the momentum of each BatchNorm. Some libraries know their layers only after a call."""
 
     @abstractmethod
+    def layers_with_modes(self) -> dict[Path, str]:
+        """Return "Dropout" or "BatchNorm" for each such layer that a call in training mode should have switched on."""
+
+    @abstractmethod
     def measure_batch_statistics(self) -> None:
         """Make the next call set each BatchNorm's statistics to those of its batch alone, with dropout turned off."""
 
@@ -142,6 +146,16 @@ class Blueprint(ABC):
     @abstractmethod
     def variable_paths(self) -> list[Path]:
         """The path of each array in `Weights.variables`."""
+
+    @property
+    def integer_param_paths(self) -> set[Path]:
+        """The paths of the variables that the user has marked as parameters, but that hold integers."""
+        return set()
+
+    @property
+    def static_part(self) -> object:
+        """The layers' plain attributes, such as functions. Any arrays that these reach are constants in a trace."""
+        return None
 
     @property
     def bare_paths(self) -> set[Path]:
@@ -207,6 +221,10 @@ class ModelAdapter(ABC):
     @abstractmethod
     def layer_types(self) -> dict[Path, str]:
         """Return the name of the type of each layer that is known without a call. The model's own path is ()."""
+
+    @abstractmethod
+    def hidden_params(self) -> dict[str, list[Leaf]]:
+        """Return the parameters of each layer that the model holds only in a function's closure, by its name there."""
 
     @abstractmethod
     def holder_of(self, path: Path) -> object:

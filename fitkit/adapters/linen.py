@@ -60,6 +60,9 @@ class LinenCopy(NnxCopy):
     def batch_norm_momenta(self) -> dict[Path, float]:
         return dict(self._control.momenta)
 
+    def layers_with_modes(self) -> dict[Path, str]:
+        return dict.fromkeys(self._control.momenta, "BatchNorm") | dict.fromkeys(self._control.dropouts, "Dropout")
+
     def measure_batch_statistics(self) -> None:
         self._control.measures_statistics = True
 

@@ -24,11 +24,13 @@ class BatchNormControl:
         pinned: The paths of those that use their running statistics even in training.
         measures_statistics: Whether each sets its statistics to those of the batch alone.
         momenta: The momentum of each that has been called.
+        dropouts: The paths of the Dropout layers with a rate that have been called.
     """
 
     pinned: frozenset[Path] = frozenset()
     measures_statistics: bool = False
     momenta: dict[Path, float] = field(default_factory=dict)
+    dropouts: list[Path] = field(default_factory=list)
 
     def intercept(
         self,
@@ -39,6 +41,8 @@ class BatchNormControl:
     ) -> PyTree:
         """Call a layer's method, as `linen.intercept_methods` asks."""
         layer = context.module
+        if isinstance(layer, linen.Dropout) and isinstance(layer.rate, float) and 0 < layer.rate < 1 and layer.scope:
+            self.dropouts.append(layer.path)
         if isinstance(layer, linen.BatchNorm) and context.method_name == "__call__":
             path = ("batch_stats", *layer.path)
             self.momenta[path] = layer.momentum

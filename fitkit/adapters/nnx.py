@@ -139,6 +139,15 @@ class NnxCopy(ModelCopy):
         layers = nnx_layers.layers(self.module)
         return {path: layer.momentum for path, layer in layers if isinstance(layer, nnx.BatchNorm)}
 
+    def layers_with_modes(self) -> dict[Path, str]:
+        found = {}
+        for path, layer in nnx_layers.layers(self.module):
+            if isinstance(layer, nnx.BatchNorm) and not layer.use_running_average:
+                found[path] = "BatchNorm"
+            elif isinstance(layer, nnx.Dropout) and isinstance(layer.rate, float) and 0 < layer.rate < 1:
+                found[path] = "Dropout"
+        return found
+
     def measure_batch_statistics(self) -> None:
         for _, layer in nnx_layers.layers(self.module):
             if isinstance(layer, nnx.BatchNorm):
@@ -187,6 +196,19 @@ class NnxBlueprint(Blueprint):
     def has_frozen_params(self) -> bool:
         """Whether any parameter is among the variables."""
         return any(isinstance(holder, nnx.Param) for _, holder in self.variables.holders())
+
+    @property
+    def integer_param_paths(self) -> set[Path]:
+        # Narrower integers are quantized weights, which nobody expects to train.
+        return {
+            path
+            for (path, holder), spec in zip(self.variables.holders(), self.variables.specs, strict=True)
+            if isinstance(holder, nnx.Param) and spec.dtype in (np.int32, np.int64)
+        }
+
+    @property
+    def static_part(self) -> object:
+        return self.graph
 
     @property
     def bare_paths(self) -> set[Path]:
@@ -261,6 +283,10 @@ class NnxAdapter(ModelAdapter):
 
     def layer_types(self) -> dict[Path, str]:
         return {path: type(layer).__name__ for path, layer in nnx_layers.layers(self.module)}
+
+    def hidden_params(self) -> dict[str, list[Leaf]]:
+        hidden = nnx_layers.hidden_layers(self.module)
+        return {name: jax.tree.leaves(nnx.state(layer, nnx.Param)) for name, layer in hidden.items()}
 
     def holder_of(self, path: Path) -> object:
         return nnx_state.variables_by_path(self.module, nnx.Param)[path]

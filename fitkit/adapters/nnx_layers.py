@@ -1,9 +1,10 @@
 """Looking at the layers of an NNX module: listing them, watching their calls, and finding the one that failed."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -24,6 +25,20 @@ from fitkit.errors import ShapeError
 def layers(module: nnx.Module) -> list[tuple[Path, nnx.Module]]:
     """Return the path and the object of every layer, and of the module itself."""
     return [(path, node) for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
+
+
+def hidden_layers(module: nnx.Module) -> dict[str, nnx.Module]:
+    """Return the layers that only a closure holds, as in `Sequential(lambda x: x + block(x))`, by their names there."""
+    known = {id(layer): layer for _, layer in layers(module)}
+    held = [value for layer in known.values() for value in vars(layer).values()]
+    held += [item for value in held if isinstance(value, list | tuple | nnx.List) for item in value]
+    hidden = {}
+    for function in filter(inspect.isfunction, held):
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                if isinstance(cell.cell_contents, nnx.Module) and id(cell.cell_contents) not in known:
+                    hidden[name] = cell.cell_contents
+    return hidden
 
 
 def user_class(layer: nnx.Module) -> type:

@@ -9,6 +9,7 @@ from fitkit.errors import warn
 WARNING_NAMES = (
     # The model.
     "dropout_in_evaluation",
+    "evaluation_mode",
     "fixed_noise",
     "state_in_evaluation",
     "untrained_weights",

@@ -80,6 +80,53 @@ def warn_of_bare_weights(arrays: Mapping[str, tuple[Node, Leaf]], losses: Sequen
         )
 
 
+def warn_of_integer_weights(params: Mapping[str, Node], losses: Sequence[Node], warner: Warner) -> None:
+    """Warn of those among these integer parameters that the model computes with as if they were floats."""
+    reached = with_gradient(losses) if params else set()
+    cast = {node.source() for node in reached if node.op == "convert_element_type" and node.is_inexact}
+    if names := [name for name, node in params.items() if node in cast]:
+        warner.warn(
+            "untrained_weights",
+            f"The parameters {short_list(names)} hold integers, which have no gradient and never train. Give them "
+            "floats, such as 1.0 for 1, or wrap each constant in nnx.Variable.",
+            subject="integers",
+        )
+
+
+def warn_of_layers_made_in_a_call(losses: Sequence[Node], warner: Warner) -> None:
+    """Warn of a kernel that comes straight from the default initializer of Flax's layers, a truncated normal."""
+
+    def is_just_drawn(kernel: Node) -> bool:
+        kernel = kernel.source()
+        arrays = [factor.source() for factor in kernel.inputs if factor.source().shape]
+        return kernel.op == "mul" and len(arrays) == 1 and "_truncated_normal" in arrays[0].calls
+
+    products = [node for node in ancestors(losses) if node.op in ("dot_general", "conv_general_dilated")]
+    if any(is_just_drawn(node.inputs[1]) for node in products):
+        warner.warn(
+            "untrained_weights",
+            "The model makes a layer, such as nnx.Linear(...), when it is called. That layer's weights are drawn anew "
+            "in each call, and never train. Make it in __init__, and keep it in an attribute.",
+            subject="drawn",
+        )
+
+
+def warn_of_hidden_layers(
+    losses: Sequence[Node], hidden: Callable[[], Mapping[str, list[Leaf]]], warner: Warner
+) -> None:
+    """Warn of layers that the model calls but does not hold. `hidden` finds the parameters of any such, by name."""
+    constants = {id(node.value) for node in ancestors(losses) if node.op == "constant" and len(node.shape) > 1}
+    if not constants:
+        return
+    if names := [name for name, params in hidden().items() if not constants.isdisjoint(map(id, params))]:
+        warner.warn(
+            "untrained_weights",
+            f"The model holds the layers {short_list(names)} only in the closure of a function, so their weights are "
+            "neither trained nor saved. Make each an attribute of a module, and call it in that module's __call__.",
+            subject="hidden",
+        )
+
+
 def warn_of_captured_weights(
     graph: Graph, losses: Sequence[Node], params: Mapping[str, Leaf], is_captured: Callable[[str], bool], warner: Warner
 ) -> None:
@@ -92,7 +139,7 @@ def warn_of_captured_weights(
         graph: The trace of one training batch.
         losses: What is minimised.
         params: The arrays of the parameters that train, by name.
-        is_captured: Tells whether a loss or a `forward` function can reach the parameter with this name.
+        is_captured: Tells whether a loss, `forward` or a function in an attribute can reach the named parameter.
         warner: Gives the warning.
     """
     used = ancestors(losses)
@@ -112,7 +159,8 @@ def warn_of_captured_weights(
             "untrained_weights",
             f"A function reads {short_list(sorted(captured))} from outside, through a closure or a global, so it sees "
             "the weights from before training and gives them no gradient. Compute that part from the module that "
-            "forward=lambda module, x, train: ... is given, and return it as a further output for the loss to add.",
+            "forward=lambda module, x, train: ... is given, and return it as a further output for the loss to add. "
+            "In the module, call self.layer in __call__, and keep no lambda or bound method of it in an attribute.",
             subject="captured",
         )
 

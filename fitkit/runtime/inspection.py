@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from fitkit.adapters.base import Leaf, Weights, dotted
 from fitkit.base.trees import PyTree
-from fitkit.checks import gradients, randomness, sown_losses, squashing
+from fitkit.checks import gradients, modes, randomness, sown_losses, squashing
 from fitkit.checks.assignments import check_assignments
 from fitkit.checks.augmented_masks import warn_of_unmoved_masks
 from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_rows
@@ -20,7 +20,7 @@ from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.scale_inspection import inspect_scale
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.tracing.closures import CapturedState
-from fitkit.tracing.dataflow import Node, graph_of
+from fitkit.tracing.dataflow import Node, ancestors, graph_of
 
 
 def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph | None, source: Source) -> bool:
@@ -54,6 +54,7 @@ def _inspect_model(parts: ModelParts, model: PureModel, weights: Weights, traced
         _inspect_gradients(parts, model, weights, traced)
         _inspect_sown_values(parts, model, traced)
         _inspect_noise(parts, traced)
+        _inspect_modes(parts, model, traced)
     elif not parts.objective.tta:
         sources = jax.tree.leaves((traced.batch, traced.weights.params))
         randomness.warn_of_dropout(
@@ -87,9 +88,12 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
     blueprint = model.blueprint
     paths = {dotted(path): path for path in blueprint.param_paths}
     captured = functools.cache(lambda: CapturedState([parts.objective, parts.adapter.forward]))
+    captured_by_layers = functools.cache(lambda: CapturedState([blueprint.static_part]))
 
     def is_captured(name: str) -> bool:
-        return captured().reaches(parts.adapter.holder_of(paths[name]))
+        holder = parts.adapter.holder_of(paths[name])
+        # A scalar is only recognised by its value, which is too little to suspect every lambda that mentions `self`.
+        return captured().reaches(holder) or (arrays[name].ndim > 0 and captured_by_layers().reaches(holder))
 
     names = list(map(dotted, blueprint.param_paths))
     arrays = dict(zip(names, weights.params, strict=True))
@@ -105,6 +109,25 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
             dotted(path): (node, value) for path, node, value in variables if path in bare_paths and node not in changed
         }
         gradients.warn_of_bare_weights(bare, traced.losses, parts.warner)
+        gradients.warn_of_hidden_layers(traced.losses, parts.adapter.hidden_params, parts.warner)
+        by_path = dict(zip(blueprint.variable_paths, traced.weights.variables, strict=True))
+        integers = {dotted(path): by_path[path] for path in sorted(blueprint.integer_param_paths, key=dotted)}
+        gradients.warn_of_integer_weights(integers, traced.losses, parts.warner)
+    gradients.warn_of_layers_made_in_a_call(traced.losses, parts.warner)
+
+
+def _inspect_modes(parts: ModelParts, model: PureModel, traced: BatchGraph) -> None:
+    if parts.update.trainable is not None:  # A frozen part is often run in evaluation mode on purpose.
+        return
+    layers = model.layers_with_modes
+    modes.warn_of_idle_dropout(traced.graph, [path for path in layers if layers[path] == "Dropout"], parts.warner)
+    changed = traced.changed_variables
+    variables = zip(model.blueprint.variable_paths, traced.weights.variables, strict=True)
+    means = {path[:-1]: node for path, node in variables if path[-1] == "mean" and path[:-1] in layers}
+    if idle := [path for path, node in means.items() if node not in changed]:
+        used = ancestors(traced.losses)
+        fresh = parts.adapter.with_fresh_statistics([path for path in idle if means[path] in used])
+        modes.warn_of_idle_batch_norms(fresh, parts.warner)
 
 
 def _outputs_without_a_loss(parts: ModelParts, traced: BatchGraph) -> list[Node]:

@@ -97,6 +97,7 @@ class PureModel:
         measures_statistics: Whether each BatchNorm takes on the statistics of the batch alone, for recalibration.
         weight_specs: The shapes and shardings of the stored weights. Those split by fsdp are gathered for use.
         momenta: The momentum of each BatchNorm. Calls in training mode fill it in.
+        layers_with_modes: The kind of each Dropout and BatchNorm. Calls in training mode fill it in if `lost` is given.
         last_row: Where calls note the inputs that the model has taken.
         lost: If it is given, calls fill it in. That takes a walk over the model, so only the checks ask for it.
     """
@@ -111,6 +112,7 @@ class PureModel:
     measures_statistics: bool = False
     weight_specs: Weights | None = None
     momenta: dict[Path, float] = field(default_factory=dict)
+    layers_with_modes: dict[Path, str] = field(default_factory=dict)
     last_row: LastRow | None = None
     lost: LostAssignments | None = None
 
@@ -159,4 +161,6 @@ class PureModel:
         if not self.train:
             return outputs, weights.variables
         self.momenta.update(copy.batch_norm_momenta())
+        if self.lost is not None:
+            self.layers_with_modes.update(copy.layers_with_modes())
         return outputs, copy.variables()

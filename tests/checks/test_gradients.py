@@ -157,3 +157,27 @@ def test_an_anchor_at_the_first_weights_is_not_warned_of():
     net = Two(both)
     anchor = net.first.kernel[...]
     assert told(net, forward=lambda m, x, train: m(x) + ((m.first.kernel[...] - anchor) ** 2).sum()) == []
+
+
+def test_a_layer_that_is_made_in_the_call_is_told():
+    (message,) = told(Two(lambda m, x: nnx.Linear(4, 4, rngs=nnx.Rngs(0))(both(m, x))))
+    assert "makes a layer" in message
+
+
+def test_a_parameter_of_integers_is_told_unless_it_is_an_index():
+    (message,) = told(Two(lambda m, x: both(m, x) * m.gain[...], gain=nnx.Param(jnp.array(1))))
+    assert "'gain' hold integers" in message
+    assert told(Two(lambda m, x: both(m, x)[:, m.order[...]], order=nnx.Param(jnp.arange(4)))) == []
+
+
+def test_a_layer_that_is_called_through_a_stored_bound_method_is_told():
+    module = Two(lambda m, x: m.tied(both(m, x)))
+    module.tied = module.first.__call__
+    (message,) = told(module)
+    assert "reads 'first.kernel' from outside" in message
+
+
+def test_a_layer_that_only_a_lambda_holds_is_told():
+    block = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    (message,) = told(nnx.Sequential(lambda x: x + block(x), Two(both)))
+    assert "'block' only in the closure" in message

@@ -15,7 +15,7 @@ from fitkit.adapters.filters import resolve_scales
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
-from fitkit.base.foreign_arguments import explains_arguments
+from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
 from fitkit.base.lists import with_either_reading
 from fitkit.base.scores import TEST
 from fitkit.base.text import printable, short_list
@@ -36,6 +36,7 @@ from fitkit.inference.probe import row_of, take_probe
 from fitkit.inference.summary import layer_table
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
+from fitkit.loop.stale_module import warn_if_stale
 from fitkit.metrics.names import MetricLike
 from fitkit.parallel.arrays import to_host
 from fitkit.parallel.choosing import devices_of
@@ -67,7 +68,7 @@ DataLike: TypeAlias = Data | tuple[PyTree, PyTree]
 InputsLike: TypeAlias = Data | PyTree
 
 
-class CompiledModel:
+class CompiledModel(WarnsOfForeignAttributes):
     """A module together with its loss, optimizer and metrics. `fk.compile` makes one, and `fk.Trainer` trains it.
 
     Its methods run the module in evaluation mode, on the devices where its weights are. Each compiles on its first
@@ -350,6 +351,7 @@ class CompiledModel:
     def _running(self) -> Iterator[ModelParts]:
         """Yield the parts on the devices that hold the weights. All processes that share those must enter together."""
         parts = self._on_own_devices()
+        warn_if_stale(parts.adapter)
         with unchanged_if_refused(self), parts.devices.team.together():
             yield parts
 

@@ -4,6 +4,7 @@ A schedule is evaluated on the host, and its values are inputs of the compiled s
 nothing. Those here stretch to the length of the fit; any Optax schedule works too.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -235,6 +236,7 @@ def resolve_schedule(lr: float | StepFunction | RelativeSchedule, total_steps: i
     if isinstance(lr, RelativeSchedule):
         return replace(lr, total_steps=known_length(lr.name, total_steps))
     if callable(lr):
+        _require_one_argument(lr)
         return FromFunction(lr, total_steps)
     return Constant(positive_number("lr", lr))
 
@@ -247,6 +249,20 @@ def known_length(purpose: str, total_steps: int | None) -> int:
             "fk.Stream(batches, steps_per_epoch=100), or use fit with a constant rate or an Optax schedule."
         )
     return total_steps
+
+
+def _require_one_argument(function: StepFunction) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return
+    try:
+        signature.bind(0)
+    except TypeError:
+        raise TypeError(
+            f"The lr schedule takes {signature}, but it is called with the number of the step alone. Write it as "
+            "`lambda step: 1e-3 * 0.9 ** (step // steps_per_epoch)`, or use an Optax schedule."
+        ) from None
 
 
 def _cosine_decay(start: float, end: float, progress: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.analysis.sweep import RateSweep
 from fitkit.base.arguments import flag, number_within, optional_count, positive_number, seed_number, whole_number
-from fitkit.base.foreign_arguments import explains_arguments
+from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
 from fitkit.base.interrupt import Interrupter, interrupter_for_run
 from fitkit.base.scores import TEST, TRAIN, VALID
 from fitkit.base.text import counted
@@ -44,6 +44,8 @@ from fitkit.loop.identity import Settings, callback_facts, defaults_of
 from fitkit.loop.lr_find import sweep
 from fitkit.loop.plan import Plan
 from fitkit.loop.resume import Session
+from fitkit.loop.schedule_checks import ScheduleUse, warn_of_schedule
+from fitkit.loop.stale_module import warn_if_stale
 from fitkit.metrics.names import MetricLike
 from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
 from fitkit.parallel.choosing import choose_devices
@@ -69,7 +71,7 @@ _MOMS = (0.95, 0.85, 0.95)
 _MOST_SWEEP_STEPS = 1_000_000
 
 
-class Trainer:
+class Trainer(WarnsOfForeignAttributes):
     """Trains a compiled model's module in place. Weights, optimizer state and counters carry on from fit to fit.
 
     >>> import fitkit as fk, numpy as np
@@ -164,6 +166,7 @@ class Trainer:
         self._state = TrainerState()
         self._optimizer_state = OptimizerState()
         self._last_fit: FitResult | None = None
+        self._schedule_use = ScheduleUse()
         self._busy = threading.Lock()
         self._session = self._open_session(directory, if_exists)
 
@@ -263,7 +266,12 @@ class Trainer:
         if lr is None:
             return self._fit(epochs, Constant(optimizer.lr or math.nan), callbacks)
         optimizer.require_rate("fit(lr=...)")
-        return self._fit(epochs, resolve_schedule(lr, steps), callbacks)
+        schedule = resolve_schedule(lr, steps)
+        use = self._schedule_use.followed_by(lr if callable(lr) else None)
+        warn_of_schedule(schedule, use, epochs, steps, parts_of(self._model).warner)
+        result = self._fit(epochs, schedule, callbacks)
+        self._schedule_use = use
+        return result
 
     @explains_arguments
     def fit_one_cycle(
@@ -624,6 +632,7 @@ class Trainer:
 
     def _informed_parts(self) -> ModelParts:
         """Return the parts with all that the training set gives them: class names, and a Linen module's variables."""
+        warn_if_stale(parts_of(self._model).adapter)
         has_seen_the_data = self._state.step > 0 or self._busy.locked()
         return self._parts() if has_seen_the_data else self._training_split().parts
 

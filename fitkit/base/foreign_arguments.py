@@ -1,11 +1,12 @@
-"""Telling a user what to write in place of an argument of Keras, fastai or Lightning, or one in the wrong call."""
+"""Telling a user what to write in place of an argument or an attribute of Keras, fastai or Lightning."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from fitkit.base.arguments import nearest_first
+from fitkit.errors import warn
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -59,6 +60,30 @@ _ADVICE = {
     "workers num_workers use_multiprocessing": "Give your loader its workers, and pass it as fk.Stream(loader).",
 }
 _ADVICE_BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
+
+
+_ATTRIBUTE_ADVICE = {
+    "lr learning_rate": "Pass lr to the fit. In a callback, call run.scale_lr(factor).",
+    "stop_training should_stop": "Call run.stop(), or trainer.stop().",
+    "optimizer opt opt_func loss loss_fn loss_func metrics trainable weight_decay wd grad_clip": (
+        "Call fk.compile again with the same module, and make a new fk.Trainer."
+    ),
+    "callbacks cbs": "Call trainer.add_callback(callback).",
+    "dls train valid shuffle seed": "Make a new fk.Trainer with the same model.",
+}
+_ATTRIBUTE_ADVICE_BY_NAME = {name: advice for names, advice in _ATTRIBUTE_ADVICE.items() for name in names.split()}
+
+
+class WarnsOfForeignAttributes:
+    """A base class that warns of an assignment which would steer another library, such as `trainer.lr = 0.01`."""
+
+    if not TYPE_CHECKING:  # A type checker would take this method as leave to assign any attribute.
+
+        def __setattr__(self, name: str, value: object) -> None:
+            # A user's subclass may have such an attribute of its own.
+            if name in _ATTRIBUTE_ADVICE_BY_NAME and type(self).__module__.startswith("fitkit"):
+                warn(f"Setting {type(self).__name__}.{name} has no effect. {_ATTRIBUTE_ADVICE_BY_NAME[name]}")
+            super().__setattr__(name, value)
 
 
 def explains_arguments(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

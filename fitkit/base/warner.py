@@ -20,6 +20,7 @@ WARNING_NAMES = (
     "argument_order",
     # The optimizer.
     "ignored_lr",
+    "uphill_optimizer",
     "training_weights",
     # The data.
     "data_scale",

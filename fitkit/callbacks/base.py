@@ -91,6 +91,11 @@ def overrides(callback: Callback, method: str) -> bool:
     return getattr(type(callback), method) is not getattr(Callback, method)
 
 
+def is_users_own(callback: Callback) -> bool:
+    """Return whether the callback's class is from outside fitkit."""
+    return not type(callback).__module__.startswith("fitkit.")
+
+
 def checked_callback(callback: object) -> Callback:
     """Return the callback, or raise if one of its hooks would never run or could not be called."""
     if isinstance(callback, type) and issubclass(callback, Callback):

@@ -11,6 +11,7 @@ from fitkit.callbacks.monitor import Monitor, checked_mode
 from fitkit.records.events import Run, Snapshot
 from fitkit.records.results import FitResult, Scores
 
+_MIN_DELTA = 1e-3
 _REASON = "early stopping"  # Stored runs have only these words to tell an early stop from another.
 
 
@@ -41,7 +42,7 @@ class EarlyStopping(Callback):
         patience: int = 5,
         *,
         monitor: str = "val_loss",
-        min_delta: float = 1e-3,
+        min_delta: float = _MIN_DELTA,
         restore_best: bool = True,
         mode: str | None = None,
     ) -> None:
@@ -74,6 +75,8 @@ class EarlyStopping(Callback):
                 self._best_weights = run.snapshot(optimizer=False)
         run.best_epoch = self._best_epoch
         if self._epochs_waited >= self.patience:
+            if self.min_delta == _MIN_DELTA:
+                self._monitor.warn_if_too_small_for(self.min_delta, run, "Early stopping")
             run.stop(f"{_REASON}: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True)
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:

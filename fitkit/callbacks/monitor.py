@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 from fitkit.base.arguments import known_name
 from fitkit.base.scores import VALID, VALID_PREFIX
+from fitkit.errors import warn
 from fitkit.records.events import Run
+
+# A score that has improved by this share of its first value was not on a plateau.
+_CLEAR_IMPROVEMENT = 0.25
 
 
 def checked_mode(mode: str | None) -> str | None:
@@ -43,3 +48,15 @@ class Monitor:
         if isinstance(value, str):
             raise ValueError(f"The monitor {self.key!r} is text ({value!r}), but it must be a number.")
         return -math.inf if math.isnan(value) else self._sign * value
+
+    def warn_if_too_small_for(self, min_delta: float, run: Run, callback: str) -> None:
+        """Warn if the score has improved steadily and clearly, but is so small that no epoch could gain `min_delta`."""
+        scores = [self._sign * value for value in run.history[self.key] if not math.isnan(value)]
+        if len(scores) < 2 or abs(scores[0]) > min_delta or any(new <= old for old, new in pairwise(scores)):
+            return
+        if scores[-1] - scores[0] > _CLEAR_IMPROVEMENT * abs(scores[0]):
+            warn(
+                f"{callback} finds no improvement, though {self.key} went from {self._sign * scores[0]:.3g} to "
+                f"{self._sign * scores[-1]:.3g}: its default min_delta, {min_delta:g}, is more than the score itself. "
+                "Pass a smaller min_delta, such as 0, or scale the targets to about 1."
+            )

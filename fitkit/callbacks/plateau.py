@@ -9,6 +9,8 @@ from fitkit.callbacks.monitor import Monitor, checked_mode
 from fitkit.records.events import Run
 from fitkit.records.results import Scores
 
+_MIN_DELTA = 1e-4
+
 
 class ReduceLROnPlateau(Callback):
     """Lowers the learning rate once a score has not improved for some epochs. It works on top of any schedule.
@@ -32,7 +34,7 @@ class ReduceLROnPlateau(Callback):
         patience: int = 3,
         *,
         monitor: str = "val_loss",
-        min_delta: float = 1e-4,
+        min_delta: float = _MIN_DELTA,
         cooldown: int = 0,
         min_lr: float = 0.0,
         mode: str | None = None,
@@ -51,6 +53,7 @@ class ReduceLROnPlateau(Callback):
         self._best_score = -math.inf
         self._epochs_waited = 0
         self._cooldown_left = 0
+        self._has_reduced = False
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         if self.monitor not in scores:  # This epoch was not validated.
@@ -69,6 +72,9 @@ class ReduceLROnPlateau(Callback):
             self._epochs_waited += 1
 
         if self._epochs_waited >= self.patience:
+            if self.min_delta == _MIN_DELTA and not self._has_reduced:
+                self._monitor.warn_if_too_small_for(self.min_delta, run, "ReduceLROnPlateau")
+            self._has_reduced = True
             run.scale_lr(self.factor, floor=self.min_lr)
             self._epochs_waited = 0
             self._cooldown_left = self.cooldown

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Protocol
 
 from fitkit.base.scores import TRAIN, VALID, by_history_key
-from fitkit.callbacks.base import Callback
+from fitkit.callbacks.base import Callback, is_users_own
 from fitkit.inference.batch_norm import warn_if_too_short
 from fitkit.inference.evaluate import Evaluator
 from fitkit.loop.controls import FitControls, Stopper
 from fitkit.loop.hooks import Hooks
 from fitkit.loop.plan import Cursor, EpochProgress, Plan, Stage
+from fitkit.loop.schedule_checks import warn_of_own_optimizer
 from fitkit.loop.training_pass import TrainingPass
 from fitkit.records.events import Run, Steps, connect
 from fitkit.records.results import FitResult, Scores, TrainerState, new_fit_result
@@ -91,7 +92,7 @@ class Fit:
         """Train to the plan's end or to a stop. The `logs` begin once the other callbacks have accepted the fit."""
         self._saver = saver
         self._start_compiling()
-        if not all(type(callback).__module__.startswith("fitkit.") for callback in self.hooks.callbacks):
+        if any(map(is_users_own, self.hooks.callbacks)):
             for each in self.passes:  # Only a callback of the user's own can edit the data while the fit runs.
                 each.split.source.watch_for_edits()
         # SIGTERM is held back only if there is a checkpoint to write first, or another process to tell.
@@ -283,6 +284,9 @@ class Fit:
         is_recalibrated = any(callback.recalibrates_batch_norm for callback in self.hooks.callbacks)
         if batches and not (is_recalibrated or self.plan.expects_divergence or self.run.resumed):
             warn_if_too_short(self.adapter, self.learner.preflight.momenta, self.plan.epochs * batches)
+        if not self.run.resumed:
+            steps = None if self.plan.expects_divergence else self.learner.split.source.steps
+            warn_of_own_optimizer(self.learner, steps and steps * self.plan.epochs)
         for each in self.passes:
             each.compile()
 

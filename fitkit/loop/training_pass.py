@@ -8,11 +8,13 @@ import numpy as np
 
 from fitkit.base.floats import narrowed
 from fitkit.base.scores import TRAIN
+from fitkit.callbacks.base import is_users_own, overrides
 from fitkit.feeds.base import Block, Feed
 from fitkit.loop.controls import Stopper
 from fitkit.loop.divergence import DispatchedStep, as_written, divergence_error, with_advice
 from fitkit.loop.hooks import Hooks
 from fitkit.loop.plan import Cursor, Plan
+from fitkit.loop.stale_module import StaleModuleWatch
 from fitkit.metrics.totals import Tally, step_losses, unpack
 from fitkit.records.events import Steps
 from fitkit.records.results import Scores
@@ -46,6 +48,8 @@ class TrainingPass:
         self._feed: Feed | None = None
         self._meter = Meter(self._parts.devices.memory_in_use)
         self._dispatched = cursor.step  # The number of the last step that the device has been given.
+        may_edit = any(is_users_own(callback) and overrides(callback, "on_steps") for callback in hooks.callbacks)
+        self._module_watch = StaleModuleWatch(self._parts.adapter, looks_for_edits=may_edit and self._team.is_alone)
         self._last_finite: DispatchedStep | None = None
         self._non_finite: tuple[DispatchedStep, float] | None = None
 
@@ -63,6 +67,7 @@ class TrainingPass:
         self._dispatched = cursor.step
         if not self._learner.is_loaded:
             self._learner.load(cursor.step, self.hyperparameters(cursor.step, 1)[0])
+            self._module_watch.note_params()
         intervals = self._hooks.intervals()
 
         def agree_to_pause(is_at_an_interval: bool) -> bool:
@@ -197,7 +202,8 @@ class TrainingPass:
         done = self._cursor.training.steps
         usage = self._meter.add(rows)
         steps = Steps(TRAIN, first, losses[:count], learning_rates, rows, done, self._tally().scores, usage, grad_norms)
-        self._hooks.fire("on_steps", steps)
+        with self._module_watch.reporting():
+            self._hooks.fire("on_steps", steps)
         if not self._plan.expects_divergence:
             finite_records = {name: values[:count] for name, values in records.items()}
             self._learner.watch.add_steps(self._learner.update, self._parts.warner, learning_rates, finite_records)

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from fitkit.base.arguments import number_within, positive_number
+from fitkit.base.foreign_arguments import WarnsOfForeignAttributes
 from fitkit.base.scores import ScoreInfo, by_history_key
 from fitkit.base.trees import Leaf
 from fitkit.history import History
@@ -84,7 +85,7 @@ class TrainingControls(Protocol):
 
 
 @dataclass(eq=False)
-class Run:
+class Run(WarnsOfForeignAttributes):
     """A fit or an evaluation in progress, as every hook of a callback gets it.
 
     Epochs and steps count from 1, over all of a trainer's fits.

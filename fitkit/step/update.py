@@ -188,6 +188,12 @@ class Update:
         trace = jax.make_jaxpr(self.init, return_shape=True)
         return trace(self.model.blueprint.weights.params, hyperparameters.vector_spec())
 
+    @property
+    def leaf_count(self) -> int:
+        """The number of arrays in the state."""
+        _, shapes = self.traced_init
+        return len(jax.tree.leaves(shapes))
+
     def unflatten(self, leaves: list[Leaf]) -> UpdateState:
         """Return the named state that has these leaves."""
         _, shapes = self.traced_init

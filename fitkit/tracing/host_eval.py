@@ -68,6 +68,9 @@ _NUMPY_BY_PRIMITIVE: dict[str, Callable[..., np.ndarray]] = {
     "or": np.bitwise_or,
     "not": np.invert,
     "select_n": _select,
+    "is_finite": np.isfinite,
+    "copy": np.asarray,
+    "reduce_sum": np.asarray,  # Only scalars are evaluated.
     "convert_element_type": np.asarray,  # Every value is cast to its variable's type when it is read.
 }
 
@@ -85,6 +88,15 @@ def vectorize(function: StepFunction) -> VectorizedFunction:
     with lenient():  # Optax's own schedules mix the step's type with floats.
         evaluate = _vectorize(function)
     return lenient()(evaluate)
+
+
+def evaluate_in_numpy(function: StepFunction, steps: np.ndarray) -> np.ndarray | None:
+    """Return a JAX function's value at each step, or None if that would take compiling."""
+    with lenient():
+        traced = jax.make_jaxpr(function)(np.int32(0))
+        if not all(map(_is_supported, equations(traced.jaxpr))):
+            return None
+        return _in_numpy(traced, np.dtype(np.int32))(steps)
 
 
 def _vectorize(function: StepFunction) -> VectorizedFunction:

@@ -121,3 +121,8 @@ def test_a_bad_monitor_is_refused_before_step_one():
         with pytest.raises(ValueError, match=message):
             trainer.fit_with_early_stopping(3, monitor="val_los")
         assert trainer.state.step == 0
+
+
+def test_a_score_that_improves_but_is_smaller_than_the_default_min_delta_is_told():
+    with pytest.warns(fk.FitWarning, match="went from 0.0008 to 0.0002.*smaller min_delta"):
+        scripted([8e-4, 4e-4, 2e-4, 1e-4]).fit_with_early_stopping(4, patience=2)

@@ -50,12 +50,9 @@ def test_evaluating_inside_a_callback_disturbs_nothing(tmp_path):
         busy.get_preds()
 
     plain.fit(2)
-    busy.fit(
-        2,
-        callbacks=[
-            hook(5, on_interval=look, on_steps=look, on_epoch_end=look, on_split_begin=lambda run, s: splits.append(s))
-        ],
-    )
+    looker = hook(5, on_interval=look, on_steps=look, on_epoch_end=look, on_split_begin=lambda run, s: splits.append(s))
+    with pytest.warns(fk.FitWarning, match="used in on_steps"):
+        busy.fit(2, callbacks=[looker])
     assert busy.history == plain.history == fk.History.load(tmp_path)
     assert same_bits(weights_of(busy.model.module), weights_of(plain.model.module))
     assert (seen[-1], splits) == (plain.history["val_loss"][-1], ["train", "valid"] * 2)

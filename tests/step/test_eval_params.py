@@ -113,3 +113,14 @@ def test_evaluation_weights_that_are_not_finite_never_reach_the_module():
     with pytest.raises(fk.NonFiniteLossError, match="eval_params gives NaN"):
         trainer.fit(1)
     assert trainer.model.module.weight[...] == 0
+
+
+def test_a_factor_of_the_rate_is_a_lower_rate_for_a_schedule_free_optimizer():
+    history = level_trainer(compiling={"lr_scales": {"weight": 0.1}}).fit(2).history
+    assert history["val_loss"] == pytest.approx([-0.2, -0.35], rel=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("optimizer", [schedule_free, lambda lr: optax.lookahead(optax.sgd(lr), 2, 0.5)])
+def test_a_factor_of_zero_keeps_the_evaluation_weight_too(optimizer):
+    assert level_trainer(optimizer, {"lr_scales": {"weight": 0}}).fit(1).history["val_loss"] == [0]

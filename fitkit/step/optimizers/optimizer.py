@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike
-from optax.contrib import SAMState
 
 from fitkit.base.arguments import known_name, number_within, positive_number
 from fitkit.base.trees import PyTree
@@ -23,7 +21,8 @@ from fitkit.step import hyperparameters
 from fitkit.step.clipping import clip_by_global_norm
 from fitkit.step.hyperparameters import Hyperparameters
 from fitkit.step.optimizers import protocol
-from fitkit.step.optimizers.protocol import LossFunction, Transformation, is_transformation, states_of_type
+from fitkit.step.optimizers.protocol import LossFunction, Transformation, is_transformation
+from fitkit.step.optimizers.scaling import scaled
 
 
 class _DefaultRate(float):
@@ -135,13 +134,10 @@ class Optimizer:
         values = hyperparameters.unpack(hyper)
         if self.grad_clip:
             grads = clip_by_global_norm(grads, values.grad_clip)
-        updates, state = protocol.transform(self._transformation(hyper), grads, state, params, loss, loss_fn)
+        updates, new_state = protocol.transform(self._transformation(hyper), grads, state, params, loss, loss_fn)
         if self.is_builtin:
             updates = _add_weight_decay(updates, params, is_decayed, values)
-        if lr_scales:
-            _require_scalable_updates(state, lr_scales)
-            updates = jax.tree.map(jnp.multiply, updates, jax.tree.unflatten(jax.tree.structure(updates), lr_scales))
-        return updates, state
+        return scaled(updates, state, new_state, lr_scales) if lr_scales else (updates, new_state)
 
     def at_rate(self, lr: ArrayLike, momentum: ArrayLike = _DEFAULT_MOMENTUM) -> Transformation:
         """Return the transformation for one learning rate, which may be traced."""
@@ -171,16 +167,6 @@ def _add_weight_decay(updates: PyTree, params: PyTree, is_decayed: Sequence[bool
         return update - values.lr * values.weight_decay * param if is_chosen else update
 
     return jax.tree.map(decayed, updates, params, jax.tree.unflatten(jax.tree.structure(params), is_decayed))
-
-
-def _require_scalable_updates(state: optax.OptState, lr_scales: Sequence[float]) -> None:
-    """Refuse to scale updates that jump back to weights which the optimizer has kept, since they would miss them."""
-    has_a_cache = any(part.cache is not None for part in states_of_type(state, SAMState))
-    if (has_a_cache or isinstance(state, protocol.WithSlowParams)) and not set(lr_scales) <= {0, 1}:
-        raise ValueError(
-            "lr_scales, and the body_scale of fine_tune, scale the optimizer's updates, which would spoil those of "
-            "optax.lookahead and optax.contrib.sam. Give the inner optimizer its rates with optax.partition instead."
-        )
 
 
 def resolve_optimizer(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self, TypeAlias
 
@@ -32,7 +33,7 @@ from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
 from fitkit.inference.loading import names_after_loading, warn_of_another_architecture
 from fitkit.inference.predict import first_chunk, predict
-from fitkit.inference.probe import row_of, take_probe
+from fitkit.inference.probe import initialize_if_stored_shapes_differ, row_of, take_probe
 from fitkit.inference.summary import layer_table
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
@@ -289,9 +290,14 @@ class CompiledModel(WarnsOfForeignAttributes):
             which = known_name("value of which", which, ("last", "best"))
         stored = load_model(path, which)
         strict = flag("strict", strict)
-        report = self._parts.adapter.restore(
-            stored.weights, path, layout=stored.layout, strict=strict, excuse_added=True
-        )
+        adapter = self._parts.adapter
+        had_arrays = adapter.is_initialized
+        restore = partial(adapter.restore, stored.weights, path, layout=stored.layout, strict=strict, excuse_added=True)
+        with unchanged_if_refused(self):
+            report = restore()
+            probe = None if had_arrays else stored.probe
+            if probe and initialize_if_stored_shapes_differ(self._on_own_devices(), probe):
+                report = restore()
         parts = self._on_own_devices()
         own = (parts.own_vocabulary or parts.vocabulary) if report.skipped else None
         self._parts = replace(self._parts, vocabulary=names_after_loading(parts, stored, report), own_vocabulary=own)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -15,10 +16,13 @@ from numpy.typing import ArrayLike
 
 from fitkit.adapters.base import ModelAdapter, Module
 from fitkit.adapters.nnx import make_rngs
+from fitkit.adapters.nnx_layers import layers_with_params, parameters_of
 from fitkit.base.extras import import_optional
 from fitkit.base.tasks import probabilities
 from fitkit.data.dataset import Dataset
+from fitkit.errors import warn
 from fitkit.losses.base import Loss
+from fitkit.losses.classification import LabelledWeights
 from fitkit.model import CompiledModel, compile, parts_of
 from fitkit.parallel.arrays import to_host
 from fitkit.records.results import FitResult
@@ -37,6 +41,15 @@ __all__ = ["Classifier", "Regressor"]
 # What scikit-learn's validation lets through: rows of any shape, such as images, in either width of float.
 _ACCEPTED_INPUTS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32]}
 _BUILD_PARAMS_PREFIX = "build_params__"
+_NAMES_FOR_OUTPUTS = ("n_classes", "num_classes", "n_outputs", "num_outputs")
+# Outputs stop at 0 if none of this many is negative, and a quarter are below this share of the largest.
+_LEAST_TELLING_OUTPUTS = 20
+_NEARLY_ZERO = 0.05
+# Rows of weight 0 that widen the targets' spread by this factor hold fillers, such as -999.
+_FILLER_FACTOR = 3
+
+# The layers that estimators have trained, by their ids.
+_trained_layers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
 class _Estimator(BaseEstimator):
@@ -114,6 +127,7 @@ class _Estimator(BaseEstimator):
         self._built_for = (x.shape[-1], output_count, seed)
         self._takes_integers = False
         model = self._new_model()
+        _warn_if_trained_before(model.module)
         try:
             result = self._train(model, Dataset(x, y, weights=weights), seed)
         except (TypeError, ValueError, IndexError):
@@ -151,15 +165,17 @@ class _Estimator(BaseEstimator):
         """Call `build` with as many of the sizes and the random streams as it takes."""
         feature_count, output_count, seed = self._built_for
         keywords = dict(self.build_params or {})
-        unfilled = [p for p in inspect.signature(self.build).parameters.values() if p.name not in keywords]
+        unfilled = [p for p in parameters_of(self.build) if p.name not in keywords]
         if any(parameter.name == "rngs" for parameter in unfilled):
             keywords["rngs"] = make_rngs(seed)
-        required_count = sum(_is_required_by_position(p) for p in unfilled if p.name != "rngs")
-        offered = (feature_count, output_count, make_rngs(seed))
-        return self.build(*offered[:required_count], **keywords)
+        required = [p.name for p in unfilled if p.name != "rngs" and _is_required_by_position(p)]
+        takes_outputs_first = bool(required) and required[0] in _NAMES_FOR_OUTPUTS
+        sizes = (output_count, feature_count) if takes_outputs_first else (feature_count, output_count)
+        offered = (*sizes, make_rngs(seed))
+        return self.build(*offered[: len(required)], **keywords)
 
     def _loss_by_class_index(self) -> str | Loss | Callable[..., Any]:
-        """Return a copy of the loss. Class weights by the user's labels become a list in the order of `classes_`."""
+        """Return a copy of the loss. Where it names the user's labels, the copy goes by their places in `classes_`."""
         loss: Any = copy.copy(self.loss or self._default_loss)
         by_label = getattr(loss, "class_weight", None)
         if isinstance(by_label, dict):
@@ -169,6 +185,11 @@ class _Estimator(BaseEstimator):
                     f"class_weight names {sorted(unknown)}, but the classes are {labels}. Correct its keys."
                 )
             loss.class_weight = [by_label.get(label, 1.0) for label in labels]
+        elif isinstance(by_label, LabelledWeights):
+            loss.class_weight = by_label.in_order(self.classes_.tolist())
+        ignored = getattr(loss, "ignore_index", None)
+        if ignored is not None and ignored in getattr(self, "classes_", np.empty(0)).tolist():
+            loss.ignore_index = self.classes_.tolist().index(ignored)
         return loss
 
     def _outputs(self, x: ArrayLike) -> np.ndarray:
@@ -260,7 +281,7 @@ class Classifier(ClassifierMixin, _Estimator):
         if logits.size <= len(logits):  # A single logit is that of the second class against the first.
             second = logits.ravel()
             logits = np.stack([0 * second, second], axis=1)
-        return probabilities("multiclass", logits)
+        return probabilities("multiclass", logits[..., : len(self.classes_)])  # Further outputs stand for no label.
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return the most probable label for each row of `X`.
@@ -311,8 +332,11 @@ class Regressor(RegressorMixin, _Estimator):
         """
         with self._unchanged_if_refused():
             x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_ACCEPTED_INPUTS)
-            deviation = targets.std(axis=0)
-            self.y_mean_ = targets.mean(axis=0)
+            if targets.dtype == np.float16:  # Its squares would overflow.
+                targets = targets.astype(np.float32)
+            typical = _without_fillers(targets, sample_weight)
+            deviation = typical.std(axis=0)
+            self.y_mean_ = typical.mean(axis=0)
             self.y_scale_ = np.where(deviation > 0, deviation, 1)
             standardised = (targets - self.y_mean_) / self.y_scale_
             return self._fit_new_model(x, standardised, sample_weight, np.size(self.y_mean_))
@@ -324,6 +348,11 @@ class Regressor(RegressorMixin, _Estimator):
             X: The inputs, a row for each sample.
         """
         outputs = self._outputs(X).reshape(-1, *np.shape(self.y_mean_))
+        if _stop_at_zero(outputs):
+            warn(
+                "The module's outputs seem to stop at 0, as after a final relu, softplus or sigmoid. It learns the "
+                "targets standardised, so it then cannot predict below their mean. End it with a plain layer."
+            )
         return outputs * self.y_scale_ + self.y_mean_
 
     def __sklearn_tags__(self) -> Tags:
@@ -339,6 +368,34 @@ def _checked_weights(sample_weight: ArrayLike, row_count: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("Every sample weight is zero. At least one row must count.")
     return weights
+
+
+def _without_fillers(targets: np.ndarray, sample_weight: ArrayLike | None) -> np.ndarray:
+    """Return the targets, without those of weight 0 if they lie so far out that they would set the scale."""
+    if sample_weight is None:
+        return targets
+    weights = _checked_weights(sample_weight, len(targets))
+    if weights.size != len(targets):  # The dataset refuses them.
+        return targets
+    counted = targets[weights.ravel() != 0]
+    return counted if np.any(targets.std(axis=0) > _FILLER_FACTOR * counted.std(axis=0)) else targets
+
+
+def _stop_at_zero(outputs: np.ndarray) -> bool:
+    if len(outputs) < _LEAST_TELLING_OUTPUTS or outputs.min() < 0:
+        return False
+    return bool(np.quantile(outputs, 0.25) < _NEARLY_ZERO * outputs.max())
+
+
+def _warn_if_trained_before(module: Module) -> None:
+    """Warn if a module that is about to be trained shares a layer with the module of an earlier fit."""
+    own = {id(layer): layer for layer in layers_with_params(module)}
+    if any(key in _trained_layers for key in own):
+        warn(
+            "build returned a layer that an earlier fit has trained, so the fits change each other, and the folds of "
+            "a cross-validation have seen their test rows. Make the layer inside build, or use nnx.clone(layer) there."
+        )
+    _trained_layers.update(own)
 
 
 def _are_whole(x: np.ndarray) -> bool:

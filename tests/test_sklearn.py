@@ -10,6 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+import fitkit as fk
 from fitkit.losses import CrossEntropy
 from fitkit.sklearn import Classifier, Regressor
 
@@ -85,3 +86,43 @@ def test_a_refused_fit_leaves_the_earlier_one_in_place():
     with pytest.raises(ValueError, match="weight is zero"):
         classifier.fit(ids, list("cddc"), sample_weight=0)
     assert classifier.predict(ids).tolist() == list("abba")
+
+
+X = np.random.default_rng(0).normal(size=(32, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [nnx.Linear, lambda n_classes: linen.Dense(n_classes), lambda: linen.Dense(5)])
+def test_there_is_a_probability_for_each_class(build):
+    probabilities = Classifier(build, epochs=1).fit(X, X[:, 0] > 0).predict_proba(X)
+    assert probabilities.shape == (32, 2)
+    np.testing.assert_allclose(probabilities.sum(1), 1, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_layer_that_two_fits_share_is_told():
+    layer = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+    regressor = Regressor(lambda: nnx.Sequential(layer), epochs=1).fit(X, X[:, 0])
+    with pytest.warns(fk.FitWarning, match="an earlier fit"):
+        clone(regressor).fit(X, X[:, 0])
+
+
+@pytest.mark.slow
+def test_targets_of_weight_0_do_not_set_the_scale():
+    y = np.append(X[1:, 0], -9999).astype(np.float16)
+    regressor = Regressor(nnx.Linear, epochs=1).fit(X, y, sample_weight=y > -9000)
+    assert regressor.y_scale_ == pytest.approx(X[1:, 0].std(), rel=1e-2)
+
+
+@pytest.mark.slow
+def test_a_regressor_that_cannot_go_below_the_mean_is_told():
+    regressor = Regressor(lambda rngs: nnx.Sequential(nnx.Linear(3, 1, rngs=rngs), nnx.relu), epochs=1)
+    with pytest.warns(fk.FitWarning, match="stop at 0"):
+        regressor.fit(X, X[:, 0] + 100).predict(X)
+
+
+@pytest.mark.slow
+def test_ignore_index_goes_by_the_users_labels():
+    y = np.array([-1] * 24 + [1] * 6 + [2] * 2)
+    classifier = Classifier(nnx.Linear, loss=CrossEntropy(ignore_index=-1), lr=0.1).fit(0 * X, y)
+    assert set(classifier.predict(0 * X)) == {1}

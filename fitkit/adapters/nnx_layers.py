@@ -1,5 +1,6 @@
 """Looking at the layers of an NNX module: listing them, watching their calls, and finding the one that failed."""
 
+import functools
 import inspect
 import sys
 import traceback
@@ -39,6 +40,19 @@ def hidden_layers(module: nnx.Module) -> dict[str, nnx.Module]:
                 if isinstance(cell.cell_contents, nnx.Module) and id(cell.cell_contents) not in known:
                     hidden[name] = cell.cell_contents
     return hidden
+
+
+def layers_with_params(module: nnx.Module) -> list[nnx.Module]:
+    """Return the layers that hold a parameter themselves."""
+    return [layer for _, layer in layers(module) if any(isinstance(item, nnx.Param) for item in vars(layer).values())]
+
+
+def parameters_of(build: Callable[..., object]) -> list[inspect.Parameter]:
+    """Return what a function or a class takes. An NNX class has its metaclass's signature, so `__init__` is asked."""
+    given = build if isinstance(build, functools.partial) else functools.partial(build)
+    if isinstance(given.func, type) and issubclass(given.func, nnx.Module):
+        build = functools.partial(given.func.__init__, None, *given.args, **given.keywords)  # type: ignore[arg-type]
+    return list(inspect.signature(build).parameters.values())
 
 
 def user_class(layer: nnx.Module) -> type:
@@ -89,6 +103,8 @@ def explain(error: Exception, module: nnx.Module, what: str, x: PyTree, rows: in
     """Return a clearer error for a failed call of `module`, as `ModelCopy.explain` does."""
     if isinstance(error, NameError) and "unbound axis name" in str(error):
         error.add_note("fitkit runs the model on the whole batch, with no pmap. Remove this collective or axis_name.")
+    if clearer := shape_errors.explain_list_of_columns(error, what, x):
+        return clearer
     if not shape_errors.may_be_about_inputs(error, flax.errors.FlaxError):
         return None
     if _is_from_perturb(error):

@@ -70,6 +70,15 @@ def explain(error: Exception, layer: FailedLayer, what: str, x: PyTree, rows: in
     return ShapeError(f"The {what}, {inputs}, do not fit the model: {layer.name} {outcome}{details}")
 
 
+def explain_list_of_columns(error: Exception, what: str, x: PyTree) -> ShapeError | None:
+    """Return a clearer error if the inputs are a list of columns, which the model has tried to use as one array."""
+    needs_an_array = isinstance(error, jax.errors.TracerArrayConversionError) or "requires ndarray" in str(error)
+    if not (needs_an_array and isinstance(x, list) and _are_columns(x)):
+        return None
+    found = f"The {what} are a list of {len(x)} columns, but the model needs one array."
+    return ShapeError(found + _advice_on_lists(x))
+
+
 def _are_columns(arrays: list[PyTree]) -> bool:
     return all(getattr(array, "ndim", None) == 1 for array in arrays)
 

@@ -104,7 +104,8 @@ def with_temperature(data: PredictionData, temperature: float) -> PredictionData
     """
     logits = data.logits() / temperature
     scaled = replace(data, outputs=logits, preds=tasks.probabilities(data.single_task, logits), from_logits=True)
-    if data.losses is None or data.targets is None or data.loss_denominators is not None:
+    count_equally = data.loss_denominators is None and data.ignore_index is None
+    if data.losses is None or data.targets is None or not count_equally:
         return replace(scaled, losses=None, loss_denominators=None)
     case_logits, target_logits = _logits_by_case(scaled)
     case_losses = np.log(np.exp(case_logits).sum(-1)) - target_logits

@@ -22,9 +22,10 @@ from fitkit.base.tasks import Task, same_but_for_trailing_ones
 from fitkit.base.text import short_list
 from fitkit.data.arrays import as_array, find_first, is_text
 from fitkit.data.class_names import is_positive_unclear
-from fitkit.data.frames import check_same_rows, first_pandas_index, pandas_index
+from fitkit.data.columns import in_order
+from fitkit.data.frames import check_same_rows, column_names, first_pandas_index, warn_if_in_another_order
 from fitkit.data.labels import check_labels
-from fitkit.errors import DataError, ShapeError, warn
+from fitkit.errors import DataError, ShapeError
 
 _LABEL_FIELDS: tuple[LabelField, ...] = ("targets", "decoded")
 _SCALAR_FIELDS = ("losses", "weights", "indices")
@@ -44,7 +45,14 @@ def from_arrays(
     outputs = as_array(main, given[main])
     arrays = {name: as_row_array(name, values, len(outputs)) for name, values in given.items() if values is not None}
     check_same_rows(given)
+    columns = column_names(given[main])
+    for name in arrays.keys() & {"outputs", "preds", *_LABEL_FIELDS}:
+        are_classes = classes is not None and set(map(str, classes)) == set(column_names(given[name]) or ())
+        arrays[name] = _by_column_name(name, arrays[name], given[name], classes if are_classes else columns)
+    outputs = arrays[main]
     targets = arrays.get("targets")
+    if classes is None and columns and len(columns) > 1 and targets is not None and is_text(targets):
+        classes = columns if np.isin(targets, columns).all() else None
 
     if task:
         found_task = cast(Task, known_name("task", task, SINGLE_OUTPUT_TASKS))
@@ -75,6 +83,7 @@ def from_arrays(
         ignore_index=ignore_index,
         decoded_is_given="decoded" in arrays,
         index=first_pandas_index(given),
+        output_columns=columns,
     )
     if not data.decoded_is_given:
         target_shape = None if targets is None else targets.shape
@@ -96,14 +105,15 @@ def as_row_array(name: str, values: ArrayLike, num_rows: int) -> np.ndarray:
 def as_added_array(data: PredictionData, name: str, values: ArrayLike) -> np.ndarray:
     """Return values that are to be added to `data` as an array, with a warning if its rows come in another order."""
     array = as_row_array(name, values, data.num_rows)
-    theirs = pandas_index(values)
-    ours = pandas_index(data)
-    if theirs is not None and ours is not None and not theirs.equals(ours) and set(theirs) == set(ours):
-        warn(
-            f"{name} has the index of these predictions in another order, but rows are paired by position. Align them "
-            f"with {name}.loc[predictions.index], or if you mean this, pass {name}.to_numpy()."
-        )
-    return array
+    warn_if_in_another_order(name, values, data.index)
+    return _by_column_name(name, array, values, data.classes or data.output_columns) if name == "targets" else array
+
+
+def _by_column_name(name: str, array: np.ndarray, given: ArrayLike, order: Sequence[ClassName] | None) -> np.ndarray:
+    """Return the array of a frame with its columns in this order, if the frame has just these columns."""
+    found = column_names(given)
+    expected = tuple(map(str, () if order is None else order))
+    return in_order(name, array, found, expected) if found and sorted(found) == sorted(expected) else array
 
 
 def with_targets(data: PredictionData, targets: np.ndarray) -> PredictionData:

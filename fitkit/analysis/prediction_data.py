@@ -57,6 +57,7 @@ class PredictionData:
         parts: For a model with several outputs, the data of each output that has a loss.
         index: What identifies each row, as `Dataset.index` does. None stands for `indices`.
         positive_is_unclear: Whether the last of two classes is the positive one by accident. This is not saved.
+        output_columns: The names of the outputs' columns, if they are known. This is not saved.
     """
 
     outputs: np.ndarray
@@ -79,6 +80,7 @@ class PredictionData:
     parts: dict[OutputKey, "PredictionData"] | None = None
     index: RowLabels | None = None
     positive_is_unclear: bool = False
+    output_columns: tuple[str, ...] | None = None
 
     @property
     def row_labels(self) -> RowLabels:
@@ -119,7 +121,17 @@ class PredictionData:
         arrays = [getattr(self, name) for name in names]
         kept = tasks.real_positions(arrays, self.encoded("targets"), self.ignore_index)
         changes = dict(zip(names, kept, strict=True))
+        if self.task == "multilabel":  # A label by itself is a question of yes or no.
+            changes |= {"task": "binary", "classes": None}
         return replace(self, **changes, losses=None, x=None, loss_denominators=None, ignore_index=None, index=None)
+
+    def with_ignored_labels_absent(self) -> "PredictionData":
+        """Return multilabel data in which an ignored label is neither actual nor predicted, so that no count has it."""
+        if self.task != "multilabel" or self.ignore_index is None or self.targets is None:
+            return self
+        is_real = tasks.is_real(self.targets, self.ignore_index)
+        targets = np.where(is_real, self.targets, 0)
+        return replace(self, targets=targets, decoded=np.where(is_real, self.decoded, 0), ignore_index=None)
 
     def logits(self) -> np.ndarray:
         """Return the outputs, or if probabilities were given, logits that produce them."""

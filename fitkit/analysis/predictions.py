@@ -24,7 +24,7 @@ from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, table
 from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
-from fitkit.data.frames import RowLabels
+from fitkit.data.frames import RowLabels, warn_of_choice_by_label
 from fitkit.errors import DataError, warn
 from fitkit.render.html import card, html_table
 from fitkit.render.plots import classes as class_plots
@@ -169,7 +169,9 @@ class Predictions:
             >>> predictions[predictions.outputs > 2].indices.tolist()
             [1, 2]
         """
-        return self._wrap(self._data.select_rows(row_selection(rows, len(self))))
+        chosen = row_selection(rows, len(self))
+        warn_of_choice_by_label(rows, self._data.index)
+        return self._wrap(self._data.select_rows(chosen))
 
     def output(self, key: OutputKey) -> Self:
         """Return the predictions of one of a model's several outputs, with that output's own targets and losses.
@@ -308,7 +310,7 @@ class Predictions:
             >>> report["dog"]["recall"]
             0.5
         """
-        return Report(Cases.from_data(self._data, "report", CLASSIFICATION_TASKS))
+        return Report(Cases.from_data(self._data.with_ignored_labels_absent(), "report", CLASSIFICATION_TASKS))
 
     def calibration_error(self, bins: int = 15) -> float:
         """Return the expected calibration error: the mean gap between predicted probability and observed frequency.

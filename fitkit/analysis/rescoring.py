@@ -15,6 +15,7 @@ from fitkit.errors import warn
 from fitkit.losses.argument_names import describe_swap
 from fitkit.losses.dependence import dependence_of
 from fitkit.metrics.base import Batch, FromRows, Metric, Totals, as_score, traits_of
+from fitkit.metrics.confusion import CountMetric
 from fitkit.metrics.names import resolve_metric
 from fitkit.metrics.positive_class import depends_on_positive_class
 from fitkit.metrics.whole_set import FromNumpy, WholeSet, WholeSetMetric
@@ -59,6 +60,8 @@ def _mean_loss(data: PredictionData) -> float:
 
 
 def _metric_value(data: PredictionData, metric: Metric) -> float | str:
+    if isinstance(metric, CountMetric):
+        data = data.with_ignored_labels_absent()
     if not isinstance(metric, WholeSetMetric):  # A whole-set metric leaves out the ignored positions itself.
         data = data.without_ignored()
     if traits_of(metric).needs_classes and np.isnan(data.preds).any():

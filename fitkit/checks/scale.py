@@ -92,13 +92,19 @@ class Sample(NamedTuple):
         return is_in_range and self.values[0].size >= _LEAST_PIXELS and not self.is_target
 
 
-def sample_of(name: str, node: Node, array: np.ndarray) -> Sample | None:
-    """Return evenly spread rows of an array, or None if they are not real numbers or are all zero."""
+def sample_of(name: str, node: Node, array: np.ndarray, weights: np.ndarray | None = None) -> Sample | None:
+    """Return evenly spread rows of an array, or None if they are not real numbers or are all zero.
+
+    Rows whose `weights` are 0 become zeros, since they often hold a filler such as -999.
+    """
     if array.dtype.kind not in "iufV":
         return None
     affordable = max(_LEAST_SAMPLED_ROWS, _MOST_SAMPLED_VALUES * len(array) // array.size)
     count = min(len(array), _MOST_SAMPLED_ROWS, affordable)
-    values = np.asarray(array[np.linspace(0, len(array) - 1, count).astype(int)], np.float64)
+    rows = np.linspace(0, len(array) - 1, count).astype(int)
+    values = np.array(array[rows], np.float64)
+    if weights is not None:
+        values[weights[rows] == 0] = 0
     values = np.where(abs(values) < 1e100, values, 0)  # Their squares must be finite too.
     peaks = np.sort(abs(values).reshape(count, -1).max(1))
     peaks = peaks[peaks > 0]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.base.trees import PyTree, is_record, is_tree
-from fitkit.data.frames import Columns, as_numbers, frame_to_array, is_frame
+from fitkit.data.frames import Columns, as_numbers, frame_to_array, is_frame, without_arrow_dictionary
 from fitkit.data.memmap import Selection
 from fitkit.errors import DataError, warn
 
@@ -45,7 +45,7 @@ def as_array(name: str, value: ArrayLike, *, allow_text: bool = False) -> np.nda
     if is_frame(value):
         value = frame_to_array(name, value, allow_text=allow_text)
     try:
-        array = np.asarray(value)
+        array = np.asarray(without_arrow_dictionary(value))
     except ValueError as error:
         raise DataError(
             f"The rows of {name} differ in shape. Pad or crop them to one shape. If they are not rows but separate "
@@ -116,6 +116,8 @@ def _check_has_rows(name: str, array: np.ndarray, original: ArrayLike) -> None:
         fix = "Pass an array or a list."
         if hasattr(original, "toarray"):
             fix = "Call .toarray() on it."
+        elif hasattr(original, "collect"):
+            fix = "Call .collect() on it."
         elif array.dtype.kind in "biuf":
             fix += " A single row needs an axis of rows too, and fk.Dataset.from_source makes batches of single rows."
         raise DataError(f"{name} is a {type(original).__name__}, but it must have one entry per row. {fix}")

@@ -13,6 +13,7 @@ from fitkit.data.frames import (
     Columns,
     Frame,
     column_names,
+    column_values,
     frame_to_array,
     is_frame,
     pandas_index,
@@ -82,6 +83,38 @@ def _entries_by_name(row: object) -> Mapping[str, object]:
     return row if isinstance(row, Mapping) else {}
 
 
+def rows_in_one_order(name: str, rows: Leaf) -> tuple[Leaf, Columns | None]:
+    """Return a list of rows that name their values, all in the first row's order, together with those names.
+
+    Such rows are records, or a frame's rows or windows. Any other value is returned as it is, with None.
+    """
+    if hasattr(type(rows), "struct") and str(getattr(rows, "dtype", "")).startswith("Struct"):  # A series of Polars.
+        table = rows.struct.unnest()
+        return table, column_names(table)
+    names = _names_in(rows[0]) if isinstance(rows, list) and rows else None
+    if not names:
+        return rows, None
+    if isinstance(rows[0], Mapping) and all(isinstance(row, Mapping) for row in rows):
+        names = tuple(dict.fromkeys(key for row in rows for key in row))
+        return RowList([row.get(key) for key in names] for row in rows), names
+    found = [_names_in(row) or () for row in rows]
+    if all(own == names for own in found):
+        return rows, names
+    if any(sorted(own) != sorted(names) for own in found):  # Labels that vary from row to row are not names.
+        return rows, None
+    what = f"rows of {name}"
+    return RowList(in_order(what, np.asarray(row), own, names) for row, own in zip(rows, found, strict=True)), names
+
+
+def _names_in(row: Leaf) -> Columns | None:
+    if is_frame(row):
+        return column_names(row)
+    names = tuple(row.index if _has_named_entries(row) else _entries_by_name(row))
+    # `itertuples` puts names such as "_1" in place of those that are not identifiers.
+    is_renamed = is_named_tuple(row) and any(name.startswith("_") for name in names)
+    return None if is_renamed or not all(isinstance(name, str) for name in names) else names
+
+
 def source_row_in_order(name: str, row: PyTree, columns: dict[str, Columns]) -> PyTree:
     """Return the part `name` of a source's row, with what it has taken from tables as dense arrays.
 
@@ -146,6 +179,16 @@ def _require_columns(what: str, found: Columns, expected: Columns) -> None:
     else:
         fix = "Add them."
     raise DataError(f"The {what} lack the columns [{short_list(missing, 20)}], which the model was trained on. {fix}")
+
+
+def column_equal_to(x: Leaf, y: Leaf) -> str | None:
+    """Return the name of the series `y` if it is also one of several columns of `x`, and otherwise None."""
+    name = getattr(y, "name", None)
+    columns = column_names(x) or ()
+    if not isinstance(name, str) or len(columns) < 2 or columns.count(name) != 1:
+        return None
+    # A shifted or transformed column keeps its name too, and is another quantity.
+    return name if np.array_equal(column_values(x, columns.index(name)), np.asarray(y)) else None
 
 
 def warn_of_misread_header(columns: Mapping[str, Columns], arrays: Mapping[str, np.ndarray]) -> None:

@@ -21,7 +21,7 @@ from fitkit.data.arrays import (
     row_selection,
     take_rows,
 )
-from fitkit.data.columns import warn_of_misread_header
+from fitkit.data.columns import column_equal_to, rows_in_one_order, warn_of_misread_header
 from fitkit.data.frames import (
     Columns,
     RowLabels,
@@ -30,6 +30,7 @@ from fitkit.data.frames import (
     first_pandas_index,
     is_categorical,
     is_frame,
+    warn_of_choice_by_label,
 )
 from fitkit.data.labels import Classes, ClassesLike, classes_by_target, given_classes, needing_encoding
 from fitkit.data.memmap import Selection, is_read_on_demand
@@ -71,6 +72,8 @@ class Dataset:
 
     # A dataset that reads its rows on demand holds no targets.
     _y: PyTree = None
+    _index: RowLabels | None = None
+    _target_column: str | None = None
 
     def __init__(
         self,
@@ -85,6 +88,7 @@ class Dataset:
         check_dataset(self, allow_nan=flag("allow_nan", allow_nan))
         self._classes: dict[str, Classes] = classes_by_target(classes, self._y)
         warn_of_misread_header(self._columns, arrays_of(self))
+        self._target_column = column_equal_to(x, y)
 
     @staticmethod
     def from_source(source: RowSource, *, classes: Sequence[str] | None = None, allow_nan: bool = False) -> "Dataset":
@@ -135,6 +139,7 @@ class Dataset:
     def __getitem__(self, indices: RowIndex) -> "Dataset":
         """Return the rows chosen by a number, a slice, a list of numbers or a mask. What is on disk stays there."""
         rows = row_selection(indices, len(self))
+        warn_of_choice_by_label(indices, self._index)
         row_count = len(range(len(self))[rows]) if isinstance(rows, slice) else len(rows)
         if not row_count:
             raise DataError(f"The selection holds no rows of the {len(self)}. A Dataset needs at least one.")
@@ -193,11 +198,14 @@ class Dataset:
         arrays: dict[str, np.ndarray] = {}
         # Frames and series know things that their arrays do not: column names, an index, a categorical type.
         non_arrays: dict[str, ArrayLike] = {}
+        names: dict[str, Columns | None] = {}
 
         def convert(name: str, value: ArrayLike) -> np.ndarray:
+            value, names_in_rows = rows_in_one_order(name, value)
             arrays[name] = as_array(name, value, allow_text=name.startswith("y"))
             if not isinstance(value, np.ndarray) or is_frame(value):
                 non_arrays[name] = value
+                names[name] = names_in_rows or column_names(value)
             return arrays[name]
 
         parts = settle_lists({"x": x, "y": y, "weights": weights})
@@ -211,14 +219,14 @@ class Dataset:
         self._row_count = _common_length(arrays)
         self._columns: dict[str, Columns] = {
             name: columns
-            for name, value in non_arrays.items()
+            for name, columns in names.items()
             # A lone column of vectors has one name for many values.
-            if (columns := column_names(value)) and arrays[name].shape[1:] == (len(columns),)
+            if columns and arrays[name].shape[1:][-1:] == (len(columns),)
         }
         self._categorical = {name for name, value in non_arrays.items() if is_categorical(value)}
         self._classes = {}
         check_same_rows(non_arrays)
-        self._index: RowLabels | None = first_pandas_index(non_arrays)
+        self._index = first_pandas_index(non_arrays)
 
     def _keep_rows(self, rows: slice | np.ndarray) -> None:
         """Drop all other rows, in place."""
@@ -286,6 +294,11 @@ def arrays_of(data: Dataset) -> dict[str, np.ndarray]:
 def columns_of(data: Dataset) -> dict[str, Columns]:
     """Return the column names of each array that came from a frame, by the array's name."""
     return data._columns
+
+
+def target_column(data: Dataset) -> str | None:
+    """Return the name of the column of the inputs that is the target itself, or None."""
+    return data._target_column
 
 
 def chosen_classes(data: Dataset, target: str) -> Classes | None:

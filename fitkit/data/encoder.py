@@ -12,7 +12,7 @@ from fitkit.data.arrays import is_text
 from fitkit.data.batch import Rows, describe, float32_remainder
 from fitkit.data.class_names import is_positive_unclear, stray_label
 from fitkit.data.columns import in_order, is_list_of_series, only_columns, warn_of_misread_header
-from fitkit.data.dataset import Dataset, arrays_of, chosen_classes, columns_of
+from fitkit.data.dataset import Dataset, arrays_of, chosen_classes, columns_of, target_column
 from fitkit.data.frames import Columns, why_not_numbers
 from fitkit.data.labels import Classes, encode
 from fitkit.data.memmap import is_read_on_demand
@@ -135,7 +135,13 @@ class Encoder:
         new_columns = {name: names for name, names in columns_of(example).items() if name not in known.columns}
         if data is not example:  # A dataset of arrays has looked at its own header.
             warn_of_misread_header(new_columns, arrays_of(example))
+        if "x" in new_columns and (leaked := target_column(example)):
+            warn(
+                f"The target {leaked!r} is also a column of x, so the model can read the answer off its inputs, and "
+                "the scores will mislead. Drop that column from x. If you mean this, pass y.to_numpy()."
+            )
         specs = {spec.name_in(example.y): spec for spec in self.target_specs if spec.is_class}
+        quantities = {spec.name_in(example.y) for spec in self.target_specs if spec.numeric_loss}
 
         vocabulary = known
         for name, labels in named_leaves("y", example.y).items():
@@ -146,7 +152,7 @@ class Encoder:
                     new_columns[name] = _columns_for_classes(name, own, new_columns.get(name))
                 if is_multilabel:
                     continue
-            if not (own or is_text(labels) or name in specs):
+            if not (is_text(labels) or name in specs or (own and name not in quantities)):
                 continue
             is_chosen = not isinstance(data, Dataset) or chosen_classes(data, name) is not None
             if is_chosen and (classes := classes_of(data, name)):

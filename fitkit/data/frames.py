@@ -52,6 +52,12 @@ def is_arrow(value: object) -> bool:
     return hasattr(type(value), "column_names") and hasattr(type(value), "schema")
 
 
+def without_arrow_dictionary(value: Any) -> Any:
+    """Return a dictionary-encoded Arrow column as a plain one, since NumPy would read its nulls as some category."""
+    arrow_type = value.type if hasattr(type(value), "null_count") and hasattr(type(value), "type") else None
+    return value.cast(arrow_type.value_type) if hasattr(arrow_type, "index_type") else value
+
+
 def is_categorical(value: object) -> bool:
     """Return whether a value has the categorical type of pandas or Polars."""
     if isinstance(value, np.ndarray):
@@ -80,11 +86,12 @@ def select_columns(frame: Frame, names: Columns) -> Frame:
     return frame.select(keys) if is_arrow(frame) else frame[keys]
 
 
-def _column_values(frame: Frame, number: int) -> np.ndarray:
+def column_values(frame: Frame, number: int) -> np.ndarray:
+    """Return the column at a position, as an array of whatever it holds."""
     if isinstance(frame, np.ndarray):
         return frame[_column_keys(frame)[number]]  # type: ignore[call-overload]
     if is_arrow(frame):
-        return np.asarray(frame.column(number))
+        return np.asarray(without_arrow_dictionary(frame.column(number)))
     series = frame.iloc[:, number] if hasattr(frame, "iloc") else frame[:, number]
     return np.asarray(series.to_numpy())
 
@@ -114,26 +121,53 @@ def check_same_rows(values: Mapping[str, object]) -> None:
             )
 
 
+def warn_if_in_another_order(name: str, value: object, index: RowLabels) -> None:
+    """Warn if a pandas object, which is to be paired with rows by position, has their `index` in another order."""
+    theirs = pandas_index(value)
+    if theirs is not None and hasattr(index, "equals") and not theirs.equals(index) and set(theirs) == set(index):
+        warn(
+            f"{name} has the index of these rows in another order, but rows are paired by position. Align them with "
+            f"{name}.loc[rows.index], or if you mean this, pass {name}.to_numpy()."
+        )
+
+
+def warn_of_choice_by_label(chosen: Any, index: RowLabels) -> None:
+    """Warn if a choice among rows with this `index` would give other rows in pandas than it does by position."""
+    if not hasattr(index, "equals"):
+        return
+    if pandas_index(chosen) is not None and chosen.dtype.kind == "b":
+        warn_if_in_another_order("mask", chosen, index)
+    # An index named "row" is that of `Predictions.to_pandas`, which holds positions.
+    elif hasattr(chosen, "get_indexer") and chosen.name != "row" and chosen.isin(index).all():
+        is_in_range = chosen.dtype.kind in "iu" and ((chosen >= 0) & (chosen < len(index))).all()
+        if is_in_range and not index[chosen].equals(chosen):
+            warn(
+                "Rows are chosen by position, but these numbers are a pandas index, and are labels of other rows. "
+                "Choose them with rows[rows.index.isin(labels)], or if you mean positions, pass labels.to_numpy()."
+            )
+
+
 def frame_to_array(name: str, frame: Frame, *, allow_text: bool) -> np.ndarray:
     """Return a frame's values as an array of numbers. With `allow_text`, a single column is returned as it is."""
     names = column_names(frame) or ()
     if not names or not len(frame):
         return np.empty((len(frame), len(names)))
     if len(names) == 1:
-        column = _column_values(frame, 0)
+        column = column_values(frame, 0)
         if _holds_arrays(column) and not _has_polars_struct(frame):
             return column
         if allow_text and not _holds_arrays(column):
             return frame.to_numpy() if hasattr(frame, "to_numpy") else column[:, None]
-    has_one_type = hasattr(frame, "dtypes") and len({str(dtype) for dtype in frame.dtypes}) == 1
-    if has_one_type and not _holds_arrays(_column_values(frame, 0)):
+    types = {str(dtype) for dtype in getattr(frame, "dtypes", ())}
+    has_one_type = len(types) == 1 and "category" not in types  # pandas would cast a missing category to an integer.
+    if has_one_type and not _holds_arrays(column_values(frame, 0)):
         table = frame.to_numpy()
         if table.dtype.kind in "biuf":
             return table
 
     columns = []
     for number, column_name in enumerate(names):
-        column = _column_values(frame, number)
+        column = column_values(frame, number)
         if _holds_arrays(column):
             raise DataError(
                 f"{name} has several values in each cell of the column {column_name!r}, but a cell must hold one "

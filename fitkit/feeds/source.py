@@ -11,7 +11,8 @@ from fitkit.data.arrays import checksum_of
 from fitkit.data.batch import Rows, describe
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Encoder
-from fitkit.data.stream import Data, classes_of
+from fitkit.data.source_dataset import SourceDataset
+from fitkit.data.stream import Data, Stream, classes_of
 from fitkit.data.stream_reader import StreamPosition
 from fitkit.errors import warn
 from fitkit.feeds.base import Feed, Layout
@@ -20,6 +21,7 @@ from fitkit.feeds.resident import Resident
 from fitkit.parallel.devices import Devices
 
 SAME_DATA = "Give every process the whole set, split with the same seed. Each then reads its share of each batch."
+_LEAST_TELLING_ROWS = 16
 
 
 class Source(abc.ABC):
@@ -65,6 +67,11 @@ class Source(abc.ABC):
         self.example = example
         self.rows = self.encoder.rows(name, example)
         self._warn_of_numbers_for_named_classes(data)
+        if _are_row_numbers(example.weights, data):
+            warn(
+                f"The third item of each row or batch is read as {describe(name, 'weights')}, but these look like the "
+                "rows' numbers. Return only (x, y). If they are weights, make them floats."
+            )
 
     @abc.abstractmethod
     def open(self, epoch: int, done: int, check: Check) -> Feed:
@@ -130,6 +137,19 @@ class Source(abc.ABC):
                     f"The {describe(self.name, 'targets')} are numbers, but the model's classes have names. They are "
                     f"read as places in [{short_list(classes)}]. If your numbering is another, pass the names."
                 )
+
+
+def _are_row_numbers(weights: np.ndarray | None, data: Data) -> bool:
+    """Return whether the weights of some rows are different integers, all below the number of rows in the data."""
+    if weights is None or weights.dtype.kind not in "iu" or len(weights) < _LEAST_TELLING_ROWS:
+        return False
+    if isinstance(data, SourceDataset):
+        row_count = data.row_numbers.max() + 1
+    elif isinstance(data, Stream):
+        row_count = (data.steps_per_epoch or 1) * len(weights)
+    else:  # Whoever passes `weights=` means weights.
+        return False
+    return bool(weights.max() < row_count) and len(np.unique(weights)) == len(weights)
 
 
 def describe_array(array: np.ndarray) -> str:

@@ -132,5 +132,6 @@ def _decoded(parts: ModelParts, head: Head, whole: PredictionData, losses: HeadL
         task=task,
         classes=classes,
         ignore_index=head.ignore_index,
+        output_columns=parts.vocabulary.columns.get(target_name),
         positive_is_unclear=task in SINGLE_LABEL_TASKS and classes_from in parts.vocabulary.with_unclear_positive,
     )

@@ -90,6 +90,22 @@ def inputs_meet(parts: ModelParts, row: PyTree, names: Collection[str]) -> bool:
     return first_meeting is None or first_meeting in from_named
 
 
+def initialize_if_stored_shapes_differ(parts: ModelParts, stored: Probe) -> bool:
+    """Give a module arrays of its own if those that it has just taken from a file do not fit it. Return whether so.
+
+    This is for a module that had no arrays, and so could not compare their shapes with the file's.
+    """
+    row = row_of(stored)
+    if not _can_trace(parts, row) or _trace_if_possible(parts, row) is not None:
+        return False
+    try:
+        with parts.devices.tracing():
+            parts.adapter.initialize(_made_up_batch(row), None, "inputs", _ROWS)
+    except Exception:  # It takes other inputs than the saved model did, which says nothing about its weights.
+        return False
+    return True
+
+
 def row_of(probe: Probe) -> PyTree:
     """Return the shape and dtype of each array in a row of a probe's inputs."""
 
@@ -128,11 +144,13 @@ def _probe_with(parts: ModelParts, row: PyTree) -> Probe | None:
     )
 
 
-def _trace_if_possible(parts: ModelParts, row: PyTree) -> _Traced | None:
+def _can_trace(parts: ModelParts, row: PyTree) -> bool:
     is_too_large = sum(math.prod(spec.shape) for spec in jax.tree.leaves(row)) > _MOST_VALUES_IN_A_ROW
-    if is_too_large or is_eager() or not parts.devices.team.is_alone:
-        return None
-    if not parts.adapter.is_initialized:
+    return not is_too_large and not is_eager() and parts.devices.team.is_alone and parts.adapter.is_initialized
+
+
+def _trace_if_possible(parts: ModelParts, row: PyTree) -> _Traced | None:
+    if not _can_trace(parts, row):
         return None
     blueprint, weights = parts.adapter.split()
     stored = weight_specs(parts.devices, blueprint, weights)

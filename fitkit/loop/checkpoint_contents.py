@@ -30,6 +30,7 @@ def checkpoint_state(fit: Fit) -> dict[str, Any]:
         "layout": fit.adapter.layout(),
         "classes": stored_names(vocabulary.classes, "y"),
         "columns": stored_names(vocabulary.columns, "x"),
+        "scales": {name: list(scale) for name, scale in fit.learner.split.parts.training_scales.items()},
         "optimizer": fit.learner.get_optimizer_state(),
         **fit.cursor.get_state(),
         "data": fit.learner.split.source.get_state(),

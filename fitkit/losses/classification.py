@@ -1,6 +1,6 @@
 """Losses for classification. All of them take logits, not probabilities."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,31 @@ from numpy.typing import ArrayLike
 from fitkit.base.arguments import number_within, positive_number, whole_number
 from fitkit.base.tasks import Shape, is_real, same_but_for_trailing_ones, yes_or_no_task
 from fitkit.base.text import short_list
+from fitkit.data.frames import pandas_index
 from fitkit.data.labels import Classes
-from fitkit.errors import DataError, ShapeError
+from fitkit.errors import DataError, ShapeError, warn
 from fitkit.losses.base import Loss
 from fitkit.losses.sums import as_float
 
 Label = Any  # A class as the user names it: a number or text.
 ClassWeights = Mapping[Label, float] | Iterable[float]
+
+
+class LabelledWeights(list[float]):
+    """Class weights from a pandas series, such as `1 / y.value_counts()`, whose order need not be the classes'."""
+
+    labels: tuple[Label, ...] = ()
+
+    def in_order(self, classes: Sequence[Label]) -> list[float]:
+        """Return the weights in the order of `classes` if their labels are those, and otherwise as they come."""
+        if set(self.labels) == set(classes):
+            return [self[self.labels.index(label)] for label in classes]
+        if list(self.labels) != sorted(self.labels):
+            warn(
+                f"class_weight has the index [{short_list(self.labels)}], but the classes are [{short_list(classes)}], "
+                "so they are paired by position. Label both the same way, or if you mean this, pass a list."
+            )
+        return list(self)
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
@@ -230,11 +248,11 @@ def _in_class_order(
     class_weight: list[float] | dict[Label, float], num_classes: int, classes: Classes | None
 ) -> list[float]:
     """Return one weight for each of the model's classes."""
+    labels = classes or range(num_classes)
     if isinstance(class_weight, list):
         if len(class_weight) != num_classes:
             raise DataError(f"class_weight has {len(class_weight)} entries, but the model has {num_classes} classes.")
-        return class_weight
-    labels = classes or range(num_classes)
+        return class_weight.in_order(labels) if isinstance(class_weight, LabelledWeights) else class_weight
     unknown = [label for label in class_weight if label not in labels]
     if unknown:
         raise DataError(
@@ -257,7 +275,12 @@ def _checked_class_weight(class_weight: ClassWeights | None) -> list[float] | di
             np.asarray(label).item(): number_within(f"class_weight[{label!r}]", weight, 0)
             for label, weight in class_weight.items()
         }
-    return [number_within(f"class_weight[{index}]", weight, 0) for index, weight in enumerate(class_weight)]
+    weights = [number_within(f"class_weight[{index}]", weight, 0) for index, weight in enumerate(class_weight)]
+    if (labels := pandas_index(class_weight)) is None:
+        return weights
+    labelled = LabelledWeights(weights)
+    labelled.labels = tuple(labels.tolist())
+    return labelled
 
 
 def _checked_pos_weight(pos_weight: ArrayLike | None) -> list[float] | None:

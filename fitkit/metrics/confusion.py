@@ -44,7 +44,7 @@ def _class_counts(totals: Totals) -> ClassCounts:
     return ClassCounts(totals["hits"], totals["predicted"], totals["actual"])
 
 
-class _CountMetric(ClassMetric):
+class CountMetric(ClassMetric):
     """A metric whose sums are the `ClassCounts` of each class or label."""
 
     def measure(self, batch: Batch) -> Sums:
@@ -66,7 +66,7 @@ def _num_classes(batch: Batch) -> int:
     return 2 if batch.task == "binary" else batch.outputs.shape[-1]
 
 
-class _AveragedMetric(_CountMetric):
+class _AveragedMetric(CountMetric):
     """A ratio of each class's counts, averaged over the classes.
 
     As in scikit-learn, a class whose ratio is 0/0 counts as 0 in a mean, and the macro mean leaves out the classes
@@ -206,7 +206,7 @@ class IoU(_AveragedMetric):
         return counts.hits / union
 
 
-class BalancedAccuracy(_CountMetric):
+class BalancedAccuracy(CountMetric):
     """The mean recall of the classes that occur, so that a rare class counts as much as a common one.
 
     Args:
@@ -222,7 +222,7 @@ class BalancedAccuracy(_CountMetric):
         return float(counts.recall()[occurs].sum() / occurs.sum())
 
 
-class Matthews(_CountMetric):
+class Matthews(CountMetric):
     """The Matthews correlation of the predicted and the actual classes. It is NaN if either is constant.
 
     Args:

@@ -10,6 +10,7 @@ from fitkit.base.scores import VALID_PREFIX
 from fitkit.losses.rowwise import RowFunction
 from fitkit.metrics.base import Metric, from_rows
 from fitkit.metrics.confusion import AVERAGES
+from fitkit.metrics.whole_set import is_from_sklearn
 
 MetricLike = str | Metric | RowFunction
 _Constructor = Callable[..., Metric]
@@ -49,7 +50,7 @@ def resolve_metric(metric: MetricLike) -> Metric:
         _check_attributes(metric)
         return metric
     if callable(metric):
-        if _is_from_sklearn(metric):
+        if is_from_sklearn(metric):
             raise TypeError(f"scikit-learn's functions cannot be traced. Wrap it: fk.metrics.from_numpy({metric!r}).")
         return from_rows(metric)
     if isinstance(metric, str) and (match := _TOP_K_NAME.fullmatch(metric)):
@@ -68,11 +69,6 @@ def check_distinct(names: Iterable[str]) -> None:
                 f"'epoch', and must not begin with {VALID_PREFIX!r}. Rename it; a function goes by its __name__."
             )
         taken.add(name)
-
-
-def _is_from_sklearn(function: RowFunction) -> bool:
-    unwrapped = getattr(function, "func", function)  # It may be a functools.partial.
-    return str(getattr(unwrapped, "__module__", "")).startswith("sklearn.")
 
 
 def _check_attributes(metric: Metric) -> None:

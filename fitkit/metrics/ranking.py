@@ -54,6 +54,10 @@ class _AreaMetric(WholeSetMetric, ClassMetric):
         raise NotImplementedError
 
     def score(self, rows: WholeSet) -> float:
+        if rows.task == "multilabel" and rows.ignore_index is not None:  # Each label has cases of its own.
+            pairs = zip(rows.outputs.T, rows.encoded.T, strict=True)
+            labels = [WholeSet(o, t, t, rows.weights, "binary", None, ignore_index=rows.ignore_index) for o, t in pairs]
+            return float(np.mean([self.score(label) for label in labels]))
         rows = rows.without_ignored()
         num_rows = len(rows.outputs)
         if num_rows == 0:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fitkit.base import tasks
 from fitkit.base.arguments import known_name
-from fitkit.errors import DataError
+from fitkit.errors import DataError, warn
 from fitkit.losses.rowwise import name_of
 from fitkit.metrics.base import Batch, BuiltIn, Sums, given_weights
 
@@ -53,6 +53,15 @@ class WholeSet:
     def is_one_hot(self) -> bool:
         """Whether the targets have a value for each class, in place of a label."""
         return self.task == "multiclass" and self.targets.shape == self.outputs.shape
+
+    @property
+    def has_sorted_classes(self) -> bool:
+        """Whether the class numbers rise with the labels, as they do unless the user chose another order."""
+        if self.targets is self.encoded:
+            return True
+        _, first_places = np.unique(self.targets, return_index=True)
+        numbers = self.encoded.ravel()[first_places]
+        return not (numbers[1:] < numbers[:-1]).any()
 
     def float_weights(self) -> np.ndarray:
         """Return the row weights in float64. All are 1 if the data has no weights."""
@@ -107,6 +116,8 @@ class FromNumpy(WholeSetMetric):
         predictions = self._predictions(rows)
         needs_labels = rows.is_one_hot and self._on == "decoded"
         targets = rows.targets.argmax(-1) if needs_labels else rows.targets.copy()
+        if self._on != "decoded" and not rows.has_sorted_classes:
+            targets = self._targets_for_unsorted_classes(rows)
         if tasks.same_but_for_trailing_ones(predictions.shape, targets.shape):
             shape = tasks.without_trailing_ones(targets.shape)
             predictions = predictions.reshape(shape)
@@ -114,6 +125,21 @@ class FromNumpy(WholeSetMetric):
         if rows.weights is None:
             return self.function(targets, predictions)
         return self.function(targets, predictions, sample_weight=rows.float_weights())
+
+    def _targets_for_unsorted_classes(self, rows: WholeSet) -> np.ndarray:
+        """Return the function's first argument. scikit-learn takes scores to be in the order of the sorted labels."""
+        mentioned = _mentioned_by(self.function)
+        labels = np.unique(rows.targets).tolist()
+        names_a_class = any(isinstance(value, str) and value in (*labels, "labels", "pos_label") for value in mentioned)
+        if not names_a_class and is_from_sklearn(self.function):
+            return rows.encoded.copy()
+        if not names_a_class and any(map(is_from_sklearn, mentioned)):
+            warn(
+                f"The metric {self.name!r} gives scores to scikit-learn, which takes them to be in the order of the "
+                "sorted labels, but the model's classes have another order. Pass scikit-learn's function itself to "
+                f"from_numpy, or name the class in yours, as in targets == {labels[0]!r}."
+            )
+        return rows.targets.copy()
 
     def _predictions(self, rows: WholeSet) -> np.ndarray:
         """Return the function's second argument, with any floats as float64."""
@@ -125,6 +151,22 @@ class FromNumpy(WholeSetMetric):
         if self._on == "preds":
             return tasks.probabilities(rows.task, predictions)
         return predictions
+
+
+def is_from_sklearn(function: object) -> bool:
+    """Return whether a value is a function or a module of scikit-learn, or a `functools.partial` of such a function."""
+    unwrapped = getattr(function, "func", function)
+    module = unwrapped.__name__ if inspect.ismodule(unwrapped) else getattr(unwrapped, "__module__", "")
+    return str(module).startswith("sklearn.")
+
+
+def _mentioned_by(function: ScoreFunction) -> list[object]:
+    """Return the constants, keywords and outer values that a user's function uses, or a partial's keywords."""
+    if is_from_sklearn(function) or not inspect.isfunction(function):
+        return list(getattr(function, "keywords", ()))
+    outer = inspect.getclosurevars(function)
+    values = [*function.__code__.co_consts, *outer.globals.values(), *outer.nonlocals.values()]
+    return [item for value in values for item in (value if isinstance(value, tuple | list) else [value])]
 
 
 def from_numpy(

@@ -8,7 +8,7 @@ from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree, map_named
 from fitkit.checks import scale
 from fitkit.checks.batch_graph import BatchGraph
-from fitkit.data.batch import describe
+from fitkit.data.batch import Rows, describe
 from fitkit.feeds.source import Source
 from fitkit.feeds.streamed import StreamSource
 from fitkit.runtime.parts import ModelParts
@@ -21,7 +21,7 @@ _LEAST_VALUES_IN_A_WIDE_ROW = 8
 def inspect_scale(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph, source: Source) -> None:
     """Warn of training rows that are far from unit scale, and of other rows that are far from the training rows."""
     rows = source.rows
-    samples = _input_samples(traced.batch.x, rows.x) + _target_samples(parts, traced.scored.outputs, rows.y)
+    samples = _input_samples(traced.batch.x, rows.x) + _target_samples(parts, traced.scored.outputs, rows)
     # Of a stream there is only the first batch. If its rows are narrow and sorted, it does not stand for the rest.
     is_stream = isinstance(source, StreamSource)
     typical = [sample for sample in samples if not is_stream or sample.values[0].size >= _LEAST_VALUES_IN_A_WIDE_ROW]
@@ -54,11 +54,12 @@ def _input_samples(nodes: PyTree, x: PyTree) -> list[scale.Sample]:
     return [sample for sample in samples if sample is not None]
 
 
-def _target_samples(parts: ModelParts, outputs: PyTree, y: PyTree) -> list[scale.Sample]:
+def _target_samples(parts: ModelParts, outputs: PyTree, rows: Rows) -> list[scale.Sample]:
     """Return samples of the targets of the built-in regression losses. A user's own loss may rescale its targets."""
+    y = rows.y
     samples = []
     for head in parts.objective.heads:
         output = head.output(outputs)
         if head.loss_kind == "regression" and isinstance(output, Node) and hasattr(head.target(y), "dtype"):
-            samples.append(scale.sample_of(head.target_name(y), output, head.target(y)))
+            samples.append(scale.sample_of(head.target_name(y), output, head.target(y), rows.weights))
     return [sample for sample in samples if sample is not None]

@@ -45,7 +45,7 @@ class StoredModel:
         columns: The column names of each array that came from a data frame.
         layout: What loading needs to know beyond the arrays. The first release did not record it.
         probe: Some outputs for made-up inputs, as JSON. Only a saved model can have one.
-        scales: Four numbers for each array of the training data, which tell its scale. Only a saved model has them.
+        scales: Four numbers for each array of the training data, which tell its scale.
     """
 
     weights: dict[str, Leaf]

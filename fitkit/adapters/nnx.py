@@ -146,6 +146,9 @@ class NnxCopy(ModelCopy):
                 found[path] = "BatchNorm"
             elif isinstance(layer, nnx.Dropout) and isinstance(layer.rate, float) and 0 < layer.rate < 1:
                 found[path] = "Dropout"
+            elif isinstance(layer, nnx.bridge.ToNNX):  # Its Linen layers show only by their statistics.
+                statistics = nnx_state.variables_by_path(layer, nnx.BatchStat)
+                found |= {(*path, *inner[:-1]): "BatchNorm" for inner in statistics}
         return found
 
     def measure_batch_statistics(self) -> None:

@@ -176,7 +176,7 @@ def _looks_like_a_weight(name: str, value: Leaf) -> bool:
     if len(values) < 2:
         return False
     if np.ptp(values) == 0:
-        return bool(values[0] in (0, 1))
+        return bool(values[0] in (0, 1)) or last_word.startswith(("gamma", "layer_scale"))
     # Unlike a table of positions or of statistics, noise lies around zero, in no order, with hardly any repeats.
     rises = np.mean(np.diff(values) > 0)
     is_centered = abs(values.mean()) < 3 * values.std() / np.sqrt(len(values))

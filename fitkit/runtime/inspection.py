@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from fitkit.adapters.base import Leaf, Weights, dotted
@@ -13,6 +14,7 @@ from fitkit.checks.augmented_masks import warn_of_unmoved_masks
 from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_rows
 from fitkit.checks.batch_graph import BatchGraph
 from fitkit.checks.classes import check_classes
+from fitkit.checks.lookups import warn_of_ids_out_of_range
 from fitkit.data.batch import Rows
 from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
@@ -38,6 +40,7 @@ def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: Batch
     if traced is None:
         return False
     _inspect_model(parts, model, weights, traced)
+    _inspect_ids(parts, traced, source.rows)
     has_pairs = _inspect_rows(parts, traced, is_one_batch=source.batches == 1, train=model.train)
     inspect_scale(parts, model, weights, traced, source)
     return has_pairs
@@ -60,6 +63,15 @@ def _inspect_model(parts: ModelParts, model: PureModel, weights: Weights, traced
         randomness.warn_of_dropout(
             traced.graph, jax.tree.leaves(traced.scored.outputs), sources, traced.step, parts.warner
         )
+
+
+def _inspect_ids(parts: ModelParts, traced: BatchGraph, rows: Rows) -> None:
+    integers = {}
+    for what, nodes, arrays in (("inputs", traced.batch.x, rows.x), ("targets", traced.batch.y, rows.y)):
+        for node, array in zip(jax.tree.leaves(nodes), jax.tree.leaves(arrays), strict=False):
+            if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+                integers[node] = (what, array)
+    warn_of_ids_out_of_range(traced.graph, integers, parts.warner)
 
 
 def _inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, train: bool) -> bool:

@@ -181,3 +181,8 @@ def test_a_layer_that_only_a_lambda_holds_is_told():
     block = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     (message,) = told(nnx.Sequential(lambda x: x + block(x), Two(both)))
     assert "'block' only in the closure" in message
+
+
+def test_a_parameter_that_arithmetic_has_turned_into_a_plain_array_is_told():
+    (message,) = told(Two(lambda m, x: both(m, x) * m.gamma, gamma=nnx.Param(jnp.ones(4)) * 0.01))
+    assert "'gamma' as plain arrays" in message

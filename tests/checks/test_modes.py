@@ -55,3 +55,8 @@ def test_linen_layers_that_are_always_off_are_told_but_not_trained_statistics():
     trained["batch_stats"] = {"BatchNorm_0": {"mean": X[0], "var": X[0] ** 2}}
     (message,) = told(AlwaysOff(), variables=trained)
     assert message.startswith("Dropout is off")
+
+
+def test_a_bridged_linen_batch_norm_that_never_trains_is_told():
+    (message,) = told(nnx.bridge.ToNNX(AlwaysOff(), rngs=nnx.Rngs(0)).lazy_init(X))
+    assert message.startswith("Training does not update")

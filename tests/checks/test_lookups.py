@@ -1,0 +1,40 @@
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from helpers import blobs, warnings_before_step_1
+
+import fitkit as fk
+
+X, _ = blobs(8)
+IDS = np.arange(8) % 3
+
+
+class Table(nnx.Module):
+    def __init__(self):
+        self.entries = nnx.Param(jnp.ones((3, 4)))
+
+    def __call__(self, ids):
+        return self.entries[...][ids]
+
+
+def test_an_id_beyond_a_table_that_is_indexed_by_hand_is_told():
+    (message,) = warnings_before_step_1(fk.compile(Table(), loss="mse"), (IDS + 1, X))
+    assert "have the id 3, but they index a table of 3 entries" in message
+    assert warnings_before_step_1(fk.compile(Table(), loss="mse"), (IDS, X)) == []
+
+
+def test_ids_that_are_masked_may_be_out_of_range():
+    model = fk.compile(Table(), loss=lambda o, y: o[:, 0] * jnp.ones(3)[y] * (y != 255))
+    assert warnings_before_step_1(model, (IDS, np.where(IDS, IDS, 255))) == []
+
+
+def test_labels_from_1_in_a_one_hot_are_told_but_not_a_label_that_is_to_be_ignored():
+    def told(labels):
+        module = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
+        model = fk.compile(module, loss=lambda o, y: optax.softmax_cross_entropy(o, nnx.one_hot(y, 3)))
+        return warnings_before_step_1(model, (X, labels))
+
+    (message,) = told(IDS + 1)
+    assert "targets run from 1 to 3" in message
+    assert told(np.arange(8) % 4) == []

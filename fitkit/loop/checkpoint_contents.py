@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from fitkit.callbacks.base import Callback, overrides
+from fitkit.errors import warn
 from fitkit.history import count_steps, history_to_checkpoint, restore_history, slice_history
 from fitkit.loop.fit import Fit
 from fitkit.storage.checkpoint_store import Loaded
@@ -107,6 +108,8 @@ def restore_callbacks(fit: Fit, loaded: Loaded) -> None:
     for key, callback in stateful_callbacks(fit.hooks.callbacks).items():
         if key in states:  # A tracker may have been added since.
             fit.hooks.call(callback, "set_state", states[key])
+            if states[key] is not None and not overrides(callback, "set_state"):
+                warn(f"{key} has get_state but no set_state, so the resumed fit lacks its state. Add set_state(state).")
 
 
 def stateful_callbacks(callbacks: Sequence[Callback]) -> dict[str, Callback]:

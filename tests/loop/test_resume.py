@@ -226,3 +226,10 @@ def test_an_observer_added_at_a_resume_is_refused_before_any_step_if_its_state_c
     with pytest.raises(TypeError, match=r"Observer\.get_state"):
         trainer.fit(2, callbacks=[Observer()])
     assert trainer.state.step == 4
+
+
+def test_a_callback_that_cannot_take_its_state_back_is_told(tmp_path):
+    callback = hook(get_state=lambda: 1)
+    level_trainer(directory=tmp_path).fit(1, callbacks=[callback])
+    with pytest.warns(fk.FitWarning, match="get_state but no set_state"):
+        level_trainer(directory=tmp_path, if_exists="resume").fit(1, callbacks=[callback])

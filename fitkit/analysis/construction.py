@@ -109,7 +109,7 @@ def as_added_array(data: PredictionData, name: str, values: ArrayLike) -> np.nda
     return _by_column_name(name, array, values, data.classes or data.output_columns) if name == "targets" else array
 
 
-def _by_column_name(name: str, array: np.ndarray, given: ArrayLike, order: Sequence[ClassName] | None) -> np.ndarray:
+def _by_column_name(name: str, array: np.ndarray, given: object, order: Sequence[ClassName] | None) -> np.ndarray:
     """Return the array of a frame with its columns in this order, if the frame has just these columns."""
     found = column_names(given)
     expected = tuple(map(str, () if order is None else order))

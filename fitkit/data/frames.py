@@ -54,7 +54,7 @@ def is_arrow(value: object) -> bool:
 
 def without_arrow_dictionary(value: Any) -> Any:
     """Return a dictionary-encoded Arrow column as a plain one, since NumPy would read its nulls as some category."""
-    arrow_type = value.type if hasattr(type(value), "null_count") and hasattr(type(value), "type") else None
+    arrow_type: Any = value.type if hasattr(type(value), "null_count") and hasattr(type(value), "type") else None
     return value.cast(arrow_type.value_type) if hasattr(arrow_type, "index_type") else value
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import polars as pl
-import pyarrow as pa
 import pytest
 from helpers import Identity, mean_output, warnings_before_step_1
 
@@ -15,17 +14,19 @@ FRAME = pd.DataFrame({"a": [1.0, 2.0, 3.0], "b": [4.0, 5.0, 6.0]}, index=[2, 0, 
 OTHER_ORDER = FRAME[["b", "a"]]
 
 
-@pytest.mark.parametrize(
-    "x",
-    [
-        pa.table({"a": pa.array([5, None, 7]).dictionary_encode(), "b": [1, 2, 3]}),
-        pa.chunked_array([pa.array([5, None, 7]).dictionary_encode()]),
-        pd.DataFrame({"a": pd.Categorical([5, None, 7]), "b": pd.Categorical([5, 6, 7])}),
-    ],
-)
-def test_a_missing_category_is_not_read_as_a_value(x):
+def test_a_missing_category_is_not_read_as_a_value():
     with pytest.raises(fk.DataError, match="NaN at row 1"):
-        fk.Dataset(x)
+        fk.Dataset(pd.DataFrame({"a": pd.Categorical([5, None, 7]), "b": pd.Categorical([5, 6, 7])}))
+
+
+@pytest.mark.slow
+def test_a_null_in_an_arrow_dictionary_is_not_read_as_a_value():
+    import pyarrow as pa
+
+    table = pa.table({"a": pa.array([5, None, 7]).dictionary_encode(), "b": [1, 2, 3]})
+    for x in (table, table["a"]):
+        with pytest.raises(fk.DataError, match="NaN at row 1"):
+            fk.Dataset(x)
 
 
 @pytest.mark.parametrize(

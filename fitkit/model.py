@@ -25,6 +25,7 @@ from fitkit.base.warner import Warner
 from fitkit.callbacks.base import Callback, checked_callbacks
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
+from fitkit.data.earlier_names import orders_of, remember_orders
 from fitkit.data.encoder import Vocabulary
 from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.inference.evaluate import Evaluator
@@ -301,6 +302,7 @@ class CompiledModel(WarnsOfForeignAttributes):
         parts = self._on_own_devices()
         own = (parts.own_vocabulary or parts.vocabulary) if report.skipped else None
         self._parts = replace(self._parts, vocabulary=names_after_loading(parts, stored, report), own_vocabulary=own)
+        remember_orders(self.module, self._parts.vocabulary.classes, self._parts.vocabulary.columns)
         restore_scales(parts, {} if report.skipped else stored.scales)
         if stored.probe and not report.skipped and parts.last_row.specs is None:
             parts.last_row.specs = row_of(stored.probe)  # So that the model can be probed when it is saved again.
@@ -452,6 +454,7 @@ def compile(
         programs=ProgramCache(_CACHED_PROGRAMS),
         precision=known_name("precision", precision, PRECISIONS),
         rewrite_ops=flag("rewrite_ops", rewrite_ops),
+        vocabulary=Vocabulary(earlier_orders=orders_of(adapter.module)),
         warner=warner,
     )
     # Refuse filters that match nothing. For a module with no arrays yet, the first fit does.
@@ -488,6 +491,9 @@ def unchanged_if_refused(model: CompiledModel, has_trained: Callable[[], bool] =
             if not was_initialized:
                 before.adapter.uninitialize()
         raise
+    finally:
+        if has_trained():
+            remember_orders(model.module, model._parts.vocabulary.classes, model._parts.vocabulary.columns)
 
 
 def overview_of(model: CompiledModel) -> dict[str, object]:

@@ -57,6 +57,7 @@ class _Estimator(BaseEstimator):
 
     _default_loss: str
     _takes_integers = False
+    allow: str | tuple[str, ...] | list[str] = ()  # Pickles from the first release lack it.
 
     def __init__(
         self,
@@ -72,6 +73,7 @@ class _Estimator(BaseEstimator):
         patience: int | None = None,
         validation_fraction: float = 0.1,
         random_state: int | np.random.RandomState | None = 0,
+        allow: str | tuple[str, ...] | list[str] = (),
     ) -> None:
         self.build = build
         self.build_params = build_params
@@ -84,6 +86,7 @@ class _Estimator(BaseEstimator):
         self.patience = patience
         self.validation_fraction = validation_fraction
         self.random_state = random_state
+        self.allow = allow
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the estimator's parameters by name.
@@ -159,6 +162,7 @@ class _Estimator(BaseEstimator):
             # An estimator always has a rate, and this is the one value that a ready transformation accepts.
             lr=DEFAULT_LR if self.lr == DEFAULT_LR else self.lr,
             weight_decay=self.weight_decay,
+            allow=self.allow,
         )
 
     def _new_module(self) -> Module:
@@ -239,6 +243,7 @@ class Classifier(ClassifierMixin, _Estimator):
         patience: The number of epochs without a better validation loss after which to stop. None holds no rows out.
         validation_fraction: The share of the rows that is held out if `patience` is given.
         random_state: The seed of the initial weights, the split and the order of the rows.
+        allow: The names of warnings that are not to be given, as for `fk.compile`.
 
     Attributes:
         classes_: The labels, in the order of the columns of `predict_proba`.
@@ -312,6 +317,7 @@ class Regressor(RegressorMixin, _Estimator):
         patience: The number of epochs without a better validation loss after which to stop. None holds no rows out.
         validation_fraction: The share of the rows that is held out if `patience` is given.
         random_state: The seed of the initial weights, the split and the order of the rows.
+        allow: The names of warnings that are not to be given, as for `fk.compile`.
 
     Attributes:
         y_mean_: The mean of each target.

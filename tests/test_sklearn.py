@@ -126,3 +126,12 @@ def test_ignore_index_goes_by_the_users_labels():
     y = np.array([-1] * 24 + [1] * 6 + [2] * 2)
     classifier = Classifier(nnx.Linear, loss=CrossEntropy(ignore_index=-1), lr=0.1).fit(0 * X, y)
     assert set(classifier.predict(0 * X)) == {1}
+
+
+def test_an_estimator_passes_on_what_is_allowed():
+    def build(features, classes, rngs):
+        return nnx.Sequential(nnx.Linear(features, classes, rngs=rngs), nnx.softmax)
+
+    with pytest.raises(fk.FitWarning, match="ends in a softmax"):
+        Classifier(build, epochs=1).fit(*blobs(8))
+    assert Classifier(build, epochs=1, allow="squashed_outputs").fit(*blobs(8)).history_.epochs == [1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from fitkit.data.batch import Rows, describe, float32_remainder
 from fitkit.data.class_names import is_positive_unclear, stray_label
 from fitkit.data.columns import in_order, is_list_of_series, only_columns, warn_of_misread_header
 from fitkit.data.dataset import Dataset, arrays_of, chosen_classes, columns_of, target_column
+from fitkit.data.earlier_names import Orders
 from fitkit.data.frames import Columns, why_not_numbers
 from fitkit.data.labels import Classes, encode
 from fitkit.data.memmap import is_read_on_demand
@@ -31,15 +33,23 @@ class Vocabulary:
         columns: The column names of each table, in the order in which the model takes them.
         with_stray_labels: The targets among whose classes one seems to be a slip. This is not saved.
         with_unclear_positive: The targets of whose two classes the last is positive by accident. This is not saved.
+        earlier_orders: The classes and columns that the module had under an earlier `fk.compile`. This is not saved.
     """
 
     classes: Mapping[str, Classes] = field(default_factory=dict)
     columns: Mapping[str, Columns] = field(default_factory=dict)
     with_stray_labels: frozenset[str] = frozenset()
     with_unclear_positive: frozenset[str] = frozenset()
+    earlier_orders: Orders = ()
+
+    def earlier_order(self, names: tuple[object, ...] | None) -> tuple[Any, ...] | None:
+        """Return the order in which the module has learned these very names before, or None if it has not."""
+        return next((order for order in self.earlier_orders if set(order) == set(names or ())), None)
 
     def with_found_classes(self, target: str, classes: Classes, labels: np.ndarray) -> "Vocabulary":
         """Return the vocabulary with classes that the user did not give, and with any doubts about them."""
+        if earlier := self.earlier_order(classes):
+            return replace(self, classes={**self.classes, target: earlier})
         learned = replace(self, classes={**self.classes, target: classes})
         # Where a row has many labels, such as the words of a text, their case may well matter.
         if labels.size == len(labels) and stray_label(classes):
@@ -85,7 +95,7 @@ class Vocabulary:
             return tree
 
         def reorder(name: str, array: np.ndarray) -> np.ndarray:
-            return in_order(what, array, given.get(name), self.columns.get(name))
+            return in_order(what, array, given.get(name), self.columns.get(name) or self.earlier_order(given.get(name)))
 
         return map_named(reorder, root, tree)
 
@@ -133,6 +143,7 @@ class Encoder:
         """
         known = self.vocabulary
         new_columns = {name: names for name, names in columns_of(example).items() if name not in known.columns}
+        new_columns = {name: known.earlier_order(names) or names for name, names in new_columns.items()}
         if data is not example:  # A dataset of arrays has looked at its own header.
             warn_of_misread_header(new_columns, arrays_of(example))
         if "x" in new_columns and (leaked := target_column(example)):

@@ -168,3 +168,18 @@ def test_a_header_of_numbers_in_a_stream_gives_a_warning():
 )
 def test_positions_years_and_scales_are_names(names):
     fk.Dataset(pd.DataFrame(np.random.default_rng(0).random((9, len(names))), columns=names))
+
+
+def test_a_module_that_is_compiled_again_keeps_the_order_of_its_columns():
+    module = Identity()
+    quiet(fk.compile(module, loss="mse"), (FRAME, FRAME.to_numpy())).fit(1)
+    again = fk.compile(module, loss="mae")
+    assert again.predict(FRAME[["b", "Age"]]).tolist() == FRAME.to_numpy().tolist()
+    assert again.evaluate((FRAME[["b", "Age"]], FRAME.to_numpy()))["loss"] == 0
+
+
+def test_a_module_that_is_compiled_again_keeps_the_order_of_its_classes():
+    module = Identity()
+    logits, labels = np.eye(2), ["ok", "fraud"]
+    quiet(fk.compile(module, loss="cross_entropy"), fk.Dataset(logits, labels, classes=labels)).fit(1)
+    assert fk.compile(module, loss="cross_entropy").evaluate((logits, labels))["accuracy"] == 1

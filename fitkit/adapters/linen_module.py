@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +27,11 @@ _VARIABLE_TYPES: dict[str, type] = {
 _MADE_BY_INIT = core.DenyList(["intermediates", "perturbations"])
 _IMMUTABLE_ERRORS = (errors.ModifyScopeVariableError, errors.ScopeCollectionNotFound, errors.ScopeVariableNotFoundError)
 _OWN_ATTRIBUTES = ("linen", "training", "collections", "rngs", "batch_norm_control", "on_sown")
+
+_MISSING_COLLECTION = (
+    "If that collection holds tuples and came from variables=, fitkit took it for sown values and left it out. Hold "
+    "the state in a dict, or let fitkit initialise the module and then assign to model.variables."
+)
 
 
 class LinenModule(nnx.Module):
@@ -71,7 +76,7 @@ class LinenModule(nnx.Module):
         if not isinstance(variables, Mapping) or "params" not in variables:
             found = f"the keys {list(variables)}" if isinstance(variables, Mapping) else f"a {type(variables).__name__}"
             raise TypeError(f'variables has {found}, but it must be what init returns: {{"params": ..., ...}}.')
-        set_collections(self, _as_plain_dicts(variables))
+        set_collections(self, _without_sown(_as_plain_dicts(variables), state=self.collections or ()))
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.call_method("__call__", *args, **kwargs)
@@ -95,7 +100,9 @@ class LinenModule(nnx.Module):
                 if self.collections is not None:
                     return self._apply(module, run, streams)
                 outputs, variables = module.init_with_output(dict(streams.keys), method=run, mutable=_MADE_BY_INIT)
-                set_collections(self, _as_plain_dicts(variables))
+                variables = _as_plain_dicts(variables)
+                state = _tuples_of_state(module, run, streams, variables)
+                set_collections(self, _without_sown(variables, state))
                 return outputs
 
     def _apply(self, module: linen.Module, run: Callable[[linen.Module], PyTree], streams: RandomStreams) -> PyTree:
@@ -118,6 +125,7 @@ class LinenModule(nnx.Module):
             except _IMMUTABLE_ERRORS as error:
                 needed = [name for name in stateful if name not in mutable and f'collection "{name}"' in str(error)]
                 if not needed:
+                    error.add_note(_MISSING_COLLECTION)
                     raise
                 mutable = mutable + needed
 
@@ -143,8 +151,8 @@ class LinenModule(nnx.Module):
 
 
 def set_collections(wrapper: LinenModule, variables: Mapping[str, PyTree]) -> None:
-    """Give the wrapper these collections, unchecked, but for sown values and perturbations that are all zero."""
-    kept = {name: tree for name, tree in variables.items() if name in _VARIABLE_TYPES or not _is_sown(tree)}
+    """Give the wrapper these collections, unchecked, but for perturbations that are all zero."""
+    kept = dict(variables)
     if not any(map(np.any, jax.tree.leaves(kept.get("perturbations")))):
         kept.pop("perturbations", None)
     wrapper.collections = tuple(kept)
@@ -170,7 +178,30 @@ def is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _is_sown(collection: PyTree) -> bool:
+def _without_sown(variables: Mapping[str, PyTree], state: Collection[str] = ()) -> dict[str, PyTree]:
+    """Leave out the collections that hold tuples, as `sow` makes them, but for those known to hold `state`."""
+    known = {*_VARIABLE_TYPES, *state}
+    return {name: tree for name, tree in variables.items() if name in known or not _holds_tuples(tree)}
+
+
+def _tuples_of_state(
+    module: linen.Module, run: Callable[[linen.Module], PyTree], streams: RandomStreams, variables: dict[str, PyTree]
+) -> list[str]:
+    """Return the collections that hold tuples, such as an LSTM's carry, and that a call cannot do without."""
+
+    def is_needed(name: str) -> bool:
+        others = {other: tree for other, tree in variables.items() if other != name}
+        apply = functools.partial(module.apply, method=run, rngs=dict(streams.keys), mutable=list(others))
+        try:
+            jax.eval_shape(lambda: apply(others)[1])
+        except _IMMUTABLE_ERRORS as error:
+            return f'collection "{name}"' in str(error)
+        return False
+
+    return list(filter(is_needed, sorted(variables.keys() - _without_sown(variables).keys())))
+
+
+def _holds_tuples(collection: PyTree) -> bool:
     return any(isinstance(leaf, tuple) for leaf in traverse_util.flatten_dict(collection).values())
 
 

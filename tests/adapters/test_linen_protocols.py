@@ -178,3 +178,19 @@ def test_weights_that_the_user_has_since_chosen_are_kept(how, kernel_of_seed, tm
             quiet(model, (X, Y)).fit(1, lr=1e-20)
 
     np.testing.assert_allclose(kernel_after(prepare, seed=1), kernel_of_seed[0])
+
+
+def test_state_that_is_a_tuple_is_kept_while_sown_values_are_dropped():
+    class Carrying(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            carry = self.variable("state", "carry", lambda: (jnp.zeros(()), jnp.zeros(())))
+            carry.value = (carry.value[0] + 1, carry.value[1] + 2)
+            self.sow("seen", "x", x)
+            return linen.Dense(1)(x)
+
+    model = fk.compile(Carrying(), loss=mean_output)
+    quiet(model, (X, Y)).fit(2)
+    model.variables = model.variables
+    assert set(model.variables) == {"params", "state"}
+    assert model.variables["state"]["carry"] == (3, 6)  # Initialising is a call too.

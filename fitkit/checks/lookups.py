@@ -1,15 +1,21 @@
 """Do the ids or labels fit the tables that the user's own code looks them up in? JAX raises no error if they do not."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jax.lax import GatherScatterMode
 
 from fitkit.base.warner import Warner
-from fitkit.tracing.dataflow import Graph, Node
+from fitkit.errors import DataError
+from fitkit.tracing.dataflow import Graph, Node, descendants
 
 _KEEPING_ALL_VALUES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
+_CHOICES = ("select_n", "gather", "slice", "dynamic_slice", "split", "merge", "scatter", "scatter-add")
 _VALUES_LOOKED_AT = 100_000
+_LABEL_FIX = (
+    "Number the classes from 0, with an output for each. To leave out the rows that have a certain label, use "
+    "fk.losses.CrossEntropy(ignore_index=...)."
+)
 
 
 def warn_of_ids_out_of_range(graph: Graph, arrays: Mapping[Node, tuple[str, np.ndarray]], warner: Warner) -> None:
@@ -31,6 +37,75 @@ def warn_of_ids_out_of_range(graph: Graph, arrays: Mapping[Node, tuple[str, np.n
     for node in filter(_is_clamping_lookup, graph.nodes):
         if (ids := _unwrapped(node.inputs[1])) in arrays and ids not in masked:
             _check_table(*arrays[ids], node.inputs[0].shape[0], warner)
+
+
+def check_taken_ids(
+    graph: Graph, losses: Sequence[Node], arrays: Mapping[Node, tuple[str, np.ndarray]], warner: Warner
+) -> None:
+    """Refuse ids for which `take` or `take_along_axis` gives NaN, and warn of negative labels, unless they are masked.
+
+    Embeddings use the first, and Optax's cross-entropy the second. `arrays` are as for `warn_of_ids_out_of_range`,
+    but may hold floats too.
+    """
+    for node in filter(_is_filling_lookup, graph.nodes):
+        if (found := _ids_on_the_host(node.inputs[1], arrays)) is None:
+            continue
+        what, ids = found
+        size = node.inputs[0].shape[node.params["dimension_numbers"].start_index_map[0]]
+        beyond = ids[(ids >= size) | (ids < -size)]
+        is_label = what == "targets" and node.calls[-1] == "take_along_axis"
+        if beyond.size and _reaches(graph, node, losses, _CHOICES):
+            fix = _LABEL_FIX if is_label else "Make the table longer, or renumber the ids from 0."
+            raise DataError(
+                f"The {what} have the id {beyond[0]}, but it is looked up among {size} "
+                f"{'outputs' if is_label else 'entries'}, with the ids 0 to {size - 1}, which gives NaN. {fix}"
+            )
+        if is_label and (least := ids.min(initial=0)) < 0 and _reaches(graph, node, losses, (*_CHOICES, "mul")):
+            warner.warn(
+                "stray_labels",
+                f"The targets have the label {least}, which the loss reads as class {least + size}, counting from the "
+                f"end. {_LABEL_FIX}",
+                subject="negative labels",
+            )
+
+
+def _is_filling_lookup(node: Node) -> bool:
+    if node.op != "gather" or node.calls[-1:] not in (("_take",), ("take_along_axis",)):
+        return False
+    has_one_index = len(node.params["dimension_numbers"].start_index_map) == 1
+    fills_with_nan = node.is_inexact and (node.params["fill_value"] is None or np.isnan(node.params["fill_value"]))
+    return bool(has_one_index and fills_with_nan and node.params["mode"] == GatherScatterMode.FILL_OR_DROP)
+
+
+def _reaches(graph: Graph, value: Node, losses: Sequence[Node], masks: Sequence[str]) -> bool:
+    """Return whether a value gets into a loss by a way that has none of the operations that could mask it."""
+
+    def keeps_all(node: Node) -> bool:
+        if node.op not in masks:
+            return node.is_inexact
+        if node.op in ("gather", "slice"):  # Optax drops an axis of 1 in this way.
+            return node.inputs[0].shape == (*node.shape, 1)
+        return node.op == "mul" and any(operand.scalar() for operand in node.inputs)
+
+    return not descendants(graph, [value], through=keeps_all).isdisjoint(losses)
+
+
+def _ids_on_the_host(indices: Node, arrays: Mapping[Node, tuple[str, np.ndarray]]) -> tuple[str, np.ndarray] | None:
+    """Return the words for some indices and a sample of them, if they are one of `arrays` or some of its columns."""
+    node = _unwrapped(indices)
+    columns: list[slice] = []
+    if node.op == "slice":
+        strides = node.params["strides"] or [1] * len(node.shape)
+        columns = list(map(slice, node.params["start_indices"], node.params["limit_indices"], strides))[1:]
+        whole = node.inputs[0]
+        node = _unwrapped(whole)
+        if node.shape != whole.shape or indices.shape[:1] != whole.shape[:1]:
+            return None
+    if node not in arrays:
+        return None
+    what, array = arrays[node]
+    ids = _sample(array)[:, *columns]
+    return what, ids[np.isfinite(ids)].astype(np.int64)
 
 
 def _is_clamping_lookup(node: Node) -> bool:

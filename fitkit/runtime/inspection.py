@@ -14,7 +14,7 @@ from fitkit.checks.augmented_masks import warn_of_unmoved_masks
 from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_rows
 from fitkit.checks.batch_graph import BatchGraph
 from fitkit.checks.classes import check_classes
-from fitkit.checks.lookups import warn_of_ids_out_of_range
+from fitkit.checks.lookups import check_taken_ids, warn_of_ids_out_of_range
 from fitkit.data.batch import Rows
 from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
@@ -66,11 +66,13 @@ def _inspect_model(parts: ModelParts, model: PureModel, weights: Weights, traced
 
 
 def _inspect_ids(parts: ModelParts, traced: BatchGraph, rows: Rows) -> None:
-    integers = {}
+    numbers = {}
     for what, nodes, arrays in (("inputs", traced.batch.x, rows.x), ("targets", traced.batch.y, rows.y)):
         for node, array in zip(jax.tree.leaves(nodes), jax.tree.leaves(arrays), strict=False):
-            if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
-                integers[node] = (what, array)
+            if isinstance(array, np.ndarray) and array.dtype.kind in "iuf":
+                numbers[node] = (what, array)
+    check_taken_ids(traced.graph, traced.losses, numbers, parts.warner)
+    integers = {node: (what, array) for node, (what, array) in numbers.items() if array.dtype.kind != "f"}
     warn_of_ids_out_of_range(traced.graph, integers, parts.warner)
 
 

@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 from helpers import blobs, warnings_before_step_1
 
@@ -38,3 +39,34 @@ def test_labels_from_1_in_a_one_hot_are_told_but_not_a_label_that_is_to_be_ignor
     (message,) = told(IDS + 1)
     assert "targets run from 1 to 3" in message
     assert told(np.arange(8) % 4) == []
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_an_id_beyond_an_embedding_is_refused_in_the_column_that_is_looked_up(dtype):
+    def told(ids):
+        module = nnx.Sequential(lambda x: x[:, 1].astype(int), nnx.Embed(3, 4, rngs=nnx.Rngs(0)))
+        return warnings_before_step_1(fk.compile(module, loss="mse"), (np.stack([IDS + 2, ids], 1).astype(dtype), X))
+
+    with pytest.raises(fk.DataError, match="inputs have the id 3, but it is looked up among 3 entries"):
+        told(IDS + 1)
+    assert told(IDS) == []
+
+
+def told_of_labels(labels, masked=lambda losses, y: losses):
+    def loss(outputs, y):
+        return masked(optax.softmax_cross_entropy_with_integer_labels(outputs, y), y)
+
+    return warnings_before_step_1(fk.compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss=loss), (X, labels))
+
+
+def test_a_label_beyond_the_outputs_is_refused_under_optaxs_cross_entropy_unless_it_is_masked():
+    with pytest.raises(fk.DataError, match="targets have the id 3, but it is looked up among 3 outputs"):
+        told_of_labels(IDS + 1, lambda losses, y: losses.mean())
+    assert told_of_labels(IDS + 1, lambda losses, y: jnp.where(y < 3, losses, 0)) == []
+    assert told_of_labels(IDS + 1, lambda losses, y: jnp.full(len(y), jnp.nanmean(losses))) == []
+
+
+def test_a_negative_label_is_told_under_optaxs_cross_entropy_unless_it_is_masked():
+    (message,) = told_of_labels(IDS - 1)
+    assert "label -1, which the loss reads as class 2" in message
+    assert told_of_labels(IDS - 1, lambda losses, y: losses * (y >= 0)) == []

@@ -111,7 +111,12 @@ def _check_recurrent_state(model: PureModel, call: _Call, warner: Warner) -> Non
     from_single_rows = descendants(call.graph, call.x, through=lambda node: not _pools_rows(node, from_inputs))
     carried = from_inputs if from_single_rows.isdisjoint(call.outputs) else from_single_rows
     read = ancestors(call.outputs)
-    recurrent = [index for index, new in call.changed.items() if new in carried and call.graph.inputs[index] in read]
+    recurrent = [
+        index
+        for index, new in call.changed.items()
+        if call.graph.inputs[index] in read
+        and (new in carried or _is_running_total(call, call.graph.inputs[index], new, from_single_rows))
+    ]
     if names := [model.blueprint.names[index] for index in recurrent]:
         warner.warn(
             "state_in_evaluation",
@@ -119,6 +124,25 @@ def _check_recurrent_state(model: PureModel, call: _Call, warner: Warner) -> Non
             "to the next, but evaluation and prediction start every batch from the stored value, so they compute "
             "something else. Put a whole sequence in each row, and make the initial state inside __call__.",
         )
+
+
+def _is_running_total(call: _Call, old: Node, new: Node, from_single_rows: set[Node]) -> bool:
+    """Return whether a variable is added to or scales what the model computes, and is no moving average or extreme."""
+    for node in ancestors([new]):
+        decays = node.op == "mul" and any(0 < (operand.scalar() or 0) < 1 for operand in node.inputs)
+        if (decays or node.op in ("sub", "max", "min")) and any(operand.source() is old for operand in node.inputs):
+            return False
+
+    is_counter = ancestors([new]).isdisjoint(call.x)  # It may scale something as a schedule does.
+
+    def passes_it_on(node: Node) -> bool:
+        if node.op == "add" or (node.op == "mul" and not is_counter):
+            return True
+        is_plain = node.op in ("mul", "dot_general", "tanh") or node.source() is not node
+        return is_plain and node not in from_single_rows
+
+    reached = descendants(call.graph, [old], through=passes_it_on) & ancestors(call.outputs)
+    return not reached.isdisjoint({*from_single_rows, *call.outputs})
 
 
 def _pools_rows(node: Node, from_inputs: set[Node]) -> bool:

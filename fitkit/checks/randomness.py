@@ -10,7 +10,7 @@ _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def warn_of_dropout(
-    graph: Graph, outputs: Iterable[Node], sources: Iterable[Node], batch_number: Node, warner: Warner
+    graph: Graph, outputs: Sequence[Node], sources: Sequence[Node], batch_number: Node, warner: Warner
 ) -> None:
     """Warn if a model in evaluation mode applies a random mask, as dropout does.
 
@@ -28,9 +28,14 @@ def warn_of_dropout(
     draws = [node for node in used if node.op == "random_bits"]
     if not draws:
         return
-    keyed = descendants(graph, [batch_number])
-    random = descendants(graph, keyed.intersection(draws))
+    keyed = descendants(graph, [batch_number]).intersection(draws)
     computed = descendants(graph, [node for node in sources if node.shape])
+    # A key that the module keeps may give a fixed mask of weights. Dropout splits it, and draws for each row.
+    splits = [node for node in used if node.op == "random_split" and node not in computed]
+    stored = descendants(graph, graph.inputs)
+    from_split_keys = descendants(graph, stored.intersection(splits)).intersection(draws)
+    keyed |= {node for node in from_split_keys if len(node.shape) > 1 and node.shape[:1] == outputs[0].shape[:1]}
+    random = descendants(graph, keyed)
     if any(map(_makes_a_mask, used & random - computed)):
         warner.warn(
             "dropout_in_evaluation",

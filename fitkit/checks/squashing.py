@@ -82,6 +82,8 @@ def _described_by_its_range(output: Node, *, is_binary: bool) -> str | None:
         return None
     if low >= 0 and high <= 1.001:  # An epsilon may have been added.
         return "function with values from 0 to 1"
+    if is_binary and output.source().op == "tanh":
+        return "tanh"
     return "function that is never negative" if is_binary and low >= 0 else None
 
 
@@ -138,7 +140,7 @@ def _takes_logits(loss: Node, output: Node) -> bool:
 
 
 def _unshifted(node: Node, stop: Node) -> Node:
-    """Return the value from before it was negated, scaled by a number, or shifted by a number or its own maximum."""
+    """Return the value from before it was negated, scaled, or shifted by a number or its own maximum."""
     node = node.source()
     while node is not stop:
         by_number = [operand for operand in node.inputs if operand.scalar() is None]
@@ -146,6 +148,8 @@ def _unshifted(node: Node, stop: Node) -> Node:
             node = node.inputs[0].source()
         elif node.op in ("sub", "mul", "div") and len(by_number) == 1:
             node = by_number[0].source()
+        elif node.op == "mul" and len(factors := [part for part in by_number if stop in ancestors([part])]) == 1:
+            node = factors[0].source()  # A margin is the logit times a label of 1 or -1.
         else:
             break
     return node

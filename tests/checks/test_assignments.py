@@ -49,6 +49,9 @@ RECURRENT = {
     "for each row": lambda: Stateful(lambda h, x: jnp.tanh(h @ np.eye(4) + x)),
     "along the rows": lambda: Stateful(lambda h, x: jax.lax.scan(lambda h, row: (h + row, None), h, x)[0], (4,)),
     "of whole batches": lambda: Stateful(lambda h, x: h + x.mean(), (), read=lambda x, h: jnp.full(len(x), h)),
+    "a total that is added": lambda: Stateful(lambda h, x: h + x.sum(), ()),
+    "a total that scales": lambda: Stateful(lambda h, x: h + x.sum(), (), read=jnp.multiply),
+    "a position that is added": lambda: Stateful(lambda position, x: position + 1, ()),
     "in Linen": StatefulInLinen,
 }
 NOT_RECURRENT = {
@@ -56,7 +59,7 @@ NOT_RECURRENT = {
     "running maximum": lambda: Stateful(lambda top, x: jnp.maximum(top, abs(x).max()), ()),
     "running median": lambda: Stateful(lambda middle, x: 0.9 * middle + 0.1 * jnp.median(x, 0), (4,)),
     "running covariance": lambda: Stateful(lambda total, x: total + x.T @ x, read=jnp.matmul),
-    "counter": lambda: Stateful(lambda count, x: count + 1, ()),
+    "counter": lambda: Stateful(lambda count, x: count + 1, (), read=lambda x, count: x * jnp.minimum(count / 9, 1)),
     "never read": lambda: Stateful(lambda last, x: x, read=lambda x, last: x),
 }
 

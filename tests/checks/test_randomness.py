@@ -106,3 +106,17 @@ def test_noise_from_a_constant_key_is_told(where):
     model = classifier(Noisy(noise) if where == "model" else Net(), **options)
     with pytest.raises(fk.FitWarning, match="Every training step draws the same random numbers"):
         quiet(model, DATA).fit(1)
+
+
+def test_dropout_from_a_key_that_the_module_keeps_is_told():
+    class OwnKey(nnx.Module):
+        def __init__(self):
+            self.layer = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
+            self.key = nnx.Variable(jax.random.key(0))
+
+        def __call__(self, x):
+            self.key[...], key = jax.random.split(self.key[...])
+            return MASKS["dropout"](key, self.layer(x))
+
+    (message,) = warnings_before_step_1(classifier(OwnKey()), DATA)
+    assert "Dropout is on in evaluation" in message

@@ -115,6 +115,7 @@ def test_class_metrics_read_probabilities_as_probabilities():
     "activation",
     [
         nnx.hard_sigmoid,
+        jnp.tanh,
         jnp.exp,
         lambda h: 0.5 * jnp.tanh(h) + 0.5,
         lambda h: 1 - nnx.sigmoid(h),
@@ -135,3 +136,9 @@ def test_a_softmax_is_found_however_it_is_written(activation):
 def test_a_softmax_over_one_value_is_told_under_any_loss():
     (message,) = warnings_before_step_1(fk.compile(ending_in(nnx.softmax, 1), loss=on_probabilities), BINARY)
     assert "always 1" in message
+
+
+def test_a_sigmoid_before_a_loss_on_the_margin_is_told():
+    model = fk.compile(ending_in(nnx.sigmoid, 1), loss=lambda o, y: jnp.logaddexp(0, -(2 * y - 1) * o))
+    (message,) = warnings_before_step_1(model, BINARY)
+    assert "ends in a sigmoid" in message

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from fitkit.base.trees import Leaf, PyTree, RowList, is_tree, map_named, named_leaves
-from fitkit.errors import DataError
 
 Result = TypeVar("Result")
 
@@ -69,7 +68,7 @@ def with_either_reading(use: Callable[[PyTree], Result], x: PyTree) -> Result:
     """
     try:
         return use(x)
-    except DataError as as_rows:
+    except Exception as as_rows:
         if not has_lists(x):
             raise
         try:

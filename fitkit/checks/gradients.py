@@ -159,8 +159,9 @@ def warn_of_captured_weights(
             "untrained_weights",
             f"A function reads {short_list(sorted(captured))} from outside, through a closure or a global, so it sees "
             "the weights from before training and gives them no gradient. Compute that part from the module that "
-            "forward=lambda module, x, train: ... is given, and return it as a further output for the loss to add. "
-            "In the module, call self.layer in __call__, and keep no lambda or bound method of it in an attribute.",
+            "forward=lambda module, x, train: ... is given, and return it as a further output for the loss to add, "
+            "as in (module(x), jnp.full(len(x), penalty)). In the module, call self.layer in __call__, and keep no "
+            "lambda or bound method of it in an attribute.",
             subject="captured",
         )
 
@@ -174,7 +175,7 @@ def _looks_like_a_weight(name: str, value: Leaf) -> bool:
         return False
     values = np.ravel(local_parts(value)[0])[:_VALUES_LOOKED_AT].real.astype(float)
     if len(values) < 2:
-        return False
+        return last_word in ("scale", "gain", "gamma") and values.tolist() == [1]
     if np.ptp(values) == 0:
         return bool(values[0] in (0, 1)) or last_word.startswith(("gamma", "layer_scale"))
     # Unlike a table of positions or of statistics, noise lies around zero, in no order, with hardly any repeats.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fitkit.adapters.base import Weights
+from fitkit.adapters.outside_changes import explain_outside_change
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows, describe
 from fitkit.data.labels import Classes, check_labels
@@ -102,6 +103,8 @@ class Supervised:
         try:
             return head.loss.row_losses(head.output(outputs), head.target(y), self.classes.get(head.target_name(y)))
         except Exception as error:
+            if clearer := explain_outside_change(error, f"The loss {head.loss.name}"):
+                raise clearer from error
             if y is None:
                 raise NoTargets(
                     f"There are no {describe(split_name, 'targets')}, so the loss {head.loss.name} got None, and "
@@ -202,13 +205,20 @@ def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows) -> dict[s
 
 def _require_an_entry_per_row(outputs: PyTree, x: PyTree, split_name: str) -> None:
     count = count_of(x)
-    for leaf in jax.tree.leaves(outputs) or [outputs]:
+    leaves = jax.tree.leaves(outputs) or [outputs]
+    for leaf in leaves:
         if getattr(leaf, "shape", ())[:1] != (count,):
+            if len(leaves) > 1 and not getattr(leaf, "shape", ()):
+                fix = "Repeat a single number, such as a penalty, for each row: jnp.full(len(x), penalty)."
+            else:
+                fix = (
+                    "Look for a reshape, squeeze or mean that takes in the first axis, or for a missing channel axis "
+                    "(x[..., None])."
+                )
             raise ShapeError(
                 f"For a batch of {describe(split_name, 'inputs')} of shape {jax.tree.map(jnp.shape, x)} the model "
                 f"returns {getattr(leaf, 'shape', leaf)}, but it must return one entry for each of the {count} rows. "
-                "Look for a reshape, squeeze or mean that takes in the first axis, or for a missing channel axis "
-                "(x[..., None])."
+                f"{fix}"
             )
 
 

@@ -186,3 +186,31 @@ def test_a_layer_that_only_a_lambda_holds_is_told():
 def test_a_parameter_that_arithmetic_has_turned_into_a_plain_array_is_told():
     (message,) = told(Two(lambda m, x: both(m, x) * m.gamma, gamma=nnx.Param(jnp.ones(4)) * 0.01))
     assert "'gamma' as plain arrays" in message
+
+
+def test_a_single_scale_that_is_a_plain_array_is_told():
+    (message,) = told(Two(lambda m, x: m.scale * both(m, x), scale=jnp.ones(())))
+    assert "'scale' as plain arrays" in message
+
+
+def test_a_loss_that_changes_the_module_through_a_closure_is_refused_with_the_cause():
+    net = Two(both)
+
+    def loss(outputs, targets):
+        net.first.kernel[...] = outputs.sum() * NOISE
+        return outputs
+
+    with pytest.raises(ValueError, match="loss changes a module or variable that it reaches through a closure"):
+        told(net, loss)
+
+
+def test_a_penalty_among_the_outputs_must_be_repeated_for_each_row():
+    def told_with(repeated):
+        def forward(m, x, train):
+            return m(x), repeated(len(x), abs(m.first.kernel[...]).sum())
+
+        return told(Two(both), lambda o, y: ((o[0] - y) ** 2).mean(1) + o[1], forward=forward)
+
+    with pytest.raises(fk.ShapeError, match=r"jnp\.full\(len\(x\), penalty\)"):
+        told_with(lambda count, penalty: penalty)
+    assert told_with(jnp.full) == []

@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 from flax import linen, nnx
+from helpers import blobs
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.model_selection import GridSearchCV, cross_val_score

@@ -129,7 +129,14 @@ def _failed_layer(error: Exception, module: nnx.Module) -> FailedLayer:
         width=_input_width(layer),
         spatial_axes=_spatial_axes(layer),
         needs_ids=isinstance(layer, nnx.Embed),
+        got_array_as_setting=_has_array_as_sharding(error),
     )
+
+
+def _has_array_as_sharding(error: Exception) -> bool:
+    """Return whether an array was given as `out_sharding`, which is the second parameter of many of Flax's layers."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(hasattr(frame.f_locals.get("out_sharding"), "dtype") for frame, _ in frames)
 
 
 def _innermost_call(error: Exception, module: nnx.Module) -> tuple[nnx.Module, Shape | None]:

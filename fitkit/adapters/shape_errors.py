@@ -26,6 +26,7 @@ class FailedLayer:
         width: The size that it needs for the last axis, if it has one.
         spatial_axes: The number of axes that it needs between the rows and the last.
         needs_ids: Whether it takes integers, as an embedding does.
+        got_array_as_setting: Whether a second input has landed in a parameter that takes no array.
     """
 
     name: str
@@ -33,6 +34,7 @@ class FailedLayer:
     width: int | None = None
     spatial_axes: int = 0
     needs_ids: bool = False
+    got_array_as_setting: bool = False
 
 
 class _Advice(NamedTuple):
@@ -50,6 +52,8 @@ def may_be_about_inputs(error: Exception, library_error: type[Exception]) -> boo
 def explain(error: Exception, layer: FailedLayer, what: str, x: PyTree, rows: int) -> ShapeError | None:
     """Return a clearer error, or None if the inputs were not the cause. See `ModelCopy.explain` for the arguments."""
     inputs = jax.tree.map(lambda leaf: f"{leaf.dtype} of shape {(rows, *leaf.shape[1:])}", x)
+    if layer.got_array_as_setting and isinstance(x, tuple | list):
+        return ShapeError(f"The {what} are {len(x)} arrays, but {layer.name} takes one array.{_advice_on_lists(x)}")
     if isinstance(error, TypeError) and _ABOUT_ARGUMENTS.search(str(error)):
         return ShapeError(
             f"The {what}, {inputs}, do not fit the model's arguments: {error}. A dict reaches it as keywords and a "
@@ -90,6 +94,8 @@ def _advice_on_lists(x: PyTree) -> str:
             "\nA PyTorch loader turns rows that are Python lists into a list of columns. Make each row an array, as "
             'with_format("numpy") does for a Hugging Face data set.'
         )
+    if type(x) is tuple and len(x) == 2:
+        return "\nIf these are the inputs and the targets, pass x alone, or fk.Dataset(x, y)."
     if getattr(x, "ndim", 0) > 1:
         return "\nA list of arrays of one shape may have been stacked. If they are separate inputs, use a tuple."
     return ""

@@ -156,7 +156,7 @@ class PredictionData:
         are_numbers_already = isinstance(self.classes[0], str) and not is_text(labels)
         if are_numbers_already:
             return labels
-        return class_indices(field, labels, self.classes, "pass all the classes as classes=")
+        return class_indices(field, labels, self.classes, "pass all the classes as classes=", self.ignore_index)
 
     def as_whole_set(self) -> WholeSet:
         """Return the arrays in the form that metrics take when they need every row at once."""

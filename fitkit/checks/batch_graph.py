@@ -8,6 +8,7 @@ from jax.extend import core
 from fitkit.adapters.base import Weights
 from fitkit.data.batch import Rows
 from fitkit.step.objective import Scored
+from fitkit.tracing.activations import activations_between
 from fitkit.tracing.dataflow import Graph, Node, graph_of
 
 
@@ -32,6 +33,11 @@ class BatchGraph(NamedTuple):
     def losses(self) -> list[Node]:
         """The sum of each loss over the batch."""
         return jax.tree.leaves(self.scored.loss_sums)
+
+    @property
+    def activations(self) -> list[str]:
+        """The kinds of nonlinear operation between the model's weights and its outputs."""
+        return activations_between(self.graph, jax.tree.leaves(self.weights), jax.tree.leaves(self.scored.outputs))
 
     @property
     def changed_variables(self) -> dict[Node, Node]:

@@ -16,7 +16,7 @@ from fitkit.data.columns import in_order, is_list_of_series, only_columns, warn_
 from fitkit.data.dataset import Dataset, arrays_of, chosen_classes, columns_of, target_column
 from fitkit.data.earlier_names import Orders
 from fitkit.data.frames import Columns, why_not_numbers
-from fitkit.data.labels import Classes, encode
+from fitkit.data.labels import Classes, encode, without_ignored
 from fitkit.data.memmap import is_read_on_demand
 from fitkit.data.stream import Data, classes_of
 from fitkit.errors import DataError, ShapeError, warn
@@ -110,6 +110,7 @@ class TargetSpec:
         is_yes_or_no: Whether the loss takes each output as an answer of its own, so that a row may have several labels.
         numeric_loss: The name of the loss, if it takes numbers only. Text is then refused.
         needs_remainder: Whether a metric needs what float32 loses of the target.
+        ignore_index: The label of the positions that do not count, if there is one.
     """
 
     key: str | int | None = None
@@ -117,6 +118,7 @@ class TargetSpec:
     numeric_loss: str | None = None
     needs_remainder: bool = False
     is_yes_or_no: bool = False
+    ignore_index: int | None = None
 
     def select(self, y: PyTree) -> PyTree:
         """Return this target. If the data has one array of targets, that array serves every key."""
@@ -166,9 +168,12 @@ class Encoder:
             if not (is_text(labels) or name in specs or (own and name not in quantities)):
                 continue
             is_chosen = not isinstance(data, Dataset) or chosen_classes(data, name) is not None
-            if is_chosen and (classes := classes_of(data, name)):
+            if not is_chosen and name in known.classes:
+                continue
+            classes = without_ignored(classes_of(data, name), specs[name].ignore_index if name in specs else None)
+            if classes and is_chosen:
                 vocabulary = vocabulary.with_chosen_classes(name, classes)
-            elif not is_chosen and name not in known.classes and (classes := classes_of(data, name)):
+            elif classes:
                 vocabulary = vocabulary.with_found_classes(name, classes, labels)
         return replace(self, vocabulary=replace(vocabulary, columns={**new_columns, **known.columns}))
 
@@ -183,7 +188,9 @@ class Encoder:
                 _refuse_text(what, target, spec.numeric_loss)
             if spec.needs_remainder and _holds_numbers_in_memory(target):
                 remainders[spec.name_in(y)] = float32_remainder(target)
-        y = map_named(lambda name, labels: encode(what, labels, self.vocabulary.classes.get(name)), "y", y)
+        classes = self.vocabulary.classes
+        ignored = {spec.name_in(y): spec.ignore_index for spec in self.target_specs}
+        y = map_named(lambda name, labels: encode(what, labels, classes.get(name), ignored.get(name)), "y", y)
         weights = None if data.weights is None else data.weights.astype(jax.dtypes.canonicalize_dtype(float))
         x = self.vocabulary.inputs(describe(split, "inputs"), data)
         return Rows(x, y, weights, remainders or None)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fitkit.base.tasks import Task
+from fitkit.base.tasks import Task, is_real
 from fitkit.base.text import plain_spelling, short_list
 from fitkit.base.trees import PyTree, is_tree, name_within, named_leaves
 from fitkit.data.arrays import find_first, is_text
@@ -62,7 +62,8 @@ def _checked_classes(target: str, classes: Any, labels: np.ndarray) -> Classes:
     if is_text(labels) and not are_text:
         raise DataError(f"The labels in {target} are text, but classes is {list(names)}. Write both the same way.")
     if is_text(labels) == are_text and not _are_in_order_already(names):
-        _require_known(f"targets {target}", labels, names, "add it to classes")
+        remark = "" if are_text else " (a loss's ignore_index may be listed there too)"
+        _require_known(f"targets {target}", labels, names, f"add it to classes{remark}")
     return names
 
 
@@ -75,10 +76,28 @@ def needing_encoding(classes: Classes) -> Classes | None:
     return None if _are_in_order_already(classes) else classes
 
 
-def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
+def without_ignored(classes: Classes | None, ignore_index: int | None) -> Classes | None:
+    """Return the classes without a label that marks padding, such as -1 or 255, or None if they need no encoding.
+
+    The loss sees indices. So an `ignore_index` that is also the index of another class is refused.
+    """
+    if classes is None or ignore_index is None or isinstance(classes[0], str):
+        return classes
+    if not 0 <= ignore_index < len(classes):
+        return needing_encoding(tuple(label for label in classes if label != ignore_index))
+    if classes[ignore_index] != ignore_index:
+        raise DataError(
+            f"The classes are {short_list(classes)}, so ignore_index={ignore_index} is also the index of the class "
+            f"{classes[ignore_index]!r}. Give the rows to ignore the label -1, and use ignore_index=-1."
+        )
+    return classes
+
+
+def encode(what: str, y: np.ndarray, classes: Classes | None, ignore_index: int | None = None) -> np.ndarray:
     """Return labels as their indices in `classes`.
 
-    Numbers are taken to be such indices already, unless the classes are numbers themselves.
+    Numbers are taken to be such indices already, unless the classes are numbers themselves. A label that equals
+    `ignore_index` stays as it is.
     """
     classes_are_text = classes is not None and isinstance(classes[0], str)
     if not is_text(y) and (classes is None or classes_are_text):
@@ -88,11 +107,17 @@ def encode(what: str, y: np.ndarray, classes: Classes | None) -> np.ndarray:
             f"The {what} are text, but the training targets are numbers, or their classes are unknown. Label both the "
             "same way; give a stream its classes, as in fk.Stream(batches, classes=[...])."
         )
-    return class_indices(what, y, classes, "compile a new model for other classes").astype(np.int32)
+    return class_indices(what, y, classes, "compile a new model for other classes", ignore_index).astype(np.int32)
 
 
-def class_indices(what: str, y: np.ndarray, classes: Classes | None, other_fix: str) -> np.ndarray:
+def class_indices(
+    what: str, y: np.ndarray, classes: Classes | None, other_fix: str, ignore_index: int | None = None
+) -> np.ndarray:
     """Return the index in `classes` of each label. The error for an unknown label ends with `other_fix`."""
+    if classes and ignore_index is not None and not is_text(y) and ignore_index not in classes:
+        counted = is_real(y, ignore_index)
+        indices = class_indices(what, np.where(counted, y, classes[0]), classes, other_fix)
+        return np.where(counted, indices, ignore_index)
     _require_known(what, y, classes or (), other_fix)
     known = np.array(classes)
     order = np.argsort(known)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from fitkit.base.trees import PyTree, is_named_tuple, is_record, is_tree, map_na
 from fitkit.data.arrays import ArrayLike, check_containers, check_not_masked, tensor_on_host
 from fitkit.data.columns import source_row_in_order
 from fitkit.data.dataset import Dataset, RowSource, arrays_of, find_classes, unchecked_batch
-from fitkit.data.frames import is_arrow
+from fitkit.data.frames import is_arrow, pandas_index
 from fitkit.data.labels import Classes
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
@@ -77,8 +77,10 @@ class SourceDataset(Dataset):
         return f"{counted(len(self), 'row')} of a {type(self._source).__name__}"
 
     def _read_row(self, number: int) -> "Parts":
+        source: Any = self._source
+        is_series = hasattr(source, "iloc") and pandas_index(source) is not None  # Its [i] goes by label.
         try:
-            x, y, weights = _with_plain_mappings(parts_of(self._source[number]))
+            x, y, weights = _with_plain_mappings(parts_of(source.iloc[number] if is_series else source[number]))
             # The first row, which is read when the dataset is made, fixes the order of the columns.
             x = source_row_in_order("x", x, self._columns)
             y = source_row_in_order("y", y, self._columns)

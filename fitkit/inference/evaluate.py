@@ -237,7 +237,12 @@ def joined(batches: Sequence[PyTree]) -> PyTree:
 def labels_of(parts: ModelParts, target_name: str, encoded: np.ndarray) -> np.ndarray:
     """Turn class numbers back into the user's labels. Anything that may not be class numbers is returned as it is."""
     classes = parts.vocabulary.classes.get(target_name)
-    if not classes or any(head.ignore_index is not None for head in parts.objective.heads):
+    if not classes:
         return encoded
+    if any(head.ignore_index is not None for head in parts.objective.heads):
+        if isinstance(classes[0], str) or encoded.dtype.kind not in "iu":  # An ignored position has no name.
+            return encoded
+        is_class = (encoded >= 0) & (encoded < len(classes))
+        return np.where(is_class, np.array(classes)[np.where(is_class, encoded, 0)], encoded)
     are_class_numbers = encoded.dtype.kind in "iu" and encoded.min() >= 0 and encoded.max() < len(classes)
     return np.array(classes)[encoded] if are_class_numbers else encoded

@@ -8,7 +8,7 @@ import numpy as np
 
 from fitkit.adapters.base import LoadReport
 from fitkit.data.encoder import Vocabulary
-from fitkit.inference.probe import inputs_meet, repeats_probe, row_of
+from fitkit.inference.probe import inputs_meet, repeats_probe, row_of, swaps_an_activation
 from fitkit.runtime.parts import ModelParts
 from fitkit.storage.saved_model import StoredModel
 
@@ -41,9 +41,17 @@ def _still_reads_the_columns(parts: ModelParts, stored: StoredModel, report: Loa
 def warn_of_another_architecture(parts: ModelParts, stored: StoredModel, report: LoadReport, path: Path) -> None:
     """Warn if the model has taken every stored weight, and yet gives other outputs than the one that was saved."""
     own_names = parts.adapter.named_weights().keys()
-    if stored.probe is None or report.skipped or not own_names <= set(report.loaded):
+    if (
+        report.skipped
+        or not own_names <= set(report.loaded)
+        or not parts.warner.is_due("other_architecture", str(path))
+    ):
         return
-    if parts.warner.is_due("other_architecture", str(path)) and repeats_probe(parts, stored.probe) is False:
+    if stored.probe:
+        differs = repeats_probe(parts, stored.probe) is False
+    else:
+        differs = stored.activations and swaps_an_activation(parts, stored.activations)
+    if differs:
         parts.warner.warn(
             "other_architecture",
             f"The weights in {path} fit this model, but it computes other outputs with them than the model that saved "

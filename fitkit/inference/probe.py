@@ -23,6 +23,7 @@ from fitkit.parallel.sharding import placed, weight_specs
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.programs import Trace, compile_program, trace
 from fitkit.step.pure_model import StepKeys
+from fitkit.tracing.activations import activations_between
 from fitkit.tracing.dataflow import descendants, graph_of
 from fitkit.tracing.eager import is_eager
 
@@ -41,6 +42,13 @@ class Probe(TypedDict):
     shapes: list[list[int]]
     outputs: list[list[float]]
     is_coarse: bool
+
+
+class Activations(TypedDict):
+    """What a checkpoint holds in place of a probe, which would cost each fit a compilation."""
+
+    inputs: JsonValue
+    kinds: list[str]
 
 
 class _Traced(NamedTuple):
@@ -75,6 +83,29 @@ def repeats_probe(parts: ModelParts, stored: Probe) -> bool | None:
     return answer
 
 
+def stored_activations(parts: ModelParts, kinds: list[str]) -> Activations | None:
+    """Return a model's kinds of activation as a checkpoint holds them, or None if its inputs cannot be stored."""
+    if parts.last_row.specs is None or not kinds:
+        return None
+    try:
+        return Activations(inputs=_encoded_row(parts.last_row.specs), kinds=kinds)
+    except Exception:
+        return None
+
+
+def swaps_an_activation(parts: ModelParts, stored: Activations) -> bool:
+    """Return whether the model lacks one of the stored kinds of activation, and has another.
+
+    Either alone may come from the mode, as sampling does, or from a `forward` that adds a softmax.
+    """
+    traced = _trace_if_possible(parts, row_of(stored))
+    if traced is None:
+        return False
+    graph = graph_of(traced.trace.traced.jaxpr)
+    own = set(activations_between(graph, graph.inputs[: len(traced.names)], graph.outputs))
+    return not (own <= set(stored["kinds"]) or own >= set(stored["kinds"]))
+
+
 def inputs_meet(parts: ModelParts, row: PyTree, names: Collection[str]) -> bool:
     """Return whether the model takes such rows, and the first parameters that they meet are among those named."""
     traced = _trace_if_possible(parts, row)
@@ -106,7 +137,7 @@ def initialize_if_stored_shapes_differ(parts: ModelParts, stored: Probe) -> bool
     return True
 
 
-def row_of(probe: Probe) -> PyTree:
+def row_of(probe: Probe | Activations) -> PyTree:
     """Return the shape and dtype of each array in a row of a probe's inputs."""
 
     def spec(text: str) -> jax.ShapeDtypeStruct:
@@ -114,6 +145,10 @@ def row_of(probe: Probe) -> PyTree:
         return jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)))
 
     return jax.tree.map(spec, decode(probe["inputs"], []))
+
+
+def _encoded_row(row: PyTree) -> JsonValue:
+    return encode(jax.tree.map(lambda spec: json.dumps([spec.dtype.name, spec.shape]), row), [])
 
 
 def _guessed_rows(parts: ModelParts) -> list[PyTree]:
@@ -131,7 +166,7 @@ def _probe_with(parts: ModelParts, row: PyTree) -> Probe | None:
     if jaxpr.effects or any(node.op == "random_bits" or node.op.endswith("_callback") for node in nodes):
         return None
     try:
-        inputs = encode(jax.tree.map(lambda spec: json.dumps([spec.dtype.name, spec.shape]), row), [])
+        inputs = _encoded_row(row)
         outputs = jax.device_get(compile_program(traced.trace)(traced.weights, _made_up_batch(row)))
     except Exception:
         return None

@@ -10,6 +10,7 @@ from typing import Any
 from fitkit.callbacks.base import Callback, overrides
 from fitkit.errors import warn
 from fitkit.history import count_steps, history_to_checkpoint, restore_history, slice_history
+from fitkit.inference.probe import stored_activations
 from fitkit.loop.fit import Fit
 from fitkit.storage.checkpoint_store import Loaded
 from fitkit.storage.earlier_fits import Counts, EarlierFits, RunPart
@@ -32,6 +33,7 @@ def checkpoint_state(fit: Fit) -> dict[str, Any]:
         "classes": stored_names(vocabulary.classes, "y"),
         "columns": stored_names(vocabulary.columns, "x"),
         "scales": {name: list(scale) for name, scale in fit.learner.split.parts.training_scales.items()},
+        "activations": stored_activations(fit.learner.split.parts, fit.learner.preflight.activations),
         "optimizer": fit.learner.get_optimizer_state(),
         **fit.cursor.get_state(),
         "data": fit.learner.split.source.get_state(),

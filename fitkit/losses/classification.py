@@ -23,17 +23,17 @@ ClassWeights = Mapping[Label, float] | Iterable[float]
 
 
 class LabelledWeights(list[float]):
-    """Class weights from a pandas series, such as `1 / y.value_counts()`, whose order need not be the classes'."""
+    """Weights from a pandas series, such as `1 / y.value_counts()`, whose order need not be the classes'."""
 
     labels: tuple[Label, ...] = ()
 
-    def in_order(self, classes: Sequence[Label]) -> list[float]:
+    def in_order(self, classes: Sequence[Label], argument: str = "class_weight") -> list[float]:
         """Return the weights in the order of `classes` if their labels are those, and otherwise as they come."""
         if set(self.labels) == set(classes):
             return [self[self.labels.index(label)] for label in classes]
         if list(self.labels) != sorted(self.labels):
             warn(
-                f"class_weight has the index [{short_list(self.labels)}], but the classes are [{short_list(classes)}], "
+                f"{argument} has the index [{short_list(self.labels)}], but the classes are [{short_list(classes)}], "
                 "so they are paired by position. Label both the same way, or if you mean this, pass a list."
             )
         return list(self)
@@ -146,7 +146,8 @@ class BinaryCrossEntropy(Loss):
 
     Args:
         label_smoothing: The share of each target, from 0 to 1, that is replaced by one half.
-        pos_weight: A factor for the loss of the positives: one number, or one for each label.
+        pos_weight: A factor for the loss of the positives: one number, or one for each label. A pandas series is
+            matched to the targets' columns by name.
         ignore_index: A target value whose positions are left out of the loss and the metrics. It cannot be used
             with several labels to a row.
 
@@ -188,15 +189,18 @@ class BinaryCrossEntropy(Loss):
             targets = jnp.where(counted, targets, 0)
         if self.label_smoothing:
             targets = (1 - self.label_smoothing) * targets + self.label_smoothing / 2
-        losses = self._elementwise(outputs, targets)
+        losses = self._elementwise(outputs, targets, classes)
         weights = None if counted is None else as_float(counted)
         return losses, weights
 
-    def _elementwise(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    def _elementwise(self, logits: jax.Array, targets: jax.Array, labels: Classes | None) -> jax.Array:
         """Return the loss of each logit, given the probability that its answer is yes."""
         if self.pos_weight is None:
             return optax.sigmoid_binary_cross_entropy(logits, targets)
-        positive_term = jnp.asarray(self.pos_weight) * targets * jax.nn.log_sigmoid(logits)
+        factors = self.pos_weight
+        if isinstance(factors, LabelledWeights) and labels and len(factors) > 1:
+            factors = factors.in_order(labels, "pos_weight")
+        positive_term = jnp.asarray(factors) * targets * jax.nn.log_sigmoid(logits)
         return -positive_term - (1 - targets) * jax.nn.log_sigmoid(-logits)
 
 
@@ -223,10 +227,10 @@ class BinaryFocal(BinaryCrossEntropy):
         self.alpha = None if alpha is None else number_within("alpha", alpha, 0, 1)
         super().__init__(ignore_index=ignore_index)
 
-    def _elementwise(self, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    def _elementwise(self, logits: jax.Array, targets: jax.Array, labels: Classes | None) -> jax.Array:
         error_probs = targets * jax.nn.sigmoid(-logits) + (1 - targets) * jax.nn.sigmoid(logits)
         balance = 1 if self.alpha is None else self.alpha * targets + (1 - self.alpha) * (1 - targets)
-        return balance * _focal_factor(error_probs, self.gamma) * super()._elementwise(logits, targets)
+        return balance * _focal_factor(error_probs, self.gamma) * super()._elementwise(logits, targets, labels)
 
 
 def _select_target(class_values: jax.Array, targets: jax.Array, logits_shape: Shape) -> jax.Array:
@@ -276,7 +280,11 @@ def _checked_class_weight(class_weight: ClassWeights | None) -> list[float] | di
             for label, weight in class_weight.items()
         }
     weights = [number_within(f"class_weight[{index}]", weight, 0) for index, weight in enumerate(class_weight)]
-    if (labels := pandas_index(class_weight)) is None:
+    return _with_labels_of(class_weight, weights)
+
+
+def _with_labels_of(given: object, weights: list[float]) -> list[float]:
+    if (labels := pandas_index(given)) is None or len(labels) != len(weights):
         return weights
     labelled = LabelledWeights(weights)
     labelled.labels = tuple(labels.tolist())
@@ -286,7 +294,7 @@ def _checked_class_weight(class_weight: ClassWeights | None) -> list[float] | di
 def _checked_pos_weight(pos_weight: ArrayLike | None) -> list[float] | None:
     if pos_weight is None:
         return None
-    return [positive_number("pos_weight", weight) for weight in np.ravel(pos_weight)]
+    return _with_labels_of(pos_weight, [positive_number("pos_weight", weight) for weight in np.ravel(pos_weight)])
 
 
 def _checked_ignore_index(ignore_index: int | None) -> int | None:

@@ -61,6 +61,7 @@ class Preflight:
         constant_paths: The paths of the arrays that no step changes, such as frozen parameters.
         captured: The Python state that the user's functions could read when they were traced.
         pairs_rows: Whether the model has an output for every two rows of a batch.
+        activations: The kinds of nonlinear operation that the model applies.
     """
 
     model: PureModel
@@ -77,6 +78,7 @@ class Preflight:
     constant_paths: frozenset[Path]
     captured: CapturedState
     pairs_rows: bool
+    activations: list[str]
 
     def is_outdated(self, blueprint: Blueprint) -> bool:
         """Return whether the model, which now has this blueprint, must be traced again. All processes ask together."""
@@ -123,7 +125,10 @@ class BoundSplit:
         row_count = len(self.source.example) if self.source.is_whole else None
         model = parts.pure_model(blueprint, train=train, split_name=self.name, row_count=row_count)
         model = replace(model, lost=LostAssignments())
-        objective = replace(parts.objective, classes=parts.vocabulary.classes, reserved_terms=reserved_terms)
+        names = parts.vocabulary
+        objective = replace(
+            parts.objective, classes=names.classes, columns=names.columns, reserved_terms=reserved_terms
+        )
 
         warn_of_argument_order(objective.heads, self.source.one_batch.y, parts.warner)  # It may explain an error below.
         captured = CapturedState([objective, parts.update, parts.adapter], ignored=parts.adapter.arrays())
@@ -161,6 +166,7 @@ class BoundSplit:
             ),
             captured=captured,
             pairs_rows=pairs_rows,
+            activations=graph.activations if graph else [],
         )
 
     def open(self, preflight: Preflight, epoch: int = 1, done: int = 0) -> Feed:

@@ -78,6 +78,7 @@ class Head:
         return TargetSpec(
             self.key,
             is_class=loss is not None and loss.classifies,
+            ignore_index=self.ignore_index,
             is_yes_or_no=self.loss_kind == "binary",
             numeric_loss=loss.name if loss and loss.kind == "regression" else None,
             needs_remainder=any(traits_of(metric).needs_exact_targets for metric in self.metrics),

@@ -34,6 +34,7 @@ class Supervised:
         heads: The outputs, each with its loss and metrics.
         augment: The augmentations of training batches.
         classes: The class labels of each target, by the target's name. Losses that weigh classes by name need them.
+        columns: The column names of each array that came from a frame. They name the labels of a multilabel target.
         reserved_terms: The names of terms that are reported as 0, for the update rule to fill in.
         tta: For test-time augmentation, the number of augmented copies whose outputs are averaged with the plain ones.
     """
@@ -41,6 +42,7 @@ class Supervised:
     heads: tuple[Head, ...]
     augment: tuple[Augmentation, ...] = ()
     classes: Mapping[str, Classes] = field(default_factory=dict)
+    columns: Mapping[str, Classes] = field(default_factory=dict)
     reserved_terms: tuple[str, ...] = ()
     tta: int = 0
 
@@ -100,8 +102,9 @@ class Supervised:
     def row_losses(self, head: Head, outputs: PyTree, y: PyTree, split_name: str) -> RowLosses:
         """Return one head's loss for each row, given all of the outputs and targets."""
         assert head.loss is not None
+        labels = (self.columns if head.loss_kind == "binary" else self.classes).get(head.target_name(y))
         try:
-            return head.loss.row_losses(head.output(outputs), head.target(y), self.classes.get(head.target_name(y)))
+            return head.loss.row_losses(head.output(outputs), head.target(y), labels)
         except Exception as error:
             if clearer := explain_outside_change(error, f"The loss {head.loss.name}"):
                 raise clearer from error

@@ -22,7 +22,7 @@ from fitkit.base.run_files import CHECKPOINTS, SETTINGS, checkpoints_in
 from fitkit.base.trees import Leaf
 from fitkit.errors import CheckpointError, warn
 from fitkit.parallel.codec import dtype_from, dtype_name
-from fitkit.storage import tensor_file
+from fitkit.storage import checkpoint_files, tensor_file
 from fitkit.storage.checkpoint_store import CheckpointStore, best_first
 from fitkit.storage.named_arrays import Layout, stream_names
 from fitkit.storage.run_directory import versions
@@ -45,7 +45,9 @@ class StoredModel:
         columns: The column names of each array that came from a data frame.
         layout: What loading needs to know beyond the arrays. The first release did not record it.
         probe: Some outputs for made-up inputs, as JSON. Only a saved model can have one.
+        activations: The nonlinear operations that the model applied in training. Only a checkpoint can have them.
         scales: Four numbers for each array of the training data, which tell its scale.
+        last_checkpoint: For a folder's saved model, a digest of the last checkpoint that was beside it at the time.
     """
 
     weights: dict[str, Leaf]
@@ -54,6 +56,8 @@ class StoredModel:
     layout: Layout | None = None
     probe: JsonValue = None
     scales: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    activations: JsonValue = None
+    last_checkpoint: str | None = None
 
 
 class _Original(TypedDict):
@@ -85,6 +89,8 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         "probe": model.probe,
         "scales": {name: list(numbers) for name, numbers in model.scales.items()},
     }
+    if _model_file(path).name == _FILE_IN_A_FOLDER:
+        fields["last_checkpoint"] = _digest_of_last_checkpoint(_model_file(path).parent)
     text = jsontext.dump("model", _VERSION, fields)
     metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
 
@@ -110,7 +116,33 @@ def load_model(path: Path, which: str | None) -> StoredModel:
         raise FileNotFoundError(f"There is no saved model, safetensors file or run directory at {path}.")
     if which == "best":
         raise ValueError(f"which={which!r} chooses among a run's checkpoints, but {file} is one model. Leave it out.")
-    return _load_from_file(file)
+    model = _load_from_file(file)
+    if is_run and _has_run_gone_on(path, model):
+        warn(
+            f"{file} is loaded, but the run has written a checkpoint with other weights since that was saved. For the "
+            'newer weights, pass which="last". If you mean the saved model, pass the path of its file.'
+        )
+    return model
+
+
+def _digest_of_last_checkpoint(folder: Path) -> str:
+    """Return a digest of a run's last checkpoint, or "" if there is none. Unlike a file's time, it survives a copy."""
+    try:
+        manifest = checkpoint_files.read_manifest(CheckpointStore(folder / CHECKPOINTS).paths()[-1])
+    except (IndexError, OSError, ValueError, checkpoint_files.DamagedError):
+        return ""
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _has_run_gone_on(folder: Path, saved: StoredModel) -> bool:
+    if saved.last_checkpoint is None or _digest_of_last_checkpoint(folder) in ("", saved.last_checkpoint):
+        return False
+    try:
+        last = _load_from_run(folder, "last").weights
+    except CheckpointError:
+        return False
+    shared = [name for name in saved.weights if isinstance(last.get(name), np.ndarray)]
+    return not shared or any(saved.weights[name].tobytes() != last[name].tobytes() for name in shared)
 
 
 def _model_file(path: Path) -> Path:
@@ -183,6 +215,8 @@ def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> Stored
         layout=fields.get("layout"),
         probe=fields.get("probe"),
         scales=fields.get("scales", {}),
+        activations=fields.get("activations"),
+        last_checkpoint=fields.get("last_checkpoint"),
     )
 
 

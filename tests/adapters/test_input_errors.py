@@ -46,3 +46,8 @@ def test_a_negative_id_gives_a_warning():
 def test_a_bug_in_the_model_is_not_blamed_on_the_data():
     net = nnx.Sequential(Identity(), lambda x: x.no_such_method())
     assert "no_such_method" in refused(net, "mse", (np.zeros(9), np.zeros(9)), kind=AttributeError)
+
+
+def test_a_pair_for_a_layer_that_takes_one_array_is_explained():
+    with pytest.raises(fk.ShapeError, match="pass x alone"):
+        fk.compile(nnx.Linear(4, 3, rngs=RNGS), loss="mse").predict((np.zeros((2, 4)), np.zeros(2)))

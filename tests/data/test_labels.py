@@ -82,3 +82,27 @@ def test_another_order_than_the_models_gives_a_warning():
 def test_classes_that_do_not_fit_are_refused(y, classes, message):
     with pytest.raises(fk.DataError, match=message):
         fk.Dataset(X, y, classes=classes)
+
+
+@pytest.mark.parametrize(
+    ("y", "classes"),
+    [([3, 7, -1, 3], [3, 7, -1]), (pd.Categorical([3, 7, -1, 3]), None), (pd.Categorical([0, 1, -1, 0]), None)],
+)
+def test_the_ignored_label_is_not_a_class(y, classes):
+    model = fk.compile(Identity(), loss=fk.losses.CrossEntropy(ignore_index=-1))
+    predictions = model.get_preds(fk.Dataset(X, y, classes=classes))
+    assert predictions.targets.tolist() == list(y)
+    assert predictions.confusion_matrix().tolist() == [[2, 0], [0, 1]]
+    assert predictions.losses[2] == 0
+
+
+def test_an_ignore_index_that_would_hide_another_class_is_refused():
+    model = fk.compile(Identity(), loss=fk.losses.CrossEntropy(ignore_index=1))
+    with pytest.raises(fk.DataError, match="also the index of the class 2"):
+        model.evaluate(fk.Dataset(X, TRUE + 1, classes=[1, 2]))
+
+
+def test_a_series_as_pos_weight_goes_by_the_names_of_the_columns():
+    loss = fk.losses.BinaryCrossEntropy(pos_weight=pd.Series({"b": 5, "a": 1}))
+    data = fk.Dataset(np.zeros((1, 2)), pd.DataFrame({"a": [0], "b": [1]}))
+    assert fk.compile(Identity(), loss=loss, metrics=[]).evaluate(data)["loss"] == pytest.approx(3 * np.log(2))

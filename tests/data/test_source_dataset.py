@@ -52,3 +52,8 @@ def test_what_does_not_give_rows_is_refused_with_the_cause(source, cause):
 def test_a_pair_of_whole_arrays_as_a_source_is_told():
     with pytest.warns(fk.FitWarning, match="two rows"):
         fk.Dataset.from_source((np.zeros(5), np.zeros(5)))
+
+
+def test_a_series_is_read_by_position():
+    rows = pd.Series([(0.0, 10), (1.0, 11), (2.0, 12)], index=[2, 0, 7])
+    assert fk.Dataset.from_source(rows).y.tolist() == [10, 11, 12]

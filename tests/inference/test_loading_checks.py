@@ -40,3 +40,27 @@ def test_a_checkpoint_keeps_the_scale_of_the_training_data(tmp_path):
 def test_a_list_of_columns_into_a_linen_layer_is_explained():
     with pytest.raises(fk.ShapeError, match="list of 4 columns"):
         fk.compile(linen.Dense(3), loss="cross_entropy").evaluate(fk.Stream([(list(X.T), Y)]))
+
+
+def with_activation(activation):
+    return fk.compile(nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), activation), loss="mse")
+
+
+def test_a_checkpoint_tells_of_another_activation(tmp_path):
+    quiet(with_activation(nnx.relu), (X[:8], X[:8, :3]), directory=tmp_path).fit(1)
+    with_activation(nnx.relu).load(tmp_path)
+    with pytest.warns(fk.FitWarning, match="such as an activation"):
+        with_activation(nnx.tanh).load(tmp_path)
+
+
+def test_a_saved_model_that_the_run_has_left_behind_is_told(tmp_path):
+    model = with_activation(nnx.relu)
+    trainer = quiet(model, (X[:8], X[:8, :3]), directory=tmp_path)
+    trainer.fit(1)
+    model.save(tmp_path)
+    with_activation(nnx.relu).load(tmp_path)
+    trainer.fit(1)
+    with pytest.warns(fk.FitWarning, match='which="last"'):
+        model.load(tmp_path)
+    model.load(tmp_path / "model.safetensors")
+    model.load(tmp_path, which="last")

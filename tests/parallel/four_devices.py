@@ -298,7 +298,7 @@ def test_a_sharded_model_has_a_summary(sharded_model):
 def test_a_sharded_model_survives_a_diagnosed_divergence(sharded_model):
     x, y = blobs()
     x[7] = np.nan
-    with pytest.raises(fk.NonFiniteLossError, match="inputs themselves") as caught:
+    with pytest.raises(fk.NonFiniteLossError, match="'x' has NaN or infinity") as caught:
         quiet(sharded_model, fk.Dataset(x, y, allow_nan=True), batch_size=10, shard="fsdp").fit(1)
     assert 7 in caught.value.rows
     assert np.isfinite(sharded_model.predict(x[:5])).all()

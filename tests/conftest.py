@@ -1,6 +1,5 @@
 import os
 import signal
-import zlib
 
 import jax
 import matplotlib.pyplot as plt
@@ -16,7 +15,6 @@ jax.monitoring.register_event_duration_secs_listener(
 
 def pytest_addoption(parser):
     parser.addoption("--quick-compile", action="store_true", help="let XLA optimise less, which halves the tests' time")
-    parser.addoption("--third", type=int, choices=(0, 1, 2), help="run only this third of the tests")
 
 
 def pytest_configure(config):
@@ -25,11 +23,6 @@ def pytest_configure(config):
         flags += ["cpu_parallel_codegen_split_count=1"]
         flags += ["cpu_use_fusion_emitters=false"] * jax.__version__.startswith("0.10.")
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *(f"--xla_{flag}" for flag in flags)])
-
-
-def pytest_collection_modifyitems(config, items):
-    if (third := config.getoption("--third")) is not None:
-        items[:] = [item for item in items if zlib.crc32(item.name.encode()) % 3 == third]
 
 
 @pytest.fixture(autouse=True)

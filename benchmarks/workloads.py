@@ -109,7 +109,7 @@ def depthwise():
         return [*conv_norm(a, a, 3, stride=stride, groups=a), RELU, *conv_norm(a, b, 1), RELU]
 
     layers = [*conv_norm(1, 32, 3), RELU, *block(32, 32, 1), *block(32, 64, 2), *block(64, 64, 1), MEAN, dense(64, 10)]
-    return Workload(layers, *fashion(8, 32, (28, 28, 1)), batch=32, epochs=3)
+    return Workload(layers, *fashion(8, 32, (28, 28, 1)), batch=32, epochs=4)
 
 
 def gru():

@@ -1,5 +1,6 @@
 """The errors that fitkit raises, and its warning. A stop is not an error: a stopped fit returns."""
 
+import contextlib
 import logging
 import math
 import re
@@ -128,10 +129,9 @@ class FitWarning(UserWarning):
 def warn(message: str) -> None:
     """Give a `FitWarning` that points at the first line of the call stack outside fitkit, and log it."""
     message = _spelled_out(message)
-    package = Path(__file__).parent
     frame = _getframe()
     stack_level = 1
-    while frame.f_back and package in Path(frame.f_code.co_filename).parents:
+    while frame.f_back and _is_own_code(frame.f_code.co_filename):
         frame = frame.f_back
         stack_level += 1
 
@@ -139,3 +139,8 @@ def warn(message: str) -> None:
     if logger.handlers:  # Without a handler, `logging` would print the message a second time.
         logger.warning("%s", message)
     warnings.warn(message, FitWarning, stacklevel=stack_level)
+
+
+def _is_own_code(filename: str) -> bool:
+    """Return whether a file is fitkit's, or is contextlib, through which fitkit calls its own functions."""
+    return filename == contextlib.__file__ or Path(__file__).parent in Path(filename).parents

@@ -49,6 +49,12 @@ def test_a_sigmoid_before_binary_cross_entropy_is_told():
     assert scores["loss"] == pytest.approx(0.503, abs=1e-3)
 
 
+def test_the_warning_points_at_the_users_line():
+    with pytest.warns(fk.FitWarning) as given:
+        fk.compile(nnx.Sequential(Identity(), nnx.sigmoid), loss="binary_cross_entropy").evaluate(([-9.0, 9.0], [0, 1]))
+    assert given[0].filename == __file__
+
+
 @pytest.mark.parametrize("name", SIGMOIDS)
 def test_a_sigmoid_is_found_however_it_is_written(name):
     (message,) = warnings_before_step_1(fk.compile(ending_in(SIGMOIDS[name], 1), loss="binary_cross_entropy"), BINARY)

@@ -7,17 +7,14 @@ nothing. Those here stretch to the length of the fit; any Optax schedule works t
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from fitkit.base.arguments import number_within, positive_number, whole_number
-from fitkit.tracing.host_eval import vectorize
+from fitkit.tracing.host_eval import StepFunction, vectorize
 
 __all__ = ["flat_cosine", "warm_restarts"]
-
-# A function from the step count to the learning rate. Either may be a Python number, a NumPy array or a tracer.
-StepFunction = Callable[[Any], Any]
 
 _STEPS_CHECKED_AHEAD = 100_000
 _SMALLEST_LR = float(np.finfo(np.float32).tiny)

@@ -51,6 +51,14 @@ class Net(nnx.Module):
         return self.head(self.dropout(nnx.relu(self.norm(self.first(x)))))
 
 
+class Tagger(nnx.Module):
+    def __init__(self):
+        self.body, self.head = nnx.Linear(2, 6, rngs=nnx.Rngs(0)), nnx.Linear(6, 3, rngs=nnx.Rngs(1))
+
+    def __call__(self, x):
+        return self.head(jnp.tanh(self.body(x)))
+
+
 def mean_output(outputs, targets):
     return outputs
 

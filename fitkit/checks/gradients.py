@@ -10,6 +10,7 @@ from fitkit.base.text import short_list
 from fitkit.base.warner import Warner
 from fitkit.parallel.arrays import local_parts
 from fitkit.tracing.dataflow import Graph, Node, ancestors, descendants
+from fitkit.tracing.jaxpr import PRODUCTS
 
 _STEPWISE = ("floor", "ceil", "round", "sign")
 _NAME_OF_A_WEIGHT = re.compile(r"(w|b|weight|bias)_?\d*", re.IGNORECASE)
@@ -20,7 +21,7 @@ _NAME_OF_A_CONSTANT = re.compile(
 _VALUES_LOOKED_AT = 1000
 
 
-def with_gradient(losses: Sequence[Node]) -> set[Node]:
+def _reached_by_gradient(losses: Sequence[Node]) -> set[Node]:
     """Return the values that the gradient of the losses reaches."""
 
     def passes_gradient(node: Node) -> bool:
@@ -37,7 +38,7 @@ def warn_of_missing_gradients(
     Two causes are taken as meant: a `stop_gradient`, unless it stops all gradients, and that a parameter serves only
     the `unscored` outputs, for which the user gave no loss.
     """
-    reached = with_gradient(losses)
+    reached = _reached_by_gradient(losses)
     missed = {name: node for name, node in params.items() if node not in reached and 0 not in node.shape}
     if not missed:
         return
@@ -65,7 +66,7 @@ def warn_of_missing_gradients(
 
 def warn_of_bare_weights(arrays: Mapping[str, tuple[Node, Leaf]], losses: Sequence[Node], warner: Warner) -> None:
     """Warn of arrays that look like weights but never train, given those that the module holds unwrapped, by name."""
-    reached = with_gradient(losses) if arrays else set()
+    reached = _reached_by_gradient(losses) if arrays else set()
     weights = [
         name
         for name, (node, value) in arrays.items()
@@ -82,7 +83,7 @@ def warn_of_bare_weights(arrays: Mapping[str, tuple[Node, Leaf]], losses: Sequen
 
 def warn_of_integer_weights(params: Mapping[str, Node], losses: Sequence[Node], warner: Warner) -> None:
     """Warn of those among these integer parameters that the model computes with as if they were floats."""
-    reached = with_gradient(losses) if params else set()
+    reached = _reached_by_gradient(losses) if params else set()
     cast = {node.source() for node in reached if node.op == "convert_element_type" and node.is_inexact}
     if names := [name for name, node in params.items() if node in cast]:
         warner.warn(
@@ -101,7 +102,7 @@ def warn_of_layers_made_in_a_call(losses: Sequence[Node], warner: Warner) -> Non
         arrays = [factor.source() for factor in kernel.inputs if factor.source().shape]
         return kernel.op == "mul" and len(arrays) == 1 and "_truncated_normal" in arrays[0].calls
 
-    products = [node for node in ancestors(losses) if node.op in ("dot_general", "conv_general_dilated")]
+    products = [node for node in ancestors(losses) if node.op in PRODUCTS]
     if any(is_just_drawn(node.inputs[1]) for node in products):
         warner.warn(
             "untrained_weights",

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from fitkit.base.warner import Warner
 from fitkit.tracing.dataflow import Graph, Node, ancestors, descendants
+from fitkit.tracing.jaxpr import PRODUCTS
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "floor", "round")
-_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def warn_of_dropout(
@@ -67,7 +67,7 @@ def warn_of_fixed_noise(
     def keeps_the_first_axis(node: Node) -> bool:  # The size of an axis of features may equal the number of rows.
         if node.op == "broadcast_in_dim":
             return node.params["broadcast_dimensions"][:1] == (0,)
-        return node.op not in _PRODUCTS or node not in from_the_batch
+        return node.op not in PRODUCTS or node not in from_the_batch
 
     fixed = draws - from_the_batch - descendants(graph, changing)
     if descendants(graph, fixed, through=keeps_the_first_axis) & from_the_batch:

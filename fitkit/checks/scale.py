@@ -11,6 +11,7 @@ import numpy as np
 
 from fitkit.base.warner import Warner
 from fitkit.tracing.dataflow import REARRANGEMENTS, Graph, Node, ancestors, descendants
+from fitkit.tracing.jaxpr import PRODUCTS
 
 _NAME = "data_scale"
 
@@ -32,7 +33,6 @@ _OTHER_SCALE_FACTOR = 10
 _OTHER_SCALE_FACTOR_OF_FEW = 1000
 _FEW_VALUES = 16
 
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
 # The operations through which every column keeps its values. A slice may pick just the columns that are in order.
 _MOVES = (REARRANGEMENTS - {"slice", "dynamic_slice", "gather", "split"}) | {"concatenate", "stack", "pad", "merge"}
 
@@ -136,7 +136,7 @@ def warn_if_far_from_unit_scale(
         if not sample.is_target:
             is_a_problem = _meets_unsuited_weights(graph, sample, size, params)
         else:  # Such steps fit a linear model to targets of any scale in the same time.
-            is_linear = sum(node.op in _PRODUCTS for node in graph.nodes) == 1
+            is_linear = sum(node.op in PRODUCTS for node in graph.nodes) == 1
             is_a_problem = not (is_linear and is_plain_descent) and _comes_from_unsuited_weights(sample, size, params)
         if is_a_problem:
             findings.append(sample)
@@ -196,7 +196,7 @@ def _meets_unsuited_weights(graph: Graph, sample: Sample, size: float, params: M
     sizes = sample.column_sizes()
     has_even_columns = sample.looks_like_pixels() or size < _TOLERATED_FACTOR * np.median(sizes)
     for product in graph.nodes:
-        if product.op not in _PRODUCTS or unchanged.isdisjoint(product.inputs):
+        if product.op not in PRODUCTS or unchanged.isdisjoint(product.inputs):
             continue
         kernels = _params_among(product.inputs, params)
         if not kernels or (has_even_columns and _is_normalized(graph, product)):
@@ -217,7 +217,7 @@ def _undoes(kernel: np.ndarray, column_sizes: np.ndarray) -> bool:
 
 def _is_normalized(graph: Graph, product: Node) -> bool:
     """Return whether a layer's result is divided by its own deviation before the next layer, as a BatchNorm does."""
-    before_next_layer = descendants(graph, [product], lambda node: node.op not in _PRODUCTS)
+    before_next_layer = descendants(graph, [product], lambda node: node.op not in PRODUCTS)
     return any(node.op == "rsqrt" for node in before_next_layer)
 
 
@@ -225,8 +225,8 @@ def _comes_from_unsuited_weights(sample: Sample, size: float, params: Mapping[No
     """Return whether outputs are just a layer's result, whose kernel and bias are far from the targets' size."""
     terms = ancestors([sample.node], lambda node: node.op in REARRANGEMENTS or node.op == "add")
     ends = [node for node in terms if node.op not in REARRANGEMENTS and node.op != "add"]
-    products = [node for node in ends if node.op in _PRODUCTS]
-    if not products or not all(node.op in _PRODUCTS or node in params for node in ends):
+    products = [node for node in ends if node.op in PRODUCTS]
+    if not products or not all(node.op in PRODUCTS or node in params for node in ends):
         return False
     kernels = _params_among([operand for product in products for operand in product.inputs], params)
     if len(kernels) < len(products):
@@ -247,9 +247,9 @@ def _depends_on_scale(graph: Graph, inputs: Node) -> bool:
     """Return whether inputs reach a layer as quantities. Ids do not, nor do rows that are normalized one by one."""
 
     def keeps_the_values(node: Node) -> bool:
-        return node.op not in _PRODUCTS and (node.is_inexact or node.op in _MOVES) and node.op != "gather"
+        return node.op not in PRODUCTS and (node.is_inexact or node.op in _MOVES) and node.op != "gather"
 
     reached = descendants(graph, [inputs], keeps_the_values)
     if any(node.op.startswith("reduce_") and node.op != "reduce_precision" for node in reached):
         return False
-    return any(node.op in _PRODUCTS and not reached.isdisjoint(node.inputs) for node in graph.nodes)
+    return any(node.op in PRODUCTS and not reached.isdisjoint(node.inputs) for node in graph.nodes)

@@ -143,12 +143,12 @@ def _unshifted(node: Node, stop: Node) -> Node:
     """Return the value from before it was negated, scaled, or shifted by a number or its own maximum."""
     node = node.source()
     while node is not stop:
-        by_number = [operand for operand in node.inputs if operand.scalar() is None]
+        varying = [operand for operand in node.inputs if operand.scalar() is None]
         if node.op in ("neg", "abs") or (node.op == "sub" and _is_maximum(node.inputs[1])):
             node = node.inputs[0].source()
-        elif node.op in ("sub", "mul", "div") and len(by_number) == 1:
-            node = by_number[0].source()
-        elif node.op == "mul" and len(factors := [part for part in by_number if stop in ancestors([part])]) == 1:
+        elif node.op in ("sub", "mul", "div") and len(varying) == 1:
+            node = varying[0].source()
+        elif node.op == "mul" and len(factors := [part for part in varying if stop in ancestors([part])]) == 1:
             node = factors[0].source()  # A margin is the logit times a label of 1 or -1.
         else:
             break

@@ -80,7 +80,7 @@ class SourceDataset(Dataset):
         source: Any = self._source
         is_series = hasattr(source, "iloc") and pandas_index(source) is not None  # Its [i] goes by label.
         try:
-            x, y, weights = _with_plain_mappings(parts_of(source.iloc[number] if is_series else source[number]))
+            x, y, weights = _with_plain_mappings(split_item(source.iloc[number] if is_series else source[number]))
             # The first row, which is read when the dataset is made, fixes the order of the columns.
             x = source_row_in_order("x", x, self._columns)
             y = source_row_in_order("y", y, self._columns)
@@ -116,7 +116,7 @@ class Parts(NamedTuple):
     weights: ArrayLike | None = None
 
 
-def parts_of(item: PyTree) -> Parts:
+def split_item(item: PyTree) -> Parts:
     """Return the parts of a source's row or of a stream's batch.
 
     A tuple or list holds them in order. A dict, a named tuple or a dataclass may hold them by name. Anything else is

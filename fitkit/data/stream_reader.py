@@ -12,7 +12,7 @@ from fitkit.base.trees import PyTree
 from fitkit.data.arrays import checksum_of
 from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place, unchecked_batch
 from fitkit.data.loader_protocols import is_collated
-from fitkit.data.source_dataset import parts_of
+from fitkit.data.source_dataset import split_item
 from fitkit.data.stream import Stream, allows_nan, can_seek, is_per_process, loader_of
 from fitkit.errors import DataError, warn
 
@@ -280,7 +280,7 @@ class StreamReader:
         return batch, self._iterator_position
 
     def _as_batch(self, item: PyTree) -> Dataset:
-        x, y, weights = parts_of(item)
+        x, y, weights = split_item(item)
         if self._has_seen_lists or is_collated(self._loader.batches, item):
             x = preferring_trees(x)
             y = preferring_trees(y)

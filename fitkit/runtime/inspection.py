@@ -100,7 +100,9 @@ def _inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, 
 
 def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph) -> None:
     blueprint = model.blueprint
-    paths = {dotted(path): path for path in blueprint.param_paths}
+    names = list(map(dotted, blueprint.param_paths))
+    paths = dict(zip(names, blueprint.param_paths, strict=True))
+    arrays = dict(zip(names, weights.params, strict=True))
     captured = functools.cache(lambda: CapturedState([parts.objective, parts.adapter.forward]))
     captured_by_layers = functools.cache(lambda: CapturedState([blueprint.static_part]))
 
@@ -109,8 +111,6 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
         # A scalar is only recognised by its value, which is too little to suspect every lambda that mentions `self`.
         return captured().reaches(holder) or (arrays[name].ndim > 0 and captured_by_layers().reaches(holder))
 
-    names = list(map(dotted, blueprint.param_paths))
-    arrays = dict(zip(names, weights.params, strict=True))
     gradients.warn_of_captured_weights(traced.graph, traced.losses, arrays, is_captured, parts.warner)
     nodes = dict(zip(names, traced.weights.params, strict=True))
     gradients.warn_of_missing_gradients(nodes, traced.losses, _outputs_without_a_loss(parts, traced), parts.warner)

@@ -15,6 +15,9 @@ ArrayType: TypeAlias = Any
 # A jaxpr with or without the values of its constants: a `core.ClosedJaxpr` or a `core.Jaxpr`.
 AnyJaxpr: TypeAlias = Any
 
+# The primitives of matrix products and convolutions.
+PRODUCTS = ("dot_general", "conv_general_dilated")
+
 
 def open_jaxpr(traced: AnyJaxpr) -> core.Jaxpr:
     """Return a jaxpr without the values of its constants."""

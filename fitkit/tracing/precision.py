@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from fitkit.base.trees import PyTree
-from fitkit.tracing.jaxpr import ArrayType
+from fitkit.tracing.jaxpr import PRODUCTS, ArrayType
 from fitkit.tracing.rewriting import Rewriter
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -33,5 +33,5 @@ def with_products_in(precision: str, function: Callable[[], PyTree]) -> PyTree:
         return equation.primitive.bind(*narrow_operands, **params).astype(result_type.dtype)
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    results = Rewriter(("dot_general", "conv_general_dilated"), narrow_product).evaluate(traced, [])
+    results = Rewriter(PRODUCTS, narrow_product).evaluate(traced, [])
     return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -1,8 +1,7 @@
 """Fine-tuning: the head first, then the whole model."""
 
-import jax.numpy as jnp
-from flax import nnx
 from helpers import (
+    Tagger,
     blobs,
     quiet,
     weights_of,
@@ -11,14 +10,6 @@ from helpers import (
 import fitkit as fk
 
 X, Y = blobs(50)
-
-
-class Tagger(nnx.Module):
-    def __init__(self):
-        self.body, self.head = nnx.Linear(2, 6, rngs=nnx.Rngs(0)), nnx.Linear(6, 3, rngs=nnx.Rngs(1))
-
-    def __call__(self, x):
-        return self.head(jnp.tanh(self.body(x)))
 
 
 def test_fine_tuning_respects_what_was_frozen_or_slowed():

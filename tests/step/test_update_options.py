@@ -11,6 +11,7 @@ from flax import nnx
 from helpers import (
     Level,
     Net,
+    Tagger,
     blobs,
     mean_output,
     quiet,
@@ -22,14 +23,6 @@ import fitkit as fk
 from fitkit.model import parts_of
 
 X, Y = blobs(50)
-
-
-class Tagger(nnx.Module):
-    def __init__(self):
-        self.body, self.head = nnx.Linear(2, 6, rngs=nnx.Rngs(0)), nnx.Linear(6, 3, rngs=nnx.Rngs(1))
-
-    def __call__(self, x):
-        return self.head(jnp.tanh(self.body(x)))
 
 
 @pytest.mark.parametrize(

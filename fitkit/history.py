@@ -8,13 +8,13 @@ import base64
 import math
 import os
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fitkit.base.arguments import known_name, nearest_first
-from fitkit.base.eventlog import Event, describe_damage, log_in, read_events
+from fitkit.base.eventlog import Event, describe_damage, log_in, read_events, values_of_step
 from fitkit.base.extras import import_optional
 from fitkit.base.floats import as_float32, narrowed
 from fitkit.base.jsontext import JsonValue
@@ -37,8 +37,8 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 class StepHistory(Mapping[str, np.ndarray]):
     """A mapping from `"loss"` and `"lr"` to a float32 array with one value for each training step.
 
-    It also has `"grad_norm"` if the trainer was made with `track_grad_norm=True`. An array with a
-    value that is too large for float32 is float64.
+    It also has each extra term of the loss, and `"grad_norm"` if the trainer was made with `track_grad_norm=True`.
+    An array with a value that is too large for float32 is float64.
     """
 
     def __init__(self) -> None:
@@ -61,7 +61,8 @@ class StepHistory(Mapping[str, np.ndarray]):
         return all(np.array_equal(self[name], other[name], equal_nan=True) for name in self)
 
     def __repr__(self) -> str:
-        return f"StepHistory(loss and lr of {len(self._columns['loss']):,} steps)"
+        *others, last = self
+        return f"StepHistory({', '.join(others)} and {last} of {len(self._columns['loss']):,} steps)"
 
 
 class History(Mapping[str, list[ScoreValue]]):
@@ -72,7 +73,7 @@ class History(Mapping[str, list[ScoreValue]]):
 
     Attributes:
         epochs: The numbers of the finished epochs, counted from 1 over all of a trainer's fits.
-        steps: A mapping from `"loss"` and `"lr"` to an array with one value for each training step.
+        steps: A mapping from `"loss"`, `"lr"` and each extra term to an array with one value for each training step.
         validations: The scores that `validate_every_steps` asked for, keyed by step.
 
     >>> History()
@@ -176,14 +177,12 @@ def count_steps(history: History) -> int:
     return len(history.steps._columns["loss"])
 
 
-def add_steps(history: History, loss: StepValues, lr: StepValues | None, grad_norm: StepValues | None = None) -> None:
-    """Append consecutive training steps. NaN stands for the values that are not given."""
-    if grad_norm is not None:
-        _start_grad_norm_column(history)
-    given = {"loss": loss, "lr": lr, "grad_norm": grad_norm}
+def add_steps(history: History, columns: Mapping[str, StepValues]) -> None:
+    """Append consecutive training steps. `columns` must have "loss", and NaN stands for the values that it lacks."""
+    _start_step_columns(history, columns)
+    missing = np.full(len(columns["loss"]), np.nan)
     for name in history.steps:
-        values = given[name]
-        _extend_column(history.steps, name, np.full(len(loss), np.nan) if values is None else values)
+        _extend_column(history.steps, name, columns.get(name, missing))
 
 
 def _extend_column(steps: StepHistory, name: str, values: StepValues) -> None:
@@ -197,10 +196,12 @@ def _extend_column(steps: StepHistory, name: str, values: StepValues) -> None:
     column.frombytes(narrow.astype(column.typecode).tobytes())
 
 
-def _start_grad_norm_column(history: History) -> None:
+def _start_step_columns(history: History, names: Iterable[str]) -> None:
+    """Add the columns that the history lacks, with NaN for the steps so far."""
     columns = history.steps._columns
-    if "grad_norm" not in columns:
-        columns["grad_norm"] = array("f", [math.nan]) * count_steps(history)
+    for name in names:
+        if name not in columns:
+            columns[name] = array("f", [math.nan]) * count_steps(history)
 
 
 def keep_first_steps(history: History, count: int) -> None:
@@ -302,8 +303,7 @@ def restore_history(history: History, saved: Mapping[str, Any]) -> None:
     history.validations = {step: dict(scores) for step, scores in saved.get("validations", {}).items()}
     history._chosen_epoch = None
     history.steps = StepHistory()
-    steps = saved["steps"]
-    add_steps(history, steps["loss"], steps["lr"], steps.get("grad_norm"))
+    add_steps(history, saved["steps"])
 
 
 def history_from_checkpoint(saved: Mapping[str, Any]) -> History:
@@ -380,11 +380,11 @@ def _add_logged_step(history: History, event: Event, *, after_damage: bool) -> N
     if after_damage:
         missing = event["step"] - 1 - count_steps(history)
         if missing > 0:
-            add_steps(history, np.full(missing, np.nan), lr=None)
-    if "grad_norm" in event:
-        _start_grad_norm_column(history)
+            add_steps(history, {"loss": np.full(missing, np.nan)})
+    values = values_of_step(event)
+    _start_step_columns(history, values)
     for name, column in history.steps._columns.items():
-        value = float(event.get(name, math.nan))
+        value = float(values.get(name, math.nan))
         if abs(value) > _LARGEST_FLOAT32:
             _extend_column(history.steps, name, [value])
         else:  # This is many times faster, and a log may have millions of steps.

@@ -95,6 +95,12 @@ def _decode_event(line: bytes) -> Event | None:
         return None
 
 
+def values_of_step(event: Event) -> dict[str, float | str]:
+    """Return the values of a "step" event by their keys in `history.steps`. Those that are not finite are strings."""
+    values = {name: event[name] for name in ("loss", "lr", "grad_norm") if name in event}
+    return values | event.get("terms", {})
+
+
 def describe_damage(path: Path, damaged_lines: list[int]) -> str:
     """Return the text of the warning about a log's damaged lines."""
     return (

@@ -5,7 +5,7 @@ import math
 from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
 from fitkit.history import History, add_epoch, add_steps, add_validation, keep_first_steps
-from fitkit.records.events import Run, Steps
+from fitkit.records.events import Run, Steps, step_columns
 from fitkit.records.results import FitResult, Scores, TrainerState
 
 
@@ -27,7 +27,7 @@ class Recorder(Callback):
     def on_steps(self, run: Run, steps: Steps) -> None:
         if steps.split == TRAIN:
             for history in self._histories(run):
-                add_steps(history, steps.loss, steps.lr, steps.grad_norm)
+                add_steps(history, step_columns(steps))
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
         if run.is_mid_epoch:

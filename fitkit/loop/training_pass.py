@@ -15,7 +15,7 @@ from fitkit.loop.divergence import DispatchedStep, as_written, divergence_error,
 from fitkit.loop.hooks import Hooks
 from fitkit.loop.plan import Cursor, Plan
 from fitkit.loop.stale_module import StaleModuleWatch
-from fitkit.metrics.totals import Tally, step_losses, unpack
+from fitkit.metrics.totals import Tally, step_losses, step_terms, unpack
 from fitkit.records.events import Steps
 from fitkit.records.results import Scores
 from fitkit.records.usage import Meter
@@ -194,14 +194,13 @@ class TrainingPass:
         self._last_finite = DispatchedStep(call, count - 1, self._cursor.step)
         self._learner.split.source.mark_trained(call.block.position_after(count - 1))
 
-        grad_norms = None
-        if self._learner.update.track_grad_norm:
-            by_batch = {"loss": sums["terms"][GRAD_NORM], "weight": sums["weight"]}
-            grad_norms = step_losses(jax.tree.map(lambda array: array.reshape(count, -1).sum(1), by_batch))
+        terms = step_terms(sums, count)
+        grad_norms = terms.pop(GRAD_NORM) if self._learner.update.track_grad_norm else None
         rows = count * call.batch_size
         done = self._cursor.training.steps
         usage = self._meter.add(rows)
-        steps = Steps(TRAIN, first, losses[:count], learning_rates, rows, done, self._tally().scores, usage, grad_norms)
+        scores = self._tally().scores
+        steps = Steps(TRAIN, first, losses[:count], learning_rates, rows, done, scores, usage, grad_norms, terms)
         with self._module_watch.reporting():
             self._hooks.fire("on_steps", steps)
         if not self._plan.expects_divergence:

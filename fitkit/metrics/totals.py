@@ -54,6 +54,18 @@ def step_losses(sums: StepSums) -> np.ndarray:
     return narrowed(sums["loss"] / weights)
 
 
+def step_terms(sums: StepSums, steps: int) -> dict[str, np.ndarray]:
+    """Return each term's mean at each of so many steps. Under accumulation, a step has several rows of `sums`."""
+
+    def by_step(values: np.ndarray) -> np.ndarray:
+        return values.reshape(steps, -1).sum(1)
+
+    return {
+        name: step_losses({"loss": by_step(values), "weight": by_step(sums["weight"])})
+        for name, values in sums["terms"].items()
+    }
+
+
 def for_each_metric(
     metrics: Iterable[Metric],
     split: str,

@@ -38,6 +38,7 @@ class Steps:
         rows: The number of rows in this block.
         done: The number of steps of this pass that have now run.
         grad_norm: The gradients' norm at each step, if the trainer tracks it.
+        terms: In training, the value of each extra term of the loss at each step, by the term's name.
     """
 
     split: str
@@ -49,6 +50,7 @@ class Steps:
     _compute_scores: Callable[[], Scores] = field(repr=False)
     _read_usage: Callable[[], Usage] = field(repr=False)
     grad_norm: np.ndarray | None = None
+    terms: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -62,6 +64,12 @@ class Steps:
     def usage(self) -> Usage:
         """The speed, and the load on the machine. Measured when first read."""
         return self._read_usage()
+
+
+def step_columns(steps: Steps) -> dict[str, np.ndarray]:
+    """Return the values of a block of training steps by their keys in `history.steps`."""
+    norms = {} if steps.grad_norm is None else {"grad_norm": steps.grad_norm}
+    return {"loss": steps.loss, "lr": steps.lr, **norms, **steps.terms}
 
 
 # What `Run.snapshot` returns: the model's arrays, alone or paired with the optimizer's. Checkpoints store this shape.

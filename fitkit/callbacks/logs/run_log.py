@@ -3,10 +3,11 @@
 import contextlib
 import csv
 import io
+import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -197,15 +198,23 @@ class RunLog(EventSource):
 
 def _step_lines(steps: Steps) -> Iterator[str]:
     """Yield a "step" event for each step. The JSON is formatted by hand, since there may be thousands a second."""
-    losses = _json_numbers(steps.loss)
-    learning_rates = _json_numbers(steps.lr)
-    if steps.grad_norm is None:
-        norm_fields = [""] * len(steps)
-    else:
-        norm_fields = [f',"grad_norm":{norm}' for norm in _json_numbers(steps.grad_norm)]
-    rows = zip(losses, learning_rates, norm_fields, strict=True)
-    for step, (loss, lr, norm_field) in enumerate(rows, steps.first):
-        yield eventlog.as_line(f'{{"event":"step","step":{step},"loss":{loss},"lr":{lr}{norm_field}')
+    columns = {"loss": steps.loss, "lr": steps.lr}
+    if steps.grad_norm is not None:
+        columns["grad_norm"] = steps.grad_norm
+    rows = _json_fields(columns)
+    if steps.terms:  # They have an object of their own, since a term may have any name, such as "step".
+        rows = [f'{row},"terms":{{{terms}}}' for row, terms in zip(rows, _json_fields(steps.terms), strict=True)]
+    for step, row in enumerate(rows, steps.first):
+        yield eventlog.as_line(f'{{"event":"step","step":{step},{row}')
+
+
+def _json_fields(columns: Mapping[str, np.ndarray]) -> list[str]:
+    """Return each step's values as the fields of a JSON object, without its braces."""
+    fields = []
+    for name, values in columns.items():
+        key = json.dumps(name)
+        fields.append([f"{key}:{number}" for number in _json_numbers(values)])
+    return [",".join(row) for row in zip(*fields, strict=True)]
 
 
 def _json_numbers(values: np.ndarray) -> list[str]:

@@ -32,7 +32,7 @@ def safe_name(name: str) -> str:
 class Tracker(Callback):
     """Turn the hooks into points for a subclass to log.
 
-    Epoch scores go by their history keys, steps as "step/loss" and "step/lr", and named sets as "name/score".
+    Epoch scores go by their history keys, steps as "step/loss" and the like, and named sets as "name/score".
     A tracker only observes, so a subclass reports a failure to log with `_warn_once` and does not raise.
     """
 
@@ -72,7 +72,8 @@ class Tracker(Callback):
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         if run.kind == "fit" and steps.split == TRAIN:
-            columns = {"step/loss": steps.loss, "step/lr": steps.lr}
+            by_name = {"loss": steps.loss, "lr": steps.lr, **steps.terms}
+            columns = {f"step/{safe_name(name)}": values for name, values in by_name.items()}
             points = [
                 Point(key, float(values[index]), steps.first + index)
                 for index in range(-steps.first % self.log_every, len(steps), self.log_every)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fitkit.base import logged
 from fitkit.base.arguments import known_name, nearest_first
 from fitkit.base.eventlog import Event, describe_damage, log_in, read_events, values_of_step
 from fitkit.base.extras import import_optional
@@ -75,6 +76,7 @@ class History(Mapping[str, list[ScoreValue]]):
         epochs: The numbers of the finished epochs, counted from 1 over all of a trainer's fits.
         steps: A mapping from `"loss"`, `"lr"` and each extra term to an array with one value for each training step.
         validations: The scores that `validate_every_steps` asked for, keyed by step.
+        logged: For each name that a callback gave to `run.log`, a list of its pairs of a step and a value.
 
     >>> History()
     History(epochs=0, steps=0, keys=[])
@@ -86,6 +88,10 @@ class History(Mapping[str, list[ScoreValue]]):
         self._columns: dict[str, list[ScoreValue]] = {}
         self.validations: dict[int, dict[str, ScoreValue]] = {}
         self._chosen_epoch: int | None = None
+        self.logged: dict[str, list[tuple[int, ScoreValue]]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(History()) | state)  # An earlier release pickled fewer attributes.
 
     def __getitem__(self, name: str) -> list[ScoreValue]:
         if name not in self._columns:
@@ -250,14 +256,22 @@ def slice_history(history: History, epochs: tuple[int, int], steps: tuple[int, i
         part._columns = {key: history._columns[key][epoch_rows] for key in keys if key in history._columns}
     part.steps._columns = {name: column[step_rows] for name, column in history.steps._columns.items()}
     part.validations = {step: scores for step, scores in history.validations.items() if first_step <= step <= last_step}
+    part.logged = logged.values_between(history.logged, first_step, last_step)
     return part
 
 
 # The form in checkpoints, which can hold arrays
 
 
-def history_to_checkpoint(history: History, epochs: slice, steps: slice) -> dict[str, Any]:
-    """Return a copy of some of the history as a checkpoint holds it. Both slices must have a start and a stop."""
+def history_to_checkpoint(
+    history: History, epochs: slice, steps: slice, logged_counts: Mapping[str, int] | None = None
+) -> dict[str, Any]:
+    """Return a copy of some of the history as a checkpoint holds it. Both slices must have a start and a stop.
+
+    It has the values that were logged at the step before its first too, since they may have come after the last
+    checkpoint of the fit before. `logged_counts` leaves out those that came after this one was taken.
+    """
+    values = logged.values_between(history.logged, steps.start, steps.stop, logged_counts)
     return {
         "epochs": np.array(history.epochs[epochs], np.int64),
         "scores": {name: _stored_column(column[epochs]) for name, column in history._columns.items()},
@@ -265,6 +279,7 @@ def history_to_checkpoint(history: History, epochs: slice, steps: slice) -> dict
         "validations": {
             step: scores for step, scores in history.validations.items() if steps.start < step <= steps.stop
         },
+        "logged": logged.values_to_checkpoint(values),
     }
 
 
@@ -293,6 +308,7 @@ def joined_in_checkpoint(first: Mapping[str, Any], epochs: int, steps: int, rest
         "scores": scores,
         "steps": step_values,
         "validations": validations | rest["validations"],
+        "logged": logged.joined_values(first.get("logged", {}), steps, rest.get("logged", {})),
     }
 
 
@@ -301,6 +317,7 @@ def restore_history(history: History, saved: Mapping[str, Any]) -> None:
     history.epochs = _as_list(saved["epochs"])
     history._columns = {name: _as_list(column) for name, column in saved["scores"].items()}
     history.validations = {step: dict(scores) for step, scores in saved.get("validations", {}).items()}
+    history.logged = logged.values_from_checkpoint(saved.get("logged", {}))
     history._chosen_epoch = None
     history.steps = StepHistory()
     add_steps(history, saved["steps"])
@@ -333,7 +350,8 @@ def _scores_to_json(history: History) -> dict[str, JsonValue]:
         [step, {name: score_to_json(value) for name, value in validation.items()}]
         for step, validation in history.validations.items()
     ]
-    return {"epochs": list(history.epochs), "scores": scores, "validations": validations}
+    values = {"logged": logged.values_to_json(history.logged)} if history.logged else {}
+    return {"epochs": list(history.epochs), "scores": scores, "validations": validations, **values}
 
 
 def history_from_json(fields: Mapping[str, JsonValue]) -> History:
@@ -350,6 +368,7 @@ def _json_to_checkpoint(fields: Mapping[str, JsonValue]) -> dict[str, Any]:
         "scores": {name: [score_from_json(value) for value in column] for name, column in fields["scores"].items()},
         "steps": decoded("steps", "<f4") | decoded("float64_steps", "<f8"),
         "validations": {step: scores_from_json(scores) for step, scores in fields.get("validations", ())},
+        "logged": logged.values_to_checkpoint(logged.values_from_json(fields.get("logged", {}))),
     }
 
 
@@ -370,6 +389,10 @@ def replay_log(history: History, directory: str | os.PathLike[str]) -> list[int]
             case "end":
                 # The fit has undone any steps that made its weights NaN or infinite.
                 keep_first_steps(history, event["step"])
+                logged.forget_values_after(history.logged, event["step"])
+            case "logged":
+                logged.forget_values_after(history.logged, event["step"])
+                logged.add_values(history.logged, event["step"], scores_from_json(event["values"]))
             case "history":
                 restore_history(history, _json_to_checkpoint(event))
     return damaged_lines

@@ -28,7 +28,7 @@ from fitkit.callbacks.checkpoint import Checkpoint, CheckpointPolicy
 from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping, stopped_early
 from fitkit.callbacks.logs.run_log import RunLog
-from fitkit.callbacks.recorder import Recorder
+from fitkit.callbacks.recorder import Recorder, ValueRecorder
 from fitkit.data.stream import Data, Stream, as_data, is_one_shot, use_as_inputs
 from fitkit.data.stream_reader import StreamReader, second_reader, training_reader
 from fitkit.errors import DataError
@@ -574,6 +574,7 @@ class Trainer(WarnsOfForeignAttributes):
                 logging = self._session.evaluating(settings)
             with self._running() as stopper, logging as logs:
                 callbacks = with_displays(self._displays, [*self._callbacks, *logs], self._team.is_leader)
+                callbacks = [ValueRecorder(self._state), *callbacks]
                 return evaluate_sets(evaluators, self._new_run(settings), stopper, callbacks, last_fit)
 
     @contextmanager

@@ -104,6 +104,8 @@ def explains_arguments(function: Callable[_Parameters, _Result]) -> Callable[_Pa
 
 
 def _explanation(title: str, parameters: list[inspect.Parameter], keywords: list[str], error: TypeError) -> str:
+    if [parameter.kind for parameter in parameters] == [inspect.Parameter.VAR_KEYWORD]:
+        return f"{title} takes its values by name. Write name=value, or for a dict, **values."
     names = [parameter.name for parameter in parameters]
     lines = []
     for keyword in keywords:

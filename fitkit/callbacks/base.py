@@ -1,12 +1,14 @@
 """The hooks that a fit fires, and the check that a user's callback can receive them."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from fitkit.base.arguments import nearest_first, whole_number
 from fitkit.errors import NonFiniteLossError
 from fitkit.records.events import Run, Steps
+from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores
 
 
@@ -23,6 +25,8 @@ class Callback:
 
     Attributes:
         every_steps: `on_interval` fires after each step whose number is a multiple of this.
+        logs: The names that this callback gives to `run.log` and that may be monitored, each with "min" or "max" for
+            the direction in which it improves.
         is_observer: Whether the callback only reports. It then runs in the first of several processes only, and may
             be added to or removed from a run that is resumed.
         resume_settings: The names of the attributes that must be unchanged for a run to resume. They count only if
@@ -32,6 +36,7 @@ class Callback:
     """
 
     every_steps: int | None = None
+    logs: Mapping[str, str] = MappingProxyType({})
     is_observer: bool = False
     resume_settings: tuple[str, ...] = ()
     recalibrates_batch_norm: bool = False
@@ -56,6 +61,12 @@ class Callback:
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         """Called after validation, with the epoch's scores under the keys of the history."""
+
+    def on_log(self, run: Run, logged: Logged) -> None:
+        """Called with the `step`, the `values` and the `hook` of each call of `run.log`, before the next save.
+
+        A call from `on_fit_end` or `on_evaluate_end` may come after this callback's own end.
+        """
 
     def on_divergence(self, run: Run, error: NonFiniteLossError) -> bool:
         """Called when the loss or the weights are not finite, with the error that the fit is about to raise.

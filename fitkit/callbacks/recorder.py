@@ -2,14 +2,26 @@
 
 import math
 
+from fitkit.base.logged import add_values, forget_values_after
 from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
 from fitkit.history import History, add_epoch, add_steps, add_validation, keep_first_steps
 from fitkit.records.events import Run, Steps, step_columns
+from fitkit.records.logbook import Logged
 from fitkit.records.results import FitResult, Scores, TrainerState
 
 
-class Recorder(Callback):
+class ValueRecorder(Callback):
+    """Adds the values of `run.log` to the trainer's history, in an evaluation too. The run's own has them already."""
+
+    def __init__(self, state: TrainerState) -> None:
+        self._state = state
+
+    def on_log(self, run: Run, logged: Logged) -> None:
+        add_values(self._state.history.logged, logged.step, logged.values)
+
+
+class Recorder(ValueRecorder):
     """Writes the fit's history and the trainer's. It runs first, so other callbacks find them current.
 
     Args:
@@ -17,7 +29,7 @@ class Recorder(Callback):
     """
 
     def __init__(self, state: TrainerState) -> None:
-        self._state = state
+        super().__init__(state)
         self._best_loss = math.inf  # This fit's lowest validation loss. The trainer's state has that of all fits.
 
     def on_fit_begin(self, run: Run) -> None:
@@ -48,6 +60,8 @@ class Recorder(Callback):
         # Steps that left the weights non-finite have been undone, so they leave the histories too.
         keep_first_steps(run.history, run.step + 1 - run.first_step)
         keep_first_steps(self._state.history, run.step)
+        for history in self._histories(run):
+            forget_values_after(history.logged, run.step)
 
     def _histories(self, run: Run) -> tuple[History, History]:
         return run.history, self._state.history

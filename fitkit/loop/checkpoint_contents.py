@@ -3,10 +3,11 @@
 The keys are a stored format: see docs/formats.md. The `storage` package writes the values, whatever they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
+from fitkit.base.logged import values_after
 from fitkit.callbacks.base import Callback, overrides
 from fitkit.errors import warn
 from fitkit.history import count_steps, history_to_checkpoint, restore_history, slice_history
@@ -39,6 +40,7 @@ def checkpoint_state(fit: Fit) -> dict[str, Any]:
         "data": fit.learner.split.source.get_state(),
         "best_valid_loss": fit.state.best_valid_loss,
         "best_epoch": fit.run.best_epoch,
+        "logged_before": fit.logged_before,
         "final_reason": fit.stopper.final_reason,
         "callbacks": {key: fit.hooks.call(callback, "get_state") for key, callback in callbacks.items()},
     }
@@ -49,10 +51,11 @@ def place_of(fit: Fit, records: list[FitRecord]) -> Counts:
     return Counts(len(records), len(fit.state.history.epochs), count_steps(fit.state.history))
 
 
-def own_part(fit: Fit, records: list[FitRecord], end: Counts) -> dict[str, Any]:
+def own_part(fit: Fit, records: list[FitRecord], end: Counts, logged_counts: Mapping[str, int]) -> dict[str, Any]:
     """Return the rest of a checkpoint's state: the fit's record, and its history up to a place that it has passed."""
     start = _start_of(fit, records)
-    history = history_to_checkpoint(fit.state.history, slice(start.epochs, end.epochs), slice(start.steps, end.steps))
+    epochs = slice(start.epochs, end.epochs)
+    history = history_to_checkpoint(fit.state.history, epochs, slice(start.steps, end.steps), logged_counts)
     return {"fits": records[start.fits :], "history": history, "start": tuple(start)}
 
 
@@ -96,6 +99,8 @@ def restore_fit(fit: Fit, loaded: Loaded) -> None:
     epochs = (cursor.first_epoch, cursor.finished_epochs)
     steps = (cursor.first_step, cursor.step)
     fit.run.history = slice_history(fit.state.history, epochs, steps, [*fit.run.scores, "lr"])
+    fit.logged_before = saved.get("logged_before", {})
+    fit.run.history.logged = values_after(fit.state.history.logged, fit.logged_before)
     fit.state.best_valid_loss = saved["best_valid_loss"]
     fit.run.best_epoch = saved["best_epoch"]
     fit.run.resumed = True

@@ -39,6 +39,7 @@ def evaluate_sets(
 
     def score_each_set() -> None:
         hooks.begin("on_evaluate_begin")
+        hooks.accept()
         for evaluator in evaluators:
             name = evaluator.split.name
             if stopper.meet().should_stop:
@@ -49,6 +50,7 @@ def evaluate_sets(
                 return
             scores[name] = evaluated.scores
             hooks.end_split(name, evaluated.scores)
+            hooks.fire_logged(evaluator.split.parts.devices.team)
 
     stopper.attempt(score_each_set)
     stop_reason = None if len(scores) == len(evaluators) else stopper.interrupter.interruption

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from fitkit.base.logged import count_values
 from fitkit.base.scores import TRAIN, VALID, by_history_key
 from fitkit.callbacks.base import Callback, is_users_own
 from fitkit.inference.batch_norm import warn_if_too_short
@@ -17,6 +18,7 @@ from fitkit.loop.plan import Cursor, EpochProgress, Plan, Stage
 from fitkit.loop.schedule_checks import warn_of_own_optimizer
 from fitkit.loop.training_pass import TrainingPass
 from fitkit.records.events import Run, Steps, connect
+from fitkit.records.logbook import Logged
 from fitkit.records.results import FitResult, Scores, TrainerState, new_fit_result
 from fitkit.runtime.executor import Ending
 from fitkit.runtime.learner import Learner
@@ -43,6 +45,9 @@ class Saver(Protocol):
     def is_overdue(self) -> bool:
         """Return whether this process's clock asks for a save."""
 
+    def note_logged(self, calls: Sequence[Logged]) -> None:
+        """Keep the current state if these calls of `run.log` show it to be among the best."""
+
     def save_if_due(self, boundary: Boundary) -> None: ...
 
     def save_now(self) -> None:
@@ -59,6 +64,7 @@ class Fit:
         cursor: The fit's whole position. To resume is to set it to a saved one before `execute`.
         passes: The learner and any validator, each of which makes passes over its own data.
         epoch_scores: The scores of the epoch that ended last.
+        logged_before: For each name, how many of the values in the trainer's history were logged before this fit.
     """
 
     def __init__(
@@ -80,12 +86,14 @@ class Fit:
         self.team = learner.split.parts.devices.team
         self.passes: list[Learner | Evaluator] = [learner, validator] if validator else [learner]
         self.cursor = Cursor.after(state.epoch, state.step)
+        run.splits = {each.split.name: each.split.info(each.preflight) for each in self.passes}
         self.hooks = Hooks(callbacks, run, stopper)
+        self.hooks.declare_logs(self.team)
+        self.logged_before = count_values(state.history.logged)
         self.training = TrainingPass(plan, self.cursor, learner, self.hooks, stopper, self.show_position)
         self.epoch_scores = Scores({})
         self._validator = validator
         self._saver: Saver | None = None
-        run.splits = {each.split.name: each.split.info(each.preflight) for each in self.passes}
         self.show_position()
 
     def execute(self, saver: Saver | None = None, logs: Sequence[Callback] = ()) -> FitResult:
@@ -106,6 +114,8 @@ class Fit:
                     saver.check()
                     self.hooks.begin("on_fit_begin", logs)
                     saver.begin()
+                self.hooks.accept()
+                self._share_logged()
                 self._loop()
                 self.training.warn_if_mostly_skipped()
             except BaseException as error:
@@ -131,6 +141,8 @@ class Fit:
                     boundary = self._train()
                 case Stage.VALIDATING_MID_EPOCH | Stage.VALIDATING:
                     boundary = self._validate()
+            if boundary is not Boundary.NONE or self.cursor.stage is Stage.TRAINING:
+                self._share_logged()  # A validation that is due comes first, since a monitor may stop the fit.
             if boundary is Boundary.REQUEST:
                 self._answer_any_signal()
                 if self.stopper.meet().should_stop:
@@ -213,6 +225,12 @@ class Fit:
         self.hooks.fire("on_epoch_end", self.epoch_scores)
         return Boundary.EPOCH
 
+    def _share_logged(self) -> None:
+        """Tell the callbacks and the saver of the new values of `run.log`. No step has run since they were logged."""
+        calls = self.hooks.fire_logged(self.team)
+        if calls and self._saver:
+            self._saver.note_logged(calls)
+
     def _answer_any_signal(self) -> None:
         """Save, and then let a held signal act. A handler of the user's own may return, and the fit goes on."""
         number = self.stopper.meet().signal
@@ -243,6 +261,7 @@ class Fit:
         self.stopper.attempt(report_in_flight)
         self.stopper.attempt(report_in_flight)
         self.stopper.attempt(write_back)
+        self.stopper.attempt(self.hooks.fire_logged)
         if self._saver:
             self.stopper.attempt(self._saver.finish)
         for each in self.passes:

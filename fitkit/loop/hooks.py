@@ -8,7 +8,9 @@ from typing import Any
 from fitkit.callbacks.base import Callback, overrides
 from fitkit.errors import NonFiniteLossError, TrainingError, warn
 from fitkit.loop.controls import Stopper
-from fitkit.records.events import Run
+from fitkit.parallel.team import Team
+from fitkit.records.events import Run, set_logbook
+from fitkit.records.logbook import Logbook, Logged, agreed_calls, replace_last_calls
 from fitkit.records.results import Evaluation, FitResult, Scores, set_error
 
 
@@ -26,6 +28,19 @@ class Hooks:
         self._begun: list[Callback] = []
         self._failed_ids: set[int] = set()
         self._warned_scores: set[str] = set()
+        self._logbook = Logbook({*run.scores, *run.definitions})
+        self._is_accepted = False
+        set_logbook(run, self._logbook)
+
+    def declare_logs(self, team: Team) -> None:
+        """Check the callbacks' `logs`, and put them in the run. All processes must call it together."""
+        self._logbook.declare(self.callbacks)
+        # Only the first process has the observers, and the others may monitor what those log.
+        self._run.logs = team.from_leader("the names that callbacks log", self._logbook.directions)
+
+    def accept(self) -> None:
+        """Note that every callback has begun. The values of a run that is refused before this reach none of them."""
+        self._is_accepted = True
 
     def begin(self, hook: str, more: Sequence[Callback] = ()) -> None:
         """Fire a run's first hook for each callback that has yet to begin. Those in `more` join the others."""
@@ -52,6 +67,23 @@ class Hooks:
                 self._stopper.fail(error)
         if has_failed:
             self._stopper.raise_any_error()
+
+    def fire_logged(self, team: Team | None = None) -> list[Logged]:
+        """Tell the callbacks of the calls of `run.log` since the last time, and return those.
+
+        With a `team`, all processes must call it together, and all then have the same values.
+        """
+        if not self._is_accepted:
+            return []
+        calls = self._logbook.take()
+        if team is not None and not team.is_alone and team.any("logged values", calls):
+            shared = team.share("logged values", [tuple(call) for call in calls])
+            agreed = agreed_calls([[Logged(*call) for call in own] for own in shared])
+            replace_last_calls(self._run.history.logged, calls, agreed)
+            calls = agreed
+        for call in calls:
+            self.fire("on_log", call)
+        return calls
 
     def end_split(self, split: str, scores: Scores) -> None:
         self._warn_of_undefined_scores(split, scores)
@@ -84,15 +116,19 @@ class Hooks:
 
     def end(self, hook: str, result: FitResult | Evaluation) -> None:
         """Fire a run's last hook. Every callback that began gets to end, whatever the others raise."""
+        self._stopper.attempt(self.fire_logged)
         for callback in self._begun:
             self._stopper.attempt(functools.partial(self.call, callback, hook, self._run, result))
+            self._stopper.attempt(self.fire_logged)
             if self._stopper.error is not result.error:
                 set_error(result, self._stopper.error)
+        set_logbook(self._run, None)
 
     def call(self, callback: Callback, method: str, *arguments: object) -> Any:
         """Call one callback. If it raises, it gets no further events but the last."""
         try:
-            return getattr(callback, method)(*arguments)
+            with self._logbook.calling(callback, method):
+                return getattr(callback, method)(*arguments)
         except Exception as error:
             if not isinstance(error, TrainingError):  # A metric that fails when read is not the reader's fault.
                 self._failed_ids.add(id(callback))

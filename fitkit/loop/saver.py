@@ -3,10 +3,12 @@
 import math
 import sys
 import time
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from fitkit.base.logged import count_values
 from fitkit.errors import CheckpointError
 from fitkit.loop.checkpoint_contents import (
     FitRecord,
@@ -21,6 +23,7 @@ from fitkit.loop.fit import Boundary, Fit
 from fitkit.loop.plan import Stage
 from fitkit.parallel.arrays import is_finite
 from fitkit.parallel.codec import encode
+from fitkit.records.logbook import Logged
 from fitkit.records.results import Scores
 from fitkit.storage.checkpoint_store import CheckpointStore, Loaded, Snapshot, best_first
 from fitkit.storage.earlier_fits import Counts, EarlierFits
@@ -51,6 +54,7 @@ class _Taken(NamedTuple):
 
     snapshot: Snapshot
     place: Counts
+    logged_counts: dict[str, int]
 
 
 class Checkpointer:
@@ -106,6 +110,9 @@ class Checkpointer:
     def is_overdue(self) -> bool:
         is_time = self._policy.wants_time(time.perf_counter() - self._saved_at)
         return self._team.is_leader and is_time and not self._store.is_busy
+
+    def note_logged(self, calls: Sequence[Logged]) -> None:
+        pass
 
     def save_if_due(self, boundary: Boundary) -> None:
         if boundary is Boundary.EPOCH:
@@ -168,11 +175,14 @@ class Checkpointer:
 
     def _write(self, taken: list[_Taken]) -> None:
         """Write these snapshots, after the best epochs that have been waiting in memory."""
-        abouts = [snapshot.about for snapshot, _ in taken]
+        abouts = [each.snapshot.about for each in taken]
         taken = [best for best in self._unsaved_best if best.snapshot.about not in abouts] + taken
         self._unsaved_best = []
         if taken and self._team.is_leader:
-            snapshots = [snapshot.with_fields(own_part(self._fit, self._records, place)) for snapshot, place in taken]
+            snapshots = [
+                snapshot.with_fields(own_part(self._fit, self._records, place, logged_counts))
+                for snapshot, place, logged_counts in taken
+            ]
             self._store.save(snapshots, self._policy.keep_last, self._policy.keep_best, self._fit.stopper.fail)
             self._saved_at = time.perf_counter()
 
@@ -194,4 +204,5 @@ class Checkpointer:
         with self._team.collectively("a snapshot's arrays"):
             snapshot = Snapshot(about, encode(state, arrays), arrays, self._earlier_fits)
         self._seconds_per_snapshot = time.perf_counter() - began
-        return [_Taken(snapshot, place_of(fit, self._records))] if self._team.is_leader else []
+        taken = _Taken(snapshot, place_of(fit, self._records), count_values(fit.state.history.logged))
+        return [taken] if self._team.is_leader else []

@@ -203,6 +203,8 @@ class TrainingPass:
         steps = Steps(TRAIN, first, losses[:count], learning_rates, rows, done, scores, usage, grad_norms, terms)
         with self._module_watch.reporting():
             self._hooks.fire("on_steps", steps)
+            if self._team.is_alone:  # Several processes share their values at the next pause.
+                self._hooks.fire_logged()
         if not self._plan.expects_divergence:
             finite_records = {name: values[:count] for name, values in records.items()}
             self._learner.watch.add_steps(self._learner.update, self._parts.warner, learning_rates, finite_records)

@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, SupportsFloat
 
 import numpy as np
 
 from fitkit.base.arguments import number_within, positive_number
-from fitkit.base.foreign_arguments import WarnsOfForeignAttributes
+from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
 from fitkit.base.scores import ScoreInfo, by_history_key
 from fitkit.base.trees import Leaf
 from fitkit.history import History
+from fitkit.records.logbook import Logbook
 from fitkit.records.results import Scores
 from fitkit.records.usage import Usage
 
@@ -115,6 +116,7 @@ class Run(WarnsOfForeignAttributes):
         settings: The settings of the compiled model, the trainer and the fit, as plain values.
         is_mid_epoch: Whether a validation that `validate_every_steps` asked for is under way.
         is_continuation: Whether this is the second of two fits that one call makes, as in `fine_tune`.
+        logs: "min" or "max" for each name that one of this fit's callbacks has declared in its `logs`.
     """
 
     module: Any = field(repr=False)
@@ -133,6 +135,8 @@ class Run(WarnsOfForeignAttributes):
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     is_mid_epoch: bool = field(default=False, repr=False)
     is_continuation: bool = field(default=False, repr=False)
+    logs: Mapping[str, str] = field(default_factory=dict, repr=False)
+    _logbook: Logbook | None = field(default=None, init=False, repr=False)
     _stop_controls: StopControls | None = field(default=None, init=False, repr=False)
     _training_controls: TrainingControls | None = field(default=None, init=False, repr=False)
 
@@ -150,6 +154,21 @@ class Run(WarnsOfForeignAttributes):
     def definitions(self) -> dict[str, ScoreInfo]:
         """The definitions of the scores of every split, by their plain names, such as "loss"."""
         return {name: info for split in self.splits.values() for name, info in split.scores.items()}
+
+    @explains_arguments
+    def log(self, /, **values: SupportsFloat | str) -> None:
+        """Record your own numbers and text at the current step, as in `run.log(bleu=0.31, sample="...")`.
+
+        They go to `history.logged`, the event log, the display and the trackers. A name that the callback declares in
+        its `logs` can be monitored. Of several processes, the first that logs a name gives its value to all.
+
+        Args:
+            **values: Each is text or one real number, such as a JAX array of shape (). No name may be that of a
+                score or of another callback's value, nor "lr", "epoch" or "step".
+        """
+        if self._logbook is None:
+            raise ValueError("run.log() works only while its fit or evaluation is under way. Call it in a hook.")
+        self._logbook.add(self.history.logged, self.step, values, is_resumed=self.resumed)
 
     def stop(self, reason: str = "stop requested", *, final: bool = False, alone: bool = False) -> None:
         """End gracefully, together with any run that shares the trainer's interrupter. Thread-safe.
@@ -213,3 +232,8 @@ def connect(run: Run, stop_controls: StopControls, training_controls: TrainingCo
     """Make a run's methods act on the loop that drives it."""
     run._stop_controls = stop_controls
     run._training_controls = training_controls
+
+
+def set_logbook(run: Run, logbook: Logbook | None) -> None:
+    """Say where `run.log` puts its values, or with None that the run is over."""
+    run._logbook = logbook

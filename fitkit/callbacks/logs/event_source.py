@@ -10,6 +10,7 @@ from fitkit.base.jsontext import JsonValue
 from fitkit.base.scores import ScoreValue, score_to_json
 from fitkit.callbacks.base import Callback
 from fitkit.records.events import Run, Steps
+from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores
 
 
@@ -82,6 +83,9 @@ class EventSource(Callback):
         self._write(
             "epoch_end", epoch=run.epoch, step=run.step, best_epoch=run.best_epoch, scores=scores_to_json(scores)
         )
+
+    def on_log(self, run: Run, logged: Logged) -> None:
+        self._write("logged", step=logged.step, best_epoch=run.best_epoch, values=scores_to_json(logged.values))
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)

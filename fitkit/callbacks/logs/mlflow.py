@@ -128,6 +128,11 @@ class MLflow(Tracker):
                 earlier.sender.flush()
         self._warn_of_problems(outbox)
 
+    def _flush(self) -> None:
+        if self._outbox is not None:
+            self._outbox.sender.flush()
+            self._warn_of_problems(self._outbox)
+
     def _current_outbox(self) -> Outbox | None:
         return self._outbox if self._resuming is None else self._open(self._resuming)
 

@@ -1,6 +1,7 @@
 """Writing scores to TensorBoard's event files."""
 
 import io
+import mmap
 import os
 import time
 from contextlib import suppress
@@ -34,6 +35,7 @@ class TensorBoard(Tracker):
         self._file: io.FileIO | None = None
         self._unwritten = bytearray()
         self._purge_from: int | None = None
+        self._resumed_step: int | None = None
         self._retry_at = 0.0
 
     def _begin(self, run: Run) -> None:
@@ -48,23 +50,37 @@ class TensorBoard(Tracker):
             self._folder = folder
             self._unwritten.clear()
         self._purge_from = run.step + 1 if run.kind == "fit" else None
+        self._resumed_step = run.step if run.resumed else None
         self._retry_at = 0.0
 
     def _log(self, run: Run, points: list[Point]) -> None:
-        if self._purge_from is not None:
+        if self._purge_from is not None and run.step >= self._purge_from:
             # TensorBoard then drops what a killed run wrote from this step on.
             self._unwritten += self._record(step=self._purge_from, session_log={"status": "START"})
             self._purge_from = None
         for point in points:
-            self._unwritten += self._record(step=point.step, summary={"value": [_summary_value(point)]})
+            summary = {"value": [_summary_value(point)]}
+            # A resumed run may repeat what it logged at the checkpoint's own step, which is not dropped.
+            if point.step != self._resumed_step or not self._is_written(point, summary):
+                self._unwritten += self._record(step=point.step, summary=summary)
         if time.monotonic() >= self._retry_at:
             self._write()
 
     def _end(self, run: Run, error: BaseException | None) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
         try:
             self._write()
         finally:
             self._close()
+
+    def _is_written(self, point: Point, summary: dict[str, object]) -> bool:
+        """Return whether one of the folder's files has this very point."""
+        assert self._folder is not None
+        # An event's bytes are those of its time, followed by those of its step and its summary.
+        wanted = self._event_type(step=point.step, summary=summary).SerializeToString()
+        return any(_file_contains(path, wanted) for path in self._folder.glob("events.out.tfevents.*.fitkit"))
 
     def _record(self, **fields: object) -> bytes:
         """Return an event with these fields, framed as it is in an event file."""
@@ -121,6 +137,14 @@ def _summary_value(point: Point) -> dict[str, object]:
         "tensor": {"dtype": "DT_STRING", "string_val": [code_block.encode(errors="replace")]},
         "metadata": {"plugin_data": {"plugin_name": "text"}},
     }
+
+
+def _file_contains(path: Path, wanted: bytes) -> bool:
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            return contents.rfind(wanted) >= 0
+    except (OSError, ValueError):  # An empty file cannot be mapped.
+        return False
 
 
 def _append_all_or_nothing(file: io.FileIO, records: bytes | bytearray) -> None:

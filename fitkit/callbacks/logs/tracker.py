@@ -12,6 +12,7 @@ from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
 from fitkit.errors import warn
 from fitkit.records.events import Run, Steps
+from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores
 
 
@@ -41,6 +42,7 @@ class Tracker(Callback):
     def __init__(self, log_every: int) -> None:
         self.log_every = whole_number("log_every", log_every)
         self._has_warned = False
+        self._has_ended = False
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Return a new tracker with the same arguments. Open files and connections cannot be copied."""
@@ -58,6 +60,10 @@ class Tracker(Callback):
         """Finish a fit or an evaluation, which is about to raise `error` if there is one."""
         raise NotImplementedError
 
+    def _flush(self) -> None:
+        """Deliver the points that were logged after `_end`."""
+        raise NotImplementedError
+
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
@@ -65,6 +71,7 @@ class Tracker(Callback):
 
     def on_fit_begin(self, run: Run) -> None:
         self._has_warned = False
+        self._has_ended = False
         self._begin(run)
 
     def on_evaluate_begin(self, run: Run) -> None:
@@ -91,10 +98,16 @@ class Tracker(Callback):
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         self._log_scores(run, "", {"epoch": float(run.epoch), **scores})
 
+    def on_log(self, run: Run, logged: Logged) -> None:
+        self._log(run, [Point(safe_name(name), value, logged.step) for name, value in logged.values.items()])
+        if self._has_ended:  # A later callback has logged in its last hook, so nothing else would send the values.
+            self._flush()
+
     def _log_scores(self, run: Run, prefix: str, scores: Mapping[str, float | str]) -> None:
         self._log(run, [Point(prefix + safe_name(name), value, run.step) for name, value in scores.items()])
 
     def on_fit_end(self, run: Run, result: FitResult | Evaluation) -> None:
+        self._has_ended = True
         self._end(run, result.error)
 
     def on_evaluate_end(self, run: Run, result: Evaluation) -> None:

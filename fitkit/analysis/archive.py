@@ -2,7 +2,8 @@
 
 Each per-row field that is a plain array is stored under its own key. All other fields are encoded in a JSON header,
 and the arrays inside them, such as those of a model with several outputs, are stored as `leaf_0`, `leaf_1` and so on.
-The index has an optional entry of its own in the header, which earlier releases pass over.
+The index has an optional entry of its own in the header, which earlier releases pass over. Rows of different
+lengths are a dict of their values and their lengths, under the keys in `_RAGGED_KEYS`.
 """
 
 import io
@@ -16,13 +17,15 @@ from fitkit.analysis.index_format import index_from, stored_index
 from fitkit.analysis.prediction_data import ROW_FIELDS, PredictionData
 from fitkit.base import jsontext
 from fitkit.base.files import write_ours
-from fitkit.base.trees import in_builtin_containers
+from fitkit.base.trees import PyTree, in_builtin_containers, map_leaves
 from fitkit.data.frames import RowLabels
+from fitkit.data.ragged.array import Ragged
 from fitkit.errors import CheckpointError
 from fitkit.parallel.codec import decode, dtype_from, encode
 
 _VERSION = 1
 _HEADER_KEY = "fitkit_predictions"
+_RAGGED_KEYS = ("fitkit_ragged_values", "fitkit_ragged_lengths")
 
 # The stored key of each saved field of `PredictionData`. The keys are the file format, and must not change.
 _KEY_OF_FIELD = {
@@ -93,15 +96,33 @@ def load(path: Path) -> PredictionData:
 
 def _to_stored(data: PredictionData) -> dict[str, Any]:
     stored = {key: getattr(data, field) for field, key in _KEY_OF_FIELD.items()}
+    for field in ROW_FIELDS:
+        stored[_KEY_OF_FIELD[field]] = map_leaves(_ragged_as_dict, getattr(data, field))
     stored["parts"] = {key: _to_stored(part) for key, part in data.parts.items()} if data.parts else None
     return stored
 
 
 def _from_stored(stored: dict[str, Any], index: RowLabels | None) -> PredictionData:
     fields = {_FIELD_OF_KEY[key]: value for key, value in stored.items()}
+    fields |= {field: _with_ragged_rows(fields[field]) for field in ROW_FIELDS if field in fields}
     if fields["parts"]:
         fields["parts"] = {key: _from_stored(part, index) for key, part in fields["parts"].items()}
     return PredictionData(**fields, index=index)
+
+
+def _ragged_as_dict(array: np.ndarray | Ragged) -> PyTree:
+    return dict(zip(_RAGGED_KEYS, (array.values, array.lengths), strict=True)) if isinstance(array, Ragged) else array
+
+
+def _with_ragged_rows(stored: PyTree) -> PyTree:
+    """Undo `_ragged_as_dict` throughout a tree."""
+    if isinstance(stored, tuple | list):
+        return type(stored)(map(_with_ragged_rows, stored))
+    if not isinstance(stored, dict):
+        return stored
+    if tuple(stored) == _RAGGED_KEYS:
+        return Ragged(*stored.values())
+    return {key: _with_ragged_rows(value) for key, value in stored.items()}
 
 
 def _holds_predictions(path: Path) -> bool:

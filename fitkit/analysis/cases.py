@@ -35,7 +35,7 @@ class Cases:
     ) -> "Cases":
         """Return the cases, or raise a DataError that says why the public `method` cannot use these predictions."""
         data.require(method, allowed_tasks=allowed_tasks)
-        data = data.without_ignored()
+        data = data.by_position().without_ignored()
         data.require(method)
         row_has_nan = np.isnan(data.preds).reshape(data.num_rows, -1).any(1)
         if row_has_nan.any():

@@ -25,6 +25,7 @@ from fitkit.data.class_names import is_positive_unclear
 from fitkit.data.columns import in_order
 from fitkit.data.frames import check_same_rows, column_names, first_pandas_index, warn_if_in_another_order
 from fitkit.data.labels import check_labels
+from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, ShapeError
 
 _LABEL_FIELDS: tuple[LabelField, ...] = ("targets", "decoded")
@@ -95,7 +96,7 @@ def from_arrays(
 
 def as_row_array(name: str, values: ArrayLike, num_rows: int) -> np.ndarray:
     """Return the values of the field `name` as an array, and check that it has one entry for each row."""
-    array = as_array(name, values, allow_text=name in _LABEL_FIELDS)
+    array = as_array(name, values, allow_text=name in _LABEL_FIELDS, allow_ragged=name.startswith("x"))
     is_scalar_field = name in _SCALAR_FIELDS
     if len(array) != num_rows or (is_scalar_field and array.size != num_rows):
         raise ShapeError(f"{name} has shape {array.shape}, but it needs one entry for each of the {num_rows} rows.")
@@ -129,6 +130,16 @@ def with_targets(data: PredictionData, targets: np.ndarray) -> PredictionData:
             given["decoded"] = None
         return replace(from_arrays(given, ignore_index=data.ignore_index), index=data.index)
     return with_checked_labels(updated)
+
+
+def with_ragged_targets(data: PredictionData, targets: ArrayLike) -> PredictionData:
+    """Return data whose outputs differ in length with a new target for each of their positions."""
+    array = as_array("targets", targets, allow_text=True, allow_ragged=True)
+    lengths = cast(Ragged, data.outputs).lengths
+    if array.ndim < 2 or not np.array_equal(Ragged.of(array).lengths, lengths):
+        raise ShapeError(f"targets needs {len(lengths)} rows, each with an entry for each position of its outputs.")
+    updated = data.changed_by_position(lambda positions: with_targets(positions, Ragged.of(array).values))
+    return replace(updated, losses=None, loss_denominators=None)
 
 
 def with_class_names(

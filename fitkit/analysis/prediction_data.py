@@ -1,6 +1,6 @@
 """The arrays behind `Predictions`, with what is needed to interpret them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, cast, get_args
 
@@ -13,6 +13,7 @@ from fitkit.data.arrays import is_text
 from fitkit.data.class_names import positive_class_doubt
 from fitkit.data.frames import RowLabels
 from fitkit.data.labels import class_indices
+from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, warn
 from fitkit.metrics.whole_set import WholeSet
 
@@ -27,13 +28,16 @@ _ALL_TASKS = (*SINGLE_OUTPUT_TASKS, "several")
 
 # The fields that have one entry for each row.
 ROW_FIELDS = ("outputs", "preds", "decoded", "targets", "losses", "x", "weights", "indices", "loss_denominators")
+# Those that may have an entry for each position of a row.
+_POSITION_FIELDS = ("outputs", "preds", "decoded", "targets")
 
 
 @dataclass(frozen=True, eq=False)
 class PredictionData:
     """A model's outputs for each row of a data set. `archive.py` maps each field to a key of the saved file.
 
-    A model with several outputs has the task "several", and dicts or tuples of arrays in place of arrays.
+    A model with several outputs has the task "several", and dicts or tuples of arrays in place of arrays. Outputs
+    for each position of rows that differ in length are `Ragged`, and so are their predictions and targets.
 
     Attributes:
         outputs: What the model returned.
@@ -113,6 +117,35 @@ class PredictionData:
         index = None if self.index is None else self.index[rows]
         return replace(self, **arrays, parts=parts, index=index)
 
+    def by_position(self) -> "PredictionData":
+        """Return data in which each position of ragged outputs is a row of its own. Other data stays as it is."""
+        if not isinstance(self.outputs, Ragged):
+            return self
+        lengths = self.outputs.lengths
+        arrays = {name: self._values_at_positions(name) for name in _POSITION_FIELDS}
+        weights = None if self.weights is None else np.repeat(self.weights, lengths)
+        indices = np.repeat(self.indices, lengths)
+        return replace(
+            self, **arrays, weights=weights, indices=indices, losses=None, x=None, loss_denominators=None, index=None
+        )
+
+    def changed_by_position(self, change: Callable[["PredictionData"], "PredictionData"]) -> "PredictionData":
+        """Return `change(self)`. For ragged outputs, `change` gets their positions as rows, and the losses stay."""
+        if not isinstance(self.outputs, Ragged):
+            return change(self)
+        changed = change(self.by_position())
+        fields = {name: getattr(self, name) for name in (*ROW_FIELDS, "index")}
+        for name in _POSITION_FIELDS:
+            if (values := getattr(changed, name)) is not None:
+                fields[name] = Ragged(values, self.outputs.lengths)
+        return replace(changed, **fields)
+
+    def _values_at_positions(self, field: str) -> Any:
+        """Return a field's values if it has one for each position of the outputs, and otherwise None."""
+        rows = getattr(self, field)
+        outputs = cast(Ragged, self.outputs)
+        return rows.values if isinstance(rows, Ragged) and np.array_equal(rows.lengths, outputs.lengths) else None
+
     def without_ignored(self) -> "PredictionData":
         """Return data in which each position whose target is not `ignore_index` is a row of its own."""
         if self.ignore_index is None or self.targets is None:
@@ -186,6 +219,11 @@ class PredictionData:
                 if name == "losses" and self.targets is not None:
                     source = "get_preds with a loss that has a value for each row, and not only for a batch"
                 raise DataError(f"{method} needs {name}, and there are none. Use {source}, or .with_{name}({name}).")
+        if "targets" in needs and isinstance(self.outputs, Ragged) and self._values_at_positions("targets") is None:
+            raise DataError(
+                f"{method} needs a target for each position of the outputs, but the targets have other lengths. "
+                "Score .outputs and .targets row by row."
+            )
         if not self.num_rows:
             raise DataError(f"{method} needs at least one row, and this selection has none.")
 

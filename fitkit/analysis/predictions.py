@@ -25,6 +25,7 @@ from fitkit.base.text import counted, table
 from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
 from fitkit.data.frames import RowLabels, warn_of_choice_by_label
+from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, warn
 from fitkit.render.html import card, html_table
 from fitkit.render.plots import classes as class_plots
@@ -47,6 +48,7 @@ class Predictions:
     `get_preds` returns one, and you can build one from arrays of your own. It holds NumPy arrays in the data's order.
     No method changes it: selecting rows and the `with_` methods return new predictions. Counts, curves and scores
     honour the row weights. Where a row has a target for each position or pixel, each of those is a case of its own.
+    If such rows differ in length, `outputs`, `preds`, `decoded` and `targets` read like lists of unpadded arrays.
 
     Args:
         outputs: Logits, or the values of a regression. If they are probabilities already, they are taken as such.
@@ -211,6 +213,8 @@ class Predictions:
                 outputs, it is inferred again from these.
         """
         self._data.require("with_targets", allowed_tasks=SINGLE_OUTPUT_TASKS, needs=())
+        if isinstance(self.outputs, Ragged):
+            return self._wrap(construction.with_ragged_targets(self._data, targets))
         targets = construction.as_added_array(self._data, "targets", targets)
         return self._wrap(construction.with_targets(self._data, targets))
 
@@ -224,7 +228,8 @@ class Predictions:
             >>> Predictions([[2.0, 0.0], [0.0, 3.0]]).with_classes(["cat", "dog"]).decoded.tolist()
             ['cat', 'dog']
         """
-        return self._wrap(replace(construction.with_class_names(self._data, names), positive_is_unclear=False))
+        named = self._data.changed_by_position(lambda data: construction.with_class_names(data, names))
+        return self._wrap(replace(named, positive_is_unclear=False))
 
     def to_pandas(self, index: bool | None = None) -> "pd.DataFrame":
         """Return a data frame of the decoded labels, targets, losses, weights and probabilities.
@@ -310,7 +315,13 @@ class Predictions:
             >>> report["dog"]["recall"]
             0.5
         """
-        return Report(Cases.from_data(self._data.with_ignored_labels_absent(), "report", CLASSIFICATION_TASKS))
+        return Report(
+            Cases.from_data(
+                self._data.changed_by_position(PredictionData.with_ignored_labels_absent),
+                "report",
+                CLASSIFICATION_TASKS,
+            )
+        )
 
     def calibration_error(self, bins: int = 15) -> float:
         """Return the expected calibration error: the mean gap between predicted probability and observed frequency.
@@ -338,7 +349,11 @@ class Predictions:
             temperature: The positive number to divide the logits by. Above 1 it makes the probabilities less extreme.
         """
         self._data.require("with_temperature", allowed_tasks=CLASSIFICATION_TASKS, needs=())
-        return self._wrap(calibration.with_temperature(self._data, positive_number("temperature", temperature)))
+        temperature = positive_number("temperature", temperature)
+        scaled = self._data.changed_by_position(lambda data: calibration.with_temperature(data, temperature))
+        if isinstance(self.outputs, Ragged):  # The rows' losses were those of the old logits.
+            scaled = replace(scaled, losses=None, loss_denominators=None)
+        return self._wrap(scaled)
 
     def best_threshold(self, metric: str = "f1") -> float:
         """Return the probability from which predicting the second of two classes gives the best score.
@@ -362,7 +377,7 @@ class Predictions:
             >>> Predictions(preds=[0.1, 0.3, 0.9]).with_threshold(0.25).decoded.tolist()
             [0, 1, 1]
         """
-        return self._wrap(thresholds.with_threshold(self._data, threshold))
+        return self._wrap(self._data.changed_by_position(lambda data: thresholds.with_threshold(data, threshold)))
 
     def plot_confusion_matrix(self, normalize: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """Draw the confusion matrix, and return the axes.
@@ -444,11 +459,12 @@ class Predictions:
     def _regression_values(self, method: str, output: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the actual and the predicted values as flat arrays."""
         self._data.require(method, allowed_tasks=("regression",))
-        width = self.outputs.shape[-1] if self.outputs.ndim > 1 else 1
+        data = self._data.by_position()
+        width = data.outputs.shape[-1] if data.outputs.ndim > 1 else 1
         columns = slice(None) if output is None else whole_number("output", output, least=0, most=width - 1)
-        targets = construction.with_checked_labels(self._data).targets
+        targets = construction.with_checked_labels(data).targets
         actual = np.asarray(targets, float).reshape(-1, width)
-        predicted = np.asarray(self.decoded, float).reshape(-1, width)
+        predicted = np.asarray(data.decoded, float).reshape(-1, width)
         return actual[:, columns].ravel(), predicted[:, columns].ravel()
 
     def _subtitle(self) -> str:

@@ -32,6 +32,7 @@ def score(data: PredictionData, metric: MetricLike) -> float | str:
         return _mean_loss(data)
     resolved = resolve_metric(metric)
     data.require(f"The metric {resolved.name!r}", allowed_tasks=traits_of(resolved).tasks)
+    data = data.by_position()
     if isinstance(resolved, FromRows | FromNumpy):
         _warn_of_argument_order(resolved, data.targets)
     if depends_on_positive_class(resolved):

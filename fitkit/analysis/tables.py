@@ -11,6 +11,7 @@ from fitkit.base.extras import import_optional
 from fitkit.base.text import abridged
 from fitkit.base.trees import named_leaves
 from fitkit.data.frames import pandas_index
+from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, warn
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def _by_position(data: PredictionData) -> "pd.DataFrame":
         return frame if data.losses is None else frame.assign(loss=data.losses)
     if data.task == "several":
         raise data.several_outputs_error("to_pandas")
-    width = math.prod(data.outputs.shape[1:])
+    width = 1 if isinstance(data.outputs, Ragged) else math.prod(data.outputs.shape[1:])
     if width > _MAX_COLUMNS:
         raise DataError(f"A row has {width:,} outputs, and a frame at most {_MAX_COLUMNS:,}. Use the arrays instead.")
 
@@ -74,9 +75,9 @@ def describe_row(data: PredictionData, row: int) -> dict[str, str]:
             cells[output_name] = _describe_values(decoded[row])
     else:
         cells["predicted"] = _describe_labels(data, data.decoded[row])
-        if data.task in SINGLE_LABEL_TASKS and data.decoded[row].size == 1:
+        if data.task in SINGLE_LABEL_TASKS and data.decoded[row].size == 1 and not isinstance(data.decoded, Ragged):
             cells["probability"] = f"{_probability_of_prediction(data, row):.3f}"
-        if isinstance(data.targets, np.ndarray):
+        if isinstance(data.targets, np.ndarray | Ragged):
             cells["actual"] = _describe_labels(data, data.targets[row])
     if data.losses is not None:
         cells["loss"] = f"{data.losses[row]:.4g}"
@@ -85,6 +86,8 @@ def describe_row(data: PredictionData, row: int) -> dict[str, str]:
 
 def _as_columns(data: PredictionData, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
     """Return a column for each value in a row of `array`. Their names end in the class, or else in a number."""
+    if isinstance(array, Ragged):  # Each cell holds a row's array.
+        return {name: np.asarray(array)}
     width = math.prod(array.shape[1:])
     flat = array.reshape(len(array), width)
     if flat.dtype.kind == "V":  # pandas does not know bfloat16 or float8.
@@ -106,6 +109,8 @@ def _probability_of_prediction(data: PredictionData, row: int) -> float:
 
 def _describe_labels(data: PredictionData, labels: np.ndarray) -> str:
     """Return one row's targets or decoded labels as text, with classes by name."""
+    if isinstance(data.outputs, Ragged):
+        return _describe_values(labels)
     if data.task == "multilabel":
         names = [str(data.class_names[number]) for number in np.flatnonzero(labels > 0.5)]
         return ", ".join(names) or "(none)"

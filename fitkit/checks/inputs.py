@@ -8,6 +8,7 @@ from jax.extend import core
 
 from fitkit.base.trees import PyTree
 from fitkit.data.arrays import find_first
+from fitkit.data.ragged.array import values_of
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.tracing.dataflow import graph_of
 from fitkit.tracing.jaxpr import equations, shape_of
@@ -81,7 +82,7 @@ def _check_ids(what: str, x: np.ndarray, size: int) -> None:
         value, where = found
         raise DataError(
             f"The {what} have the id {value} at {where}, but the model's embedding holds the ids 0 to "
-            f"{size - 1}. Build it with {max(int(np.max(x)) + 1, size)} entries, or renumber the ids from 0."
+            f"{size - 1}. Build it with {max(int(np.max(values_of(x))) + 1, size)} entries, or renumber the ids from 0."
         )
     if found := find_first(x, lambda ids: ids < 0):
         value, where = found

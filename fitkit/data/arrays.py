@@ -15,6 +15,7 @@ import numpy as np
 from fitkit.base.trees import PyTree, is_record, is_tree
 from fitkit.data.frames import Columns, as_numbers, frame_to_array, is_frame, without_arrow_dictionary
 from fitkit.data.memmap import Selection
+from fitkit.data.ragged.array import Ragged, values_of
 from fitkit.errors import DataError, warn
 
 # Whatever can become one array: an array, a list, a frame, a series, a CPU tensor or a memory map.
@@ -29,14 +30,15 @@ _ALIGNMENT_BYTES = 64
 _MAX_WEIGHT = np.float32(1e30)
 
 
-def as_array(name: str, value: ArrayLike, *, allow_text: bool = False) -> np.ndarray:
+def as_array(name: str, value: ArrayLike, *, allow_text: bool = False, allow_ragged: bool = False) -> np.ndarray:
     """Return a value as an array of numbers with the rows on the first axis, without a copy where possible.
 
     A `Selection` is returned as it is, since it stands in for an array. With `allow_text`, an array of text is too.
+    With `allow_ragged`, rows of different lengths become a `Ragged`, which also stands in for one.
     """
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.ndim and value.size:
         return value
-    if isinstance(value, Selection):
+    if isinstance(value, Selection) or (allow_ragged and isinstance(value, Ragged)):
         return value  # type: ignore[return-value]
     _check_is_one_array(name, value)
 
@@ -47,21 +49,59 @@ def as_array(name: str, value: ArrayLike, *, allow_text: bool = False) -> np.nda
     try:
         array = np.asarray(without_arrow_dictionary(value))
     except ValueError as error:
+        if allow_ragged:
+            return _as_ragged(name, list(value), allow_text)  # type: ignore[return-value]
         raise DataError(
-            f"The rows of {name} differ in shape. Pad or crop them to one shape. If they are not rows but separate "
-            "arrays, pass them as a tuple."
+            f"The rows of {name} differ in shape. Pad or crop them to one shape; or give them to fk.Dataset, which "
+            "pads rows of different lengths. If they are not rows but separate arrays, pass them as a tuple."
         ) from error
     _check_has_rows(name, array, value)
 
     if is_text(array) and isinstance(value, list | tuple):
         array = np.array(value, object)  # NumPy has turned any NaN among the strings into the text "nan".
     if array.dtype.kind in "OT":
-        array = _from_objects(name, array, allow_text)
+        array = _from_objects(name, array, allow_text, allow_ragged)
     elif array.dtype.kind == "S":
         array = np.char.decode(array)
     if _is_numeric(array.dtype) or (allow_text and is_text(array)):
         return array
     return _columns_as_numbers(name, array)
+
+
+def _as_ragged(name: str, rows: list[ArrayLike], allow_text: bool) -> Ragged:
+    """Return rows that differ in the length of their first axis, or raise a DataError if they differ in more."""
+    arrays = [_as_sequence(name, number, row) for number, row in enumerate(rows)]
+    filled = [(number, array) for number, array in enumerate(arrays) if len(array)]
+    first_number, first = filled[0] if filled else (0, arrays[0])
+    for number, array in filled or enumerate(arrays):
+        if array.shape[1:] != first.shape[1:]:
+            raise DataError(
+                f"The rows of {name} differ in shape: row {first_number} is {first.shape}, but row {number} is "
+                f"{array.shape}. Only their first axis, the length, may differ. Put the positions first, as in "
+                "(length, channels), or crop the rows to one shape. Separate arrays go in a tuple."
+            )
+        if is_text(array) and not allow_text:
+            raise DataError(f"{name} has text in row {number}, but it must hold numbers. Turn the tokens into ids.")
+        if is_text(array) != is_text(first):
+            raise DataError(f"{name} has both text and numbers, in rows {first_number} and {number}. Use one of them.")
+    if len(filled) < len(arrays) and name.startswith("x"):
+        empty = next(number for number, array in enumerate(arrays) if not len(array))
+        raise DataError(f"{name} has nothing in row {empty}, so the model would see only padding. Drop empty rows.")
+    ragged = Ragged.joined_rows(arrays)
+    return Ragged(as_array(f"{name}, with its rows joined,", ragged.values, allow_text=allow_text), ragged.lengths)
+
+
+def _as_sequence(name: str, number: int, row: ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(tensor_on_host(row) if hasattr(row, "detach") else row)
+    except ValueError as error:
+        raise DataError(
+            f"The entries of row {number} of {name} differ in shape. Only the rows' lengths may differ, so pad or crop "
+            "the entries to one shape. Several sequences for each row go in a dict, with a list of rows for each."
+        ) from error
+    if array.ndim == 0:
+        raise DataError(f"{name} has {row!r} at row {number}, but other rows are sequences. Fix or drop that row.")
+    return np.array(array.tolist()) if array.dtype.kind == "O" else array
 
 
 def is_text(array: np.ndarray) -> bool:
@@ -136,12 +176,14 @@ def tensor_on_host(tensor: ArrayLike) -> ArrayLike:
     return on_host.float() if "bfloat16" in str(tensor.dtype) else on_host
 
 
-def _from_objects(name: str, array: np.ndarray, allow_text: bool) -> np.ndarray:
+def _from_objects(name: str, array: np.ndarray, allow_text: bool, allow_ragged: bool) -> np.ndarray:
     """Return an array of Python objects as an array of numbers or, if that is allowed, of text."""
     values = array.ravel().tolist()
     cells_are_rows = all(isinstance(value, np.ndarray | list) for value in values)
     if cells_are_rows:
-        return as_array(name, array.tolist(), allow_text=allow_text)
+        return as_array(name, array.tolist(), allow_text=allow_text, allow_ragged=allow_ragged)
+    if allow_ragged and array.ndim == 1 and any(isinstance(value, np.ndarray | list | tuple) for value in values):
+        return as_array(name, values, allow_text=allow_text, allow_ragged=True)
 
     has_text = allow_text and any(isinstance(value, str) for value in values)
     for index, value in enumerate(values):
@@ -188,6 +230,8 @@ def is_aligned(array: np.ndarray) -> bool:
 
 def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Return the rows at `indices`, which must be valid, as `dtype` in aligned memory."""
+    if isinstance(array, Ragged):  # It gets its type when it is padded.
+        return array[indices]
     taken = aligned_empty((len(indices), *array.shape[1:]), dtype)
     if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.dtype == dtype:
         np.take(array, indices, axis=0, out=taken, mode="clip")  # The default mode goes through a copy.
@@ -218,12 +262,16 @@ def _row_blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 def checksum_of(tree: PyTree) -> int:
     """Return the CRC-32 of the bytes of all arrays in a tree. Checkpoints store it."""
     checksum = 0
-    for array in jax.tree.leaves(tree):
+    for array in jax.tree.leaves(jax.tree.map(_with_lengths, tree)):
         blocks = _row_blocks(array) if array.ndim and array.size else [(0, array)]
         for _, block in blocks:
             block_bytes = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
             checksum = zlib.crc32(block_bytes.data, checksum)
     return checksum
+
+
+def _with_lengths(array: ArrayLike) -> ArrayLike:
+    return (array.values, array.lengths) if isinstance(array, Ragged) else array
 
 
 class BadValue(NamedTuple):
@@ -242,11 +290,15 @@ def find_first(
     array: ArrayLike, is_bad: Callable[[np.ndarray], np.ndarray], columns: Columns | None = None
 ) -> BadValue | None:
     """Return the first value that `is_bad` marks, or None. `is_bad` maps a block of rows to a mask."""
-    for start, block in _row_blocks(array):
+    for start, block in _row_blocks(values_of(array)) if array.size else ():
         mask = is_bad(block)
         if mask.any():
             index = np.unravel_index(mask.argmax(), mask.shape)
-            location = _describe_location((start + index[0], *index[1:]), columns)
+            if isinstance(array, Ragged):
+                row, position = array.locate(start + int(index[0]))
+                location = f"row {row}, position {position}"
+            else:
+                location = _describe_location((start + index[0], *index[1:]), columns)
             return BadValue(block[index].tolist(), location)
     return None
 
@@ -273,7 +325,7 @@ def check_values(name: str, array: np.ndarray, *, allow_nan: bool, columns: Colu
         return
     if not allow_nan:
         _check_finite(name, array, columns)
-    if is_narrowed and array.dtype.kind == "f" and isinstance(array, np.ndarray):
+    if is_narrowed and array.dtype.kind == "f" and isinstance(array, np.ndarray | Ragged) and array.size:
         _check_floats_fit(name, array, dtype)
 
 
@@ -299,7 +351,7 @@ def _check_finite(name: str, array: np.ndarray, columns: Columns | None) -> None
     if bad is None:
         return
     is_table = bool(columns) or array.ndim == 1
-    cause = _why_missing(np.asarray(array)) if is_table else ""
+    cause = _why_missing(np.asarray(values_of(array))) if is_table else ""
     is_nan = bad.value != bad.value
     value = "NaN" if is_nan else f"an infinite value ({bad.value})"
     raise DataError(
@@ -320,8 +372,8 @@ def _why_missing(table: np.ndarray) -> str:
 
 def _check_floats_fit(name: str, array: np.ndarray, dtype: np.dtype) -> None:
     """Raise a DataError for values that overflow `dtype`, and warn of a column whose values it cannot tell apart."""
-    low = np.fmin.reduce(array, axis=0)
-    high = np.fmax.reduce(array, axis=0)
+    low = np.fmin.reduce(values_of(array), axis=0)
+    high = np.fmax.reduce(values_of(array), axis=0)
     magnitude = np.maximum(abs(low), abs(high))
     largest = float(np.finfo(dtype).max)
     if np.any(magnitude > largest):

@@ -7,6 +7,7 @@ import numpy as np
 
 from fitkit.base.scores import TRAIN, VALID
 from fitkit.base.trees import Leaf, PyTree
+from fitkit.data.ragged.padding import PaddedInputs, Padding
 
 
 class Rows(NamedTuple):
@@ -17,12 +18,19 @@ class Rows(NamedTuple):
         y: The targets, with class labels replaced by their numbers.
         weights: How much each row counts, or None if all count alike.
         remainder: What float32 lost of each target, by the target's name. See `float32_remainder`.
+        padding: Which positions are real, if rows of different lengths were padded to make this batch.
     """
 
     x: PyTree
     y: PyTree = None
     weights: Leaf = None
     remainder: PyTree = None
+    padding: Padding | None = None
+
+    @property
+    def inputs(self) -> PyTree:
+        """What the model is called with: `x`, together with the padding if there is any."""
+        return self.x if self.padding is None else PaddedInputs(self.x, self.padding)
 
 
 def describe(split: str, part: str) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fitkit.base.text import plain_spelling
 from fitkit.data.labels import Classes
+from fitkit.data.ragged.array import values_of
 
 # What a missing label becomes when it is turned into text.
 _MISSING_LABELS = frozenset({"", "nan", "<na>", "null"})
@@ -50,7 +51,7 @@ def is_positive_unclear(classes: Classes, labels: np.ndarray) -> bool:
     first, last = map(_leaning, classes)
     if first != last:
         return first > last
-    sample = np.asarray(labels[:: max(1, len(labels) // _SAMPLED_ROWS)])
+    sample = np.asarray(values_of(labels[:: max(1, len(labels) // _SAMPLED_ROWS)]))
     return bool(np.mean(sample == classes[1]) > _MAX_RARE_SHARE)
 
 

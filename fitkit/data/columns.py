@@ -19,6 +19,7 @@ from fitkit.data.frames import (
     pandas_index,
     select_columns,
 )
+from fitkit.data.ragged.array import map_values, values_of
 from fitkit.errors import DataError, warn
 
 # A number as the name of a column. pandas and Polars add a suffix to a name that occurs again.
@@ -159,7 +160,8 @@ def in_order(what: str, array: np.ndarray, found: Columns | None, expected: Colu
             f"The {what} cannot be matched by name, since the column {repeated[0]!r} occurs twice. Rename it."
         )
     _require_columns(what, found, expected)
-    return array[..., [found.index(name) for name in expected]]
+    order = [found.index(name) for name in expected]
+    return map_values(lambda values: values[..., order], array)
 
 
 def _require_columns(what: str, found: Columns, expected: Columns) -> None:
@@ -197,7 +199,7 @@ def warn_of_misread_header(columns: Mapping[str, Columns], arrays: Mapping[str, 
         if unnamed := [name for name in names if name.startswith("Unnamed: ") or not name]:
             warn(f"The column {unnamed[0]!r} had no name. If it is a saved index, read the file with index_col=0.")
             return
-        if _names_look_like_a_row(names, arrays[array_name]):
+        if _names_look_like_a_row(names, values_of(arrays[array_name])):
             warn(
                 f"The columns of {array_name} are named {short_list(names, 4)}, so the header may be a row of data, "
                 "which is then lost. If the file has no header, read it with header=None (in Polars, "

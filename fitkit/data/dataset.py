@@ -34,6 +34,7 @@ from fitkit.data.frames import (
 )
 from fitkit.data.labels import Classes, ClassesLike, classes_by_target, given_classes, needing_encoding
 from fitkit.data.memmap import Selection, is_read_on_demand
+from fitkit.data.ragged.array import Ragged, values_of
 from fitkit.data.splitting import stratified_tail, warn_of_classes_on_one_side
 from fitkit.errors import DataError, ShapeError
 from fitkit.render.html import card, name_value_table
@@ -54,6 +55,8 @@ class Dataset:
     """Rows of inputs, with optional targets and weights.
 
     The arrays may have any rank, with the rows on the first axis. They are checked here, and are not copied.
+    Rows may also be sequences of different lengths. Each batch is then padded with zeros, the module gets the keyword
+    `mask` if it names one, and the padding counts in no loss or metric.
 
     Args:
         x: The inputs: an array, a list, a frame, a CPU tensor or a memory map, or a dict or tuple of them. A dict
@@ -84,7 +87,7 @@ class Dataset:
         classes: ClassesLike | None = None,
         allow_nan: bool = False,
     ) -> None:
-        self._set_arrays(x, y, weights)
+        self._set_arrays(x, y, weights, allow_ragged=True)
         check_dataset(self, allow_nan=flag("allow_nan", allow_nan))
         self._classes: dict[str, Classes] = classes_by_target(classes, self._y)
         warn_of_misread_header(self._columns, arrays_of(self))
@@ -95,7 +98,8 @@ class Dataset:
         """Return a dataset whose rows are read only when needed, in a background thread, and checked as they arrive.
 
         Args:
-            source: An object with a length, where `source[i]` is `(x, y)` or `(x, y, weight)`.
+            source: An object with a length, where `source[i]` is `(x, y)` or `(x, y, weight)`. If its rows differ in
+                length, each is read once before step 1, to plan the batches.
             classes: The names of the classes, in the order of the model's outputs. With text labels, giving them
                 saves a first pass over the source.
             allow_nan: Whether the inputs and targets may hold NaN and infinity.
@@ -193,7 +197,7 @@ class Dataset:
         columns = {f"columns of {name}": short_list(names) for name, names in self._columns.items()}
         return card("Dataset", counted(len(self), "row"), name_value_table(arrays | columns))
 
-    def _set_arrays(self, x: PyTree, y: PyTree, weights: ArrayLike | None) -> None:
+    def _set_arrays(self, x: PyTree, y: PyTree, weights: ArrayLike | None, *, allow_ragged: bool) -> None:
         """Convert the user's values to arrays, and check that their rows match. The values are not checked."""
         arrays: dict[str, np.ndarray] = {}
         # Frames and series know things that their arrays do not: column names, an index, a categorical type.
@@ -202,7 +206,8 @@ class Dataset:
 
         def convert(name: str, value: ArrayLike) -> np.ndarray:
             value, names_in_rows = rows_in_one_order(name, value)
-            arrays[name] = as_array(name, value, allow_text=name.startswith("y"))
+            may_be_ragged = allow_ragged and name != "weights"
+            arrays[name] = as_array(name, value, allow_text=name.startswith("y"), allow_ragged=may_be_ragged)
             if not isinstance(value, np.ndarray) or is_frame(value):
                 non_arrays[name] = value
                 names[name] = names_in_rows or column_names(value)
@@ -232,7 +237,7 @@ class Dataset:
         """Drop all other rows, in place."""
 
         def select(array: np.ndarray) -> np.ndarray | Selection:
-            if isinstance(rows, slice) and isinstance(array, np.ndarray):
+            if isinstance(array, Ragged) or (isinstance(rows, slice) and isinstance(array, np.ndarray)):
                 return array[rows]
             if is_read_on_demand(array):
                 return Selection(array, np.arange(len(array))[rows])
@@ -256,18 +261,23 @@ class Dataset:
         labels = named_leaves("y", self._y).get(target)
         if labels is None or not (is_text(labels) or target in self._categorical):
             return None
-        return needing_encoding(tuple(np.unique(np.asarray(labels)).tolist()))
+        return needing_encoding(tuple(np.unique(np.asarray(values_of(labels))).tolist()))
 
 
 def unchecked_batch(
-    x: PyTree, y: PyTree, weights: ArrayLike | None, columns: Mapping[str, Columns] | None = None
+    x: PyTree,
+    y: PyTree,
+    weights: ArrayLike | None,
+    columns: Mapping[str, Columns] | None = None,
+    *,
+    allow_ragged: bool = False,
 ) -> Dataset:
     """Return a dataset whose values are not checked yet, since checking many batches together is cheaper.
 
     `columns` gives the column names of arrays that do not carry their own, by the array's name.
     """
     batch = Dataset.__new__(Dataset)
-    batch._set_arrays(x, y, weights)
+    batch._set_arrays(x, y, weights, allow_ragged=allow_ragged)
     batch._columns.update(columns or {})
     return batch
 
@@ -335,6 +345,8 @@ def _flatten_weights(weights: np.ndarray) -> np.ndarray:
 
 def _summarize(array: np.ndarray) -> str:
     """Return an array's type and shape in words, with the range or the labels of its first rows."""
+    if isinstance(array, Ragged):
+        return f"{array.dtype} {array.shape}, {array.lengths.min()} to {array.lengths.max()} positions a row"
     sample = array[: max(1, _MAX_SUMMARIZED_VALUES * len(array) // array.size)]
     if is_text(array):
         summary = f"text {array.shape}, {short_list(np.unique(sample).tolist(), 6)}"

@@ -18,6 +18,7 @@ from fitkit.data.earlier_names import Orders
 from fitkit.data.frames import Columns, why_not_numbers
 from fitkit.data.labels import Classes, encode, without_ignored
 from fitkit.data.memmap import is_read_on_demand
+from fitkit.data.ragged.array import Ragged, values_of
 from fitkit.data.stream import Data, classes_of
 from fitkit.errors import DataError, ShapeError, warn
 
@@ -186,8 +187,8 @@ class Encoder:
             target = spec.select(y)
             if spec.numeric_loss is not None:
                 _refuse_text(what, target, spec.numeric_loss)
-            if spec.needs_remainder and _holds_numbers_in_memory(target):
-                remainders[spec.name_in(y)] = float32_remainder(target)
+            if spec.needs_remainder and _holds_numbers_in_memory(values_of(target)):
+                remainders[spec.name_in(y)] = _remainder_of(target)
         classes = self.vocabulary.classes
         ignored = {spec.name_in(y): spec.ignore_index for spec in self.target_specs}
         y = map_named(lambda name, labels: encode(what, labels, classes.get(name), ignored.get(name)), "y", y)
@@ -227,10 +228,15 @@ def _holds_numbers_in_memory(target: PyTree) -> bool:
     return isinstance(target, np.ndarray) and not is_text(target) and not is_read_on_demand(target)
 
 
+def _remainder_of(target: np.ndarray | Ragged) -> np.ndarray | Ragged | None:
+    remainder = float32_remainder(values_of(target))
+    return Ragged(remainder, target.lengths) if isinstance(target, Ragged) and remainder is not None else remainder
+
+
 def _refuse_text(what: str, target: PyTree, loss_name: str) -> None:
     if not hasattr(target, "dtype") or not is_text(target):
         return
-    values = np.ravel(target)
+    values = np.ravel(values_of(target))
     row, cause = why_not_numbers(values.tolist())
     raise DataError(
         f"The {what} are text, such as {str(values[row])!r} at row {row}, but {loss_name!r} "

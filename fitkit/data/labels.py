@@ -12,6 +12,7 @@ from fitkit.base.tasks import Task, is_real
 from fitkit.base.text import plain_spelling, short_list
 from fitkit.base.trees import PyTree, is_tree, name_within, named_leaves
 from fitkit.data.arrays import find_first, is_text
+from fitkit.data.ragged.array import Ragged, values_of
 from fitkit.errors import DataError
 
 # The labels of the classes, in the order of the model's outputs. They are all text, or all numbers.
@@ -107,7 +108,12 @@ def encode(what: str, y: np.ndarray, classes: Classes | None, ignore_index: int 
             f"The {what} are text, but the training targets are numbers, or their classes are unknown. Label both the "
             "same way; give a stream its classes, as in fk.Stream(batches, classes=[...])."
         )
-    return class_indices(what, y, classes, "compile a new model for other classes", ignore_index).astype(np.int32)
+    other_fix = "compile a new model for other classes"
+    if isinstance(y, Ragged):
+        if is_text(y) or ignore_index is None:
+            _require_known(what, y, classes or (), other_fix)  # So that the error names the row and the position.
+        return Ragged(encode(what, y.values, classes, ignore_index), y.lengths)
+    return class_indices(what, y, classes, other_fix, ignore_index).astype(np.int32)
 
 
 def class_indices(
@@ -218,7 +224,7 @@ def _check_class_indices(what: str, y: np.ndarray, class_count: int, ignored: fl
     bad = find_first(y, lambda labels: ((labels < 0) | (labels >= class_count)) & (labels != ignored))
     if bad is None:
         return
-    y = np.asarray(y)
+    y = np.asarray(values_of(y))
     if y.min() >= 1 and y.max() == class_count:
         fix = "Perhaps the labels are 1-based: subtract 1."
     elif bad.value < 0:

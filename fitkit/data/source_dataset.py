@@ -10,12 +10,14 @@ import numpy as np
 
 from fitkit.base.lists import can_stack, preferring_trees
 from fitkit.base.text import counted, short_list
-from fitkit.base.trees import PyTree, is_named_tuple, is_record, is_tree, map_named, named_leaves
+from fitkit.base.trees import PyTree, is_named_tuple, is_record, is_tree, map_named, named_arrays, named_leaves
 from fitkit.data.arrays import ArrayLike, check_containers, check_not_masked, tensor_on_host
 from fitkit.data.columns import source_row_in_order
 from fitkit.data.dataset import Dataset, RowSource, arrays_of, find_classes, unchecked_batch
 from fitkit.data.frames import is_arrow, pandas_index
 from fitkit.data.labels import Classes
+from fitkit.data.ragged.array import Ragged, has_ragged, values_of
+from fitkit.data.ragged.padding import RowLengths
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
 
@@ -38,6 +40,9 @@ class SourceDataset(Dataset):
         self._given_classes = classes
         self._row_count = len(source)
         self._columns = {}
+        # Subsets share these two, so that each row's length is read once, and all of them are padded alike.
+        self._ragged_names: set[str] = set()
+        self._lengths: dict[str, np.ndarray] = {}
         self._first_row = self.read([0])
 
     @property
@@ -56,15 +61,45 @@ class SourceDataset(Dataset):
     def index(self) -> np.ndarray:
         return self.row_numbers.copy()
 
-    def read(self, rows: slice | list[int] | np.ndarray) -> Dataset:
+    def read(self, rows: slice | list[int] | np.ndarray, *, allow_ragged: bool = False) -> Dataset:
         """Return these rows as one batch in memory. Its values are not checked."""
         numbers = self.row_numbers[rows].tolist()
         copies = []
         for number in numbers:
             row = self._read_row(number)
             copies.append(_copy_as_arrays(tuple(row), number))
-        x, y, weights = map(preferring_trees, _stack_rows(copies, numbers))
-        return unchecked_batch(x, y, weights, self._columns)
+        x, y, weights = map(preferring_trees, _stack_rows(copies, numbers, allow_ragged))
+        return unchecked_batch(x, y, weights, self._columns, allow_ragged=allow_ragged)
+
+    def is_ragged(self, sample: Dataset) -> bool:
+        """Return whether the rows differ in length, as far as a `sample` of them, or a plain list, shows."""
+        return bool(self._ragged_names) or has_ragged(sample.x, sample.y) or _has_uneven_inputs(self._source)
+
+    def row_lengths(self) -> RowLengths:
+        """Return the lengths of the arrays whose rows differ in length. It reads each row that it has not read yet."""
+        first_row = named_arrays(self._first_row.x, self._first_row.y)
+        if not self._lengths:
+            self._lengths.update({name: np.full(len(self._source), -1) for name in first_row})
+        lengths = self._lengths
+        unread = self.row_numbers[next(iter(lengths.values()))[self.row_numbers] < 0]
+        for number in unread.tolist():
+            x, y, _ = _copy_as_arrays(tuple(self._read_row(number)), number)
+            arrays = named_arrays(x, y)
+            if arrays.keys() != lengths.keys():
+                raise ShapeError(
+                    f"Row {number} of the source has the arrays {list(arrays)}, but row 0 has {list(lengths)}. Give "
+                    "every row the same ones."
+                )
+            for name, array in arrays.items():
+                if name.startswith("x") and array.shape[:1] == (0,):
+                    raise DataError(f"Row {number} of the source has nothing in {name}. Leave out the empty rows.")
+                lengths[name][number] = len(array) if array.ndim else 0
+        for name, own in lengths.items():
+            if np.ptp(own[own >= 0]):
+                self._ragged_names.add(name)
+        # The rows of a subset may be alike by chance, in a list whose inputs differ.
+        names = self._ragged_names or {next(iter(lengths))}
+        return RowLengths.by_name({name: own[self.row_numbers] for name, own in lengths.items() if name in names})
 
     def __repr__(self) -> str:
         return f"Dataset({self._describe()})"
@@ -93,7 +128,7 @@ class SourceDataset(Dataset):
         """Return "x", "y" or "weights" for all rows, without holding the other parts in memory."""
         numbers = self.row_numbers.tolist()
         copies = [_copy_as_arrays(getattr(self._read_row(number), part), number) for number in numbers]
-        return _stack_rows(copies, numbers)
+        return _stack_rows(copies, numbers, allow_ragged=True)
 
     def _keep_rows(self, rows: slice | np.ndarray) -> None:
         self.row_numbers = self.row_numbers[rows]
@@ -105,7 +140,7 @@ class SourceDataset(Dataset):
         if self._given_classes or not find_classes(self._first_row, target):
             return self._given_classes
         labels = named_leaves("y", self.y)[target]
-        return tuple(np.unique(labels).tolist())
+        return tuple(np.unique(values_of(labels)).tolist())
 
 
 class Parts(NamedTuple):
@@ -197,14 +232,40 @@ def _copy_of(value: ArrayLike, row_number: int) -> np.ndarray:
     return np.array(tensor_on_host(value).numpy() if hasattr(value, "detach") else value)
 
 
-def _stack_rows(rows: list[PyTree], numbers: list[int]) -> PyTree:
+def _has_uneven_inputs(source: RowSource) -> bool:
+    """Return whether a source is a list of `(x, y)` whose inputs differ in length. Others may be slow to read."""
+    if type(source) is not list:
+        return False
+    inputs = (row[0] for row in source if type(row) is tuple)
+    lengths = {len(x) for x in inputs if type(x) is list or (type(x) is np.ndarray and x.ndim)}
+    return len(lengths) > 1
+
+
+def _stack_rows(rows: list[PyTree], numbers: list[int], allow_ragged: bool) -> PyTree:
     """Stack the rows of a source along a new first axis. `numbers` names them in errors."""
+
+    def stack(*values: np.ndarray) -> np.ndarray | Ragged:
+        if allow_ragged and _differ_only_in_length(values):
+            return Ragged.joined_rows(values)
+        return np.stack(values)
+
     try:
-        return jax.tree.map(lambda *values: np.stack(values), *rows)
+        return jax.tree.map(stack, *rows)
     except ValueError as error:
         shapes = [str(jax.tree.map(np.shape, row)) for row in rows]
         odd = next((index for index, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        fix = "Only the first axis of an array, its length, may differ. Pad or crop the rows to one shape."
+        if not allow_ragged:
+            fix = (
+                "Pad or crop the rows to one shape. fitkit pads them itself if it sees different lengths in a sample "
+                "of the source, which includes the first row and the last: put such a row there."
+            )
         raise ShapeError(
             f"Row {numbers[0]} of the source has the shapes {shapes[0]}, but row {numbers[odd]} has "
-            f"{shapes[odd]}. Pad or crop the rows to one shape."
+            f"{shapes[odd]}. {fix}"
         ) from error
+
+
+def _differ_only_in_length(arrays: tuple[np.ndarray, ...]) -> bool:
+    shapes = {array.shape for array in arrays}
+    return len(shapes) > 1 and () not in shapes and len({shape[1:] for shape in shapes if shape[0]}) == 1

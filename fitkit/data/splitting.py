@@ -5,6 +5,7 @@ import numpy as np
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree, is_tree, named_leaves
 from fitkit.data.arrays import find_first, is_text
+from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, warn
 
 # Whole numbers with more distinct values than this, or with few rows for each, are taken to be a quantity.
@@ -34,6 +35,8 @@ def stratified_tail(order: np.ndarray, y: PyTree, total: int) -> np.ndarray:
 
 def _class_of_each_row(y: PyTree) -> np.ndarray:
     """Return the class of each row as a number from 0. If a row has several labels, each combination is a class."""
+    if isinstance(y, Ragged):
+        raise DataError("stratify=True needs a class for each row, but the targets are sequences. Split without it.")
     if y is None or is_tree(y) or _has_fractions(y):
         found = "there are no targets" if y is None else "the targets are not one array of whole numbers or text"
         raise DataError(f"stratify=True needs class labels, but {found}. Split without it.")
@@ -59,7 +62,7 @@ def warn_of_classes_on_one_side(y: PyTree, train_count: int) -> None:
 
 def _one_label_per_row(target: np.ndarray) -> np.ndarray | None:
     """Return each row's label, or None if a sample shows that the target holds no class labels."""
-    if target.ndim > 2 or target.dtype.kind not in "biufU":
+    if isinstance(target, Ragged) or target.ndim > 2 or target.dtype.kind not in "biufU":
         return None
     sample = np.asarray(target[:: max(1, len(target) // _SAMPLED_ROWS)])
     if target.size > len(target):

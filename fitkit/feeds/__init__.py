@@ -10,6 +10,7 @@ consecutive steps for each call of the compiled program.
     arrays that fit          ArraySource        ResidentFeed: the data is on the device, and only row numbers are sent
     other arrays             ArraySource        HostFeed: a thread reads ahead, and batches are sent in stacks
     Dataset.from_source      OnDemandSource     HostFeed
+    rows of many lengths     BucketedSource     HostFeed, whose thread also pads each batch
     Stream                   StreamSource       HostFeed
 
 With several processes every feed is a `HostFeed`, over a queue from `multihost.py` that keeps them in step.

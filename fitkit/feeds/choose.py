@@ -1,10 +1,12 @@
 """Choosing the source for each kind of data: arrays, rows that are read on demand, and streams."""
 
 from fitkit.data.encoder import Encoder
+from fitkit.data.ragged.array import has_ragged
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream
 from fitkit.data.stream_reader import StreamReader
-from fitkit.feeds.indexed import ArraySource, OnDemandSource
+from fitkit.feeds.bucketed import BucketedArraySource, BucketedOnDemandSource
+from fitkit.feeds.indexed import ArraySource, OnDemandSource, sample_indices
 from fitkit.feeds.order import BatchSpec
 from fitkit.feeds.source import Source
 from fitkit.feeds.streamed import StreamSource, batches_per_epoch
@@ -30,7 +32,11 @@ def source_of(
     if isinstance(data, StreamReader):
         return StreamSource(encoder, devices, name, data, spec, epoch)
     if isinstance(data, SourceDataset):
-        return OnDemandSource(encoder, devices, name, data, spec)
+        example = data.read(sample_indices(data), allow_ragged=True)
+        kind = BucketedOnDemandSource if data.is_ragged(example) else OnDemandSource
+        return kind(encoder, devices, name, data, example, spec)
+    if has_ragged(data.x, data.y):
+        return BucketedArraySource(encoder, devices, name, data, spec)
     return ArraySource(encoder, devices, name, data, spec)
 
 

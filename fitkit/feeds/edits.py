@@ -6,6 +6,7 @@ import numpy as np
 
 from fitkit.data.dataset import Dataset, arrays_of
 from fitkit.data.memmap import is_read_on_demand
+from fitkit.data.ragged.array import values_of
 
 # Large arrays are summed in tables of this shape, which is several times faster than a CRC. The width is prime, so that
 # moving rows changes the sums. The height is odd, so that flipping every sign does.
@@ -18,7 +19,7 @@ _BYTES_PER_COPY = 4 * _TABLE_BYTES
 def digest_of(data: Dataset) -> int:
     """Return a number that changes when the data's arrays do. Those of which no copy is ever kept are not read."""
     digest = 0
-    for array in arrays_of(data).values():
+    for array in map(values_of, arrays_of(data).values()):
         if is_read_on_demand(array):
             continue
         if array.flags.forc:

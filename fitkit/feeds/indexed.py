@@ -49,8 +49,11 @@ class IndexedSource(Source):
         self.row_count = batches.rows
         self.batches = batches.steps
         self.steps = spec.steps_for(batches.steps)
-        self.one_batch = specs_for(self.rows, batches.size)
-        steps = batches.grouped(spec.accumulate)
+        self._set_shapes()
+
+    def _set_shapes(self) -> None:
+        self.one_batch = specs_for(self.rows, self.batch_size)
+        steps = self._spec.batching(self._length).grouped(self._spec.accumulate)
         self.layouts = [Layout.of(specs_for(self.rows, steps.size))]
         if steps.last:
             self.layouts.append(Layout.of(specs_for(self.rows, steps.last), is_rare=True))
@@ -99,7 +102,7 @@ class ArraySource(IndexedSource):
         super().__init__(encoder, devices, name, data, data, spec)
         self._check_some_row_counts(self.rows)
         self._digest: int | None = None
-        if can_stay_on(devices, self.rows):
+        if self.lengths is None and can_stay_on(devices, self.rows):
             self.resident = Resident(self.rows, devices)
         elif any(is_read_on_demand(array) and not is_on_disk(array) for array in jax.tree.leaves(self.rows)):
             self.chunk_bytes = _CHUNK_BYTES_OF_WINDOWS
@@ -144,10 +147,12 @@ class ArraySource(IndexedSource):
 class OnDemandSource(IndexedSource):
     """The rows of `Dataset.from_source`, which are read when a step needs them. Its example is a small sample."""
 
-    def __init__(self, encoder: Encoder, devices: Devices, name: str, data: SourceDataset, spec: BatchSpec) -> None:
+    def __init__(
+        self, encoder: Encoder, devices: Devices, name: str, data: SourceDataset, example: Dataset, spec: BatchSpec
+    ) -> None:
         self._data = data
-        self._sample_indices = np.unique(np.linspace(0, len(data) - 1, _ROWS_IN_A_SAMPLE).astype(int))
-        super().__init__(encoder, devices, name, data, data.read(self._sample_indices), spec)
+        self._sample_indices = sample_indices(data)
+        super().__init__(encoder, devices, name, data, example, spec)
         self.allow_nan = data.allow_nan
 
     def open(self, epoch: int, done: int, check: Check) -> Feed:
@@ -185,3 +190,8 @@ class OnDemandSource(IndexedSource):
 
     def _read(self, indices: np.ndarray) -> Rows:
         return self.encoder.rows(self.name, self._data.read(indices))
+
+
+def sample_indices(data: SourceDataset) -> np.ndarray:
+    """Return the numbers of a few evenly spread rows, which serve as the example of a source."""
+    return np.unique(np.linspace(0, len(data) - 1, _ROWS_IN_A_SAMPLE).astype(int))

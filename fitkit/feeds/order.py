@@ -4,6 +4,8 @@ For arrays and other data with numbered rows, `RowOrder` decides. Each epoch per
 epoch's number alone, and each step takes the next rows of that permutation. So an epoch and a count of steps are the
 whole position, and neither devices nor processes change which rows a step gets.
 
+Rows of different lengths are grouped by length as well, by `data.ragged.buckets`.
+
 A stream chooses for itself: each step takes its next `accumulate` batches, as they come. Finding a position in a
 stream again is the work of `data.stream_reader`.
 """
@@ -24,12 +26,14 @@ class BatchSpec:
         drop_last: Whether to leave out the rows that do not fill a last batch.
         seed: The seed of the shuffle, or None to keep the rows in their order.
         accumulate: The number of batches in a step.
+        in_any_order: Whether rows of different lengths may be sorted by length, even though there is no seed.
     """
 
     batch_size: int
     drop_last: bool = False
     seed: int | None = None
     accumulate: int = 1
+    in_any_order: bool = False
 
     def batching(self, row_count: int) -> Batching:
         """Return the sizes of the batches in an epoch of this many rows."""

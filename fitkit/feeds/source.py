@@ -11,6 +11,7 @@ from fitkit.data.arrays import checksum_of
 from fitkit.data.batch import Rows, describe
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Encoder
+from fitkit.data.ragged.padding import RowLengths
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream, classes_of
 from fitkit.data.stream_reader import StreamPosition
@@ -39,6 +40,7 @@ class Source(abc.ABC):
         allow_nan: Whether the rows that are read later may hold NaN.
         resident: The data on the devices, if it stays there.
         chunk_bytes: If it does not, the most bytes of batches that one call of a program is sent.
+        lengths: The lengths of the rows, if they differ.
         one_batch: The shapes of one full batch.
         layouts: The layouts of the steps that are known to come. A stream may bring others.
         batch_size: The number of rows in a full batch, or 0 for a stream.
@@ -51,6 +53,7 @@ class Source(abc.ABC):
     allow_nan = False
     resident: Resident | None = None
     chunk_bytes = 1 << 24
+    lengths: RowLengths | None = None
     one_batch: Rows
     layouts: list[Layout]
     batch_size: int = 0

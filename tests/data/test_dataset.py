@@ -18,7 +18,7 @@ def with_value(value):
         ({"x": np.zeros((5, 2)), "y": np.zeros(4)}, "x has 5 rows but y has 4"),
         ({"x": np.zeros((0, 2))}, "no rows"),
         ({"x": 3.0}, "one entry per row"),
-        ({"x": [[1, 2], [3]]}, "differ in shape"),
+        ({"x": [[[1, 2]], [[3]]]}, "differ in shape"),
         ({"x": with_value(np.nan)}, "NaN at row 3, column 1.*allow_nan"),
         ({"x": with_value(-np.inf)}, "infinite.*row 3, column 1"),
         ({"x": with_value(1e300)}, "row 3, column 1, which is infinite in float32"),

@@ -9,7 +9,7 @@ import math
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,17 @@ from fitkit.base.eventlog import Event, describe_damage, log_in, read_events, va
 from fitkit.base.extras import import_optional
 from fitkit.base.floats import as_float32, narrowed
 from fitkit.base.jsontext import JsonValue
-from fitkit.base.scores import VALID_PREFIX, ScoreInfo, ScoreValue, score_from_json, score_to_json, scores_from_json
+from fitkit.base.scores import (
+    VALID,
+    ScoreInfo,
+    ScoreValue,
+    by_history_key,
+    score_from_json,
+    score_to_json,
+    scores_from_json,
+    split_and_name,
+    without_aliases,
+)
 from fitkit.base.text import abridged, counted
 from fitkit.errors import warn
 from fitkit.render.html import card, html_table
@@ -66,17 +76,37 @@ class StepHistory(Mapping[str, np.ndarray]):
         return f"StepHistory({', '.join(others)} and {last} of {len(self._columns['loss']):,} steps)"
 
 
+class ScoreRows(NamedTuple):
+    """Scores with a row for each epoch, or for each validation of the fits that were counted in steps.
+
+    Attributes:
+        unit: What `numbers` counts.
+        numbers: The number of each row's epoch or step.
+        columns: A value for each row, by the score's key. They are only to be read.
+        named_sets: The names of the validation sets that the keys begin with, if there are any.
+    """
+
+    unit: Literal["epoch", "step"]
+    numbers: list[int]
+    columns: Mapping[str, list[ScoreValue]]
+    named_sets: tuple[str, ...]
+
+
 class History(Mapping[str, list[ScoreValue]]):
     """A mapping from `"loss"`, `"val_loss"`, each metric's name and `"lr"` to one value for each finished epoch.
 
     A value is a float, or a string for a metric that gives text. A metric that was added later is NaN for the
     epochs before it.
 
+    A fit that is counted in steps may end no epoch, or validate none. If the history has no other epochs, the mapping
+    has one value for each of `validations` instead.
+
     Attributes:
         epochs: The numbers of the finished epochs, counted from 1 over all of a trainer's fits.
         steps: A mapping from `"loss"`, `"lr"` and each extra term to an array with one value for each training step.
-        validations: The scores that `validate_every_steps` asked for, keyed by step.
         logged: For each name that a callback gave to `run.log`, a list of its pairs of a step and a value.
+        validations: The scores of each validation, keyed by step: all those of fits that were counted in steps, with
+            the training scores since the one before, and otherwise those that `validate_every_steps` asked for.
 
     >>> History()
     History(epochs=0, steps=0, keys=[])
@@ -88,22 +118,26 @@ class History(Mapping[str, list[ScoreValue]]):
         self._columns: dict[str, list[ScoreValue]] = {}
         self.validations: dict[int, dict[str, ScoreValue]] = {}
         self._chosen_epoch: int | None = None
+        self._chosen_step: int | None = None
+        self._named_sets: tuple[str, ...] = ()
+        self._counts_steps = False
         self.logged: dict[str, list[tuple[int, ScoreValue]]] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(History()) | state)  # An earlier release pickled fewer attributes.
 
     def __getitem__(self, name: str) -> list[ScoreValue]:
-        if name not in self._columns:
-            held = f"It has {nearest_first(name, self)}" if self._columns else "No epoch has ended yet"
+        columns = self._rows().columns
+        if name not in columns:
+            held = f"It has {nearest_first(name, self)}" if columns else "No epoch has ended yet"
             raise KeyError(f"The history has no {name!r}. {held}.")
-        return list(self._columns[name])
+        return list(columns[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
+        return iter(self._rows().columns)
 
     def __len__(self) -> int:
-        return len(self._columns)
+        return len(self._rows().columns)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, History):
@@ -115,35 +149,43 @@ class History(Mapping[str, list[ScoreValue]]):
         return f"History(epochs={len(self.epochs)}, steps={count_steps(self)}, keys={list(self)})"
 
     def _repr_html_(self) -> str:
-        best_epoch = self._best_epoch()
+        best = self._best()
         remark = f"{counted(len(self.epochs), 'epoch')}, {counted(count_steps(self), 'step')}"
-        if best_epoch:
-            remark += f", best {best_epoch}"
-        header, rows = history_table(self, {}, best_epoch)
-        return card("History", remark, html_table(header, rows, bold=best_epoch))
+        if best:
+            remark += f", best {best}"
+        header, rows = history_table(self, {}, best)
+        return card("History", remark, html_table(header, rows, bold=best))
 
     def to_pandas(self) -> "pd.DataFrame":
-        """Return a pandas frame with a row for each epoch and a column for each score."""
+        """Return a pandas frame with a column for each score, and a row for each epoch or validation, as in `plot`."""
         pandas = import_optional("pandas", "pandas")
-        return pandas.DataFrame(self._columns, index=pandas.Index(self.epochs, name="epoch"))
+        rows = validation_rows(self) if self._counts_steps else self._rows()
+        return pandas.DataFrame(rows.columns, index=pandas.Index(rows.numbers, name=rows.unit))
 
     def plot(self, *names: str, ax: "Axes | Sequence[Axes] | np.ndarray | None" = None) -> np.ndarray:
         """Draw a panel for the loss, each numeric metric and the learning rate, and return the Matplotlib axes.
 
         The best epoch is marked. In a fit's history it is the fit's `best_epoch`. In a trainer's whole history it is
-        the epoch of the lowest validation loss.
+        the epoch of the lowest validation loss. A fit that was counted in steps is drawn by its validations.
 
         Args:
             *names: The scores to draw, such as `"loss"`. By default all are drawn.
             ax: The axes to draw on, one for each panel. By default a new figure is made.
         """
-        if not self.epochs:
+        rows = shown_rows(self)
+        if not rows.numbers:
             raise ValueError("No epoch has ended yet, so there is nothing to plot. Fit first.")
-        numeric = {key: column for key, column in self._columns.items() if not _has_text(column)}
-        available = list(dict.fromkeys(key.removeprefix(VALID_PREFIX) for key in numeric))
-        available.sort(key=lambda name: name == "lr")  # The learning rate gets the last panel.
-        chosen = [known_name("score", str(name).removeprefix(VALID_PREFIX), available) for name in names]
-        return plot_history(ax, chosen or available, self.epochs, numeric, self.steps["lr"], self._best_epoch())
+        curves: dict[str, dict[str, list[ScoreValue]]] = {}
+        for key, column in rows.columns.items():
+            if not _has_text(column):
+                split, name = split_and_name(key, rows.named_sets)
+                curves.setdefault(name, {})[split] = column
+        available = sorted(curves, key=lambda name: name == "lr")  # The learning rate gets the last panel.
+        chosen = [known_name("score", split_and_name(str(key), rows.named_sets)[1], available) for key in names]
+        panels = [(name, curves[name]) for name in chosen or available]
+        # A fit's own steps do not begin at 1 if it followed another, and a finished fit validates at its last.
+        first_step = max(1, rows.numbers[-1] + 1 - count_steps(self)) if rows.unit == "step" else 1
+        return plot_history(ax, panels, rows.unit, rows.numbers, self._best(), self.steps["lr"], first_step)
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> "History":
@@ -160,15 +202,25 @@ class History(Mapping[str, list[ScoreValue]]):
             warn(describe_damage(log_in(directory), damaged_lines))
         return history
 
-    def _best_epoch(self) -> int | None:
-        if self._chosen_epoch:
-            return self._chosen_epoch
-        losses = self._columns.get("val_loss", [])
-        candidates = [(loss, epoch) for loss, epoch in zip(losses, self.epochs, strict=False) if loss < math.inf]
+    def _rows(self) -> ScoreRows:
+        """Return the rows that the mapping gives."""
+        if "val_loss" not in self._columns:
+            by_validation = validation_rows(self)
+            if "val_loss" in by_validation.columns or (by_validation.numbers and not self.epochs):
+                return by_validation
+        return epoch_rows(self)
+
+    def _best(self) -> int | None:
+        """Return the number of the epoch or the step that tables and plots mark."""
+        rows = validation_rows(self) if self._counts_steps else self._rows()
+        if chosen := self._chosen_epoch if rows.unit == "epoch" else self._chosen_step:
+            return chosen
+        losses = rows.columns.get("val_loss", [])
+        candidates = [(loss, number) for loss, number in zip(losses, rows.numbers, strict=False) if loss < math.inf]
         if not candidates:
             return None
-        _, epoch = min(candidates)
-        return epoch
+        _, number = min(candidates)
+        return number
 
 
 def _has_text(column: Sequence[object]) -> bool:
@@ -227,13 +279,20 @@ def add_epoch(history: History, epoch: int, scores: Mapping[str, ScoreValue]) ->
 
 
 def add_validation(history: History, step: int, scores: Mapping[str, ScoreValue]) -> None:
-    """Record a validation within an epoch. The names in `scores` do not have the prefix `val_` yet."""
-    history.validations[step] = {VALID_PREFIX + name: value for name, value in scores.items()}
+    """Record a validation, whose scores have the keys of the history."""
+    history.validations[step] = dict(scores)
 
 
-def mark_best_epoch(history: History, epoch: int | None) -> None:
-    """Set the epoch that tables and plots mark. With None they mark the lowest validation loss."""
+def begin_fit(history: History, named_sets: Sequence[str], counts_steps: bool = False) -> None:
+    """Note the names of a fit's validation sets, and whether tables and plots must go by its validations."""
+    history._named_sets = tuple(dict.fromkeys([*named_sets, *history._named_sets]))
+    history._counts_steps = counts_steps
+
+
+def mark_best(history: History, epoch: int | None, step: int | None) -> None:
+    """Set the epoch and the step that tables and plots mark. With None they mark the lowest validation loss."""
     history._chosen_epoch = epoch
+    history._chosen_step = step
 
 
 def slice_history(history: History, epochs: tuple[int, int], steps: tuple[int, int], keys: Sequence[str]) -> History:
@@ -247,13 +306,14 @@ def slice_history(history: History, epochs: tuple[int, int], steps: tuple[int, i
     """
     first_epoch, last_epoch = epochs
     first_step, last_step = steps
-    epoch_rows = slice(first_epoch - 1, last_epoch)
+    kept_epochs = slice(first_epoch - 1, last_epoch)
     step_rows = slice(first_step - 1, last_step)
 
     part = History()
-    part.epochs = history.epochs[epoch_rows]
+    part._named_sets = history._named_sets
+    part.epochs = history.epochs[kept_epochs]
     if part.epochs:
-        part._columns = {key: history._columns[key][epoch_rows] for key in keys if key in history._columns}
+        part._columns = {key: history._columns[key][kept_epochs] for key in keys if key in history._columns}
     part.steps._columns = {name: column[step_rows] for name, column in history.steps._columns.items()}
     part.validations = {step: scores for step, scores in history.validations.items() if first_step <= step <= last_step}
     part.logged = logged.values_between(history.logged, first_step, last_step)
@@ -318,7 +378,7 @@ def restore_history(history: History, saved: Mapping[str, Any]) -> None:
     history._columns = {name: _as_list(column) for name, column in saved["scores"].items()}
     history.validations = {step: dict(scores) for step, scores in saved.get("validations", {}).items()}
     history.logged = logged.values_from_checkpoint(saved.get("logged", {}))
-    history._chosen_epoch = None
+    mark_best(history, None, None)
     history.steps = StepHistory()
     add_steps(history, saved["steps"])
 
@@ -383,7 +443,11 @@ def replay_log(history: History, directory: str | os.PathLike[str]) -> list[int]
             case "step":
                 _add_logged_step(history, event, after_damage=bool(damaged_lines))
             case "split_end" if "step" in event:
+                add_validation(history, event["step"], by_history_key({VALID: scores_from_json(event["scores"])}))
+            case "validation":
                 add_validation(history, event["step"], scores_from_json(event["scores"]))
+            case "begin":
+                begin_fit(history, event.get("named_sets", ()))
             case "epoch_end":
                 add_epoch(history, event["epoch"], scores_from_json(event["scores"]))
             case "end":
@@ -417,18 +481,38 @@ def _add_logged_step(history: History, event: Event, *, after_damage: bool) -> N
 # Showing
 
 
+def epoch_rows(history: History) -> ScoreRows:
+    """Return the scores of each finished epoch."""
+    return ScoreRows("epoch", history.epochs, history._columns, history._named_sets)
+
+
+def validation_rows(history: History) -> ScoreRows:
+    """Return the scores of each validation of the fits that were counted in steps. Only those have a training loss."""
+    by_step = {step: scores for step, scores in history.validations.items() if "loss" in scores}
+    keys = dict.fromkeys(key for scores in by_step.values() for key in scores)
+    columns = {key: [scores.get(key, math.nan) for scores in by_step.values()] for key in keys}
+    return ScoreRows("step", list(by_step), columns, history._named_sets)
+
+
+def shown_rows(history: History) -> ScoreRows:
+    """Return the rows that tables, plots and summaries show, in which no score appears twice."""
+    rows = validation_rows(history) if history._counts_steps else history._rows()
+    return rows._replace(columns=without_aliases(rows.columns, rows.named_sets))
+
+
 def history_table(
-    history: History, definitions: Mapping[str, ScoreInfo], best_epoch: int | None
+    history: History, definitions: Mapping[str, ScoreInfo], best: int | None
 ) -> tuple[list[str], list[Sequence[object]]]:
-    """Return the header and the rows of a table of epochs. A long history loses its middle, but not its best epoch."""
-    formats = {key: definitions.get(key, _default_format(key)) for key in history}
+    """Return the header and the rows of a table of `shown_rows`. A long one loses its middle, but not its best row."""
+    unit, numbers, columns, _ = shown_rows(history)
+    formats = {key: definitions.get(key, _default_format(key)) for key in columns}
 
     def row_at(index: int) -> list[object]:
-        cells = [info.show(history._columns[key][index]) for key, info in formats.items()]
-        return [history.epochs[index], *cells]
+        cells = [info.show(columns[key][index]) for key, info in formats.items()]
+        return [numbers[index], *cells]
 
-    best_index = history.epochs.index(best_epoch) if best_epoch in history.epochs else None
-    return ["epoch", *history], abridged(len(history.epochs), row_at, best_index)
+    best_index = numbers.index(best) if best in numbers else None
+    return [unit, *columns], abridged(len(numbers), row_at, best_index)
 
 
 def _default_format(key: str) -> ScoreInfo:

@@ -21,7 +21,7 @@ from fitkit.base.arguments import flag, number_within, optional_count, positive_
 from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
 from fitkit.base.interrupt import Interrupter, interrupter_for_run
 from fitkit.base.scores import TEST, TRAIN, VALID
-from fitkit.base.text import counted
+from fitkit.base.text import counted, printable
 from fitkit.base.trees import PyTree
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
 from fitkit.callbacks.checkpoint import Checkpoint, CheckpointPolicy
@@ -29,7 +29,7 @@ from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping, stopped_early
 from fitkit.callbacks.logs.run_log import RunLog
 from fitkit.callbacks.recorder import Recorder, ValueRecorder
-from fitkit.data.stream import Data, Stream, as_data, is_one_shot, use_as_inputs
+from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.data.stream_reader import StreamReader, second_reader, training_reader
 from fitkit.errors import DataError
 from fitkit.feeds.choose import BatchSpec, source_of, steps_per_epoch
@@ -37,15 +37,17 @@ from fitkit.history import History, slice_history
 from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
+from fitkit.loop.bookmark import Bookmark, checked_length
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.fit import Fit
 from fitkit.loop.identity import Settings, callback_facts, defaults_of
 from fitkit.loop.lr_find import sweep
-from fitkit.loop.plan import Plan
+from fitkit.loop.plan import Length, Plan
 from fitkit.loop.resume import Session
 from fitkit.loop.schedule_checks import ScheduleUse, warn_of_schedule
 from fitkit.loop.stale_module import warn_if_stale
+from fitkit.loop.validation_sets import ValidationSets, require_distinct_keys
 from fitkit.metrics.names import MetricLike
 from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
 from fitkit.parallel.choosing import choose_devices
@@ -69,6 +71,7 @@ _DIV_FINAL = 1e5
 _MOMS = (0.95, 0.85, 0.95)
 
 _MOST_SWEEP_STEPS = 1_000_000
+_NOTHING_TO_VALIDATE = "validate_every and validate_every_steps need a validation set, and none was given."
 
 
 class Trainer(WarnsOfForeignAttributes):
@@ -85,7 +88,8 @@ class Trainer(WarnsOfForeignAttributes):
     Args:
         model: What `fk.compile` returned.
         train: The training data: a `Dataset`, a `Stream` or a pair `(x, y)`.
-        valid: The validation data, in the same forms.
+        valid: The validation data, in the same forms; or a dict of sets by name, whose scores get keys such as
+            "news_loss". "val_loss" then means the first set.
         batch_size: The rows in a batch, over all devices together. A stream's batches are taken as they come.
         shuffle: Whether each epoch sees the rows in a new order, which depends on `seed` and the epoch alone.
         drop_last: Whether to leave out an epoch's last batch if it is short.
@@ -99,7 +103,8 @@ class Trainer(WarnsOfForeignAttributes):
         steps_per_call: How many steps the device runs between reports. It does not change the result, bit for bit.
             The default makes a call last about 150 ms.
         validate_every: Validate after each epoch whose number is a multiple of this, and after a fit's last.
-        validate_every_steps: Also validate after each step whose number is a multiple of this.
+        validate_every_steps: Also validate after each step whose number is a multiple of this. A fit that is counted in
+            steps then validates at those steps and at its last, and not at the ends of epochs.
         track_grad_norm: Whether to add the gradients' norm, before clipping, to the history.
         label: The run's name in displays and logs.
         interrupter: Trainers that share one are stopped together.
@@ -110,7 +115,7 @@ class Trainer(WarnsOfForeignAttributes):
         self,
         model: CompiledModel,
         train: DataLike,
-        valid: DataLike | None = None,
+        valid: DataLike | Mapping[str, DataLike] | None = None,
         *,
         batch_size: int = 32,
         shuffle: bool = True,
@@ -139,12 +144,7 @@ class Trainer(WarnsOfForeignAttributes):
         self._team = self._devices.team
 
         self._train = as_data("train", train)
-        self._valid = None if valid is None else as_data("valid", valid)
-        if is_one_shot(self._valid):
-            raise DataError(
-                "valid is a stream over one iterator, so each validation would see other batches. Give fk.Stream a "
-                "list of them, or the function that makes them."
-            )
+        self._valid = ValidationSets(valid)
         self._shuffle = flag("shuffle", shuffle)
         self._drop_last = flag("drop_last", drop_last)
         self.batch_size = batch_size
@@ -155,8 +155,10 @@ class Trainer(WarnsOfForeignAttributes):
         self._steps_per_call = optional_count("steps_per_call", steps_per_call)
         self._validate_every = whole_number("validate_every", validate_every)
         self._validate_every_steps = optional_count("validate_every_steps", validate_every_steps)
-        if self._valid is None and (validate_every != 1 or validate_every_steps):
-            raise ValueError("validate_every and validate_every_steps need a validation set, and none was given.")
+        # A stream without a length may end no epoch, so only `validate_every_steps` can give it training scores.
+        may_be_endless = isinstance(self._train, Stream) and self._train.steps_per_epoch is None
+        if not self._valid.by_split and (validate_every != 1 or (validate_every_steps and not may_be_endless)):
+            raise ValueError(_NOTHING_TO_VALIDATE)
         self._track_grad_norm = flag("track_grad_norm", track_grad_norm)
         self._label = None if label is None else str(label)
         self.interrupter = Interrupter() if interrupter is None else interrupter
@@ -164,6 +166,7 @@ class Trainer(WarnsOfForeignAttributes):
         self._added_metrics: list[Any] = []
         self._reader = training_reader(self._train) if isinstance(self._train, Stream) else None
         self._state = TrainerState()
+        self._bookmark: Bookmark | None = None
         self._optimizer_state = OptimizerState()
         self._last_fit: FitResult | None = None
         self._schedule_use = ScheduleUse()
@@ -181,9 +184,9 @@ class Trainer(WarnsOfForeignAttributes):
         return self._train
 
     @property
-    def valid_data(self) -> Data | None:
-        """The validation data, if there is any."""
-        return self._valid
+    def valid_data(self) -> Any:
+        """The validation data as a `Dataset` or a `Stream`; a dict of them if the sets have names; or None."""
+        return dict(self._valid.by_split) if self._valid.names else self._valid.by_split.get(VALID)
 
     @property
     def devices(self) -> list[jax.Device]:
@@ -252,33 +255,45 @@ class Trainer(WarnsOfForeignAttributes):
         return self
 
     @explains_arguments
-    def fit(self, epochs: int, *, lr: LearningRate | None = None, callbacks: Iterable[Callback] = ()) -> FitResult:
-        """Train for more epochs.
+    def fit(
+        self,
+        epochs: int | None = None,
+        *,
+        steps: int | None = None,
+        lr: LearningRate | None = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> FitResult:
+        """Train for more epochs, or for more steps.
+
+        A fit in steps may end within an epoch. The next fit goes on from that row, and if it is counted in epochs, the
+        rest of this epoch is its first.
 
         Args:
-            epochs: How many.
+            epochs: How many epochs to train.
+            steps: How many steps to take, in place of `epochs`.
             lr: The learning rate: a number, or a schedule, which starts from its step 0. The default is the compiled
                 model's.
             callbacks: They serve this fit only, after the trainer's own.
         """
         optimizer = parts_of(self._model).update.optimizer
-        steps = self._steps_in(epochs)
+        length = self._length(epochs, steps, self._place())
         if lr is None:
-            return self._fit(epochs, Constant(optimizer.lr or math.nan), callbacks)
+            return self._fit(length, Constant(optimizer.lr or math.nan), callbacks)
         optimizer.require_rate("fit(lr=...)")
-        schedule = resolve_schedule(lr, steps)
+        schedule = resolve_schedule(lr, length.steps)
         use = self._schedule_use.followed_by(lr if callable(lr) else None)
-        warn_of_schedule(schedule, use, epochs, steps, parts_of(self._model).warner)
-        result = self._fit(epochs, schedule, callbacks)
+        warn_of_schedule(schedule, use, length.steps, self._steps_per_epoch(), parts_of(self._model).warner)
+        result = self._fit(length, schedule, callbacks)
         self._schedule_use = use
         return result
 
     @explains_arguments
     def fit_one_cycle(
         self,
-        epochs: int,
+        epochs: int | None = None,
         max_lr: float | None = None,
         *,
+        steps: int | None = None,
         pct_start: float = _PCT_START,
         div: float = _DIV,
         div_final: float = _DIV_FINAL,
@@ -290,6 +305,7 @@ class Trainer(WarnsOfForeignAttributes):
         Args:
             epochs: The length of the cycle.
             max_lr: The peak learning rate. The default is the compiled model's.
+            steps: The length of the cycle in steps, in place of `epochs`.
             pct_start: The share of the steps that comes before the peak.
             div: The learning rate starts at `max_lr / div`.
             div_final: It ends at `max_lr / div_final`.
@@ -297,15 +313,17 @@ class Trainer(WarnsOfForeignAttributes):
             callbacks: They serve this fit only, after the trainer's own.
         """
         peak = self._peak_lr("fit_one_cycle", max_lr)
-        steps = known_length("fit_one_cycle", self._steps_in(epochs))
-        return self._fit(epochs, OneCycle.checked(steps, peak, pct_start, div, div_final, moms), callbacks)
+        length = self._length(epochs, steps, self._place())
+        cycle = OneCycle.checked(known_length("fit_one_cycle", length.steps), peak, pct_start, div, div_final, moms)
+        return self._fit(length, cycle, callbacks)
 
     @explains_arguments
     def fit_with_early_stopping(
         self,
-        epochs: int,
+        epochs: int | None = None,
         patience: int = 5,
         *,
+        steps: int | None = None,
         monitor: str = "val_loss",
         min_delta: float = 1e-3,
         restore_best: bool = True,
@@ -316,7 +334,9 @@ class Trainer(WarnsOfForeignAttributes):
 
         Args:
             epochs: The most epochs to train.
-            patience: Stop after this many validated epochs in a row without an improvement.
+            patience: Stop after this many validated epochs in a row without an improvement. In a fit that is counted
+                in steps, it counts validations.
+            steps: The most steps to take, in place of `epochs`.
             monitor: The score to follow, by its key in the history.
             min_delta: A score must beat the best so far by more than this to count as an improvement.
             restore_best: Whether to put the best epoch's weights back at the end.
@@ -324,7 +344,7 @@ class Trainer(WarnsOfForeignAttributes):
             callbacks: They serve this fit only, after the trainer's own.
         """
         stopping = EarlyStopping(patience, monitor=monitor, min_delta=min_delta, restore_best=restore_best)
-        return self.fit(epochs, lr=lr, callbacks=[stopping, *checked_callbacks(callbacks)])
+        return self.fit(epochs, steps=steps, lr=lr, callbacks=[stopping, *checked_callbacks(callbacks)])
 
     @explains_arguments
     def fine_tune(
@@ -349,7 +369,9 @@ class Trainer(WarnsOfForeignAttributes):
         """
         callbacks = checked_callbacks(callbacks)
         peak = self._peak_lr("fine_tune", max_lr)
-        lengths = [known_length("fine_tune", self._steps_in(count)) for count in (head_epochs, epochs)]
+        head_length = self._length(whole_number("epochs", head_epochs), None, self._place())
+        length = self._length(whole_number("epochs", epochs), None, place=None)
+        lengths = [known_length("fine_tune", each.steps) for each in (head_length, length)]
         head_cycle, cycle = (OneCycle.checked(steps, peak, _PCT_START, _DIV, _DIV_FINAL, _MOMS) for steps in lengths)
         body = BodyScale(head, number_within("body_scale", body_scale, 0))
         parts = parts_of(self._model)
@@ -357,9 +379,9 @@ class Trainer(WarnsOfForeignAttributes):
         first_epoch = self._state.epoch + 1
         first_step = self._state.step + 1
 
-        result = self._fit(head_epochs, head_cycle, callbacks, trainable=head_alone)
+        result = self._fit(head_length, head_cycle, callbacks, trainable=head_alone)
         if result.stop_reason is None or stopped_early(result):
-            result = self._fit(epochs, cycle, callbacks, body_scale=body)
+            result = self._fit(length, cycle, callbacks, body_scale=body)
 
         epoch_range = (first_epoch, self._state.epoch)
         step_range = (first_step, self._state.step)
@@ -391,7 +413,7 @@ class Trainer(WarnsOfForeignAttributes):
         )
         data = second_reader(self._train, for_training=True) if isinstance(self._train, Stream) else self._train
         with interrupter_for_run(self._interrupter) as own, self._team.together(own):
-            self._require_same_settings(schedule.steps, schedule, [])
+            self._require_same_settings(Length(None, schedule.steps), schedule, [])
             learner = Learner(self._bind(scratch, data, epoch=1), OptimizerState(), self._seed)
             return sweep(learner, schedule, Stopper(self._team, own))
 
@@ -400,7 +422,7 @@ class Trainer(WarnsOfForeignAttributes):
         """Return the outputs, probabilities, labels and losses of each row, in the data's order.
 
         Args:
-            data: The rows, with or without targets. The default is the validation set.
+            data: The rows, with or without targets. The default is the validation set, or the first of several.
             with_x: Whether to keep the inputs too.
             tta: Average over each row and so many augmented copies of it, at most 10,000.
         """
@@ -410,7 +432,8 @@ class Trainer(WarnsOfForeignAttributes):
                 return get_preds(self._informed_parts(), name, rows, self._batch_size, flag("with_x", with_x), tta)
 
         if data is None:
-            return predictions_for(self._default_data(), VALID)
+            name, rows = self._valid.first()
+            return predictions_for(rows, name)
         return use_as_inputs(predictions_for, data, parts_of(self._model).vocabulary.narrowed)
 
     @explains_arguments
@@ -418,9 +441,9 @@ class Trainer(WarnsOfForeignAttributes):
         """Return the loss and the metrics of a whole set.
 
         Args:
-            data: The set. The default is the validation set.
+            data: The set. The default is the validation set, or the first of several.
         """
-        sets = {VALID: self._default_data()} if data is None else {TEST: as_data("data", data)}
+        sets = dict([self._valid.first()]) if data is None else {TEST: as_data("data", data)}
         return only_scores(self._evaluate(sets, last_fit=None))
 
     def evaluate_all(self, named: Mapping[str, DataLike]) -> Evaluation:
@@ -449,7 +472,7 @@ class Trainer(WarnsOfForeignAttributes):
             seed: Decides the shuffles.
             axis: The axis of the inputs along which the features or channels lie.
         """
-        rows = self._default_data() if data is None else as_data("data", data)
+        rows = self._valid.first()[1] if data is None else as_data("data", data)
         with unchanged_if_refused(self._model), self._team.together():
             return permutation_importance(self._informed_parts(), rows, self._batch_size, metric, repeats, seed, axis)
 
@@ -463,15 +486,16 @@ class Trainer(WarnsOfForeignAttributes):
 
     def __repr__(self) -> str:
         sizes = f"train={_size(self._train)}"
-        if self._valid is not None:
-            sizes += f", valid={_size(self._valid)}"
+        for name, data in self._valid.by_split.items():
+            sizes += f", {printable(name)}={_size(data)}"
         return f"Trainer({self._model!r}, {sizes}, batch_size={self._batch_size}, epoch={self._state.epoch})"
 
     def _repr_html_(self) -> str:
-        sets = {"training": self._train, "validation": self._valid}
+        validation = self._valid.by_split if self._valid.names else {"validation": self.valid_data}
+        sets = [("training", self._train), *validation.items()]
         overview = {
             **overview_of(self._model),
-            "data": ", ".join(f"{name}: {_size(data)}" for name, data in sets.items() if data is not None),
+            "data": ", ".join(f"{name}: {_size(data)}" for name, data in sets if data is not None),
             "batch size": self._batch_size,
             "trained": f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}",
             "directory": self.directory,
@@ -520,7 +544,7 @@ class Trainer(WarnsOfForeignAttributes):
 
     def _fit(
         self,
-        epochs: int,
+        length: Length,
         schedule: Schedule,
         callbacks: Iterable[Callback],
         *,
@@ -528,7 +552,9 @@ class Trainer(WarnsOfForeignAttributes):
         body_scale: BodyScale | None = None,
     ) -> FitResult:
         """Check the model against the data, and run the loop. The last two arguments are those of `fine_tune`."""
-        plan = Plan(int(epochs), schedule, self._steps_per_call, self._validate_every, self._validate_every_steps)
+        if self._validate_every_steps and not self._valid.by_split and length.epochs:
+            raise ValueError(f"In a fit that is counted in epochs, {_NOTHING_TO_VALIDATE}")
+        plan = Plan(length, schedule, self._steps_per_call, self._validate_every, self._validate_every_steps)
         own_callbacks = [*self._callbacks, *checked_callbacks(callbacks)]
         callbacks = [Recorder(self._state), *with_displays(self._displays, own_callbacks, self._team.is_leader)]
         if self._session is None and any(isinstance(callback, Checkpoint) for callback in callbacks):
@@ -536,7 +562,7 @@ class Trainer(WarnsOfForeignAttributes):
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
         with self._running() as stopper, self._unchanged_if_refused():
-            self._require_same_settings(plan.epochs, schedule, own_callbacks)
+            self._require_same_settings(length, schedule, own_callbacks)
             self._last_fit = None
             learner = Learner(
                 self._training_split(trainable),
@@ -548,17 +574,23 @@ class Trainer(WarnsOfForeignAttributes):
             parts = learner.split.parts
             if not isinstance(self._train, Stream):
                 parts.batch_sizes.add(self._batch_size)
-            validator = None if self._valid is None else self._evaluator(parts, VALID, self._valid)
+            validators = [self._evaluator(parts, name, data) for name, data in self._valid.by_split.items()]
             record_vocabulary(self._model, parts.vocabulary)
 
             settings = self._settings(parts)
-            run = self._new_run({**settings, "epochs": plan.epochs, **schedule.describe()})
+            run = self._new_run({**settings, **length.describe(), **schedule.describe()})
             run.is_continuation = body_scale is not None
-            fit = Fit(plan, learner, validator, self._state, run, stopper, callbacks)
-            if self._session is None:
-                self._last_fit = fit.execute()
-            else:
-                self._last_fit = self._session.fit(fit, CheckpointPolicy(callbacks, run), settings, self._defaults())
+            run.named_sets = self._valid.names
+            fit = Fit(plan, learner, validators, self._state, run, stopper, callbacks, self._place())
+            require_distinct_keys(run)
+            try:
+                if self._session is None:
+                    self._last_fit = fit.execute()
+                else:
+                    policy = CheckpointPolicy(callbacks, run)
+                    self._last_fit = self._session.fit(fit, policy, settings, self._defaults())
+            finally:
+                self._bookmark = fit.bookmark
             return self._last_fit
 
     def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
@@ -658,20 +690,21 @@ class Trainer(WarnsOfForeignAttributes):
         seed = self._seed if self._shuffle else None
         return BatchSpec(self._batch_size, self._drop_last, seed, parts_of(self._model).update.accumulate)
 
-    def _steps_in(self, epochs: int) -> int | None:
-        """Return the number of steps in so many epochs, or None for a stream of unknown length."""
-        epochs = whole_number("epochs", epochs)
-        steps = steps_per_epoch(self._train, self._batch_spec(), self._team)
-        return None if steps is None else epochs * steps
+    def _steps_per_epoch(self) -> int | None:
+        return steps_per_epoch(self._train, self._batch_spec(), self._team)
+
+    def _place(self) -> Bookmark | None:
+        """Return where in an unfinished epoch the next fit begins, at the batch size that it will have."""
+        if self._bookmark is None or isinstance(self._train, Stream):
+            return self._bookmark
+        return self._bookmark.for_batches(self._batch_size, self._steps_per_epoch())
+
+    def _length(self, epochs: int | None, steps: int | None, place: Bookmark | None) -> Length:
+        return checked_length(epochs, steps, self._steps_per_epoch(), place)
 
     def _peak_lr(self, method: str, max_lr: float | None) -> float:
         default = parts_of(self._model).update.optimizer.require_rate(method)
         return default if max_lr is None else max_lr
-
-    def _default_data(self) -> Data:
-        if self._valid is None:
-            raise DataError("This trainer has no validation set. Pass the data to use, such as trainer.train_data.")
-        return self._valid
 
     # The settings, which a resumed run and every process must share.
 
@@ -693,9 +726,10 @@ class Trainer(WarnsOfForeignAttributes):
         defaults: Settings = {"grad_norm": False}  # This is the stored name of `track_grad_norm`.
         for _, method in inspect.getmembers(Trainer, inspect.isfunction):
             defaults |= defaults_of(method)
+        defaults["steps"] = None  # That of the fits, and not of `lr_find`.
         return defaults | defaults_of(Trainer) | defaults_of(type(self._model.config))
 
-    def _require_same_settings(self, epochs: int, schedule: Schedule, callbacks: list[Callback]) -> None:
+    def _require_same_settings(self, length: Length, schedule: Schedule, callbacks: list[Callback]) -> None:
         if self._team.is_alone:
             return
         mesh = self._devices.mesh
@@ -704,7 +738,9 @@ class Trainer(WarnsOfForeignAttributes):
             **schedule.describe(),
             **versions(),
             **callback_facts(callbacks),
-            "epochs": epochs,
+            "epochs": length.epochs,
+            "steps": length.steps if length.epochs is None else None,
+            "validation sets": self._valid.names,
             "step": self._state.step,
             "steps_per_call": self._steps_per_call,
             "shard": self._devices.shard,

@@ -1,7 +1,7 @@
 """The names of splits, and how scores are keyed, shown and stored. A score is the value of the loss or of a metric."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -43,12 +43,41 @@ class ScoreInfo:
         return format(value, ".3e" if fixed_point_misleads else self.format)
 
 
-def by_history_key(by_split: Mapping[str, Mapping[str, _Value]]) -> dict[str, _Value]:
-    """Merge the training and the validation entries under the keys of a history, such as "loss" and "val_loss"."""
+def by_history_key(by_split: Mapping[str, Mapping[str, _Value]], named_sets: Sequence[str] = ()) -> dict[str, _Value]:
+    """Merge the training and the validation entries under the keys of a history, such as "loss" and "val_loss".
+
+    Each of the `named_sets` has keys such as "news_loss", and the first of them has the "val_" keys too.
+    """
     merged = dict(by_split.get(TRAIN, {}))
-    for name, value in by_split.get(VALID, {}).items():
+    for name, value in by_split.get(named_sets[0] if named_sets else VALID, {}).items():
         merged[VALID_PREFIX + name] = value
+    for split in named_sets:
+        for name, value in by_split.get(split, {}).items():
+            merged[f"{split}_{name}"] = value
     return merged
+
+
+def split_and_name(key: str, named_sets: Sequence[str] = ()) -> tuple[str, str]:
+    """Return the split and the plain name of the score that a history has under this key.
+
+    >>> split_and_name("news_loss", ["news", "code"]), split_and_name("val_loss"), split_and_name("loss")
+    (('news', 'loss'), ('valid', 'loss'), ('train', 'loss'))
+    """
+    for split in sorted(named_sets, key=len, reverse=True):
+        if key.startswith(f"{split}_"):
+            return split, key.removeprefix(f"{split}_")
+    if key.startswith(VALID_PREFIX):
+        return VALID, key.removeprefix(VALID_PREFIX)
+    return TRAIN, key
+
+
+def without_aliases(entries: Mapping[str, _Value], named_sets: Sequence[str]) -> dict[str, _Value]:
+    """Leave out the "val_" keys that only repeat those of the first named set."""
+    if not named_sets:
+        return dict(entries)
+    prefix = f"{named_sets[0]}_"
+    aliases = {VALID_PREFIX + key.removeprefix(prefix) for key in entries if key.startswith(prefix)}
+    return {key: value for key, value in entries.items() if key not in aliases or key.startswith(prefix)}
 
 
 def format_scores(scores: Mapping[str, ScoreValue], definitions: Mapping[str, ScoreInfo]) -> list[str]:

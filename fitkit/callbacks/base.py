@@ -45,7 +45,7 @@ class Callback:
         """Called after the checks, before step 1."""
 
     def on_epoch_begin(self, run: Run) -> None:
-        """Called before the training pass of `run.epoch`."""
+        """Called before the training pass of `run.epoch`, or before the rest of it if an earlier fit began it."""
 
     def on_split_begin(self, run: Run, split: str) -> None:
         """Called before a pass over `split`, which is "train", "valid" or the name of a set."""
@@ -58,6 +58,13 @@ class Callback:
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
         """Called with the scores of a whole pass over `split`, and not after a pass that was cut short."""
+
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        """Called once all validation sets have been scored, with their scores under the keys of the history.
+
+        In a fit that is counted in steps, `scores` also has the training scores since the last call, and the hook
+        fires even if there is no validation set.
+        """
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         """Called after validation, with the epoch's scores under the keys of the history."""

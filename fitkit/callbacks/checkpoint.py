@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from fitkit.base.arguments import optional_count, positive_number, whole_number
 from fitkit.base.foreign_arguments import explains_arguments
-from fitkit.base.scores import VALID
 from fitkit.callbacks.base import Callback
 from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.monitor import Monitor, checked_mode
@@ -21,14 +20,15 @@ class Checkpoint(Callback):
     """Says when a trainer with a `directory` saves, and how many checkpoints it keeps.
 
     The end of a fit and a stop are always saved, and the end of each fit is kept. If no `every_*` is given, the ends
-    of epochs are saved as often as keeps their cost under 5% of training, and a long epoch every three minutes.
+    of epochs are saved as often as keeps their cost under 5% of training, and a long epoch every three minutes. A fit
+    that is counted in steps is saved after its validations in the same way, and those are what it ranks.
 
     Args:
         every_steps: Save after each step whose number is a multiple of this.
         every_epochs: Save after each epoch whose number is a multiple of this.
         every_seconds: Save once this long has passed since the last save.
         keep_last: How many of the newest checkpoints to keep.
-        keep_best: How many of the best epochs to keep.
+        keep_best: How many of the best epochs, or validations, to keep.
         monitor: The score that says which are the best. The default is that of early stopping, else "val_loss",
             else "loss".
         mode: "min" or "max". It is needed only for a score that declares no direction.
@@ -83,10 +83,10 @@ class CheckpointPolicy:
         period = _SECONDS_BETWEEN_SAVES_IN_AN_EPOCH if self._is_automatic else self._settings.every_seconds
         return period is not None and seconds_since_save >= period
 
-    def wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool:
+    def wants_scores(self, epoch: int | None, seconds_since_save: float, seconds_per_save: float) -> bool:
         if self._is_automatic:
             return seconds_since_save >= _MIN_TRAIN_TO_SAVE_RATIO * seconds_per_save
-        if self._settings.every_epochs is not None and epoch % self._settings.every_epochs == 0:
+        if epoch and self._settings.every_epochs and epoch % self._settings.every_epochs == 0:
             return True
         return self.wants_time(seconds_since_save)
 
@@ -97,4 +97,4 @@ def _choose_monitor(settings: Checkpoint, callbacks: Sequence[Callback], run: Ru
     for callback in callbacks:
         if isinstance(callback, EarlyStopping):
             return Monitor(run, callback.monitor, callback.mode)
-    return Monitor(run, "val_loss" if VALID in run.splits else "loss", settings.mode)
+    return Monitor(run, "val_loss" if run.validation_sets else "loss", settings.mode)

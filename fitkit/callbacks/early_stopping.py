@@ -6,8 +6,7 @@ from typing import Any
 from fitkit.base.arguments import flag, number_within, whole_number
 from fitkit.base.foreign_arguments import explains_arguments
 from fitkit.base.text import counted
-from fitkit.callbacks.base import Callback
-from fitkit.callbacks.monitor import Monitor, checked_mode
+from fitkit.callbacks.monitor import Monitor, ScoreWatcher, checked_mode
 from fitkit.records.events import Run, Snapshot
 from fitkit.records.results import FitResult, Scores
 
@@ -20,10 +19,11 @@ def stopped_early(result: FitResult) -> bool:
     return result.stop_reason is not None and result.stop_reason.startswith(_REASON)
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(ScoreWatcher):
     """Stops a fit once a score has not improved for some epochs.
 
-    The best epoch is the one with the best score, however small its lead.
+    The best epoch is the one with the best score, however small its lead. In a fit that is counted in steps,
+    validations take the place of epochs.
 
     Args:
         patience: Stop after this many validated epochs in a row without an improvement.
@@ -56,12 +56,13 @@ class EarlyStopping(Callback):
         self._monitor = Monitor(run, self.monitor, self.mode)
         self._best_score = -math.inf
         self._best_epoch: int | None = None
+        self._best_step: int | None = None
         self._best_weights: Snapshot | None = None
         self._epochs_waited = 0
 
-    def on_epoch_end(self, run: Run, scores: Scores) -> None:
+    def judge(self, run: Run, scores: Scores) -> None:
         if self.monitor not in scores:  # This epoch was not validated.
-            run.best_epoch = self._best_epoch
+            self._show_best(run)
             return
         score = self._monitor.signed_score(scores)
         if score - self._best_score > self.min_delta:
@@ -71,13 +72,19 @@ class EarlyStopping(Callback):
         if score > self._best_score:
             self._best_score = score
             self._best_epoch = run.epoch
+            self._best_step = run.step
             if self.restore_best:
                 self._best_weights = run.snapshot(optimizer=False)
-        run.best_epoch = self._best_epoch
+        self._show_best(run)
         if self._epochs_waited >= self.patience:
             if self.min_delta == _MIN_DELTA:
                 self._monitor.warn_if_too_small_for(self.min_delta, run, "Early stopping")
-            run.stop(f"{_REASON}: {self.monitor} did not improve for {counted(self.patience, 'epoch')}", final=True)
+            waited = counted(self.patience, "validation" if run.counts_steps else "epoch")
+            run.stop(f"{_REASON}: {self.monitor} did not improve for {waited}", final=True)
+
+    def _show_best(self, run: Run) -> None:
+        run.best_epoch = self._best_epoch
+        run.best_step = self._best_step
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         best_weights = self._best_weights
@@ -89,6 +96,7 @@ class EarlyStopping(Callback):
         return {
             "merit": self._best_score,
             "epoch": self._best_epoch,
+            "step": self._best_step,
             "weights": self._best_weights,
             "waited": self._epochs_waited,
         }
@@ -96,5 +104,6 @@ class EarlyStopping(Callback):
     def set_state(self, state: dict[str, Any]) -> None:
         self._best_score = state["merit"]
         self._best_epoch = state["epoch"]
+        self._best_step = state.get("step")
         self._best_weights = state["weights"]
         self._epochs_waited = state["waited"]

@@ -1,13 +1,16 @@
-"""Following one score from epoch to epoch."""
+"""Following one score from epoch to epoch, or from validation to validation."""
 
 import math
 from collections.abc import Mapping
 from itertools import pairwise
 
 from fitkit.base.arguments import known_name
-from fitkit.base.scores import VALID, VALID_PREFIX
+from fitkit.base.scores import VALID_PREFIX
+from fitkit.callbacks.base import Callback
 from fitkit.errors import warn
+from fitkit.history import epoch_rows, validation_rows
 from fitkit.records.events import Run
+from fitkit.records.results import Scores
 
 # A score that has improved by this share of its first value was not on a plateau.
 _CLEAR_IMPROVEMENT = 0.25
@@ -15,6 +18,21 @@ _CLEAR_IMPROVEMENT = 0.25
 
 def checked_mode(mode: str | None) -> str | None:
     return None if mode is None else known_name("mode", mode, ("min", "max"))
+
+
+class ScoreWatcher(Callback):
+    """A callback that goes by each epoch's scores, or in a fit that is counted in steps by each validation's."""
+
+    def judge(self, run: Run, scores: Scores) -> None:
+        raise NotImplementedError
+
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        if run.counts_steps:
+            self.judge(run, scores)
+
+    def on_epoch_end(self, run: Run, scores: Scores) -> None:
+        if not run.counts_steps:
+            self.judge(run, scores)
 
 
 class Monitor:
@@ -27,7 +45,7 @@ class Monitor:
     """
 
     def __init__(self, run: Run, key: str, mode: str | None) -> None:
-        if isinstance(key, str) and key.startswith(VALID_PREFIX) and VALID not in run.splits:
+        if isinstance(key, str) and key.startswith(VALID_PREFIX) and not run.validation_sets:
             raise ValueError(
                 f"The monitor {key!r} needs a validation set, and this trainer has none. "
                 'Use fk.Trainer(model, train, valid), or monitor="loss".'
@@ -51,7 +69,8 @@ class Monitor:
 
     def warn_if_too_small_for(self, min_delta: float, run: Run, callback: str) -> None:
         """Warn if the score has improved steadily and clearly, but is so small that no epoch could gain `min_delta`."""
-        scores = [self._sign * value for value in run.history[self.key] if not math.isnan(value)]
+        rows = validation_rows(run.history) if run.counts_steps else epoch_rows(run.history)
+        scores = [self._sign * value for value in rows.columns[self.key] if not math.isnan(value)]
         if len(scores) < 2 or abs(scores[0]) > min_delta or any(new <= old for old, new in pairwise(scores)):
             return
         if scores[-1] - scores[0] > _CLEAR_IMPROVEMENT * abs(scores[0]):

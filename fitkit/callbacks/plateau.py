@@ -4,16 +4,17 @@ import math
 
 from fitkit.base.arguments import number_within, whole_number
 from fitkit.base.foreign_arguments import explains_arguments
-from fitkit.callbacks.base import Callback
-from fitkit.callbacks.monitor import Monitor, checked_mode
+from fitkit.callbacks.monitor import Monitor, ScoreWatcher, checked_mode
 from fitkit.records.events import Run
 from fitkit.records.results import Scores
 
 _MIN_DELTA = 1e-4
 
 
-class ReduceLROnPlateau(Callback):
+class ReduceLROnPlateau(ScoreWatcher):
     """Lowers the learning rate once a score has not improved for some epochs. It works on top of any schedule.
+
+    In a fit that is counted in steps, validations take the place of epochs.
 
     Args:
         factor: The number that the learning rate is multiplied by each time.
@@ -55,7 +56,7 @@ class ReduceLROnPlateau(Callback):
         self._cooldown_left = 0
         self._has_reduced = False
 
-    def on_epoch_end(self, run: Run, scores: Scores) -> None:
+    def judge(self, run: Run, scores: Scores) -> None:
         if self.monitor not in scores:  # This epoch was not validated.
             return
         score = self._monitor.signed_score(scores)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fitkit.base.arguments import whole_number
-from fitkit.base.scores import TRAIN, VALID
+from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
 from fitkit.records.events import Run
 from fitkit.records.results import FitResult, Scores
@@ -29,11 +29,16 @@ class RecalibrateBatchNorm(Callback):
         self._current_at_step: int | None = None
 
     def on_split_begin(self, run: Run, split: str) -> None:
-        if run.kind == "fit" and split == VALID:
+        if split in run.validation_sets:
             self._refresh(run)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        if run.kind == "fit" and run.epoch == run.epochs and split == TRAIN:  # So that the last checkpoint has them.
+        is_last_epoch = run.kind == "fit" and not run.counts_steps and run.epoch == run.epochs
+        if is_last_epoch and split == TRAIN:  # So that the last checkpoint has them.
+            self._refresh(run)
+
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        if run.step == run.last_step:  # Likewise, for a fit in steps that has no validation set.
             self._refresh(run)
 
     def on_restore(self, run: Run) -> None:

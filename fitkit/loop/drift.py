@@ -125,7 +125,8 @@ def _loss_of_the_first_step(fit: Fit) -> float:
     learner.load(fit.cursor.step, hyperparameters[0])
     results: list[dict[str, np.ndarray]] = []
     executor: Executor[Call] = Executor(lambda call, records: results.append(records))
-    with closing(learner.split.source), closing(learner.split.open(learner.preflight, fit.cursor.first_epoch)) as feed:
+    start = fit.cursor.first_epoch, fit.cursor.training.steps
+    with closing(learner.split.source), closing(learner.split.open(learner.preflight, *start)) as feed:
         executor.run(feed, learner.step, lambda block: learner.advance(block, hyperparameters), most=1)
     (records,) = results
     losses = records["loss"] if "loss" in records else step_losses(unpack(learner.preflight.sums, records["sums"]))

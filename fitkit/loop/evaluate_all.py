@@ -55,7 +55,7 @@ def evaluate_sets(
     stopper.attempt(score_each_set)
     stop_reason = None if len(scores) == len(evaluators) else stopper.interrupter.interruption
     summarized = last_fit or new_fit_result(History(), run.model, run.definitions)
-    add_evaluated_sets(summarized, run.epoch, scores)
+    add_evaluated_sets(summarized, run.epoch, run.step, scores)
     result = Evaluation(scores, stop_reason, stopper.error, summarized.summary())
     hooks.end("on_evaluate_end", result)
     stopper.raise_any_error()

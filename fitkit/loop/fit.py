@@ -3,15 +3,16 @@
 import enum
 import math
 import signal
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 from fitkit.base.logged import count_values
-from fitkit.base.scores import TRAIN, VALID, by_history_key
+from fitkit.base.scores import TRAIN, ScoreValue, by_history_key
 from fitkit.callbacks.base import Callback, is_users_own
 from fitkit.inference.batch_norm import warn_if_too_short
 from fitkit.inference.evaluate import Evaluator
+from fitkit.loop.bookmark import Bookmark
 from fitkit.loop.controls import FitControls, Stopper
 from fitkit.loop.hooks import Hooks
 from fitkit.loop.plan import Cursor, EpochProgress, Plan, Stage
@@ -29,6 +30,7 @@ class Boundary(enum.Enum):
 
     STEP = enum.auto()  # Between two steps, with the module up to date and all hooks run.
     EPOCH = enum.auto()  # At an epoch's end, likewise.
+    VALIDATION = enum.auto()  # After a validation of a fit in steps, likewise. It may have ended an epoch too.
     REQUEST = enum.auto()  # Where a stop or a signal was noticed.
     NONE = enum.auto()  # At a change of stage, where there is nothing new to save.
 
@@ -62,20 +64,22 @@ class Fit:
 
     Attributes:
         cursor: The fit's whole position. To resume is to set it to a saved one before `execute`.
-        passes: The learner and any validator, each of which makes passes over its own data.
-        epoch_scores: The scores of the epoch that ended last.
         logged_before: For each name, how many of the values in the trainer's history were logged before this fit.
+        passes: The learner and the validators, each of which makes passes over its own data.
+        scores: The newest scores that the fit goes by: those of an epoch, or in a fit in steps of a validation.
+        bookmark: Where in an unfinished epoch the fit begins; and once it has ended, where the next one does.
     """
 
     def __init__(
         self,
         plan: Plan,
         learner: Learner,
-        validator: Evaluator | None,
+        validators: Sequence[Evaluator],
         state: TrainerState,
         run: Run,
         stopper: Stopper,
         callbacks: Sequence[Callback],
+        bookmark: Bookmark | None = None,
     ) -> None:
         self.plan = plan
         self.learner = learner
@@ -84,15 +88,16 @@ class Fit:
         self.stopper = stopper
         self.adapter = learner.split.parts.adapter
         self.team = learner.split.parts.devices.team
-        self.passes: list[Learner | Evaluator] = [learner, validator] if validator else [learner]
-        self.cursor = Cursor.after(state.epoch, state.step)
+        self.passes: list[Learner | Evaluator] = [learner, *validators]
         run.splits = {each.split.name: each.split.info(each.preflight) for each in self.passes}
+        self.bookmark = bookmark
+        self.cursor = Cursor.after(state.epoch, state.step, bookmark.progress_for(self._sums()) if bookmark else None)
         self.hooks = Hooks(callbacks, run, stopper)
         self.hooks.declare_logs(self.team)
         self.logged_before = count_values(state.history.logged)
         self.training = TrainingPass(plan, self.cursor, learner, self.hooks, stopper, self.show_position)
-        self.epoch_scores = Scores({})
-        self._validator = validator
+        self.scores = Scores({})
+        self._validators = validators
         self._saver: Saver | None = None
         self.show_position()
 
@@ -153,7 +158,9 @@ class Fit:
     def _begin_epoch(self) -> Boundary:
         if self.stopper.meet().needs_an_answer:
             return Boundary.REQUEST
-        self.cursor.training = EpochProgress()
+        if not self.cursor.continues_epoch:
+            self.cursor.training = EpochProgress()
+        self.cursor.continues_epoch = False
         self._enter(Stage.TRAINING)
         self.hooks.fire("on_epoch_begin")
         self.hooks.fire("on_split_begin", TRAIN)
@@ -174,6 +181,8 @@ class Fit:
 
     def _end_interval(self) -> Boundary:
         self.hooks.fire_interval()
+        if self.plan.is_at_last_step(self.cursor) and self.training.has_used_up_the_epoch():
+            return self._end_training_pass()
         if self.plan.validates_after_step(self.cursor):
             return self._begin_validation(Stage.VALIDATING_MID_EPOCH)
         return Boundary.STEP
@@ -182,47 +191,69 @@ class Fit:
         self.training.close_feed()
         self.learner.split.source.end_epoch()
         self._learn_length(TRAIN, self.cursor.training.steps)
-        scores = self.training.scores()
-        self.hooks.end_split(TRAIN, scores)
-        if self._validator and self.plan.validates_after_epoch(self.cursor):
+        self.hooks.end_split(TRAIN, self.training.scores(self.cursor.training))
+        if self.plan.validates_after_epoch(self.cursor) and (self._validators or self.plan.counts_steps):
             return self._begin_validation(Stage.VALIDATING)
-        return self._end_epoch({TRAIN: scores})
+        return self._end_epoch({})
 
     def _begin_validation(self, stage: Stage) -> Boundary:
         self._enter(stage)
-        self.hooks.fire("on_split_begin", VALID)
+        return self._begin_next_set()
+
+    def _begin_next_set(self) -> Boundary:
+        if len(self.cursor.validated_sets) == len(self._validators):
+            return self._end_validation()
+        self.hooks.fire("on_split_begin", self._validators[len(self.cursor.validated_sets)].split.name)
         return Boundary.NONE
 
     def _validate(self) -> Boundary:
-        """Score the validation set. If a stop cuts that short, a resume does it again but reports no step twice."""
-        assert self._validator is not None
+        """Score the next validation set. If a stop cuts it short, a resume does it again but reports no step twice."""
+        validator = self._validators[len(self.cursor.validated_sets)]
+        name = validator.split.name
 
         def report(steps: Steps) -> None:
             self.cursor.validated_steps = steps.done
             self.hooks.fire("on_steps", steps)
 
-        evaluated = self._validator.run(
-            report, lambda: self.stopper.meet().needs_an_answer, self.cursor.validated_steps
-        )
+        evaluated = validator.run(report, lambda: self.stopper.meet().needs_an_answer, self.cursor.validated_steps)
         if evaluated is None:
             return Boundary.REQUEST
-        self._learn_length(VALID, self.cursor.validated_steps)
-        self.hooks.end_split(VALID, evaluated.scores)
+        self._learn_length(name, self.cursor.validated_steps)
+        self.hooks.end_split(name, evaluated.scores)
+        self.cursor.validated_sets[name] = dict(evaluated.scores)
         self.cursor.validated_steps = 0
-        if self.cursor.stage is Stage.VALIDATING:
-            return self._end_epoch({TRAIN: self.training.scores(), VALID: evaluated.scores})
-        self._enter(Stage.TRAINING)
-        return Boundary.STEP
+        return self._begin_next_set()
 
-    def _end_epoch(self, by_split: dict[str, Scores]) -> Boundary:
-        scores = by_history_key(by_split)
-        if not math.isnan(self.cursor.training.last_lr):
-            scores["lr"] = self.cursor.training.last_lr
-        self.epoch_scores = Scores(scores)
+    def _end_validation(self) -> Boundary:
+        cursor = self.cursor
+        validated = cursor.validated_sets
+        cursor.validated_sets = {}
+        ends_epoch = cursor.stage is Stage.VALIDATING
+        if not self.plan.counts_steps:
+            self.hooks.fire("on_validation", self._merged(cursor.training if ends_epoch else None, validated))
+            if ends_epoch:
+                return self._end_epoch(validated)
+            self._enter(Stage.TRAINING)
+            return Boundary.STEP
+
+        self.scores = self._merged(cursor.since_validation, validated)
+        cursor.since_validation = EpochProgress()
+        self.hooks.fire("on_validation", self.scores)
+        if ends_epoch:
+            # Validations by the step meet an epoch's end only by chance, so the epochs' rows go without them.
+            self._end_epoch({} if self.plan.validate_every_steps else validated)
+        else:
+            self._enter(Stage.TRAINING)
+        return Boundary.VALIDATION
+
+    def _end_epoch(self, validated: Mapping[str, Mapping[str, ScoreValue]]) -> Boundary:
+        scores = self._merged(self.cursor.training, validated)
+        if not self.plan.counts_steps:
+            self.scores = scores
         with self.stopper.signals.shield():
             self.cursor.finished_epochs += 1
             self._enter(Stage.BETWEEN_EPOCHS)
-        self.hooks.fire("on_epoch_end", self.epoch_scores)
+        self.hooks.fire("on_epoch_end", scores)
         return Boundary.EPOCH
 
     def _share_logged(self) -> None:
@@ -230,6 +261,14 @@ class Fit:
         calls = self.hooks.fire_logged(self.team)
         if calls and self._saver:
             self._saver.note_logged(calls)
+
+    def _merged(self, trained: EpochProgress | None, validated: Mapping[str, Mapping[str, ScoreValue]]) -> Scores:
+        """Return the scores of some training steps and of the validation sets, under the keys of the history."""
+        by_split = {**validated, TRAIN: self.training.scores(trained)} if trained else validated
+        scores = by_history_key(by_split, self.run.named_sets)
+        if trained and not math.isnan(trained.last_lr):
+            scores["lr"] = trained.last_lr
+        return Scores(scores)
 
     def _answer_any_signal(self) -> None:
         """Save, and then let a held signal act. A handler of the user's own may return, and the fit goes on."""
@@ -264,14 +303,33 @@ class Fit:
         self.stopper.attempt(self.hooks.fire_logged)
         if self._saver:
             self.stopper.attempt(self._saver.finish)
-        for each in self.passes:
+        self.bookmark = self._next_bookmark()
+        # A stream that the next fit goes on with stays open. Finding the place again is slow, and a loader may shuffle.
+        stays_open = self.bookmark is not None and self.stopper.error is None
+        for each in self._validators if stays_open else self.passes:
             self.stopper.attempt(each.split.source.close)
+
+    def _next_bookmark(self) -> Bookmark | None:
+        """Return where the next fit goes on within an epoch. After a fit in epochs, it begins that epoch again."""
+        cursor = self.cursor
+        if cursor.step < cursor.first_step and cursor.finished_epochs < cursor.first_epoch:
+            return self.bookmark
+        if not self.plan.counts_steps or cursor.stage is Stage.BETWEEN_EPOCHS:
+            return None
+        source = self.learner.split.source
+        is_at_end = cursor.stage is Stage.VALIDATING or cursor.training.steps == source.steps
+        return Bookmark(replace(cursor.training), source.batch_size, is_at_end, self._sums())
+
+    def _sums(self) -> Hashable:
+        """Return what tells the sums of this fit's scores from those of a fit with other metrics."""
+        return tuple(self.run.splits[TRAIN].scores)
 
     def show_position(self) -> None:
         """Copy the cursor into the run and the trainer's state, where callbacks and users read it."""
         self.run.first_epoch = self.cursor.first_epoch
         self.run.first_step = self.cursor.first_step
-        self.run.epochs = self.plan.last_epoch(self.cursor)
+        self.run.epochs = self.plan.last_epoch(self.cursor, self.run.splits[TRAIN].steps)
+        self.run.last_step = self.plan.last_step(self.cursor)
         self.run.epoch = self.cursor.epoch
         self.run.step = self.cursor.step
         self.run.is_mid_epoch = self.cursor.stage is Stage.VALIDATING_MID_EPOCH
@@ -299,15 +357,22 @@ class Fit:
         """Compile in the background while the callbacks begin, unless nothing is left to train."""
         if self.plan.is_finished(self.cursor) or self.stopper.meet().should_stop:
             return
-        batches = self.learner.split.source.batches
+        batches = self._planned_batches()
         is_recalibrated = any(callback.recalibrates_batch_norm for callback in self.hooks.callbacks)
         if batches and not (is_recalibrated or self.plan.expects_divergence or self.run.resumed):
-            warn_if_too_short(self.adapter, self.learner.preflight.momenta, self.plan.epochs * batches)
+            warn_if_too_short(self.adapter, self.learner.preflight.momenta, batches)
         if not self.run.resumed:
-            steps = None if self.plan.expects_divergence else self.learner.split.source.steps
-            warn_of_own_optimizer(self.learner, steps and steps * self.plan.epochs)
+            warn_of_own_optimizer(self.learner, self.plan.length.steps)
         for each in self.passes:
             each.compile()
+
+    def _planned_batches(self) -> int | None:
+        """Return about how many batches the fit trains on, if that is known."""
+        source = self.learner.split.source
+        steps = self.plan.length.steps
+        if steps and source.batches and source.steps:
+            return steps * source.batches // source.steps
+        return steps and steps * self.learner.update.accumulate
 
     def _result(self) -> FitResult:
         return new_fit_result(
@@ -316,5 +381,6 @@ class Fit:
             self.run.definitions,
             stop_reason=None if self.plan.is_finished(self.cursor) else self.stopper.interrupter.interruption,
             best_epoch=self.run.best_epoch,
+            best_step=self.run.best_step,
             error=self.stopper.error,
         )

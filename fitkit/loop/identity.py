@@ -8,6 +8,7 @@ import functools
 import hashlib
 import inspect
 import json
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def identity(fit: Fit, settings: Settings) -> FitRecord:
     parts = fit.learner.split.parts
     facts = {
         **settings,
-        "epochs": fit.plan.epochs,
+        **fit.plan.length.describe(),
         **fit.plan.schedule.describe(),
         "classes": stored_names(parts.vocabulary.classes, "y"),
         "64-bit mode": jax.dtypes.canonicalize_dtype(float) == np.float64,
@@ -102,7 +103,7 @@ def differences(fit: Fit, recorded: FitRecord, record: FitRecord, defaults: Sett
         recorded: The record in the checkpoint.
         record: The record of `fit`.
         defaults: The default of each setting. A record that lacks a setting is older than it, and had this value.
-        is_last: Whether no other fit followed the recorded one, so that it may be given more epochs.
+        is_last: Whether no other fit followed the recorded one, so that it may be given more epochs or steps.
     """
     callbacks = stateful_callbacks(fit.hooks.callbacks)
     callback_defaults = {_CALLBACK + key: defaults_of(type(callback)) for key, callback in callbacks.items()}
@@ -112,8 +113,10 @@ def differences(fit: Fit, recorded: FitRecord, record: FitRecord, defaults: Sett
     # The first release also recorded trackers and sown values, which have no effect on training.
     ignored = {_CALLBACK + "MLflow", *(f"model {name}" for name in fit.adapter.transient_names())}
     ignored |= {_CALLBACK + key for key, callback in callbacks.items() if callback.is_observer}
-    if is_last and before["schedule"] == after["schedule"] == "constant" and after["epochs"] > before["epochs"]:
-        ignored.add("epochs")
+    unit = "steps" if fit.plan.counts_steps else "epochs"
+    is_longer = after[unit] > (before.get(unit) or math.inf)
+    if is_last and before["schedule"] == after["schedule"] == "constant" and is_longer:
+        ignored.add(unit)
 
     changed = [key for key in before | after if before.get(key) != after.get(key) and key not in ignored]
     lines = [f"{key}: was {before.get(key, 'absent')}, is now {after.get(key, 'absent')}" for key in changed]

@@ -7,7 +7,7 @@ from fitkit.callbacks.base import Callback
 from fitkit.errors import NonFiniteLossError
 from fitkit.loop.controls import Stopper
 from fitkit.loop.fit import Fit
-from fitkit.loop.plan import Plan
+from fitkit.loop.plan import Length, Plan
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import TrainerState
 from fitkit.runtime.learner import Learner
@@ -37,10 +37,10 @@ def sweep(learner: Learner, schedule: Sweep, stopper: Stopper) -> RateSweep:
     """Train the learner, which must hold a copy of the model, and return the loss at each learning rate."""
     collector = _LossCollector(schedule.steps)
     # An epoch has at least one step, so this many epochs are enough, and the collector ends the fit.
-    plan = Plan(epochs=schedule.steps, schedule=schedule, expects_divergence=True)
+    plan = Plan(Length(epochs=schedule.steps, steps=None), schedule, expects_divergence=True)
     run = Run(learner.split.parts.adapter.module)
     try:
-        Fit(plan, learner, None, TrainerState(), run, stopper, [collector]).execute()
+        Fit(plan, learner, [], TrainerState(), run, stopper, [collector]).execute()
     except NonFiniteLossError:
         if len(collector.losses) < _STEPS_AT_HARMLESS_RATES:
             raise

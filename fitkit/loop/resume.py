@@ -12,11 +12,13 @@ from typing import Any
 
 from fitkit.callbacks.base import Callback
 from fitkit.errors import CheckpointError, warn
-from fitkit.history import history_from_checkpoint, slice_history
+from fitkit.history import begin_fit, history_from_checkpoint, slice_history
 from fitkit.loop import drift
+from fitkit.loop.bookmark import Bookmark
 from fitkit.loop.checkpoint_contents import FitRecord, restore_fit
 from fitkit.loop.fit import Fit
 from fitkit.loop.identity import Settings, differences, identity
+from fitkit.loop.plan import EpochProgress
 from fitkit.loop.saver import Checkpointer, SavePolicy
 from fitkit.parallel.team import Team
 from fitkit.records.events import Run
@@ -144,7 +146,7 @@ class Session:
             f"Fit number {index + 1} differs from the one recorded in {self.directory.path}, which is untouched:"
             + "".join(f"\n  {change}" for change in changes)
             + '\nUndo these changes, or start anew with another directory or if_exists="overwrite". Only the '
-            "epochs of the last fit may be raised, if its rate is constant.",
+            "epochs or steps of the last fit may be raised, if its rate is constant.",
             self.directory.path,
         )
 
@@ -202,6 +204,11 @@ class Session:
             f"{name} has ended, but its checkpoint is missing or damaged. Its result is from the history; the "
             "module gets its weights in the next fit."
         )
+        if place := outcome.get("bookmark"):  # The length of the next fit depends on it.
+            steps, batch_size, is_at_end = place
+            fit.bookmark = Bookmark(EpochProgress(steps), batch_size, is_at_end)
+        else:
+            fit.bookmark = None
         return _result_from_history(fit.run, outcome, newest)
 
     def _load_if_whole(self, name: str | None) -> Loaded | None:
@@ -215,6 +222,7 @@ def _outcome(fit: Fit, checkpoint: Path | None) -> dict[str, Any]:
     """Return how a fit ended, as later checkpoints record it."""
     cursor = fit.cursor
     error = fit.stopper.error
+    bookmark = fit.bookmark
     stop_reason = fit.stopper.interrupter.interruption or "interrupted"
     return {
         "checkpoint": checkpoint and checkpoint.name,
@@ -222,6 +230,8 @@ def _outcome(fit: Fit, checkpoint: Path | None) -> dict[str, Any]:
         "span": [[cursor.first_epoch, cursor.finished_epochs], [cursor.first_step, cursor.step]],
         "stop_reason": None if fit.plan.is_finished(cursor) else stop_reason,
         "best_epoch": fit.run.best_epoch,
+        "best_step": fit.run.best_step,
+        "bookmark": bookmark and [bookmark.progress.steps, bookmark.batch_size, bookmark.is_at_end],
     }
 
 
@@ -229,6 +239,12 @@ def _result_from_history(run: Run, outcome: dict[str, Any], later: Loaded) -> Fi
     """Return the result of a fit whose own checkpoint is gone, from the history in a later one."""
     epochs, steps = outcome["span"]
     history = slice_history(history_from_checkpoint(later.state["history"]), epochs, steps, [*run.scores, "lr"])
+    begin_fit(history, run.named_sets, run.counts_steps)
     return new_fit_result(
-        history, run.model, run.definitions, stop_reason=outcome["stop_reason"], best_epoch=outcome["best_epoch"]
+        history,
+        run.model,
+        run.definitions,
+        stop_reason=outcome["stop_reason"],
+        best_epoch=outcome["best_epoch"],
+        best_step=outcome.get("best_step"),
     )

@@ -30,7 +30,7 @@ from fitkit.storage.earlier_fits import Counts, EarlierFits
 
 
 class SavePolicy(Protocol):
-    """When to save, which epoch is the best, and how many checkpoints to keep."""
+    """When to save, which scores are the best, and how many checkpoints to keep."""
 
     keep_last: int
     keep_best: int
@@ -43,7 +43,8 @@ class SavePolicy(Protocol):
 
     def wants_time(self, seconds_since_save: float) -> bool: ...
 
-    def wants_epoch(self, epoch: int, seconds_since_save: float, seconds_per_save: float) -> bool: ...
+    def wants_scores(self, epoch: int | None, seconds_since_save: float, seconds_per_save: float) -> bool:
+        """Return whether to save after a validation or an epoch. `epoch` is the one that has just ended, if any."""
 
 
 class _Taken(NamedTuple):
@@ -87,6 +88,7 @@ class Checkpointer:
         self._saved_position = self._position() if loaded else None
         self._seconds_per_snapshot = 0.0
         self._last_score: float | None = None
+        self._scored_at: tuple[int, int] | None = None  # The step and the finished epochs of `_last_score`.
         self._best_scores: list[float] = []
         self._unsaved_best: list[_Taken] = []
         self._earlier_fits: EarlierFits | None = None
@@ -115,8 +117,10 @@ class Checkpointer:
         pass
 
     def save_if_due(self, boundary: Boundary) -> None:
-        if boundary is Boundary.EPOCH:
-            self._after_epoch()
+        if boundary is Boundary.VALIDATION:
+            self._after_scores(is_ranked=True)
+        elif boundary is Boundary.EPOCH:
+            self._after_scores(is_ranked=not self._fit.plan.counts_steps)
         elif boundary is Boundary.STEP:
             is_due = self._policy.wants_step(self._fit.cursor.step) or self.is_overdue()
             if self._team.any("a save between steps", is_due):
@@ -138,14 +142,19 @@ class Checkpointer:
         if not isinstance(stopper.error, KeyboardInterrupt):  # A second Ctrl-C waits for nothing.
             self._store.wait()
 
-    def _after_epoch(self) -> None:
+    def _after_scores(self, *, is_ranked: bool) -> None:
         fit = self._fit
-        is_best = self._rank(fit.epoch_scores)
-        is_last = fit.plan.is_finished(fit.cursor) or fit.stopper.meet().should_stop
+        cursor = fit.cursor
+        ends_epoch = cursor.stage is Stage.BETWEEN_EPOCHS
+        is_best = is_ranked and self._rank(fit.scores)
+        is_last = fit.plan.is_finished(cursor) or (ends_epoch and fit.stopper.meet().should_stop)
         if is_last and fit.stopper.error is None:
             return  # `finish` saves it.
         cost = math.inf if self._store.is_busy else self._store.seconds_per_save + self._seconds_per_snapshot
-        is_wanted = self._policy.wants_epoch(fit.cursor.finished_epochs, time.perf_counter() - self._saved_at, cost)
+        epoch = cursor.finished_epochs if ends_epoch else None
+        is_wanted = self._policy.wants_scores(epoch, time.perf_counter() - self._saved_at, cost)
+        if not ends_epoch:
+            is_wanted = is_wanted or self._policy.wants_step(cursor.step)
         is_wanted, is_best = self._team.gather("a save after an epoch", is_wanted, is_best)[0]
         if is_wanted:
             self._save()
@@ -154,9 +163,10 @@ class Checkpointer:
             self._unsaved_best = still_best + self._take_snapshot()
 
     def _rank(self, scores: Scores) -> bool:
-        """Note an epoch's score, and return whether it is among the best that are kept."""
+        """Note the newest score, and return whether it is among the best that are kept."""
         score = min(self._policy.signed_score(scores), sys.float_info.max)  # JSON has no infinity.
         self._last_score = score if score > -math.inf else None
+        self._scored_at = self._fit.cursor.step, self._fit.cursor.finished_epochs
         as_good = sum(other >= score for other in self._best_scores)
         if self._last_score is None or as_good >= self._policy.keep_best:
             return False
@@ -166,7 +176,8 @@ class Checkpointer:
     def _position(self) -> tuple[object, ...]:
         """Return what must have changed for another checkpoint to be worth writing."""
         cursor = self._fit.cursor
-        return cursor.step, cursor.finished_epochs, cursor.stage, cursor.validated_steps, self._fit.stopper.final_reason
+        validated = len(cursor.validated_sets), cursor.validated_steps
+        return cursor.step, cursor.finished_epochs, cursor.stage, validated, self._fit.stopper.final_reason
 
     def _save(self) -> None:
         if not self._read_only and self._team.any("a save", self._position() != self._saved_position):
@@ -193,12 +204,15 @@ class Checkpointer:
         if self._team.any("a snapshot", not all(map(is_finite, fit.adapter.named_params().values()))):
             return []
         state = checkpoint_state(fit)
+        is_scored = self._scored_at == (fit.cursor.step, fit.cursor.finished_epochs)
+        if not fit.plan.counts_steps:
+            is_scored = fit.cursor.stage is Stage.BETWEEN_EPOCHS
         about = {
             "fit": len(self._records),
             "step": fit.cursor.step,
             "epoch": fit.cursor.finished_epochs,
             "monitor": self._policy.monitor,
-            "merit": self._last_score if fit.cursor.stage is Stage.BETWEEN_EPOCHS else None,
+            "merit": self._last_score if is_scored else None,
         }
         arrays: list[np.ndarray] = []
         with self._team.collectively("a snapshot's arrays"):

@@ -31,16 +31,17 @@ class ScheduleUse(NamedTuple):
         return ScheduleUse(function, self.fits + 1 if function is self.function else 1)
 
 
-def warn_of_schedule(schedule: Schedule, use: ScheduleUse, epochs: int, steps: int | None, warner: Warner) -> None:
+def warn_of_schedule(
+    schedule: Schedule, use: ScheduleUse, steps: int | None, per_epoch: int | None, warner: Warner
+) -> None:
     """Warn of a user's schedule that seems to count epochs, or to go on from fit to fit. `steps` are the fit's."""
     if not isinstance(schedule, FromFunction) or use.function is None:
         return
-    if steps != epochs and _takes_an_epoch(use.function):
-        per_epoch = "steps_per_epoch" if steps is None else steps // epochs
+    if per_epoch != 1 and _takes_an_epoch(use.function):
         warner.warn(
             "ignored_lr",
             f"The lr schedule's argument is named for epochs, but it gets the number of the step. {_COUNTS_STEPS} "
-            f"Write `lambda step: schedule(step // {per_epoch})`.",
+            f"Write `lambda step: schedule(step // {per_epoch or 'steps_per_epoch'})`.",
             subject="epochs",
         )
     elif steps is not None and _mostly_follows_the_end(schedule.values(_sample_of(steps))[0]):

@@ -1,6 +1,7 @@
 """Running an epoch's training steps, reporting them, and giving the module their result."""
 
 import math
+import time
 from collections.abc import Callable
 
 import jax
@@ -9,11 +10,12 @@ import numpy as np
 from fitkit.base.floats import narrowed
 from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import is_users_own, overrides
+from fitkit.errors import DataError
 from fitkit.feeds.base import Block, Feed
 from fitkit.loop.controls import Stopper
 from fitkit.loop.divergence import DispatchedStep, as_written, divergence_error, with_advice
 from fitkit.loop.hooks import Hooks
-from fitkit.loop.plan import Cursor, Plan
+from fitkit.loop.plan import Cursor, EpochProgress, Plan
 from fitkit.loop.stale_module import StaleModuleWatch
 from fitkit.metrics.totals import Tally, step_losses, step_terms, unpack
 from fitkit.records.events import Steps
@@ -24,6 +26,9 @@ from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
 from fitkit.step import hyperparameters
 from fitkit.step.update import GRAD_NORM
+
+# A live stream may have no further batch for a long time, and a fit that has taken its last step must not wait for one.
+_SECONDS_TO_FIND_THE_END = 2.0
 
 
 class TrainingPass:
@@ -59,10 +64,10 @@ class TrainingPass:
         Afterwards all of them have been reported, but the weights stay on the device until `write_back`.
         """
         cursor = self._cursor
-        if self._feed is None:
-            self._feed = self._learner.split.open(self._learner.preflight, cursor.epoch, cursor.training.steps)
-            self._meter = Meter(self._parts.devices.memory_in_use)
-        if self._feed.upcoming() is None and self._feed.is_over:
+        if self._plan.is_at_last_step(cursor):  # The last step was rolled back.
+            return Ending.PAUSED
+        feed = self._open_feed()
+        if feed.upcoming() is None and feed.is_over:
             return Ending.FEED_ENDED
         self._dispatched = cursor.step
         if not self._learner.is_loaded:
@@ -77,13 +82,30 @@ class TrainingPass:
             return self._team.any(f"step {self._dispatched}, with the rate scaled by {cursor.lr_scale:g}", is_due)
 
         return self._executor.run(
-            self._feed,
+            feed,
             self._learner.step,
             self._dispatch,
             most=self._steps_until_interval(),
             agree_to_stop=lambda: self._stopper.meet().needs_an_answer,
             agree_to_pause=agree_to_pause,
         )
+
+    def has_used_up_the_epoch(self) -> bool:
+        """Return whether the epoch has no further step. All processes must call it together."""
+        steps = self._learner.split.source.steps
+        if steps is not None and self._cursor.training.steps < steps:
+            return False
+        feed = self._open_feed()
+        deadline = time.monotonic() + _SECONDS_TO_FIND_THE_END
+        try:
+            while feed.upcoming() is None and not feed.is_over:
+                if self._team.any("the wait for a batch", time.monotonic() > deadline):
+                    return False
+        except DataError:  # The batch is for the next fit, which reads it again.
+            if not self._team.is_alone:
+                raise
+            return False
+        return feed.is_over
 
     def hyperparameters(self, done: int, count: int) -> np.ndarray:
         """Return the learning rate and the like for the `count` steps after step number `done`, a row for each."""
@@ -92,9 +114,9 @@ class TrainingPass:
         optimizer = self._parts.update.optimizer
         return optimizer.settings(self._plan.schedule, done_in_this_fit, count, cursor.lr_scale, cursor.lr_floor)
 
-    def scores(self) -> Scores:
-        """Return the scores of this epoch's steps so far."""
-        return self._tally().scores()
+    def scores(self, progress: EpochProgress) -> Scores:
+        """Return the scores of this epoch's steps so far, or of those since the last validation."""
+        return self._tally(progress).scores()
 
     def warn_if_mostly_skipped(self) -> None:
         """Warn if the fit has come to its end, and the loss scale has skipped most steps."""
@@ -142,6 +164,7 @@ class TrainingPass:
             is_recovered = error is not None and self._stopper.error is None and self._hooks.offer_recovery(error)
             if is_recovered:
                 self._cursor.training.rolled_back = True
+                self._cursor.since_validation.rolled_back = True
                 self._non_finite = None
             else:
                 self._cursor.step = module_step if sound_step is None else sound_step
@@ -158,12 +181,20 @@ class TrainingPass:
             )
         return is_recovered
 
+    def _open_feed(self) -> Feed:
+        if self._feed is None:
+            cursor = self._cursor
+            self._feed = self._learner.split.open(self._learner.preflight, cursor.epoch, cursor.training.steps)
+            self._meter = Meter(self._parts.devices.memory_in_use)
+        return self._feed
+
     def _steps_until_interval(self) -> float:
         periods = filter(None, [self._plan.validate_every_steps, *self._hooks.intervals()])
-        return min((period - self._cursor.step % period for period in periods), default=math.inf)
+        steps_left = (self._plan.last_step(self._cursor) or math.inf) - self._cursor.step
+        return min([steps_left, *(period - self._cursor.step % period for period in periods)])
 
-    def _tally(self) -> Tally:
-        return Tally(self._parts.objective.metrics_for(train=True), TRAIN, self._cursor.training.totals)
+    def _tally(self, progress: EpochProgress) -> Tally:
+        return Tally(self._parts.objective.metrics_for(train=True), TRAIN, progress.totals)
 
     def _dispatch(self, block: Block) -> Call:
         hyperparameters = self.hyperparameters(self._dispatched, len(block))
@@ -199,7 +230,8 @@ class TrainingPass:
         rows = count * call.batch_size
         done = self._cursor.training.steps
         usage = self._meter.add(rows)
-        scores = self._tally().scores
+        tally = self._tally(self._cursor.since_validation if self._plan.counts_steps else self._cursor.training)
+        scores = tally.scores
         steps = Steps(TRAIN, first, losses[:count], learning_rates, rows, done, scores, usage, grad_norms, terms)
         with self._module_watch.reporting():
             self._hooks.fire("on_steps", steps)
@@ -210,15 +242,19 @@ class TrainingPass:
             self._learner.watch.add_steps(self._learner.update, self._parts.warner, learning_rates, finite_records)
 
     def _advance_cursor(self, count: int, sums: dict[str, np.ndarray], last_lr: float) -> None:
-        progress = self._cursor.training
+        self._add_steps(self._cursor.training, count, sums, last_lr)
+        if self._plan.counts_steps:
+            self._add_steps(self._cursor.since_validation, count, sums, last_lr)
+        self._cursor.step += count
+        self._on_move()
+
+    def _add_steps(self, progress: EpochProgress, count: int, sums: dict[str, np.ndarray], last_lr: float) -> None:
         if progress.rolled_back:
             progress.totals = None
             progress.rolled_back = False
         try:
-            progress.totals = self._tally().plus(sums).totals
+            progress.totals = self._tally(progress).plus(sums).totals
         except Exception as error:  # The steps were taken all the same, and belong in the history.
             self._stopper.fail(error)
         progress.steps += count
         progress.last_lr = last_lr
-        self._cursor.step += count
-        self._on_move()

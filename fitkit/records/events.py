@@ -10,7 +10,7 @@ import numpy as np
 
 from fitkit.base.arguments import number_within, positive_number
 from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
-from fitkit.base.scores import ScoreInfo, by_history_key
+from fitkit.base.scores import TRAIN, ScoreInfo, by_history_key
 from fitkit.base.trees import Leaf
 from fitkit.history import History
 from fitkit.records.logbook import Logbook
@@ -58,7 +58,10 @@ class Steps:
 
     @cached_property
     def scores(self) -> Scores:
-        """The running scores of this pass, up to the end of this block. Computed when first read."""
+        """The running scores of this pass, up to the end of this block. Computed when first read.
+
+        In a fit that is counted in steps, the training scores run from the last validation.
+        """
         return self._compute_scores()
 
     @cached_property
@@ -106,17 +109,21 @@ class Run(WarnsOfForeignAttributes):
         directory: The trainer's directory.
         epoch: The current epoch.
         step: The number of steps done.
-        splits: The size and the scores of each split: "train" and "valid", or the named sets of an evaluation.
+        splits: The size and the scores of each split: "train" and the validation sets, or those of an evaluation.
         first_epoch: The first epoch of this fit.
-        epochs: The last epoch of this fit. It is 0 in an evaluation.
+        epochs: The last epoch of this fit. It is 0 in an evaluation. In a fit that is counted in steps, on a stream of
+            unknown length, it is the current epoch.
         first_step: The first step of this fit.
         best_epoch: The best epoch so far. A callback may set it.
         resumed: Whether the fit goes on from a checkpoint.
         history: The history of this fit.
         settings: The settings of the compiled model, the trainer and the fit, as plain values.
-        is_mid_epoch: Whether a validation that `validate_every_steps` asked for is under way.
+        is_mid_epoch: Whether a validation is under way that is not at the end of an epoch.
         is_continuation: Whether this is the second of two fits that one call makes, as in `fine_tune`.
         logs: "min" or "max" for each name that one of this fit's callbacks has declared in its `logs`.
+        last_step: The last step of a fit that is counted in steps, and otherwise None.
+        best_step: The step after which the best scores so far were taken. A callback may set it.
+        named_sets: The names of the validation sets, if the trainer was given a dict of them.
     """
 
     module: Any = field(repr=False)
@@ -136,6 +143,9 @@ class Run(WarnsOfForeignAttributes):
     is_mid_epoch: bool = field(default=False, repr=False)
     is_continuation: bool = field(default=False, repr=False)
     logs: Mapping[str, str] = field(default_factory=dict, repr=False)
+    last_step: int | None = None
+    best_step: int | None = None
+    named_sets: tuple[str, ...] = field(default=(), repr=False)
     _logbook: Logbook | None = field(default=None, init=False, repr=False)
     _stop_controls: StopControls | None = field(default=None, init=False, repr=False)
     _training_controls: TrainingControls | None = field(default=None, init=False, repr=False)
@@ -146,9 +156,19 @@ class Run(WarnsOfForeignAttributes):
         return "fit" if self.epochs else "evaluation"
 
     @property
+    def counts_steps(self) -> bool:
+        """Whether this is a fit that was given `steps`, and so goes by its validations and not by epochs."""
+        return self.last_step is not None
+
+    @property
+    def validation_sets(self) -> tuple[str, ...]:
+        """The splits that a fit validates on: "valid", or the named sets, or none."""
+        return tuple(name for name in self.splits if name != TRAIN) if self.kind == "fit" else ()
+
+    @property
     def scores(self) -> dict[str, ScoreInfo]:
         """The definitions of the scores that an epoch gives, keyed as in the history, such as "val_loss"."""
-        return by_history_key({name: split.scores for name, split in self.splits.items()})
+        return by_history_key({name: split.scores for name, split in self.splits.items()}, self.named_sets)
 
     @property
     def definitions(self) -> dict[str, ScoreInfo]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from fitkit.base import jsontext
 from fitkit.base.arguments import nearest_first
-from fitkit.base.scores import VALID_PREFIX, ScoreInfo, ScoreValue, format_scores
+from fitkit.base.scores import TRAIN, ScoreInfo, ScoreValue, format_scores, split_and_name
 from fitkit.base.text import counted, printable
-from fitkit.history import History, history_from_json, history_to_json, mark_best_epoch
+from fitkit.history import History, ScoreRows, count_steps, history_from_json, history_to_json, mark_best, shown_rows
 from fitkit.records.summary import Summary, summarize
 from fitkit.render.html import card, html_table
 
@@ -77,6 +77,8 @@ class FitResult:
         best_epoch: The epoch of the lowest validation loss, or of the best value of early stopping's monitor. It is
             None when there is nothing to judge by.
         error: The exception that the fit is about to raise. Only the result that `on_fit_end` gets can have one.
+        best_step: The step after which the best scores were taken. In a fit that was counted in steps, `best_epoch` is
+            the epoch in which it lies.
     """
 
     history: History
@@ -87,16 +89,18 @@ class FitResult:
     _model: str = field(default="", repr=False)
     _definitions: Mapping[str, ScoreInfo] = field(default_factory=dict, repr=False)
     _tests: dict[str, tuple[int, Scores]] = field(default_factory=dict, repr=False)
+    best_step: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        mark_best_epoch(self.history, self.best_epoch)
+        mark_best(self.history, self.best_epoch, self.best_step)
 
     def summary(self) -> Summary:
         """Return a table of each score's lowest and highest value. Its `rows` has the same in numbers.
 
         It includes the sets that the trainer's `evaluate_all` scored after this fit.
         """
-        return summarize(self._model, self.history, self.best_epoch, self._tests, self._definitions)
+        best = self._best_among(shown_rows(self.history))
+        return summarize(self._model, self.history, best, self._tests, self._definitions)
 
     def __repr__(self) -> str:
         return f"FitResult({'; '.join(self._highlights())})"
@@ -104,26 +108,31 @@ class FitResult:
     def _repr_html_(self) -> str:
         return card("FitResult", " · ".join(self._highlights()))
 
+    def _best_among(self, rows: ScoreRows) -> int | None:
+        return self.best_epoch if rows.unit == "epoch" else self.best_step
+
     def _highlights(self) -> list[str]:
-        """Return texts for the number of epochs, the scores of the best or else the last one, and any stop."""
-        epochs = self.history.epochs
-        highlights = [counted(len(epochs), "epoch")]
-        if epochs:
-            epoch = self.best_epoch if self.best_epoch in epochs else epochs[-1]
-            which = "best" if self.best_epoch else "last"
-            highlights.append(f"{which} epoch {epoch}: {self._describe_scores(epochs.index(epoch))}")
+        """Return texts for the fit's length, the scores of its best or else its last row, and any stop."""
+        rows = shown_rows(self.history)
+        length = len(rows.numbers) if rows.unit == "epoch" else count_steps(self.history)
+        highlights = [counted(length, rows.unit)]
+        if rows.numbers:
+            best = self._best_among(rows)
+            number = best if best in rows.numbers else rows.numbers[-1]
+            which = "best" if best else "last"
+            highlights.append(f"{which} {rows.unit} {number}: {self._describe(rows, rows.numbers.index(number))}")
         if self.stop_reason is not None:
             highlights.append(printable(_stop_remark(self.stop_reason)))
         return highlights
 
-    def _describe_scores(self, index: int) -> str:
-        """Return as text the validation scores at this index of the history, or without any the training scores."""
-        keys = [key for key in self.history if key.startswith(VALID_PREFIX)]
-        if not keys:
-            keys = [key for key in self.history if key != "lr"]
-        scores = {key: self.history[key][index] for key in keys}
-        definitions = {key: self._definitions.get(key.removeprefix(VALID_PREFIX), ScoreInfo(key)) for key in keys}
-        return ", ".join(format_scores(scores, definitions))
+    def _describe(self, rows: ScoreRows, index: int) -> str:
+        """Return as text the validation scores of one row, or without any the training scores."""
+        origins = {key: split_and_name(key, rows.named_sets) for key in rows.columns if key != "lr"}
+        validated = {key: (split, name) for key, (split, name) in origins.items() if split != TRAIN}
+        definitions = {
+            key: self._definitions.get(name, ScoreInfo(key)) for key, (_, name) in (validated or origins).items()
+        }
+        return ", ".join(format_scores({key: rows.columns[key][index] for key in definitions}, definitions))
 
 
 def new_fit_result(
@@ -133,16 +142,20 @@ def new_fit_result(
     *,
     stop_reason: str | None = None,
     best_epoch: int | None = None,
+    best_step: int | None = None,
     error: BaseException | None = None,
 ) -> FitResult:
     """Return a result whose summary has the heading `model`, and shows scores as `definitions` says."""
-    return FitResult(history, stop_reason, best_epoch, error, _model=model, _definitions=definitions)
+    return FitResult(
+        history, stop_reason, best_epoch, error, _model=model, _definitions=definitions, best_step=best_step
+    )
 
 
-def add_evaluated_sets(result: FitResult, epoch: int, sets: Mapping[str, Scores]) -> None:
-    """Add to the result's summary the scores of named sets that were evaluated after `epoch`."""
+def add_evaluated_sets(result: FitResult, epoch: int, step: int, sets: Mapping[str, Scores]) -> None:
+    """Add to the result's summary the scores of named sets that were evaluated after this epoch and step."""
+    number = epoch if shown_rows(result.history).unit == "epoch" else step
     for name, scores in sets.items():
-        result._tests[name] = (epoch, scores)
+        result._tests[name] = (number, scores)
 
 
 class Evaluation(Mapping[str, Scores]):
@@ -219,7 +232,7 @@ class TrainerState:
     Args:
         epoch: The number of finished epochs.
         step: The number of finished training steps.
-        best_valid_loss: The lowest validation loss of any epoch. It is infinite until there is one.
+        best_valid_loss: The lowest validation loss that a fit has gone by. It is infinite until there is one.
         history: The history of all the fits.
 
     >>> state = TrainerState(epoch=2, step=100)

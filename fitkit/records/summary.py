@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX, ScoreInfo, ScoreValue
+from fitkit.base.scores import TRAIN, VALID, ScoreInfo, ScoreValue, split_and_name
 from fitkit.base.text import Text, counted, printable, table
-from fitkit.history import History
-
-_HEADER = ("split", "score", "lowest", "epoch", "highest", "epoch")
+from fitkit.history import History, ScoreRows, count_steps, shown_rows
 
 
 class Extremes(NamedTuple):
     """The lowest and the highest value of one score on one split, each with its epoch.
 
-    A text score has its last value as both. The epochs are None if every value was NaN.
+    A text score has its last value as both. The epochs are None if every value was NaN. For a fit that was
+    counted in steps, they are the numbers of steps.
     """
 
     split: str
@@ -39,7 +38,7 @@ class Summary(Text):
 def summarize(
     model: str,
     history: History,
-    best_epoch: int | None,
+    best: int | None,
     tests: Mapping[str, tuple[int, Mapping[str, ScoreValue]]],
     definitions: Mapping[str, ScoreInfo],
 ) -> Summary:
@@ -48,34 +47,37 @@ def summarize(
     Args:
         model: A description of the model, for the heading.
         history: The fit's history. It is empty if there were only evaluations.
-        best_epoch: The fit's best epoch, if it has one.
-        tests: For the name of each evaluated set, the epoch after which it was evaluated, and its scores.
+        best: The fit's best epoch, if it has one; or its best step, if the history goes by validations.
+        tests: For the name of each evaluated set, the epoch or step after which it was evaluated, and its scores.
         definitions: How to show each score, keyed by its name without `val_`.
     """
-    rows = _history_rows(history)
+    shown = shown_rows(history)
+    rows = _history_rows(shown)
     for name, (epoch, scores) in tests.items():
-        name_is_taken = bool(history.epochs) and name in (TRAIN, VALID)
+        name_is_taken = bool(shown.numbers) and name in (TRAIN, VALID, *shown.named_sets)
         split = f"{name} (evaluated)" if name_is_taken else name
         rows += [_extremes(split, score, [value], [epoch]) for score, value in scores.items()]
 
-    text = _heading(model, history.epochs, best_epoch)
+    if shown.unit == "epoch":
+        text = _heading(model, history.epochs, best)
+    else:
+        text = f"{printable(model)}; {counted(count_steps(history), 'step')}" + (f", best {best}" if best else "")
     if rows:
-        text += "\n" + table(_HEADER, [_cells(row, definitions) for row in rows], align="<<>>>>")
+        header = ("split", "score", "lowest", shown.unit, "highest", shown.unit)
+        text += "\n" + table(header, [_cells(row, definitions) for row in rows], align="<<>>>>")
     summary = Summary(text)
     summary.rows = rows
     return summary
 
 
-def _history_rows(history: History) -> list[Extremes]:
+def _history_rows(shown: ScoreRows) -> list[Extremes]:
     """Return a row for each training score, and then one for each validation score."""
-    train_rows = []
-    valid_rows = []
-    for key, values in history.items():
-        if key.startswith(VALID_PREFIX):
-            valid_rows.append(_extremes(VALID, key.removeprefix(VALID_PREFIX), values, history.epochs))
-        elif key != "lr":
-            train_rows.append(_extremes(TRAIN, key, values, history.epochs))
-    return train_rows + valid_rows
+    rows = [
+        _extremes(*split_and_name(key, shown.named_sets), values, shown.numbers)
+        for key, values in shown.columns.items()
+        if key != "lr"
+    ]
+    return sorted(rows, key=lambda row: row.split != TRAIN)
 
 
 def _extremes(split: str, score: str, values: Sequence[ScoreValue], epochs: Sequence[int]) -> Extremes:

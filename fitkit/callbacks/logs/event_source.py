@@ -24,6 +24,11 @@ def failure_of(result: FitResult | Evaluation) -> str | None:
     return None if result.error is None else f"{type(result.error).__name__}: {result.error}"
 
 
+def _has_validation_event(run: Run) -> bool:
+    """Return whether the current validation has more to tell than one "split_end" or "epoch_end" event holds."""
+    return run.counts_steps or (run.is_mid_epoch and bool(run.named_sets))
+
+
 class EventSource(Callback):
     """Turns hooks into lines of JSON. A subclass says, in `_append`, where the lines go."""
 
@@ -38,6 +43,10 @@ class EventSource(Callback):
 
     def _write_begin(self, run: Run, **extra_fields: object) -> None:
         span = {"first_epoch": run.first_epoch, "epochs": run.epochs} if run.kind == "fit" else {"epoch": run.epoch}
+        if run.last_step is not None:
+            span |= {"first_step": run.first_step, "last_step": run.last_step}
+        if run.named_sets:
+            extra_fields["named_sets"] = run.named_sets
         splits = {name: asdict(split) for name, split in run.splits.items()}
         self._write(
             "begin",
@@ -76,8 +85,14 @@ class EventSource(Callback):
             self._write("split_begin", split=split, epoch=run.epoch)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
-        step_if_mid_epoch = {"step": run.step} if run.is_mid_epoch else {}
+        step_if_mid_epoch = {"step": run.step} if run.is_mid_epoch and not _has_validation_event(run) else {}
         self._write("split_end", split=split, epoch=run.epoch, **step_if_mid_epoch, scores=scores_to_json(scores))
+
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        if _has_validation_event(run):
+            self._write(
+                "validation", step=run.step, epoch=run.epoch, best_step=run.best_step, scores=scores_to_json(scores)
+            )
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         self._write(

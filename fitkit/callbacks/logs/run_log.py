@@ -21,7 +21,7 @@ from fitkit.base.text import printable
 from fitkit.callbacks.logs.application_log import ApplicationLog
 from fitkit.callbacks.logs.event_source import EventSource, failure_of
 from fitkit.errors import warn
-from fitkit.history import History, history_to_json, replay_log
+from fitkit.history import History, epoch_rows, history_to_json, replay_log
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores
 
@@ -127,10 +127,11 @@ class RunLog(EventSource):
     def _add_table_row(self, epoch: int, scores: Scores) -> None:
         """Append an epoch to the table, or write the whole table if it is missing or its columns have changed."""
         table = self._directory.path / EPOCHS
-        if self._table_columns != list(self._history) or not table.is_file():
+        keys = list(epoch_rows(self._history).columns)
+        if self._table_columns != keys or not table.is_file():
             self._write_table()
             return
-        row = [epoch, *(scores.get(key, math.nan) for key in self._history)]
+        row = [epoch, *(scores.get(key, math.nan) for key in keys)]
         try:
             with table.open("ab") as file:
                 file.write(_csv_lines([row]))
@@ -169,14 +170,15 @@ class RunLog(EventSource):
     def _write_table(self) -> None:
         """Replace the table of epochs with one that holds the whole history."""
         path = self._directory.path / EPOCHS
-        rows = zip(self._history.epochs, *self._history.values(), strict=True)
-        table = _csv_lines([["epoch", *self._history], *rows])
+        columns = epoch_rows(self._history).columns
+        rows = zip(self._history.epochs, *columns.values(), strict=True)
+        table = _csv_lines([["epoch", *columns], *rows])
         try:
             replace_file(path, lambda draft: draft.write_bytes(table))
         except OSError as error:
             self._warn_of_failure(path, error)
         else:
-            self._table_columns = list(self._history)
+            self._table_columns = list(columns)
 
     def _append(self, lines: str) -> None:
         unwritten = memoryview(lines.encode())

@@ -8,68 +8,72 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX
+from fitkit.base.scores import TRAIN
 from fitkit.render.axes import extreme_indices, padded_range, suits_log_scale
 from fitkit.render.plots.canvas import AS_TEXT, UserAxes, label, legend, one_panel, panels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 _MAX_LEARNING_RATE_POINTS = 2000
-_MAX_MARKED_EPOCHS = 30
+_MAX_MARKED_POINTS = 30
 
 
 def plot_history(
     ax: UserAxes,
-    names: Sequence[str],
-    epochs: Sequence[int],
-    scores: Mapping[str, ArrayLike],
+    scores: Sequence[tuple[str, Mapping[str, ArrayLike]]],
+    unit: str,
+    numbers: Sequence[int],
+    best: int | None,
     learning_rates: np.ndarray,
-    best_epoch: int | None,
+    first_step: int,
 ) -> np.ndarray:
-    """Draw a panel for each of `names`, and return the panels.
+    """Draw a panel for each of `scores`, and return the panels.
 
     Args:
-        ax: The user's axes, one for each name, or None to make a figure.
-        names: The scores to draw, without the "val_" prefix. "lr" stands for the learning rate.
-        epochs: The numbers of the epochs.
-        scores: The value of each score in each epoch, keyed as in a history.
+        ax: The user's axes, one for each score, or None to make a figure.
+        scores: The name of each score, with its values on each split. "lr" stands for the learning rate.
+        unit: "epoch" or "step".
+        numbers: The epoch or the step of each value.
+        best: The one of them to mark with a dashed line.
         learning_rates: The learning rate of each step.
-        best_epoch: The epoch to mark with a dashed line.
+        first_step: The number of the first of those steps.
     """
-    axes = panels(ax, len(names), (3.8, 3.0), columns=2 if len(names) == 4 else 3)
-    for panel, name in zip(axes, names, strict=True):
+    axes = panels(ax, len(scores), (3.8, 3.0), columns=2 if len(scores) == 4 else 3)
+    splits = dict.fromkeys([TRAIN, *(split for _, by_split in scores for split in by_split)])
+    colours = {split: f"C{index}" for index, split in enumerate(splits)}
+    for panel, (name, by_split) in zip(axes, scores, strict=True):
         if name == "lr":
-            _draw_learning_rate(panel, learning_rates)
+            _draw_learning_rate(panel, learning_rates, first_step)
         else:
-            _draw_score(panel, name, epochs, scores, best_epoch)
+            lines = {split: _draw_curve(panel, numbers, by_split[split], colours[split]) for split in by_split}
+            _finish_score_panel(panel, name, lines, unit, best)
         panel.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
         panel.grid(alpha=0.25)
     return axes
 
 
-def _draw_learning_rate(ax: Axes, learning_rates: np.ndarray) -> None:
+def _draw_learning_rate(ax: Axes, learning_rates: np.ndarray, first_step: int) -> None:
     kept = extreme_indices(learning_rates, _MAX_LEARNING_RATE_POINTS)
-    ax.plot(kept + 1, learning_rates[kept], color="C2", marker="o" if len(kept) == 1 else None)
+    ax.plot(kept + first_step, learning_rates[kept], color="C2", marker="o" if len(kept) == 1 else None)
     ax.set(xlabel="step", title="learning rate")
 
 
-def _draw_score(
-    ax: Axes, name: str, epochs: Sequence[int], scores: Mapping[str, ArrayLike], best_epoch: int | None
-) -> None:
-    lines = {}
-    for split, key, colour in ((TRAIN, name, "C0"), (VALID, VALID_PREFIX + name, "C1")):
-        if key in scores:
-            values = np.array(scores[key])
-            has_value = ~np.isnan(values)
-            marker = "." if has_value.sum() <= _MAX_MARKED_EPOCHS else None
-            lines[split] = ax.plot(np.array(epochs)[has_value], values[has_value], color=colour, marker=marker)[0]
+def _draw_curve(ax: Axes, numbers: Sequence[int], column: ArrayLike, colour: str) -> Line2D:
+    values = np.array(column)
+    has_value = ~np.isnan(values)
+    marker = "." if has_value.sum() <= _MAX_MARKED_POINTS else None
+    return ax.plot(np.array(numbers)[has_value], values[has_value], color=colour, marker=marker)[0]
+
+
+def _finish_score_panel(ax: Axes, name: str, lines: dict[str, Line2D], unit: str, best: int | None) -> None:
     if name == "loss" and suits_log_scale(np.concatenate([line.get_ydata() for line in lines.values()])):
         ax.set_yscale("log")
-    if best_epoch is not None:
-        lines[f"best epoch: {best_epoch}"] = ax.axvline(best_epoch, color="grey", linestyle="--", linewidth=1)
+    if best is not None:
+        lines[f"best {unit}: {best}"] = ax.axvline(best, color="grey", linestyle="--", linewidth=1)
     ax.set_title(label(name, 36), **AS_TEXT)
-    ax.set_xlabel("epoch")
+    ax.set_xlabel(unit)
     legend(ax, list(lines.values()), list(lines))
 
 

@@ -121,6 +121,7 @@ class History(Mapping[str, list[ScoreValue]]):
         self._chosen_step: int | None = None
         self._named_sets: tuple[str, ...] = ()
         self._counts_steps = False
+        self._first_step = 1
         self.logged: dict[str, list[tuple[int, ScoreValue]]] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -159,7 +160,7 @@ class History(Mapping[str, list[ScoreValue]]):
     def to_pandas(self) -> "pd.DataFrame":
         """Return a pandas frame with a column for each score, and a row for each epoch or validation, as in `plot`."""
         pandas = import_optional("pandas", "pandas")
-        rows = validation_rows(self) if self._counts_steps else self._rows()
+        rows = self._shown_rows()
         return pandas.DataFrame(rows.columns, index=pandas.Index(rows.numbers, name=rows.unit))
 
     def plot(self, *names: str, ax: "Axes | Sequence[Axes] | np.ndarray | None" = None) -> np.ndarray:
@@ -174,7 +175,7 @@ class History(Mapping[str, list[ScoreValue]]):
         """
         rows = shown_rows(self)
         if not rows.numbers:
-            raise ValueError("No epoch has ended yet, so there is nothing to plot. Fit first.")
+            raise ValueError("No epoch has ended yet, and no validation, so there is nothing to plot. Fit first.")
         curves: dict[str, dict[str, list[ScoreValue]]] = {}
         for key, column in rows.columns.items():
             if not _has_text(column):
@@ -183,8 +184,7 @@ class History(Mapping[str, list[ScoreValue]]):
         available = sorted(curves, key=lambda name: name == "lr")  # The learning rate gets the last panel.
         chosen = [known_name("score", split_and_name(str(key), rows.named_sets)[1], available) for key in names]
         panels = [(name, curves[name]) for name in chosen or available]
-        # A fit's own steps do not begin at 1 if it followed another, and a finished fit validates at its last.
-        first_step = max(1, rows.numbers[-1] + 1 - count_steps(self)) if rows.unit == "step" else 1
+        first_step = self._first_step if rows.unit == "step" else 1
         return plot_history(ax, panels, rows.unit, rows.numbers, self._best(), self.steps["lr"], first_step)
 
     @classmethod
@@ -205,14 +205,17 @@ class History(Mapping[str, list[ScoreValue]]):
     def _rows(self) -> ScoreRows:
         """Return the rows that the mapping gives."""
         if "val_loss" not in self._columns:
-            by_validation = validation_rows(self)
-            if "val_loss" in by_validation.columns or (by_validation.numbers and not self.epochs):
-                return by_validation
+            first = next((scores for scores in self.validations.values() if "loss" in scores), None)
+            if first is not None and ("val_loss" in first or not self.epochs):
+                return validation_rows(self)
         return epoch_rows(self)
+
+    def _shown_rows(self) -> ScoreRows:
+        return validation_rows(self) if self._counts_steps else self._rows()
 
     def _best(self) -> int | None:
         """Return the number of the epoch or the step that tables and plots mark."""
-        rows = validation_rows(self) if self._counts_steps else self._rows()
+        rows = self._shown_rows()
         if chosen := self._chosen_epoch if rows.unit == "epoch" else self._chosen_step:
             return chosen
         losses = rows.columns.get("val_loss", [])
@@ -283,10 +286,14 @@ def add_validation(history: History, step: int, scores: Mapping[str, ScoreValue]
     history.validations[step] = dict(scores)
 
 
-def begin_fit(history: History, named_sets: Sequence[str], counts_steps: bool = False) -> None:
-    """Note the names of a fit's validation sets, and whether tables and plots must go by its validations."""
+def begin_fit(history: History, named_sets: Sequence[str], counts_steps: bool = False, first_step: int = 1) -> None:
+    """Note the names of a fit's validation sets, and whether tables and plots must go by its validations.
+
+    `first_step` is the number of the first step that the history holds.
+    """
     history._named_sets = tuple(dict.fromkeys([*named_sets, *history._named_sets]))
     history._counts_steps = counts_steps
+    history._first_step = first_step
 
 
 def mark_best(history: History, epoch: int | None, step: int | None) -> None:
@@ -401,7 +408,8 @@ def history_to_json(history: History) -> dict[str, JsonValue]:
 
     steps = {name: encoded(as_float32(values), "<f4") for name, values in history.steps.items()}
     wide = {name: encoded(values, "<f8") for name, values in history.steps.items() if values.dtype == np.float64}
-    return {**_scores_to_json(history), "steps": steps, **({"float64_steps": wide} if wide else {})}
+    optional = {"float64_steps": wide, "named_sets": list(history._named_sets)}
+    return {**_scores_to_json(history), "steps": steps, **{key: value for key, value in optional.items() if value}}
 
 
 def _scores_to_json(history: History) -> dict[str, JsonValue]:
@@ -416,7 +424,9 @@ def _scores_to_json(history: History) -> dict[str, JsonValue]:
 
 def history_from_json(fields: Mapping[str, JsonValue]) -> History:
     """Return a new history from what `history_to_json` returned."""
-    return history_from_checkpoint(_json_to_checkpoint(fields))
+    history = history_from_checkpoint(_json_to_checkpoint(fields))
+    begin_fit(history, fields.get("named_sets", ()))
+    return history
 
 
 def _json_to_checkpoint(fields: Mapping[str, JsonValue]) -> dict[str, Any]:
@@ -496,7 +506,7 @@ def validation_rows(history: History) -> ScoreRows:
 
 def shown_rows(history: History) -> ScoreRows:
     """Return the rows that tables, plots and summaries show, in which no score appears twice."""
-    rows = validation_rows(history) if history._counts_steps else history._rows()
+    rows = history._shown_rows()
     return rows._replace(columns=without_aliases(rows.columns, rows.named_sets))
 
 

@@ -20,7 +20,7 @@ from fitkit.analysis.sweep import RateSweep
 from fitkit.base.arguments import flag, number_within, optional_count, positive_number, seed_number, whole_number
 from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
 from fitkit.base.interrupt import Interrupter, interrupter_for_run
-from fitkit.base.scores import TEST, TRAIN, VALID
+from fitkit.base.scores import TEST, VALID
 from fitkit.base.text import counted, printable
 from fitkit.base.trees import PyTree
 from fitkit.callbacks.base import Callback, checked_callback, checked_callbacks
@@ -30,14 +30,10 @@ from fitkit.callbacks.early_stopping import EarlyStopping, stopped_early
 from fitkit.callbacks.logs.run_log import RunLog
 from fitkit.callbacks.recorder import Recorder, ValueRecorder
 from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
-from fitkit.data.stream_reader import StreamReader, second_reader, training_reader
-from fitkit.errors import DataError
-from fitkit.feeds.choose import BatchSpec, source_of, steps_per_epoch
 from fitkit.history import History, slice_history
 from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
-from fitkit.loop.bookmark import Bookmark, checked_length
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.fit import Fit
@@ -46,8 +42,9 @@ from fitkit.loop.lr_find import sweep
 from fitkit.loop.plan import Length, Plan
 from fitkit.loop.resume import Session
 from fitkit.loop.schedule_checks import ScheduleUse, warn_of_schedule
+from fitkit.loop.splits.training import TrainingData
+from fitkit.loop.splits.validation import ValidationSets, require_distinct_keys
 from fitkit.loop.stale_module import warn_if_stale
-from fitkit.loop.validation_sets import ValidationSets, require_distinct_keys
 from fitkit.metrics.names import MetricLike
 from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
 from fitkit.parallel.choosing import choose_devices
@@ -71,7 +68,6 @@ _DIV_FINAL = 1e5
 _MOMS = (0.95, 0.85, 0.95)
 
 _MOST_SWEEP_STEPS = 1_000_000
-_NOTHING_TO_VALIDATE = "validate_every and validate_every_steps need a validation set, and none was given."
 
 
 class Trainer(WarnsOfForeignAttributes):
@@ -104,7 +100,8 @@ class Trainer(WarnsOfForeignAttributes):
             The default makes a call last about 150 ms.
         validate_every: Validate after each epoch whose number is a multiple of this, and after a fit's last.
         validate_every_steps: Also validate after each step whose number is a multiple of this. A fit that is counted in
-            steps then validates at those steps and at its last, and not at the ends of epochs.
+            steps then validates at those steps and at its last, and not at the ends of epochs. With no validation
+            set, it reports its training scores there.
         track_grad_norm: Whether to add the gradients' norm, before clipping, to the history.
         label: The run's name in displays and logs.
         interrupter: Trainers that share one are stopped together.
@@ -143,30 +140,27 @@ class Trainer(WarnsOfForeignAttributes):
         self._devices = choose_devices(devices, shard, parts_of(model).adapter.arrays())
         self._team = self._devices.team
 
-        self._train = as_data("train", train)
-        self._valid = ValidationSets(valid)
-        self._shuffle = flag("shuffle", shuffle)
-        self._drop_last = flag("drop_last", drop_last)
-        self.batch_size = batch_size
         self._seed = seed_number(seed)
+        accumulate = parts_of(model).update.accumulate
+        self._train = TrainingData(
+            train, self._team, shuffle=shuffle, drop_last=drop_last, seed=self._seed, accumulate=accumulate
+        )
+        self._valid = ValidationSets(valid)
+        self.batch_size = batch_size
 
         self._callbacks = checked_callbacks(callbacks)
         self._displays = displays(progress)
         self._steps_per_call = optional_count("steps_per_call", steps_per_call)
         self._validate_every = whole_number("validate_every", validate_every)
         self._validate_every_steps = optional_count("validate_every_steps", validate_every_steps)
-        # A stream without a length may end no epoch, so only `validate_every_steps` can give it training scores.
-        may_be_endless = isinstance(self._train, Stream) and self._train.steps_per_epoch is None
-        if not self._valid.by_split and (validate_every != 1 or (validate_every_steps and not may_be_endless)):
-            raise ValueError(_NOTHING_TO_VALIDATE)
+        if validate_every != 1 and not self._valid.by_split:
+            raise ValueError("validate_every needs a validation set, and none was given.")
         self._track_grad_norm = flag("track_grad_norm", track_grad_norm)
         self._label = None if label is None else str(label)
         self.interrupter = Interrupter() if interrupter is None else interrupter
 
         self._added_metrics: list[Any] = []
-        self._reader = training_reader(self._train) if isinstance(self._train, Stream) else None
         self._state = TrainerState()
-        self._bookmark: Bookmark | None = None
         self._optimizer_state = OptimizerState()
         self._last_fit: FitResult | None = None
         self._schedule_use = ScheduleUse()
@@ -181,11 +175,12 @@ class Trainer(WarnsOfForeignAttributes):
     @property
     def train_data(self) -> Data:
         """The training data, as a `Dataset` or a `Stream`."""
-        return self._train
+        return self._train.data
 
     @property
     def valid_data(self) -> Any:
         """The validation data as a `Dataset` or a `Stream`; a dict of them if the sets have names; or None."""
+        # The type is Any, since a union would make each caller narrow it.
         return dict(self._valid.by_split) if self._valid.names else self._valid.by_split.get(VALID)
 
     @property
@@ -222,17 +217,11 @@ class Trainer(WarnsOfForeignAttributes):
     @property
     def batch_size(self) -> int:
         """The rows in a batch. A new value holds from the next fit on."""
-        return self._batch_size
+        return self._train.spec.batch_size
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
-        size = whole_number("batch_size", value)
-        if self._drop_last and not isinstance(self._train, Stream) and size > len(self._train):
-            raise DataError(
-                f"With drop_last=True, batch_size={size} leaves no step, since there are only {len(self._train)} "
-                "training rows. Lower batch_size, or leave drop_last off."
-            )
-        self._batch_size = size
+        self._train.set_batch_size(value)
 
     def add_callback(self, callback: Callback) -> Self:
         """Add a callback to every later fit and evaluation, and return the trainer.
@@ -276,13 +265,15 @@ class Trainer(WarnsOfForeignAttributes):
             callbacks: They serve this fit only, after the trainer's own.
         """
         optimizer = parts_of(self._model).update.optimizer
-        length = self._length(epochs, steps, self._place())
+        length = self._train.length(epochs, steps)
         if lr is None:
             return self._fit(length, Constant(optimizer.lr or math.nan), callbacks)
         optimizer.require_rate("fit(lr=...)")
         schedule = resolve_schedule(lr, length.steps)
         use = self._schedule_use.followed_by(lr if callable(lr) else None)
-        warn_of_schedule(schedule, use, length.steps, self._steps_per_epoch(), parts_of(self._model).warner)
+        per_epoch = self._train.steps_per_epoch()
+        in_epochs = length.steps / per_epoch if length.steps and per_epoch else None
+        warn_of_schedule(schedule, use, in_epochs, length.steps, parts_of(self._model).warner)
         result = self._fit(length, schedule, callbacks)
         self._schedule_use = use
         return result
@@ -313,7 +304,7 @@ class Trainer(WarnsOfForeignAttributes):
             callbacks: They serve this fit only, after the trainer's own.
         """
         peak = self._peak_lr("fit_one_cycle", max_lr)
-        length = self._length(epochs, steps, self._place())
+        length = self._train.length(epochs, steps)
         cycle = OneCycle.checked(known_length("fit_one_cycle", length.steps), peak, pct_start, div, div_final, moms)
         return self._fit(length, cycle, callbacks)
 
@@ -369,8 +360,8 @@ class Trainer(WarnsOfForeignAttributes):
         """
         callbacks = checked_callbacks(callbacks)
         peak = self._peak_lr("fine_tune", max_lr)
-        head_length = self._length(whole_number("epochs", head_epochs), None, self._place())
-        length = self._length(whole_number("epochs", epochs), None, place=None)
+        head_length = self._train.length(whole_number("epochs", head_epochs))
+        length = self._train.length(whole_number("epochs", epochs), is_next=False)
         lengths = [known_length("fine_tune", each.steps) for each in (head_length, length)]
         head_cycle, cycle = (OneCycle.checked(steps, peak, _PCT_START, _DIV, _DIV_FINAL, _MOMS) for steps in lengths)
         body = BodyScale(head, number_within("body_scale", body_scale, 0))
@@ -411,10 +402,9 @@ class Trainer(WarnsOfForeignAttributes):
             objective=parts.objective.without_metrics(),
             update=replace(parts.update, ema=None),
         )
-        data = second_reader(self._train, for_training=True) if isinstance(self._train, Stream) else self._train
         with interrupter_for_run(self._interrupter) as own, self._team.together(own):
             self._require_same_settings(Length(None, schedule.steps), schedule, [])
-            learner = Learner(self._bind(scratch, data, epoch=1), OptimizerState(), self._seed)
+            learner = Learner(self._train.bind_aside(scratch), OptimizerState(), self._seed)
             return sweep(learner, schedule, Stopper(self._team, own))
 
     @explains_arguments
@@ -422,28 +412,28 @@ class Trainer(WarnsOfForeignAttributes):
         """Return the outputs, probabilities, labels and losses of each row, in the data's order.
 
         Args:
-            data: The rows, with or without targets. The default is the validation set, or the first of several.
+            data: The rows, with or without targets, or the name of a validation set. The default is the first one.
             with_x: Whether to keep the inputs too.
             tta: Average over each row and so many augmented copies of it, at most 10,000.
         """
 
         def predictions_for(rows: Data, name: str = "") -> Predictions:
             with unchanged_if_refused(self._model), self._team.together():
-                return get_preds(self._informed_parts(), name, rows, self._batch_size, flag("with_x", with_x), tta)
+                return get_preds(self._informed_parts(), name, rows, self.batch_size, flag("with_x", with_x), tta)
 
-        if data is None:
-            name, rows = self._valid.first()
+        if self._valid.is_meant_by(data):
+            name, rows = self._valid.chosen(data)
             return predictions_for(rows, name)
         return use_as_inputs(predictions_for, data, parts_of(self._model).vocabulary.narrowed)
 
     @explains_arguments
-    def evaluate(self, data: DataLike | None = None) -> Scores:
+    def evaluate(self, data: DataLike | str | None = None) -> Scores:
         """Return the loss and the metrics of a whole set.
 
         Args:
-            data: The set. The default is the validation set, or the first of several.
+            data: The set, or the name of a validation set. The default is the first validation set.
         """
-        sets = dict([self._valid.first()]) if data is None else {TEST: as_data("data", data)}
+        sets = dict([self._valid.chosen(data)]) if self._valid.is_meant_by(data) else {TEST: as_data("data", data)}
         return only_scores(self._evaluate(sets, last_fit=None))
 
     def evaluate_all(self, named: Mapping[str, DataLike]) -> Evaluation:
@@ -456,7 +446,7 @@ class Trainer(WarnsOfForeignAttributes):
 
     def permutation_importance(
         self,
-        data: DataLike | None = None,
+        data: DataLike | str | None = None,
         *,
         metric: MetricLike = "loss",
         repeats: int = 5,
@@ -466,15 +456,15 @@ class Trainer(WarnsOfForeignAttributes):
         """Return how much a score worsens when each feature is shuffled among the rows.
 
         Args:
-            data: Rows that are in memory. The default is the validation set.
+            data: Rows that are in memory, or the name of a validation set. The default is the first one.
             metric: The score: "loss" or a metric.
             repeats: How many times each feature is shuffled, at most 100,000.
             seed: Decides the shuffles.
             axis: The axis of the inputs along which the features or channels lie.
         """
-        rows = self._valid.first()[1] if data is None else as_data("data", data)
+        rows = self._valid.chosen(data)[1] if self._valid.is_meant_by(data) else as_data("data", data)
         with unchanged_if_refused(self._model), self._team.together():
-            return permutation_importance(self._informed_parts(), rows, self._batch_size, metric, repeats, seed, axis)
+            return permutation_importance(self._informed_parts(), rows, self.batch_size, metric, repeats, seed, axis)
 
     def stop(self, reason: str = "stop requested") -> None:
         """End the fit or evaluation that is under way, which then returns. Thread-safe.
@@ -485,18 +475,18 @@ class Trainer(WarnsOfForeignAttributes):
         self._interrupter.stop(reason)
 
     def __repr__(self) -> str:
-        sizes = f"train={_size(self._train)}"
+        sizes = f"train={_size(self._train.data)}"
         for name, data in self._valid.by_split.items():
             sizes += f", {printable(name)}={_size(data)}"
-        return f"Trainer({self._model!r}, {sizes}, batch_size={self._batch_size}, epoch={self._state.epoch})"
+        return f"Trainer({self._model!r}, {sizes}, batch_size={self.batch_size}, epoch={self._state.epoch})"
 
     def _repr_html_(self) -> str:
         validation = self._valid.by_split if self._valid.names else {"validation": self.valid_data}
-        sets = [("training", self._train), *validation.items()]
+        sets = [("training", self._train.data), *validation.items()]
         overview = {
             **overview_of(self._model),
             "data": ", ".join(f"{name}: {_size(data)}" for name, data in sets if data is not None),
-            "batch size": self._batch_size,
+            "batch size": self.batch_size,
             "trained": f"{counted(self._state.epoch, 'epoch')}, {counted(self._state.step, 'step')}",
             "directory": self.directory,
         }
@@ -504,7 +494,7 @@ class Trainer(WarnsOfForeignAttributes):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), _train=copy.copy(self._train))
         return twin
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
@@ -516,10 +506,6 @@ class Trainer(WarnsOfForeignAttributes):
             )
         if self._busy.locked():
             raise RuntimeError("A trainer cannot be copied while it runs. Copy trainer.model, or wait for the end.")
-        reader = None
-        if self._reader is not None:
-            reader = training_reader(self._reader.stream)
-            reader.position = self._reader.position
         twin = copy.copy(self)
         vars(twin).update(
             _model=copy.deepcopy(self._model, memo),
@@ -530,7 +516,7 @@ class Trainer(WarnsOfForeignAttributes):
             _added_metrics=list(self._added_metrics),
             _interrupter=copy.deepcopy(self._interrupter, memo),
             _busy=threading.Lock(),
-            _reader=reader,
+            _train=self._train.independent_copy(),
         )
         return twin
 
@@ -553,7 +539,10 @@ class Trainer(WarnsOfForeignAttributes):
     ) -> FitResult:
         """Check the model against the data, and run the loop. The last two arguments are those of `fine_tune`."""
         if self._validate_every_steps and not self._valid.by_split and length.epochs:
-            raise ValueError(f"In a fit that is counted in epochs, {_NOTHING_TO_VALIDATE}")
+            raise ValueError(
+                "validate_every_steps needs a validation set, and none was given. Without one, it serves only a fit "
+                "that is counted in steps, whose training scores it then reports."
+            )
         plan = Plan(length, schedule, self._steps_per_call, self._validate_every, self._validate_every_steps)
         own_callbacks = [*self._callbacks, *checked_callbacks(callbacks)]
         callbacks = [Recorder(self._state), *with_displays(self._displays, own_callbacks, self._team.is_leader)]
@@ -572,8 +561,8 @@ class Trainer(WarnsOfForeignAttributes):
                 body_scale=body_scale,
             )
             parts = learner.split.parts
-            if not isinstance(self._train, Stream):
-                parts.batch_sizes.add(self._batch_size)
+            if not isinstance(self._train.data, Stream):
+                parts.batch_sizes.add(self.batch_size)
             validators = [self._evaluator(parts, name, data) for name, data in self._valid.by_split.items()]
             record_vocabulary(self._model, parts.vocabulary)
 
@@ -581,7 +570,8 @@ class Trainer(WarnsOfForeignAttributes):
             run = self._new_run({**settings, **length.describe(), **schedule.describe()})
             run.is_continuation = body_scale is not None
             run.named_sets = self._valid.names
-            fit = Fit(plan, learner, validators, self._state, run, stopper, callbacks, self._place())
+            start = self._train.bookmark()
+            fit = Fit(plan, learner, validators, self._state, run, stopper, callbacks, start)
             require_distinct_keys(run)
             try:
                 if self._session is None:
@@ -590,7 +580,8 @@ class Trainer(WarnsOfForeignAttributes):
                     policy = CheckpointPolicy(callbacks, run)
                     self._last_fit = self._session.fit(fit, policy, settings, self._defaults())
             finally:
-                self._bookmark = fit.bookmark
+                if fit.bookmark is not start:
+                    self._train.move_to(fit.bookmark)
             return self._last_fit
 
     def _evaluate(self, sets: Mapping[str, Data], last_fit: FitResult | None) -> Evaluation:
@@ -629,8 +620,7 @@ class Trainer(WarnsOfForeignAttributes):
         except BaseException:
             if self._state.step == step:
                 self._last_fit = last_fit
-                if self._reader is not None:
-                    self._reader.close()  # The next fit is to read the first batch anew, since it may be mended.
+                self._train.forget_what_was_read()
             raise
 
     def _new_run(self, settings: Settings) -> Run:
@@ -671,36 +661,10 @@ class Trainer(WarnsOfForeignAttributes):
 
     def _training_split(self, trainable: Filter | None = None) -> BoundSplit:
         parts = self._parts() if trainable is None else self._parts().with_trainable(trainable)
-        return self._bind(parts, self._reader or self._train, epoch=self._state.epoch + 1)
-
-    def _bind(self, parts: ModelParts, data: Data | StreamReader, epoch: int) -> BoundSplit:
-        try:
-            source = source_of(parts.encoder, parts.devices, TRAIN, data, self._batch_spec(), epoch)
-        except DataError:
-            if parts.own_vocabulary is None:
-                raise
-            # Some of another model's weights were loaded, and this data shows that they serve a new task.
-            return self._bind(replace(parts, vocabulary=parts.own_vocabulary, own_vocabulary=None), data, epoch)
-        return BoundSplit(parts, source, self._seed)
+        return self._train.bind(parts, epoch=self._state.epoch + 1)
 
     def _evaluator(self, parts: ModelParts, name: str, data: Data) -> Evaluator:
-        return Evaluator(parts, name, data, self._batch_size, self._steps_per_call)
-
-    def _batch_spec(self) -> BatchSpec:
-        seed = self._seed if self._shuffle else None
-        return BatchSpec(self._batch_size, self._drop_last, seed, parts_of(self._model).update.accumulate)
-
-    def _steps_per_epoch(self) -> int | None:
-        return steps_per_epoch(self._train, self._batch_spec(), self._team)
-
-    def _place(self) -> Bookmark | None:
-        """Return where in an unfinished epoch the next fit begins, at the batch size that it will have."""
-        if self._bookmark is None or isinstance(self._train, Stream):
-            return self._bookmark
-        return self._bookmark.for_batches(self._batch_size, self._steps_per_epoch())
-
-    def _length(self, epochs: int | None, steps: int | None, place: Bookmark | None) -> Length:
-        return checked_length(epochs, steps, self._steps_per_epoch(), place)
+        return Evaluator(parts, name, data, self.batch_size, self._steps_per_call)
 
     def _peak_lr(self, method: str, max_lr: float | None) -> float:
         default = parts_of(self._model).update.optimizer.require_rate(method)
@@ -712,9 +676,9 @@ class Trainer(WarnsOfForeignAttributes):
         config = replace(self._model.config, metrics=tuple(metric.name for metric in parts.objective.metrics))
         return {
             **asdict(config),
-            "batch_size": self._batch_size,
-            "shuffle": self._shuffle,
-            "drop_last": self._drop_last,
+            "batch_size": self.batch_size,
+            "shuffle": self._train.spec.seed is not None,
+            "drop_last": self._train.spec.drop_last,
             "seed": self._seed,
             "validate_every": self._validate_every,
             "validate_every_steps": self._validate_every_steps,

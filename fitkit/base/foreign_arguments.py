@@ -20,6 +20,7 @@ _ADVICE = {
         "To train, write fk.Trainer(model, (x, y), (x_valid, y_valid)).fit(epochs). To score, evaluate((x, y))."
     ),
     "epochs n_epoch n_epochs max_epochs num_epochs num_train_epochs": "Write trainer.fit(epochs).",
+    "max_steps n_steps num_steps num_train_steps total_steps max_iters iterations": "Write trainer.fit(steps=...).",
     "initial_epoch start_epoch ckpt_path resume resume_from_checkpoint": (
         'Each fit goes on from the last one. To resume a run, write fk.Trainer(..., directory=, if_exists="resume").'
     ),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from fitkit.base.arguments import known_name
-from fitkit.base.scores import VALID_PREFIX
+from fitkit.base.scores import TRAIN, VALID_PREFIX
 from fitkit.callbacks.base import Callback
 from fitkit.errors import warn
 from fitkit.history import epoch_rows, validation_rows
@@ -28,7 +28,18 @@ class ScoreWatcher(Callback):
 
     def on_validation(self, run: Run, scores: Scores) -> None:
         if run.counts_steps:
+            self._warn_if_too_late(run)
             self.judge(run, scores)
+
+    def _warn_if_too_late(self, run: Run) -> None:
+        """Warn if a stream has turned out to end no epoch, so that the fit's only validation is at its last step."""
+        is_only_one = run.step == run.last_step and len(run.history.validations) == 1
+        may_be_endless = run.splits[TRAIN].steps is None
+        if is_only_one and may_be_endless and not run.settings.get("validate_every_steps"):
+            warn(
+                f"{type(self).__name__} had nothing to go by until the last step, since the stream ended no epoch. "
+                "Give the Trainer validate_every_steps, or the Stream steps_per_epoch."
+            )
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         if not run.counts_steps:

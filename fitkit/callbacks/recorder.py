@@ -42,7 +42,7 @@ class Recorder(ValueRecorder):
         self._best_loss = math.inf  # This fit's lowest validation loss. The trainer's state has that of all fits.
 
     def on_fit_begin(self, run: Run) -> None:
-        begin_fit(run.history, run.named_sets, run.counts_steps)
+        begin_fit(run.history, run.named_sets, run.counts_steps, run.first_step)
         begin_fit(self._state.history, run.named_sets)
         rows = validation_rows(run.history) if run.counts_steps else epoch_rows(run.history)
         losses_before_resume = [loss for loss in rows.columns.get("val_loss", ()) if loss < math.inf]

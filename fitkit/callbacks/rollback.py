@@ -8,7 +8,7 @@ from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import Callback
 from fitkit.errors import NonFiniteLossError, warn
 from fitkit.records.events import Run, Snapshot, Steps
-from fitkit.records.results import FitResult
+from fitkit.records.results import FitResult, Scores
 
 # A loss has blown up if it exceeds the fit's first loss by more than this many times that loss.
 _MOST_WORSENING = 3
@@ -17,8 +17,9 @@ _MOST_WORSENING = 3
 class Rollback(Callback):
     """When a step is not finite, goes back to the last good weights, lowers the learning rate, and carries on.
 
-    A snapshot of the weights and the optimizer is taken at the start of each epoch, and every so many steps. It counts
-    as good once the step after it has shown a sane loss. Training goes on from the batch that failed.
+    A snapshot of the weights and the optimizer is taken at the start of each epoch, every so many steps, and after
+    each validation of a fit that is counted in steps. It counts as good once the step after it has shown a sane loss.
+    Training goes on from the batch that failed.
 
     Args:
         factor: The number that the learning rate is multiplied by at each rollback.
@@ -43,6 +44,10 @@ class Rollback(Callback):
 
     def on_epoch_begin(self, run: Run) -> None:
         self.on_interval(run)
+
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        if run.counts_steps:
+            self.on_interval(run)
 
     def on_interval(self, run: Run) -> None:
         self._untried = run.step, run.snapshot()

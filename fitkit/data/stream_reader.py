@@ -83,6 +83,8 @@ class StreamReader:
         self._pending: deque[tuple[Dataset, StreamPosition]] = deque()
         # Whether the pending batches, and then the iterator, go on from `position`.
         self._is_at_position = False
+        # What the iterator raised, perhaps while reading ahead for a fit that ended before it came to that batch.
+        self._failure: Exception | None = None
 
     def peek(self, epoch: int) -> Dataset:
         """Return the first batch. It stays pending, so that looking at it does not change a loader's order."""
@@ -163,6 +165,7 @@ class StreamReader:
 
     def close(self) -> None:
         """End the loader's workers. A one-shot iterator cannot be made again, so it and its batches are kept."""
+        self._failure = None
         if self._loader.is_one_shot:
             return
         self._close_iterator()
@@ -229,6 +232,7 @@ class StreamReader:
         self._close_iterator()
         self._begin_epoch(epoch)
         self._hooks.set_epoch(epoch)
+        self._failure = None
         self._iterator = self._loader.open(epoch)
         self._length = self.stream.steps_per_epoch
         self._iterator_epoch = epoch
@@ -256,6 +260,8 @@ class StreamReader:
 
     def _read(self) -> tuple[Dataset, StreamPosition] | None:
         """Return the iterator's next batch with the position after it, or None at the end of the pass."""
+        if self._failure is not None:
+            raise self._failure
         previous = self._iterator_position
         try:
             item = next(self._iterator, _END)
@@ -264,6 +270,7 @@ class StreamReader:
             batch = self._as_batch(item)
         except Exception as error:
             error.add_note(f"Raised while reading batch {previous.batches_read + 1} of the stream.")
+            self._failure = error
             raise
         copy_arrays_in_place(batch)  # A loader may reuse its arrays for the next batch.
 

@@ -12,11 +12,11 @@ from fitkit.base.scores import TRAIN, ScoreValue, by_history_key
 from fitkit.callbacks.base import Callback, is_users_own
 from fitkit.inference.batch_norm import warn_if_too_short
 from fitkit.inference.evaluate import Evaluator
-from fitkit.loop.bookmark import Bookmark
 from fitkit.loop.controls import FitControls, Stopper
 from fitkit.loop.hooks import Hooks
 from fitkit.loop.plan import Cursor, EpochProgress, Plan, Stage
 from fitkit.loop.schedule_checks import warn_of_own_optimizer
+from fitkit.loop.splits.bookmark import Bookmark
 from fitkit.loop.training_pass import TrainingPass
 from fitkit.records.events import Run, Steps, connect
 from fitkit.records.logbook import Logged
@@ -191,7 +191,8 @@ class Fit:
         self.training.close_feed()
         self.learner.split.source.end_epoch()
         self._learn_length(TRAIN, self.cursor.training.steps)
-        self.hooks.end_split(TRAIN, self.training.scores(self.cursor.training))
+        if scores := self.training.scores(self.cursor.training):  # An earlier fit may have had all of its steps.
+            self.hooks.end_split(TRAIN, scores)
         if self.plan.validates_after_epoch(self.cursor) and (self._validators or self.plan.counts_steps):
             return self._begin_validation(Stage.VALIDATING)
         return self._end_epoch({})

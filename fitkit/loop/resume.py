@@ -14,12 +14,12 @@ from fitkit.callbacks.base import Callback
 from fitkit.errors import CheckpointError, warn
 from fitkit.history import begin_fit, history_from_checkpoint, slice_history
 from fitkit.loop import drift
-from fitkit.loop.bookmark import Bookmark
 from fitkit.loop.checkpoint_contents import FitRecord, restore_fit
 from fitkit.loop.fit import Fit
 from fitkit.loop.identity import Settings, differences, identity
 from fitkit.loop.plan import EpochProgress
 from fitkit.loop.saver import Checkpointer, SavePolicy
+from fitkit.loop.splits.bookmark import Bookmark
 from fitkit.parallel.team import Team
 from fitkit.records.events import Run
 from fitkit.records.results import FitResult, new_fit_result
@@ -239,7 +239,7 @@ def _result_from_history(run: Run, outcome: dict[str, Any], later: Loaded) -> Fi
     """Return the result of a fit whose own checkpoint is gone, from the history in a later one."""
     epochs, steps = outcome["span"]
     history = slice_history(history_from_checkpoint(later.state["history"]), epochs, steps, [*run.scores, "lr"])
-    begin_fit(history, run.named_sets, run.counts_steps)
+    begin_fit(history, run.named_sets, run.counts_steps, steps[0])
     return new_fit_result(
         history,
         run.model,

@@ -32,11 +32,15 @@ class ScheduleUse(NamedTuple):
 
 
 def warn_of_schedule(
-    schedule: Schedule, use: ScheduleUse, steps: int | None, per_epoch: int | None, warner: Warner
+    schedule: Schedule, use: ScheduleUse, epochs: float | None, steps: int | None, warner: Warner
 ) -> None:
-    """Warn of a user's schedule that seems to count epochs, or to go on from fit to fit. `steps` are the fit's."""
+    """Warn of a user's schedule that seems to count epochs, or to go on from fit to fit.
+
+    `epochs` and `steps` are the fit's length in each, if that is known.
+    """
     if not isinstance(schedule, FromFunction) or use.function is None:
         return
+    per_epoch = round(steps / epochs) if steps and epochs else None
     if per_epoch != 1 and _takes_an_epoch(use.function):
         warner.warn(
             "ignored_lr",

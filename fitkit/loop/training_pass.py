@@ -10,7 +10,6 @@ import numpy as np
 from fitkit.base.floats import narrowed
 from fitkit.base.scores import TRAIN
 from fitkit.callbacks.base import is_users_own, overrides
-from fitkit.errors import DataError
 from fitkit.feeds.base import Block, Feed
 from fitkit.loop.controls import Stopper
 from fitkit.loop.divergence import DispatchedStep, as_written, divergence_error, with_advice
@@ -101,7 +100,7 @@ class TrainingPass:
             while feed.upcoming() is None and not feed.is_over:
                 if self._team.any("the wait for a batch", time.monotonic() > deadline):
                     return False
-        except DataError:  # The batch is for the next fit, which reads it again.
+        except Exception:  # That batch is for the next fit, which gets the error again.
             if not self._team.is_alone:
                 raise
             return False

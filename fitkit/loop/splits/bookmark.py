@@ -3,8 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from fitkit.base.arguments import whole_number
-from fitkit.loop.plan import EpochProgress, Length
+from fitkit.loop.plan import EpochProgress
 
 
 @dataclass(frozen=True)
@@ -34,26 +33,4 @@ class Bookmark:
 
     def progress_for(self, sums: Hashable) -> EpochProgress:
         """Return the progress for a fit with these sums. If they are others, the epoch's scores start again."""
-        return self.progress if sums == self.sums else replace(self.progress, rolled_back=True)
-
-
-def checked_length(
-    epochs: int | None, steps: int | None, steps_per_epoch: int | None, start: Bookmark | None
-) -> Length:
-    """Return the length of a fit that was given these arguments, and that begins at `start` or with a new epoch."""
-    if epochs is None and steps is None:
-        raise TypeError("A fit needs its length. Give it epochs, as in fit(10), or steps, as in fit(steps=1000).")
-    if epochs is not None and steps is not None:
-        raise ValueError(
-            f"The fit was given both epochs={epochs!r} and steps={steps!r}, but it takes one of them. With steps, pass "
-            "the other arguments by name. To set the length of an epoch, use fk.Stream(batches, steps_per_epoch=...)."
-        )
-    if epochs is None:
-        return Length(None, whole_number("steps", steps))
-    epochs = whole_number("epochs", epochs)
-    total = None if steps_per_epoch is None else epochs * steps_per_epoch
-    if start is None:
-        return Length(epochs, total)
-    if start.is_at_end:  # That epoch has still to end, but is no training.
-        return Length(epochs + 1, total)
-    return Length(epochs, total and max(1, total - start.progress.steps))
+        return self.progress if sums == self.sums else replace(self.progress, totals=None)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX
+from fitkit.base.arguments import known_name
+from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX, split_and_name
 from fitkit.data.stream import Data, as_data, is_one_shot
 from fitkit.errors import DataError
 from fitkit.records.events import Run
@@ -35,11 +36,16 @@ class ValidationSets:
                     "Give fk.Stream a list of them, or the function that makes them."
                 )
 
-    def first(self) -> tuple[str, Data]:
-        """Return the name and the data of the set that "val_loss" is of."""
+    def is_meant_by(self, data: object) -> bool:
+        """Return whether a method's `data` argument stands for one of these sets, and is not data of its own."""
+        return data is None or (isinstance(data, str) and bool(self.names))
+
+    def chosen(self, name: object) -> tuple[str, Data]:
+        """Return the name and the data of a set. With None it is the first, which "val_loss" is of."""
         if not self.by_split:
             raise DataError("This trainer has no validation set. Pass the data to use, such as trainer.train_data.")
-        return next(iter(self.by_split.items()))
+        split = next(iter(self.by_split)) if name is None else known_name("validation set", name, self.names)
+        return split, self.by_split[split]
 
 
 def _named_set(name: str, data: object) -> Data:
@@ -64,18 +70,17 @@ def _check_names(names: list[object]) -> None:
 
 
 def require_distinct_keys(run: Run) -> None:
-    """Refuse a set's name if one of its scores would have a key in the history that another score has."""
+    """Refuse a set's name if a key in the history could then be read as either of two scores."""
     if not run.named_sets:
         return
     first = run.named_sets[0]
-    owners = {key: f"the training score {key!r}" for key in run.splits[TRAIN].scores}
-    owners |= {VALID_PREFIX + name: f"{name!r} of the set {first!r}" for name in run.splits[first].scores}
-    for split in run.named_sets:
-        for name in run.splits[split].scores:
-            key = f"{split}_{name}"
-            owner = f"{name!r} of the set {split!r}"
-            if owners.setdefault(key, owner) != owner:
-                raise ValueError(
-                    f"The history's key {key!r} would stand for both {owners[key]} and {owner}. Rename the validation "
-                    f"set {split!r}."
-                )
+    keys = [(name, TRAIN, name) for name in run.splits[TRAIN].scores]
+    keys += [(VALID_PREFIX + name, first, name) for name in run.splits[first].scores]
+    keys += [(f"{split}_{name}", split, name) for split in run.named_sets for name in run.splits[split].scores]
+    for key, split, name in keys:
+        other, other_name = split_and_name(key, run.named_sets)
+        if other != split and other in run.named_sets and key.startswith(f"{other}_"):
+            raise ValueError(
+                f"The validation set's name {other!r} clashes with the score {name!r} of {split!r}, whose key in the "
+                f"history, {key!r}, would also mean {other_name!r} of {other!r}. Give the set another name."
+            )

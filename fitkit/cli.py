@@ -4,20 +4,23 @@ import argparse
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from fitkit.base import jsontext
 from fitkit.base.extras import require
-from fitkit.base.scores import VALID_PREFIX
-from fitkit.base.text import printable
+from fitkit.base.scores import split_and_name
+from fitkit.base.text import printable, shortened
 from fitkit.dashboard.following import Follower
 from fitkit.dashboard.terminal import has_a_terminal
 from fitkit.dashboard.view import RunView
+from fitkit.history import ScoreRows, shown_rows
 from fitkit.version import __version__
 
 _SECONDS_BETWEEN_POLLS = 0.5
 _EXIT_INTERRUPTED = 130
+_LONGEST_LOGGED_LINE = 400
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     about = "Show live or finished runs in the dashboard. Quitting leaves them alone."
-    watch = commands.add_parser("watch", help=about, description=f"{about} Without a terminal, print each epoch.")
+    without_terminal = "Without a terminal, print each epoch, or each validation of a fit that is counted in steps."
+    watch = commands.add_parser("watch", help=about, description=f"{about} {without_terminal}")
     watch.add_argument("directories", nargs="+", metavar="DIR", help="a run's directory; several are overlaid")
 
     about = "Print the lowest and highest value of each of a run's scores."
@@ -91,17 +95,18 @@ def _show_dashboard(followers: Sequence[Follower]) -> int:
 
 
 def _print_until_ended(followers: Sequence[Follower]) -> None:
-    """Print a line for each epoch as it ends and a report for each run as it ends, until all have ended."""
-    epochs_printed = dict.fromkeys(followers, 0)
+    """Print a line for each epoch or validation and a report for each run as it ends, until all have ended."""
+    rows_printed: Counter[tuple[Follower, str]] = Counter()
     running = list(followers)
     while running:
         for follower in running:
             follower.catch_up()
             view = follower.view
             prefix = f"{printable(view.name)}  " if len(followers) > 1 else ""
-            for line in _epoch_lines(view, start=epochs_printed[follower]):
+            rows = shown_rows(view.history)
+            for line in _score_lines(view, rows, start=rows_printed[follower, rows.unit]):
                 print(prefix + line, flush=True)
-            epochs_printed[follower] = len(view.history.epochs)
+            rows_printed[follower, rows.unit] = len(rows.numbers)
             if view.outcome != "running":
                 print(prefix + _text_report(view), flush=True)
         running = [follower for follower in running if follower.view.outcome == "running"]
@@ -109,15 +114,14 @@ def _print_until_ended(followers: Sequence[Follower]) -> None:
             time.sleep(_SECONDS_BETWEEN_POLLS)
 
 
-def _epoch_lines(view: RunView, start: int) -> list[str]:
-    """Return a line of scores for each epoch of the history, from index `start` on."""
-    columns = dict(view.history)
+def _score_lines(view: RunView, rows: ScoreRows, start: int) -> list[str]:
+    """Return a line of scores for each of the rows, from index `start` on."""
     lines = []
-    for index, epoch in enumerate(view.history.epochs[start:], start):
-        fields = [f"epoch {epoch}"]
-        for key, column in columns.items():
-            value = view.format_value(key.removeprefix(VALID_PREFIX), column[index])
-            fields.append(f"{printable(key)} {value}")
+    for index, number in enumerate(rows.numbers[start:], start):
+        fields = [f"{rows.unit} {number}"]
+        for key, column in rows.columns.items():
+            _, name = split_and_name(key, rows.named_sets)
+            fields.append(f"{printable(key)} {view.format_value(name, column[index])}")
         lines.append("  ".join(fields))
     return lines
 
@@ -126,7 +130,11 @@ def _text_report(view: RunView) -> str:
     status = f"{view.outcome or 'starting'} at step {view.run.step:,}"
     if view.reason:
         status += f": {printable(view.reason)}"
-    return f"{view.summary()}\n{status}".lstrip()
+    logged = [
+        shortened(f"{name} at step {step:,}: {view.format_value(name, value)}", _LONGEST_LOGGED_LINE)
+        for name, (step, value) in view.latest_logged.items()
+    ]
+    return "\n".join([view.summary(), *logged, status]).lstrip()
 
 
 def _json_report(view: RunView) -> str:
@@ -140,6 +148,10 @@ def _json_report(view: RunView) -> str:
         "best_epoch": view.run.best_epoch,
         "scores": [row._asdict() for row in view.summary().rows],
     }
+    if view.counts_steps:
+        fields["best_step"] = view.run.best_step
+    if view.latest_logged:
+        fields["logged"] = {name: {"step": step, "value": value} for name, (step, value) in view.latest_logged.items()}
     return jsontext.dump("summary", 1, fields, indent=2)
 
 

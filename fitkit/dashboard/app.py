@@ -53,7 +53,7 @@ class Board(App[None]):
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = None
     CSS = """
-    #heading, #bars, #legend { height: auto; padding: 0 1; text-wrap: nowrap; text-overflow: ellipsis; }
+    #heading, #texts, #bars, #legend { height: auto; padding: 0 1; text-wrap: nowrap; text-overflow: ellipsis; }
     #middle { height: 1fr; }
     #side { width: 26; padding: 0 1; scrollbar-size-vertical: 1; }
     #scores, #table { text-wrap: nowrap; text-overflow: ellipsis; }
@@ -102,7 +102,7 @@ class Board(App[None]):
         self.call_after_refresh(self._output_panel.write, text)
 
     def compose(self) -> ComposeResult:
-        self._panels = {name: Static(id=name) for name in ("heading", "table", "legend", "scores", "bars")}
+        self._panels = {name: Static(id=name) for name in ("heading", "table", "legend", "scores", "texts", "bars")}
         self._tabs = Tabs()
         self._chart = Chart()
         self._plot_area = Vertical(self._chart, self._panels["table"], self._panels["legend"])
@@ -115,6 +115,7 @@ class Board(App[None]):
         yield self._panels["heading"]
         yield self._tabs
         yield Horizontal(self._plot_area, self._side, id="middle")
+        yield self._panels["texts"]
         yield self._panels["bars"]
         yield self._output_panel
         yield Footer()
@@ -176,6 +177,9 @@ class Board(App[None]):
         width = self.size.width - 2
         self._update_panel("heading", panels.heading(self.views, width))
         self._update_panel("scores", panels.scores(self.views, _SCORES_WIDTH))
+        texts = panels.logged_texts(self.views, width)
+        self._panels["texts"].display = bool(texts)
+        self._update_panel("texts", texts)
         self._update_panel("bars", panels.progress_bars(self.views, width))
         for metric in [metric for view in self.views for metric in view.metrics()]:
             if metric not in self.metrics:

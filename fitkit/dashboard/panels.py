@@ -1,6 +1,7 @@
 """The text panels of the dashboard. Users' names enter them only as plain text, never as markup."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from rich.text import Text
@@ -8,7 +9,8 @@ from rich.text import Text
 from fitkit.base.scores import TRAIN, VALID
 from fitkit.base.text import printable, shortened, table
 from fitkit.dashboard.series import Series
-from fitkit.dashboard.view import RunView, ScoreValue
+from fitkit.dashboard.view import LOGGED, RunView, ScoreValue
+from fitkit.history import epoch_rows
 from fitkit.records.eta import clock_time
 
 
@@ -44,6 +46,7 @@ _FIRST_TEST_STYLE = _STYLES[2]
 _OUTCOME_COLOURS = {"running": "#5fb3ff", "finished": "#6fdc8c", "stopped": "#f5e663", "interrupted": "#f5e663"}
 _FAILURE_COLOUR = "#ff7b72"
 _MAX_TABLE_POINTS = 4096
+_MAX_TEXTS = 3
 
 
 def curves_of(views: Sequence[RunView], metric: str, *, by_epoch: bool, recent: bool) -> list[Curve]:
@@ -59,7 +62,8 @@ def curves_of(views: Sequence[RunView], metric: str, *, by_epoch: bool, recent: 
 
 def _assign_styles(views: Sequence[RunView]) -> dict[tuple[RunView, str], CurveStyle]:
     # Training and validation come first, so that they keep their styles when other splits appear.
-    keys = [(view, split) for view in views for split in (TRAIN, VALID)]
+    keys = [(view, split) for view in views for split in (TRAIN, *(view.run.named_sets or [VALID]))]
+    keys += [(view, LOGGED) for view in views if view.latest_logged]
     keys += [(view, split) for view in views for split in view.splits()]
     return {key: _STYLES[index % len(_STYLES)] for index, key in enumerate(dict.fromkeys(keys))}
 
@@ -88,10 +92,13 @@ def heading(views: Sequence[RunView], width: int) -> Text:
 def _status(view: RunView) -> Text:
     run = view.run
     position = []
-    if run.kind == "fit":
-        position.append(f"epoch {run.epoch}/{run.epochs}")
-    if run.step:
-        position.append(f"step {run.step:,}")
+    if run.counts_steps:
+        position.append(f"step {run.step:,}/{run.last_step:,}")
+    else:
+        if run.kind == "fit":
+            position.append(f"epoch {run.epoch}/{run.epochs}")
+        if run.step:
+            position.append(f"step {run.step:,}")
     badge = (f" {shortened(view.activity, 30)} ", f"bold reverse {_outcome_colour(view)}")
     return Text.assemble(badge, "  ", " · ".join(position))
 
@@ -101,14 +108,9 @@ def _outcome_colour(view: RunView) -> str:
 
 
 def _milestones(view: RunView) -> list[str]:
-    """Return a few words on the best epoch and on the newest checkpoint, where they apply."""
+    """Return a few words on the best epoch or step and on the newest checkpoint, where they apply."""
     milestones = []
-    best_epoch = view.run.best_epoch
-    if best_epoch in view.history.epochs:
-        best = f"best: epoch {best_epoch}"
-        if losses := view.history.get("val_loss"):
-            best_loss = losses[view.history.epochs.index(best_epoch)]
-            best += f" (val_loss {view.format_value('loss', best_loss)})"
+    if best := _describe_best(view):
         milestones.append(best)
     if view.directory:
         step = view.checkpoint_step
@@ -116,8 +118,23 @@ def _milestones(view: RunView) -> list[str]:
     return milestones
 
 
+def _describe_best(view: RunView) -> str | None:
+    run = view.run
+    if view.counts_steps and run.best_step is not None:
+        best = f"best: step {run.best_step:,}"
+        loss = view.history.validations.get(run.best_step, {}).get("val_loss")
+    elif not view.counts_steps and run.best_epoch in view.history.epochs:
+        best = f"best: epoch {run.best_epoch}"
+        losses = epoch_rows(view.history).columns.get("val_loss")
+        loss = losses[view.history.epochs.index(run.best_epoch)] if losses else None
+    else:
+        return None
+    key = f"{shortened(run.named_sets[0], 24)}_loss" if run.named_sets else "val_loss"
+    return best if loss is None else f"{best} ({key} {view.format_value('loss', loss)})"
+
+
 def scores(views: Sequence[RunView], width: int) -> Text:
-    """Return the side panel, which has the newest scores of each split and then the gauges."""
+    """Return the side panel, which has the newest scores of each split, the logged numbers and the gauges."""
     styles = _assign_styles(views)
     lines = []
     for view in views:
@@ -130,6 +147,9 @@ def scores(views: Sequence[RunView], width: int) -> Text:
             if values := view.latest_scores.get(split):
                 lines.append(Text(printable(split), f"bold {styles[view, split].colour}"))
                 lines += _value_lines(view, values, width)
+        if numbers := {name: value for name, (_, value) in view.latest_logged.items() if not isinstance(value, str)}:
+            lines.append(Text(LOGGED, f"bold {styles[view, LOGGED].colour}"))
+            lines += _value_lines(view, numbers, width)
         if view.gauges:
             lines.append(Text("now", "bold"))
             lines += _value_lines(view, view.gauges, width)
@@ -145,13 +165,27 @@ def _value_lines(view: RunView, values: Mapping[str, ScoreValue], width: int) ->
     return lines
 
 
+def logged_texts(views: Sequence[RunView], width: int) -> Text:
+    """Return a line for each of the newest texts that were given to `run.log`."""
+    texts = []
+    for view in views:
+        owner = f"{shortened(view.name, 16, keep_end=True)} " if len(views) > 1 else ""
+        for name, (step, value) in view.latest_logged.items():
+            if isinstance(value, str):
+                texts.append((step, f"{owner}{shortened(name, 24)} at step {step:,}  ", value))
+    newest = sorted(texts, key=itemgetter(0))[-_MAX_TEXTS:]
+    return _join_lines([Text.assemble((caption, "dim"), printable(value[:width])) for _, caption, value in newest])
+
+
 def progress_bars(views: Sequence[RunView], width: int) -> Text:
     """Return a progress bar for each run. A single run also gets one for its current pass."""
     if len(views) > 1:
         return _join_lines([_run_bar(view, view.name, width) for view in views])
     view = views[0]
     lines = []
-    if view.split is not None:
+    if view.split == TRAIN and view.run.counts_steps:
+        lines.append(Text())  # The run's bar says it all. The line is kept for the validations.
+    elif view.split is not None:
         lines.append(_pass_bar(view, view.split, width))
     lines.append(_run_bar(view, "run", width))
     return _join_lines(lines)

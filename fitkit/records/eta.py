@@ -9,6 +9,8 @@ _COST_OF_A_VALIDATION_ROW = 1 / 3
 
 def share_done(run: Run, split: str, steps: int) -> float:
     """Return the share of the whole run, from 0 to 1, that is done after `steps` steps of this pass over `split`."""
+    if run.last_step is not None:  # Its validations are spread evenly, so the pace takes them in.
+        return (run.step + 1 - run.first_step) / (run.last_step + 1 - run.first_step)
     costs = _pass_costs(run)
     names = list(costs)
     cost_of_earlier_passes = sum(costs[name] for name in names[: names.index(split)])
@@ -22,6 +24,11 @@ def share_done(run: Run, split: str, steps: int) -> float:
     epochs_done = run.epoch - run.first_epoch
     epochs_in_fit = run.epochs - run.first_epoch + 1
     return (epochs_done + share_of_epoch) / epochs_in_fit
+
+
+def is_measured(run: Run) -> bool:
+    """Return whether progress bars follow the current pass. Those of an epoch leave out any validation within it."""
+    return run.counts_steps or not run.is_mid_epoch
 
 
 def _pass_costs(run: Run) -> dict[str, float]:

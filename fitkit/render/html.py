@@ -3,9 +3,10 @@
 import html
 from collections.abc import Mapping, Sequence
 
-from fitkit.base.text import shortened
+from fitkit.base.text import GAP, shortened
 
 _MAX_TEXT_LENGTH = 200
+_MAX_LINES = 8
 
 
 def escape(text: object) -> str:
@@ -42,6 +43,15 @@ def name_value_table(values: Mapping[str, object]) -> str:
     """Return an HTML table with a row for each name and its value. Values that are None are left out."""
     rows = [(name, value) for name, value in values.items() if value is not None]
     return html_table(header=(), rows=rows, align="<<")
+
+
+def text_block(caption: str, text: str) -> str:
+    """Return the first lines of a text below a caption, with their breaks and spaces kept."""
+    lines = text.split("\n", _MAX_LINES)
+    if len(lines) > _MAX_LINES:
+        lines[-1] = GAP
+    style = "max-width:840px;margin:0 0 6px;font-family:monospace;white-space:pre-wrap;overflow-wrap:anywhere"
+    return f'<div style="opacity:.7">{escape(caption)}</div><div style="{style}">{"<br/>".join(map(escape, lines))}</div>'
 
 
 def card(title: str, remark: str = "", body: str = "") -> str:

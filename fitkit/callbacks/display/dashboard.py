@@ -6,10 +6,12 @@ The screen is drawn by a child process. It gets the events as lines of JSON, and
 import atexit
 import base64
 import logging
+import math
 import signal
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -18,16 +20,21 @@ import numpy as np
 from fitkit.base.arguments import flag
 from fitkit.base.extras import require
 from fitkit.base.floats import as_float32
-from fitkit.base.scores import TRAIN, VALID, VALID_PREFIX
+from fitkit.base.logged import values_to_json
+from fitkit.base.scores import TRAIN, VALID_PREFIX, ScoreValue
 from fitkit.base.text import printable
 from fitkit.callbacks.base import Callback
+from fitkit.callbacks.display.logged_lines import LoggedLines
 from fitkit.callbacks.display.notebook import in_notebook, steps_per_epoch
 from fitkit.callbacks.display.terminal import plain_display
 from fitkit.callbacks.logs.event_source import EventSource, scores_to_json
 from fitkit.dashboard.process import DashboardProcess
 from fitkit.dashboard.terminal import has_a_terminal
 from fitkit.errors import warn
-from fitkit.records.events import Run, Steps
+from fitkit.history import epoch_rows, validation_rows
+from fitkit.records.eta import is_measured
+from fitkit.records.events import Run, Steps, step_columns
+from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores
 from fitkit.records.summary import Summary
 
@@ -112,8 +119,17 @@ class Dashboard(Callback):
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
         self._display.on_split_end(run, split, scores)
 
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        self._display.on_validation(run, scores)
+
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         self._display.on_epoch_end(run, scores)
+
+    def on_log(self, run: Run, logged: Logged) -> None:
+        if self._process is None and isinstance(self._display, _EventSender):
+            LoggedLines(print).add(logged)  # The screen closed with the run, before a later callback's last hook.
+        else:
+            self._display.on_log(run, logged)
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         self._run = None
@@ -228,16 +244,16 @@ class _EventSender(EventSource):
     def on_fit_begin(self, run: Run) -> None:
         self._write_begin(run, directory=str(run.directory) if run.directory else None)
         if run.resumed:
-            self._write_steps(run.first_step, run.history.steps["loss"], run.history.steps["lr"])
-            self._write_past_epochs(run)
+            self._write_steps(run.first_step, dict(run.history.steps))
+            self._write_past_scores(run)
+            self._write("logged_before", values=values_to_json(run.history.logged))
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         if run.kind == "fit" and steps.split == TRAIN:
-            self._write_steps(steps.first, steps.loss, steps.lr)
+            self._write_steps(steps.first, step_columns(steps))
         now = time.monotonic()
         is_progress_due = now - self._progress_sent_at >= _SECONDS_BETWEEN_PROGRESS_EVENTS
-        is_validating_mid_epoch = run.is_mid_epoch
-        if is_progress_due and not is_validating_mid_epoch:
+        if is_progress_due and is_measured(run):
             self._progress_sent_at = now
             self._write_progress(run, steps)
 
@@ -247,28 +263,30 @@ class _EventSender(EventSource):
     def _append(self, lines: str) -> None:
         self._process.send(lines, may_drop=not lines.startswith(_ESSENTIAL_EVENTS))
 
-    def _write_steps(self, first_step: int, losses: np.ndarray, learning_rates: np.ndarray) -> None:
-        for start in range(0, len(losses), _MAX_STEPS_PER_EVENT):
+    def _write_steps(self, first_step: int, columns: Mapping[str, np.ndarray]) -> None:
+        for start in range(0, len(columns["loss"]), _MAX_STEPS_PER_EVENT):
             block = slice(start, start + _MAX_STEPS_PER_EVENT)
-            self._write(
-                "steps",
-                first=first_step + start,
-                loss=_encode_floats(losses[block]),
-                lr=_encode_floats(learning_rates[block]),
-            )
+            values = {name: _encode_floats(column[block]) for name, column in columns.items()}
+            self._write("steps", first=first_step + start, values=values)
 
-    def _write_past_epochs(self, run: Run) -> None:
-        """Send the epochs that ended before the fit was resumed, so that their curves are shown too."""
-        columns = dict(run.history)
-        epoch_length = steps_per_epoch(run)
-        for index, epoch in enumerate(run.history.epochs):
-            scores = scores_to_json({key: column[index] for key, column in columns.items()})
-            last_step = run.first_step - 1 + (index + 1) * epoch_length
-            for split, info in run.splits.items():
-                prefix = VALID_PREFIX if split == VALID else ""
-                split_scores = {name: scores.get(prefix + name, "nan") for name in info.scores}
-                self._write("split_end", split=split, step=last_step, scores=split_scores)
-            self._write("epoch_end", epoch=epoch, scores=scores)
+    def _write_past_scores(self, run: Run) -> None:
+        """Send the epochs or validations from before the fit was resumed, so that their curves are shown too."""
+        rows = validation_rows(run.history) if run.counts_steps else epoch_rows(run.history)
+        for index, number in enumerate(rows.numbers):
+            scores = {key: column[index] for key, column in rows.columns.items()}
+            if run.counts_steps:
+                self._write_past_passes(run, number, scores)
+                self._write("validation", step=number, best_step=run.best_step, scores=scores_to_json(scores))
+            else:
+                self._write_past_passes(run, run.first_step - 1 + (index + 1) * steps_per_epoch(run), scores)
+                self._write("epoch_end", epoch=number, scores=scores_to_json(scores))
+
+    def _write_past_passes(self, run: Run, step: int, scores: Mapping[str, ScoreValue]) -> None:
+        prefixes = {TRAIN: ""} | {name: f"{name}_" for name in run.named_sets}
+        for split, info in run.splits.items():
+            prefix = prefixes.get(split, VALID_PREFIX)
+            own_scores = {name: scores.get(prefix + name, math.nan) for name in info.scores}
+            self._write("split_end", split=split, step=step, scores=scores_to_json(own_scores))
 
 
 def _encode_floats(values: np.ndarray) -> str:

@@ -33,7 +33,8 @@ def safe_name(name: str) -> str:
 class Tracker(Callback):
     """Turn the hooks into points for a subclass to log.
 
-    Epoch scores go by their history keys, steps as "step/loss" and the like, and named sets as "name/score".
+    The scores of epochs, or of the validations of a fit that is counted in steps, go by their history keys. Steps go
+    as "step/loss" and the like, evaluated sets as "name/score", and the values of `run.log` by their own names.
     A tracker only observes, so a subclass reports a failure to log with `_warn_once` and does not raise.
     """
 
@@ -92,11 +93,15 @@ class Tracker(Callback):
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
         if run.kind == "evaluation":
             self._log_scores(run, f"{safe_name(split)}/", scores)
+
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        if run.counts_steps:
+            self._log_scores(run, "", scores)
         elif run.is_mid_epoch:
-            self._log_scores(run, "step/val_", scores)
+            self._log_scores(run, "step/", scores)
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
-        self._log_scores(run, "", {"epoch": float(run.epoch), **scores})
+        self._log_scores(run, "", {"epoch": float(run.epoch), **({} if run.counts_steps else scores)})
 
     def on_log(self, run: Run, logged: Logged) -> None:
         self._log(run, [Point(safe_name(name), value, logged.step) for name, value in logged.values.items()])

@@ -8,7 +8,8 @@ from fitkit.callbacks.base import Callback
 from fitkit.callbacks.early_stopping import EarlyStopping
 from fitkit.callbacks.monitor import Monitor, checked_mode
 from fitkit.records.events import Run
-from fitkit.records.results import Scores
+from fitkit.records.logbook import Logged
+from fitkit.records.results import FitResult, Scores
 
 _SECONDS_BETWEEN_SAVES_IN_AN_EPOCH = 180.0
 # Checkpoints should cost under 5% of training time. Periodic saves get half of that, so train for 40 times the last
@@ -30,7 +31,7 @@ class Checkpoint(Callback):
         keep_last: How many of the newest checkpoints to keep.
         keep_best: How many of the best epochs, or validations, to keep.
         monitor: The score that says which are the best. The default is that of early stopping, else "val_loss",
-            else "loss".
+            else "loss". It may be a name in a callback's `logs`.
         mode: "min" or "max". It is needed only for a score that declares no direction.
     """
 
@@ -54,6 +55,10 @@ class Checkpoint(Callback):
         self.monitor = monitor
         self.mode = checked_mode(mode)
 
+    def on_fit_end(self, run: Run, result: FitResult) -> None:
+        if isinstance(self.monitor, str) and self.monitor in run.logs:
+            Monitor(run, self.monitor, self.mode).warn_if_never_logged(run, result, "Checkpoint")
+
 
 class CheckpointPolicy:
     """Answers the loop's questions about saving, by the last `Checkpoint` among a fit's callbacks.
@@ -66,6 +71,7 @@ class CheckpointPolicy:
         self._settings = chosen[-1] if chosen else Checkpoint()
         self._monitor = _choose_monitor(self._settings, callbacks, run)
         self.monitor = self._monitor.key
+        self.monitor_is_logged = self._monitor.is_logged
         self.keep_last = self._settings.keep_last
         self.keep_best = self._settings.keep_best
 
@@ -75,6 +81,9 @@ class CheckpointPolicy:
 
     def signed_score(self, scores: Scores) -> float:
         return self._monitor.signed_score(scores)
+
+    def is_judged(self, run: Run, logged: Logged) -> bool:
+        return self._monitor.is_judged(run, logged)
 
     def wants_step(self, step: int) -> bool:
         return self._settings.every_steps is not None and step % self._settings.every_steps == 0

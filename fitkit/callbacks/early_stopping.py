@@ -27,7 +27,8 @@ class EarlyStopping(ScoreWatcher):
 
     Args:
         patience: Stop after this many validated epochs in a row without an improvement.
-        monitor: The score to follow, by its key in the history.
+        monitor: The score to follow, by its key in the history. For a name in a callback's `logs`, each logged
+            value takes the place of an epoch.
         min_delta: A score must beat the best so far by more than this to count as an improvement.
         restore_best: Whether to put the best epoch's weights and statistics back when the fit returns, whether or not
             it was stopped early.
@@ -79,7 +80,8 @@ class EarlyStopping(ScoreWatcher):
         if self._epochs_waited >= self.patience:
             if self.min_delta == _MIN_DELTA:
                 self._monitor.warn_if_too_small_for(self.min_delta, run, "Early stopping")
-            waited = counted(self.patience, "validation" if run.counts_steps else "epoch")
+            unit = "validation" if run.counts_steps else "epoch"
+            waited = counted(self.patience, "logged value" if self._monitor.is_logged else unit)
             run.stop(f"{_REASON}: {self.monitor} did not improve for {waited}", final=True)
 
     def _show_best(self, run: Run) -> None:
@@ -91,6 +93,7 @@ class EarlyStopping(ScoreWatcher):
         self._best_weights = None
         if best_weights is not None and result.error is None:
             run.restore(best_weights)
+        super().on_fit_end(run, result)
 
     def get_state(self) -> dict[str, Any]:
         return {

@@ -19,7 +19,8 @@ class ReduceLROnPlateau(ScoreWatcher):
     Args:
         factor: The number that the learning rate is multiplied by each time.
         patience: Lower it after this many validated epochs in a row without an improvement.
-        monitor: The score to follow, by its key in the history.
+        monitor: The score to follow, by its key in the history. For a name in a callback's `logs`, each logged
+            value takes the place of an epoch.
         min_delta: A score must beat the best so far by more than this to count as an improvement.
         cooldown: How many epochs after a reduction do not count towards the next.
         min_lr: No learning rate is lowered below this.

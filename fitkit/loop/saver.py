@@ -23,6 +23,7 @@ from fitkit.loop.fit import Boundary, Fit
 from fitkit.loop.plan import Stage
 from fitkit.parallel.arrays import is_finite
 from fitkit.parallel.codec import encode
+from fitkit.records.events import Run
 from fitkit.records.logbook import Logged
 from fitkit.records.results import Scores
 from fitkit.storage.checkpoint_store import CheckpointStore, Loaded, Snapshot, best_first
@@ -35,9 +36,13 @@ class SavePolicy(Protocol):
     keep_last: int
     keep_best: int
     monitor: str
+    monitor_is_logged: bool
 
     def signed_score(self, scores: Scores) -> float:
         """Return the monitored score, negated if lower is better, or minus infinity if it is undefined."""
+
+    def is_judged(self, run: Run, logged: Logged) -> bool:
+        """Return whether a call of `run.log` has given the monitor a value for the current weights."""
 
     def wants_step(self, step: int) -> bool: ...
 
@@ -114,7 +119,9 @@ class Checkpointer:
         return self._team.is_leader and is_time and not self._store.is_busy
 
     def note_logged(self, calls: Sequence[Logged]) -> None:
-        pass
+        judged = [call for call in calls if self._policy.is_judged(self._fit.run, call)]
+        if judged and self._team.gather("the best logged value", self._rank(Scores(judged[-1].values)))[0, 0]:
+            self._hold_as_best()
 
     def save_if_due(self, boundary: Boundary) -> None:
         if boundary is Boundary.VALIDATION:
@@ -146,7 +153,7 @@ class Checkpointer:
         fit = self._fit
         cursor = fit.cursor
         ends_epoch = cursor.stage is Stage.BETWEEN_EPOCHS
-        is_best = is_ranked and self._rank(fit.scores)
+        is_best = is_ranked and not self._policy.monitor_is_logged and self._rank(fit.scores)
         is_last = fit.plan.is_finished(cursor) or (ends_epoch and fit.stopper.meet().should_stop)
         if is_last and fit.stopper.error is None:
             return  # `finish` saves it.
@@ -158,9 +165,13 @@ class Checkpointer:
         is_wanted, is_best = self._team.gather("a save after an epoch", is_wanted, is_best)[0]
         if is_wanted:
             self._save()
-        elif is_best:  # It goes out with the next save. A kill before that repeats this epoch anyway.
-            still_best = [old for old in self._unsaved_best if old.snapshot.about["merit"] >= self._best_scores[-1]]
-            self._unsaved_best = still_best + self._take_snapshot()
+        elif is_best:
+            self._hold_as_best()
+
+    def _hold_as_best(self) -> None:
+        """Take a snapshot that goes out with the next save. A kill before that repeats these steps anyway."""
+        still_best = [old for old in self._unsaved_best if old.snapshot.about["merit"] >= self._best_scores[-1]]
+        self._unsaved_best = still_best + self._take_snapshot()
 
     def _rank(self, scores: Scores) -> bool:
         """Note the newest score, and return whether it is among the best that are kept."""
@@ -205,7 +216,7 @@ class Checkpointer:
             return []
         state = checkpoint_state(fit)
         is_scored = self._scored_at == (fit.cursor.step, fit.cursor.finished_epochs)
-        if not fit.plan.counts_steps:
+        if not (fit.plan.counts_steps or self._policy.monitor_is_logged):
             is_scored = fit.cursor.stage is Stage.BETWEEN_EPOCHS
         about = {
             "fit": len(self._records),

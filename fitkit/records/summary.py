@@ -41,6 +41,7 @@ def summarize(
     best: int | None,
     tests: Mapping[str, tuple[int, Mapping[str, ScoreValue]]],
     definitions: Mapping[str, ScoreInfo],
+    steps: int | None = None,
 ) -> Summary:
     """Return the summary of a fit and of the evaluations that followed it.
 
@@ -50,6 +51,7 @@ def summarize(
         best: The fit's best epoch, if it has one; or its best step, if the history goes by validations.
         tests: For the name of each evaluated set, the epoch or step after which it was evaluated, and its scores.
         definitions: How to show each score, keyed by its name without `val_`.
+        steps: The number of steps, if the history does not hold them.
     """
     shown = shown_rows(history)
     rows = _history_rows(shown)
@@ -61,7 +63,8 @@ def summarize(
     if shown.unit == "epoch":
         text = _heading(model, history.epochs, best)
     else:
-        text = f"{printable(model)}; {counted(count_steps(history), 'step')}" + (f", best {best}" if best else "")
+        length = counted(steps or count_steps(history), "step")
+        text = f"{printable(model)}; {length}" + (f", best {best}" if best else "")
     if rows:
         header = ("split", "score", "lowest", shown.unit, "highest", shown.unit)
         text += "\n" + table(header, [_cells(row, definitions) for row in rows], align="<<>>>>")

@@ -51,7 +51,8 @@ def text_block(caption: str, text: str) -> str:
     if len(lines) > _MAX_LINES:
         lines[-1] = GAP
     style = "max-width:840px;margin:0 0 6px;font-family:monospace;white-space:pre-wrap;overflow-wrap:anywhere"
-    return f'<div style="opacity:.7">{escape(caption)}</div><div style="{style}">{"<br/>".join(map(escape, lines))}</div>'
+    body = "<br/>".join(map(escape, lines))
+    return f'<div style="opacity:.7">{escape(caption)}</div><div style="{style}">{body}</div>'
 
 
 def card(title: str, remark: str = "", body: str = "") -> str:

@@ -9,6 +9,7 @@ from fitkit.base import eventlog
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.scores import ScoreValue, score_to_json
 from fitkit.callbacks.base import Callback
+from fitkit.records.eta import is_measured
 from fitkit.records.events import Run, Steps
 from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores
@@ -27,6 +28,12 @@ def failure_of(result: FitResult | Evaluation) -> str | None:
 def _has_validation_event(run: Run) -> bool:
     """Return whether the current validation has more to tell than one "split_end" or "epoch_end" event holds."""
     return run.counts_steps or (run.is_mid_epoch and bool(run.named_sets))
+
+
+def _best_of(run: Run) -> dict[str, int | None]:
+    """Return the fields that say which is the best epoch, and in a fit that is counted in steps the best step."""
+    best = {"best_epoch": run.best_epoch}
+    return best | {"best_step": run.best_step} if run.counts_steps else best
 
 
 class EventSource(Callback):
@@ -65,7 +72,7 @@ class EventSource(Callback):
             split=steps.split,
             done=steps.done,
             epoch=run.epoch,
-            best_epoch=run.best_epoch,
+            **_best_of(run),
             scores=scores_to_json(steps.scores),
             **asdict(steps.usage),
         )
@@ -76,12 +83,12 @@ class EventSource(Callback):
             step=run.step,
             stop_reason=result.stop_reason,
             error=failure_of(result),
-            best_epoch=run.best_epoch,
+            **_best_of(run),
             summary=result.summary(),
         )
 
     def on_split_begin(self, run: Run, split: str) -> None:
-        if not run.is_mid_epoch:
+        if is_measured(run):
             self._write("split_begin", split=split, epoch=run.epoch)
 
     def on_split_end(self, run: Run, split: str, scores: Scores) -> None:
@@ -100,7 +107,7 @@ class EventSource(Callback):
         )
 
     def on_log(self, run: Run, logged: Logged) -> None:
-        self._write("logged", step=logged.step, best_epoch=run.best_epoch, values=scores_to_json(logged.values))
+        self._write("logged", step=logged.step, **_best_of(run), values=scores_to_json(logged.values))
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)

@@ -22,6 +22,7 @@ from fitkit.callbacks.logs.application_log import ApplicationLog
 from fitkit.callbacks.logs.event_source import EventSource, failure_of
 from fitkit.errors import warn
 from fitkit.history import History, epoch_rows, history_to_json, replay_log
+from fitkit.records.eta import is_measured
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import Evaluation, FitResult, Scores
 
@@ -114,9 +115,15 @@ class RunLog(EventSource):
         if run.kind == "fit" and steps.split == TRAIN:
             self._append("".join(_step_lines(steps)))
         now = time.monotonic()
-        if not run.is_mid_epoch and now - self._last_progress_time >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
+        if is_measured(run) and now - self._last_progress_time >= _SECONDS_BETWEEN_PROGRESS_EVENTS:
             self._last_progress_time = now
             self._write_progress(run, steps)
+
+    def on_validation(self, run: Run, scores: Scores) -> None:
+        super().on_validation(run, scores)
+        if run.counts_steps:
+            self._catch_up()
+            self._log.info("  ".join([f"step {run.step}", *format_scores(scores, run.scores)]))
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         super().on_epoch_end(run, scores)

@@ -106,6 +106,46 @@ def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
     check(lambda tag: [(event.step, event.value) for event in reader.Scalars(tag)], reader.Tags()["scalars"])
 
 
+def script_that_logs(directory, tracker, *more):
+    """Two fits in steps. The callback that logs ends after the tracker."""
+    trainer = resumable(directory, tracker)
+    logs = hook(
+        2,
+        on_interval=lambda run: run.log(bleu=run.step),
+        on_fit_end=lambda run, result: result.error or run.log(last=run.step),
+    )
+    trainer.fit(steps=6, callbacks=[logs])
+    trainer.fit(steps=6, callbacks=[logs, hook(12, on_interval=lambda run: run.log(sample="text")), *more])
+
+
+def check_logged(points):
+    assert points("bleu") == [(step, step) for step in range(2, 13, 2)]
+    assert points("last") == [(6, 6), (12, 12)]
+    assert points("val_loss") == [(step, -step) for step in (4, 6, 8, 12)]
+
+
+def test_tensorboard_has_each_logged_value_once_after_a_resume(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        script_that_logs(tmp_path, fk.TensorBoard(), hook(11, on_interval=lambda run: 1 / 0))
+    for _ in range(2):
+        script_that_logs(tmp_path, fk.TensorBoard())
+    reader = events(tmp_path / "tensorboard")
+    points = {tag: [(event.step, event.value) for event in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]}
+    check_logged(points.get)
+    assert reader.Tensors("sample")[0].tensor_proto.string_val == [b"    text"]
+
+
+@pytest.mark.slow
+def test_mlflow_has_each_logged_value_once_after_a_resume(tmp_path, database, client):
+    with pytest.raises(ZeroDivisionError):
+        script_that_logs(tmp_path, fk.MLflow(database), hook(11, on_interval=lambda run: 1 / 0))
+    for _ in range(2):
+        script_that_logs(tmp_path, tracker := fk.MLflow(database))
+    history = client.get_metric_history
+    check_logged(lambda key: sorted((point.step, point.value) for point in history(tracker.run_id, key)))
+    assert client.get_run(tracker.run_id).data.tags["sample"] == "text"
+
+
 def test_a_validation_within_an_epoch_is_sent_too(tmp_path):
     level_trainer(valid=zeros(2), validate_every_steps=3, callbacks=[fk.TensorBoard(tmp_path)]).fit(2)
     points = events(tmp_path).Scalars("step/val_loss")

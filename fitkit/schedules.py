@@ -243,7 +243,8 @@ def known_length(purpose: str, total_steps: int | None) -> int:
     if total_steps is None:
         raise ValueError(
             f"{purpose} must know the number of steps, but the stream's length is unknown. Give it one, as in "
-            "fk.Stream(batches, steps_per_epoch=100), or use fit with a constant rate or an Optax schedule."
+            "fk.Stream(batches, steps_per_epoch=100); give the fit steps= in place of epochs; or use fit with a "
+            "constant rate or an Optax schedule."
         )
     return total_steps
 

@@ -39,6 +39,12 @@ def shortened(text: object, longest: int, *, keep_end: bool = False) -> str:
     return whole[: longest - 1] + GAP
 
 
+def first_lines(text: str, most: int = 8) -> list[str]:
+    """Return the first lines of a text, and a marker line if it has more."""
+    lines = text.rstrip("\n").split("\n", most)
+    return [*lines[:most], GAP] if len(lines) > most else lines
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> str:
     """Return the header and the rows as lines of padded columns. `align` has a "<" or ">" for each column."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]

@@ -3,10 +3,9 @@
 import html
 from collections.abc import Mapping, Sequence
 
-from fitkit.base.text import GAP, shortened
+from fitkit.base.text import first_lines, shortened
 
 _MAX_TEXT_LENGTH = 200
-_MAX_LINES = 8
 
 
 def escape(text: object) -> str:
@@ -47,11 +46,8 @@ def name_value_table(values: Mapping[str, object]) -> str:
 
 def text_block(caption: str, text: str) -> str:
     """Return the first lines of a text below a caption, with their breaks and spaces kept."""
-    lines = text.split("\n", _MAX_LINES)
-    if len(lines) > _MAX_LINES:
-        lines[-1] = GAP
     style = "max-width:840px;margin:0 0 6px;font-family:monospace;white-space:pre-wrap;overflow-wrap:anywhere"
-    body = "<br/>".join(map(escape, lines))
+    body = "<br/>".join(map(escape, first_lines(text)))
     return f'<div style="opacity:.7">{escape(caption)}</div><div style="{style}">{body}</div>'
 
 

@@ -70,6 +70,17 @@ def test_two_processes_give_the_results_of_one_device(job, tmp_path):
     np.testing.assert_allclose(predicted_alone, predicted, atol=2e-5)
 
 
+def test_all_processes_have_the_same_logged_values_and_monitor_them_together(tmp_path):
+    first, second = Job(tmp_path, "logged")["logged"]
+    values = {
+        "bleu": [[4, -4], [8, 0], [12, -4], [16, -8]],
+        "rank": [[6, 0], [12, 0]],
+        "second": [[6, "text"], [12, "text"]],
+    }
+    assert first == second == [8, values, values]
+    assert json.loads(json.dumps(fk.History.load(tmp_path / "logged").logged)) == values
+
+
 def test_each_process_reads_only_its_share(job):
     first, second = (read for _, read, _ in job["training"])
     assert sorted(first + second) == list(range(54))

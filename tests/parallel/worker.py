@@ -150,6 +150,16 @@ def killed(folder):
     resumable(folder, hook(17, on_interval=lambda run: rank() and os.kill(os.getpid(), signal.SIGKILL)))
 
 
+def logged(folder):
+    """Only the first process runs the observer, and each logs another value for "rank"."""
+    observer = hook(4, on_interval=lambda run: run.log(bleu=-abs(run.step - 8)))
+    observer.is_observer, observer.logs = True, {"bleu": "max"}
+    everywhere = hook(on_epoch_end=lambda run, scores: run.log(rank=rank(), **({"second": "text"} if rank() else {})))
+    trainer = trainer_of(directory=folder / "logged")
+    result = trainer.fit(9, callbacks=[fk.EarlyStopping(2, monitor="bleu"), observer, everywhere])
+    return result.best_step, result.history.logged, trainer.history.logged
+
+
 def example(folder):
     return many_hosts.train(folder / "example")
 

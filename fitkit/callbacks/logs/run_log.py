@@ -73,6 +73,8 @@ class RunLog(EventSource):
                 self._warn_once(f"{self._events_path} was deleted or emptied. It starts again from the history.")
                 self._write_history()
         self._write_begin(run)
+        if run.counts_steps:  # Perhaps no epoch will end, and the files must be the same as after a resume.
+            self._write_table()
         label = f": {run.label}" if run.label else ""
         self._log.info(printable(f"{run.kind} of {run.model} begins{label}"))
 

@@ -39,8 +39,8 @@ def logged_run(tmp_path_factory):
 def test_the_terminal_has_a_line_for_each_validation_and_each_logged_call(logged_run):
     _, lines = logged_run
     assert lines[0].startswith("step 3/7  loss -1.0000  news_loss -3.0000  <code>_loss -3.0000")
-    assert lines[1] == r'step 3  bleu 0.3750  sample "<b>[red]$x$\n\x1b[2J"'
-    assert [line[:8] for line in lines[2:5]] == ["step 6/7", "step 6  ", "step 7/7"]
+    assert lines[1:4] == ["step 3  bleu 0.3750", "  sample: <b>[red]$x$", r"          \x1b[2J"]
+    assert [line[:8] for line in lines[4:] if line.startswith("step")] == ["step 6/7", "step 6  ", "step 7/7"]
 
 
 def test_frequent_values_do_not_flood_the_terminal(capsys):

@@ -34,6 +34,7 @@ from fitkit.model import CompiledModel, compile
 from fitkit.records.config import Config
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import FitResult, Scores, TrainerState
+from fitkit.step.phases import Phase
 from fitkit.trainer import Trainer
 from fitkit.version import __version__
 
@@ -54,6 +55,7 @@ __all__ = [
     "MLflow",
     "MetricError",
     "NonFiniteLossError",
+    "Phase",
     "Predictions",
     "RecalibrateBatchNorm",
     "ReduceLROnPlateau",

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,7 +14,7 @@ from fitkit.adapters.base import Filter, ForwardFunction, LoadReport, Module
 from fitkit.adapters.filters import resolve_scales
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
-from fitkit.base.arguments import as_path, flag, known_name, number_within, whole_number
+from fitkit.base.arguments import as_path, flag, known_name, number_within, seed_number, whole_number
 from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
 from fitkit.base.lists import with_either_reading
 from fitkit.base.scores import TEST
@@ -46,15 +45,19 @@ from fitkit.records.config import Config
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, Scores, only_scores
 from fitkit.render.html import card, name_value_table
-from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.describe import config_of
+from fitkit.runtime.parts import ModelParts, require_matching_filters
 from fitkit.runtime.preflight import initialize
 from fitkit.runtime.programs import ProgramCache
 from fitkit.runtime.scale_inspection import restore_scales
+from fitkit.step.arguments import refuse_beside_phases, resolve_objective, scheduled_optimizer
 from fitkit.step.augment import Augmentation, resolve_augment
-from fitkit.step.heads import Head, LossesLike, LossWeights, MetricsLike, resolve_heads, with_metrics
+from fitkit.step.heads import LossesLike, LossWeights, MetricsLike
+from fitkit.step.objective_batch import ObjectiveFunction
 from fitkit.step.optimizers.eval_params import EvalParams
 from fitkit.step.optimizers.optimizer import DEFAULT_LR, OptimizerLike, resolve_optimizer
-from fitkit.step.supervised import Supervised
+from fitkit.step.penalties import Penalties
+from fitkit.step.phases import Phase
 from fitkit.step.update import UpdateOptions
 from fitkit.storage.saved_model import StoredModel, load_model, save_model
 from fitkit.storage.suffixes import describe_foreign_suffix
@@ -104,28 +107,16 @@ class CompiledModel(WarnsOfForeignAttributes):
     @property
     def config(self) -> Config:
         """The arguments of `fk.compile`, with their defaults filled in, as a frozen record of plain values."""
-        objective = self._parts.objective
-        update = self._parts.update
-        return Config(
-            loss=", ".join(_loss_text(head) for head in objective.heads if head.loss),
-            optimizer=update.optimizer.name,
-            metrics=tuple(metric.name for metric in objective.metrics),
-            lr=update.optimizer.lr,
-            weight_decay=update.optimizer.weight_decay,
-            grad_clip=update.optimizer.grad_clip,
-            precision=self._parts.precision,
-            rewrite_ops=self._parts.rewrite_ops,
-            accumulate=update.accumulate,
-            ema=update.ema,
-            trainable=None if update.trainable is None else _stable_name(update.trainable),
-            lr_scales=", ".join(f"{_stable_name(chosen)}: {factor:g}" for chosen, factor in update.lr_scales) or None,
-            augment=", ".join(map(_stable_name, objective.augment)) or None,
-            eval_params=None if update.eval_params is None else _stable_name(update.eval_params),
-        )
+        return config_of(self._parts)
 
     @explains_arguments
     def predict(
-        self, x: InputsLike, *, batch_size: int | None = None, method: str | Callable[..., PyTree] | None = None
+        self,
+        x: InputsLike,
+        *,
+        batch_size: int | None = None,
+        method: str | Callable[..., PyTree] | None = None,
+        seed: int = 0,
     ) -> PyTree:
         """Return the module's raw outputs, such as logits, as NumPy arrays with an entry for each row.
 
@@ -135,6 +126,7 @@ class CompiledModel(WarnsOfForeignAttributes):
             x: The inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.
             batch_size: The most rows that the module sees at a time. None means 256.
             method: A method of the module, or its name, to call in place of `__call__`.
+            seed: Decides the random numbers of a module that draws some in evaluation mode, as a sampler does.
 
         >>> from flax import nnx
         >>> model = compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
@@ -142,9 +134,10 @@ class CompiledModel(WarnsOfForeignAttributes):
         (1, 3)
         """
         size = _batch_size(batch_size)
+        seed = seed_number(seed)
         with self._running() as parts:
             inputs = parts.vocabulary.narrowed(x)
-            return with_either_reading(lambda x: predict(parts, _as_inputs(x), size, method), inputs)
+            return with_either_reading(lambda x: predict(parts, _as_inputs(x), size, method, seed), inputs)
 
     @explains_arguments
     def get_preds(
@@ -269,7 +262,15 @@ class CompiledModel(WarnsOfForeignAttributes):
             arrays = {name: to_host(array) for name, array in on_device.items()}
         names = parts.vocabulary
         probe = take_probe(parts)
-        stored = StoredModel(arrays, names.classes, names.columns, adapter.layout(), probe, parts.training_scales)
+        stored = StoredModel(
+            arrays,
+            names.classes,
+            names.columns,
+            adapter.layout(),
+            probe,
+            parts.training_scales,
+            step=parts.trained_steps.count,
+        )
         save_model(path, stored, self.config.to_json())
 
     @explains_arguments
@@ -303,6 +304,7 @@ class CompiledModel(WarnsOfForeignAttributes):
         own = (parts.own_vocabulary or parts.vocabulary) if report.skipped else None
         self._parts = replace(self._parts, vocabulary=names_after_loading(parts, stored, report), own_vocabulary=own)
         remember_orders(self.module, self._parts.vocabulary.classes, self._parts.vocabulary.columns)
+        parts.trained_steps.count = 0 if report.skipped else stored.step
         restore_scales(parts, {} if report.skipped else stored.scales)
         if stored.probe and not report.skipped and parts.last_row.specs is None:
             parts.last_row.specs = row_of(stored.probe)  # So that the model can be probed when it is saved again.
@@ -373,7 +375,10 @@ class CompiledModel(WarnsOfForeignAttributes):
 def compile(
     module: Module,
     *,
-    loss: LossesLike,
+    loss: LossesLike | None = None,
+    objective: ObjectiveFunction | None = None,
+    phases: Mapping[str, Phase] | None = None,
+    penalties: Penalties | None = None,
     optimizer: OptimizerLike = "adamw",
     metrics: MetricsLike | None = None,
     lr: float = DEFAULT_LR,
@@ -392,7 +397,7 @@ def compile(
     eval_params: EvalParams | None = None,
     allow: str | Iterable[str] = (),
 ) -> CompiledModel:
-    """Join a Flax module to a loss, an optimizer and metrics, and return the model that `fk.Trainer` trains.
+    """Join a Flax module to what it minimises, an optimizer and metrics, and return what `fk.Trainer` trains.
 
     The arguments are checked now, but XLA compiles later, on first use. The module is not copied: training changes it.
 
@@ -400,6 +405,11 @@ def compile(
         module: An instance of `flax.nnx.Module` or `flax.linen.Module`.
         loss: A name such as "cross_entropy" or "mse", an object from `fk.losses`, or a function `(outputs, targets)`
             that returns a loss for each row. For a module with several outputs, a dict or a tuple of these.
+        objective: In place of `loss`, a function `(module, batch)` that calls the module itself, and returns what a
+            loss function may. `batch` has `x`, `y`, `weights`, `step`, `key` and `train`.
+        phases: In place of `loss`, a dict of `fk.Phase` objects by name, whose optimizers take turns on each batch.
+        penalties: A dict of functions `(module, batch)` by name, each of which returns a scalar that is added to the
+            loss. They run after the forward pass, and their `batch` also has `outputs` and `sown`.
         optimizer: A name such as "adamw" or "sgd", a function from the learning rate to an Optax transformation, such
             as `optax.adam`, or a ready transformation, whose learning rate fitkit then cannot set.
         metrics: A name such as "accuracy", an object from `fk.metrics`, a function, or a list of these. For several
@@ -434,13 +444,24 @@ def compile(
     >>> model.config.metrics, model.config.weight_decay
     (('accuracy',), 0.01)
     """
-    adapter = adapter_for(module, variables, forward)
-    heads = with_metrics(resolve_heads(loss, loss_weights), metrics)
+    adapter = adapter_for(module, variables, forward, needs_call=loss is not None)
     warner = Warner(allow)
+    minimised, phase_options = resolve_objective(
+        loss, objective, phases, penalties=penalties, metrics=metrics, loss_weights=loss_weights, warner=warner
+    )
     if eval_params is not None and not callable(eval_params):
         raise TypeError(f"eval_params is a {type(eval_params).__name__}, but it must be a function (state, params).")
+    if phase_options:
+        refuse_beside_phases(
+            optimizer=optimizer, lr=lr, weight_decay=weight_decay, grad_clip=grad_clip, trainable=trainable
+        )
+        resolved_optimizer = scheduled_optimizer(phase_options)
+        trainable = [phase.trainable for phase in phase_options]
+    else:
+        resolved_optimizer = resolve_optimizer(optimizer, lr, weight_decay, grad_clip, warner)
     update = UpdateOptions(
-        optimizer=resolve_optimizer(optimizer, lr, weight_decay, grad_clip, warner),
+        optimizer=resolved_optimizer,
+        phases=phase_options,
         accumulate=whole_number("accumulate", accumulate, most=_MOST_ACCUMULATED_BATCHES),
         trainable=trainable,
         lr_scales=resolve_scales(lr_scales),
@@ -449,7 +470,7 @@ def compile(
     )
     parts = ModelParts(
         adapter=adapter,
-        objective=Supervised(heads, resolve_augment(augment)),
+        objective=replace(minimised, augment=resolve_augment(augment)),
         update=update,
         programs=ProgramCache(_CACHED_PROGRAMS),
         precision=known_name("precision", precision, PRECISIONS),
@@ -457,10 +478,8 @@ def compile(
         vocabulary=Vocabulary(earlier_orders=orders_of(adapter.module)),
         warner=warner,
     )
-    # Refuse filters that match nothing. For a module with no arrays yet, the first fit does.
-    if adapter.is_initialized:
-        adapter.split(update.trainable)
-        adapter.lr_scale_of_each(update.lr_scales)
+    if adapter.is_initialized:  # For a module with no arrays yet, the first fit does this.
+        require_matching_filters(parts)
     return CompiledModel(parts)
 
 
@@ -503,19 +522,11 @@ def overview_of(model: CompiledModel) -> dict[str, object]:
     optimizer = [config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)]
     return {
         "loss": config.loss,
-        "optimizer": ", ".join(optimizer),
+        "penalties": ", ".join(config.penalties) or None,
+        "optimizer": "; ".join(config.phases) or ", ".join(optimizer),
         "metrics": ", ".join(config.metrics) or None,
         "classes": "; ".join(map(short_list, parts_of(model).vocabulary.classes.values())) or None,
     }
-
-
-def _loss_text(head: Head) -> str:
-    return str(head.loss) if head.key is None else f"{head.key}: {head.weight:g} * {head.loss}"
-
-
-def _stable_name(value: object) -> str:
-    """Return the name or the repr of a value without any memory address, so that it is the same in every process."""
-    return re.sub(r" at 0x[0-9a-f]+", "", getattr(value, "__name__", None) or repr(value))
 
 
 def _as_inputs(x: InputsLike) -> Data:

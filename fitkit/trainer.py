@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import jax
+import optax
 
 from fitkit.adapters.base import Filter
 from fitkit.analysis.importance import Importance
@@ -56,6 +57,7 @@ from fitkit.runtime.learner import BodyScale, Learner, OptimizerState
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import BoundSplit
 from fitkit.schedules import Constant, OneCycle, RelativeSchedule, Schedule, Sweep, known_length, resolve_schedule
+from fitkit.step.pure_model import TrainedSteps
 from fitkit.storage.run_directory import RunDirectory, versions
 
 # A number, a function of the step such as an Optax schedule, or a schedule from `fk.schedules`.
@@ -208,6 +210,11 @@ class Trainer(WarnsOfForeignAttributes):
     def state(self) -> TrainerState:
         """The counts of epochs and steps, the lowest validation loss and the history."""
         return self._state
+
+    @property
+    def optimizer_state(self) -> optax.OptState | None:
+        """A copy of the optimizer's Optax state, or None before the first step. With phases, a dict of them by name."""
+        return self._optimizer_state.as_optax_has_it()
 
     @property
     def history(self) -> History:
@@ -401,6 +408,7 @@ class Trainer(WarnsOfForeignAttributes):
             adapter=parts.adapter.clone(),
             objective=parts.objective.without_metrics(),
             update=replace(parts.update, ema=None),
+            trained_steps=TrainedSteps(),
         )
         with interrupter_for_run(self._interrupter) as own, self._team.together(own):
             self._require_same_settings(Length(None, schedule.steps), schedule, [])

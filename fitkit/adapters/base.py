@@ -4,7 +4,7 @@ Three types share the work:
 
 - A `ModelAdapter` holds the user's model, and reads and writes its arrays on the host.
 - A `Blueprint` is the model without its arrays, so that a pure step can take those as flat lists.
-- A `ModelCopy` is a blueprint joined to arrays again. It is called once, inside a trace, and thrown away.
+- A `ModelCopy` is a blueprint joined to arrays again. It serves one batch, inside a trace, and thrown away.
 
 To support another library, implement the three in a new file, and add a case to `adapter_for`.
 `calling`, `filters`, `load` and `shape_errors` hold the logic that does not depend on the library.
@@ -37,6 +37,8 @@ Filter: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
 # The user's own way to call a model: `forward(module, x, train)`.
 ForwardFunction: TypeAlias = Callable[[Module, PyTree, bool], PyTree]
+# Uses a model in any way, as an objective does: `use(module, rows)`.
+ModuleUse: TypeAlias = Callable[[Module, PyTree], object]
 # Returns the key of a random stream, given its number. Stream 0 is passed to the call; the model's own count from 1.
 StreamKeys: TypeAlias = Callable[[int], jax.Array]
 # Is told the path, the name of the type and the result of a layer that has been called.
@@ -68,6 +70,20 @@ class LoadReport:
     skipped: Mapping[str, str]
 
 
+class Sown(NamedTuple):
+    """What one layer has sown under one name, or stored in a variable that is not learned.
+
+    Attributes:
+        name: The name that the layer gave it, such as "kl".
+        label: Its name in a message, such as "encoder.kl (Loss)".
+        values: The value of each time that it was sown.
+    """
+
+    name: str
+    label: str
+    values: list[PyTree]
+
+
 class ModelCopy(ABC):
     """A throwaway copy of a model, in training or evaluation mode.
 
@@ -82,8 +98,15 @@ class ModelCopy(ABC):
         """Return the outputs of the model, or of its `method`. A dict is passed as keywords, a tuple by position."""
 
     @abstractmethod
-    def call_and_gather(self, x: PyTree) -> tuple[PyTree, dict[str, list[Leaf]]]:
-        """Return the outputs, and the values that the call sowed or stored, under names for a message."""
+    def apply(self, function: Callable[[Module], PyTree]) -> PyTree:
+        """Return `function(module)`, where the user's function may call the module, its layers and its methods."""
+
+    def start_gathering(self) -> None:  # noqa: B027
+        """Make `sown` report what the calls from now on sow, and nothing from before."""
+
+    def sown(self) -> list[Sown]:
+        """Return what has been sown since `start_gathering`, in a library that can sow."""
+        return []
 
     @abstractmethod
     def variables(self) -> list[Leaf]:
@@ -253,10 +276,11 @@ class ModelAdapter(ABC):
         """Return whether the model has no arrays, or has only those that `initialize` made for want of this seed."""
         return not self.is_initialized
 
-    def initialize(self, x: PyTree, seed: int | None, what: str, rows: int) -> None:
+    def initialize(self, x: PyTree, seed: int | None, what: str, rows: int, use: ModuleUse | None = None) -> None:
         """Make the model's arrays from a few rows `x`, or raise if it cannot. For `what` and `rows`, see `explain`.
 
         The seed is the trainer's. Without one, the arrays serve until a trainer comes, or for good if they are changed.
+        If `use` is given, the arrays are those that `use(module, x)` needs, and not those of a plain call.
         """
         self.require_initialized()
 

@@ -17,14 +17,23 @@ from fitkit.adapters.base import (
     Leaf,
     LoadReport,
     ModelCopy,
+    ModuleUse,
     Path,
+    Sown,
     StreamKeys,
     Weights,
     dotted,
 )
 from fitkit.adapters.calling import call_with_inputs
 from fitkit.adapters.linen_layers import BatchNormControl
-from fitkit.adapters.linen_module import LinenModule, attribute_for, is_users_method, is_variable, set_collections
+from fitkit.adapters.linen_module import (
+    LinenModule,
+    attribute_for,
+    is_users_method,
+    is_variable,
+    set_collections,
+    variables_for,
+)
 from fitkit.adapters.nnx import NnxAdapter, NnxBlueprint, NnxCopy
 from fitkit.base.arguments import known_name
 from fitkit.base.trees import PyTree
@@ -42,6 +51,7 @@ class LinenCopy(NnxCopy):
         super().__init__(blueprint, weights, train, stream_keys)
         self._control = BatchNormControl(pinned=blueprint.frozen_layers)
         self.module.batch_norm_control = self._control
+        self._sown: list[Sown] = []
 
     def call(self, x: PyTree, method: str | None = None) -> PyTree:
         if method is None:
@@ -50,12 +60,15 @@ class LinenCopy(NnxCopy):
         function = functools.partial(self.module.call_method, method)
         return call_with_inputs(function, x, {}, nnx_layers.receiver_of(self.module, method))
 
-    def call_and_gather(self, x: PyTree) -> tuple[PyTree, dict[str, list[Leaf]]]:
-        collections: dict[str, PyTree] = {}
-        self.module.on_sown = collections.update
-        outputs = self.call(x)
-        flat = traverse_util.flatten_dict(collections)
-        return outputs, {dotted(path): jax.tree.leaves(values) for path, values in flat.items()}
+    def start_gathering(self) -> None:
+        def gather(collections: Mapping[str, PyTree]) -> None:
+            for path, value in traverse_util.flatten_dict(collections).items():
+                self._sown.append(Sown(str(path[-1]), dotted(path), list(value) if type(value) is tuple else [value]))
+
+        self.module.on_sown = gather
+
+    def sown(self) -> list[Sown]:
+        return list(self._sown)
 
     def batch_norm_momenta(self) -> dict[Path, float]:
         return dict(self._control.momenta)
@@ -108,19 +121,21 @@ class LinenAdapter(NnxAdapter):
             return False
         return list(map(id, self.arrays())) == list(map(id, self._unseeded_arrays))
 
-    def initialize(self, x: PyTree, seed: int | None, what: str, rows: int) -> None:
+    def initialize(self, x: PyTree, seed: int | None, what: str, rows: int, use: ModuleUse | None = None) -> None:
         def make_variables(x: PyTree) -> dict[str, PyTree]:
             # Calling it as training will also makes the variables that only training uses.
             stand_in = LinenModule(self.module.linen)
             stand_in.training = True
             stand_in.rngs = nnx.Rngs(seed or 0)
+            if use is not None:
+                return variables_for(stand_in, lambda: use(stand_in, x))
             nnx_modes.call(stand_in, x, True, stand_in.rngs, forward=self.forward)
             return stand_in.get_variables()
 
         try:
             variables = jax.jit(make_variables)(x)
         except Exception as error:
-            if clearer := nnx_layers.explain(error, self.module, what, x, rows):
+            if use is None and (clearer := nnx_layers.explain(error, self.module, what, x, rows)):
                 raise clearer from error
             raise
         set_collections(self.module, variables)

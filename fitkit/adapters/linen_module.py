@@ -26,7 +26,7 @@ _VARIABLE_TYPES: dict[str, type] = {
 # Perturbations are zeros in the shape of the batch that made them, which a batch of another size does not fit.
 _MADE_BY_INIT = core.DenyList(["intermediates", "perturbations"])
 _IMMUTABLE_ERRORS = (errors.ModifyScopeVariableError, errors.ScopeCollectionNotFound, errors.ScopeVariableNotFoundError)
-_OWN_ATTRIBUTES = ("linen", "training", "collections", "rngs", "batch_norm_control", "on_sown")
+_OWN_ATTRIBUTES = ("linen", "training", "collections", "rngs", "batch_norm_control", "on_sown", "on_made")
 
 _MISSING_COLLECTION = (
     "If that collection holds tuples and came from variables=, fitkit took it for sown values and left it out. Hold "
@@ -47,10 +47,12 @@ class LinenModule(nnx.Module):
         rngs: The source of every random stream that the module asks for.
         batch_norm_control: What is done with the BatchNorms. Only a throwaway copy has one.
         on_sown: If it is set, calls may sow into any collection, and it is given those that they have written.
+        on_made: If it is set, every call makes its variables anew, and it is given them.
     """
 
     batch_norm_control: BatchNormControl | None = None
     on_sown: Callable[[Mapping[str, PyTree]], None] | None = None
+    on_made: Callable[[dict[str, PyTree]], None] | None = None
 
     def __init__(self, module: linen.Module, variables: Mapping[str, PyTree] | None = None) -> None:
         self.linen = nnx.static(module)
@@ -90,37 +92,46 @@ class LinenModule(nnx.Module):
     def call_method(self, method: str, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Call a method of the Linen module in the current mode. The first call makes any missing variables."""
         module, flags = self._in_current_mode(method, len(args))
-        streams = RandomStreams(self.rngs(), self.training)
+        streams = RandomStreams(self._next_key(), self.training)
 
         def run(bound: linen.Module) -> PyTree:  # Linen would take an input named "rngs" or "method" for its own.
             return getattr(bound, method)(*args, **(flags | kwargs))
 
         while True:
             with suppress(StreamNeeded), linen.intercept_methods(streams.intercept):
-                if self.collections is not None:
+                if self.collections is not None and self.on_made is None:
                     return self._apply(module, run, streams)
                 outputs, variables = module.init_with_output(dict(streams.keys), method=run, mutable=_MADE_BY_INIT)
                 variables = _as_plain_dicts(variables)
                 state = _tuples_of_state(module, run, streams, variables)
-                set_collections(self, _without_sown(variables, state))
+                keep = self.on_made or functools.partial(set_collections, self)
+                keep(_without_sown(variables, state))
                 return outputs
+
+    def _next_key(self) -> jax.Array:
+        try:
+            return self.rngs()
+        except errors.TraceContextError:  # An objective calls the module inside a transform, such as `jax.grad`.
+            stream = self.rngs.default
+            return jax.random.fold_in(stream.key[...], ~stream.count[...])
 
     def _apply(self, module: linen.Module, run: Callable[[linen.Module], PyTree], streams: RandomStreams) -> PyTree:
         """Apply the module. Layers may read their mode from what is mutable, so in evaluation little is."""
         control = self.batch_norm_control or BatchNormControl()
         variables = self.get_variables()
-        if self.on_sown is not None:
-            all_others = core.DenyList(["params", "perturbations"])
-            outputs, written = module.apply(variables, method=run, rngs=dict(streams.keys), mutable=all_others)
-            self.on_sown(core.unfreeze(written))
-            return outputs
+        if self.on_sown is not None:  # What `sow` has added up in `init`, or in earlier steps, is to start anew.
+            others = sorted(variables.keys() - _VARIABLE_TYPES.keys())
+            state = {*_VARIABLE_TYPES, *_needed_among(others, module, run, streams, variables)}
+            variables = {name: tree for name, tree in variables.items() if name in state}
 
         stateful = [name for name in variables if name != "params"]
         mutable = stateful if self.training else []
         while True:
+            fixed = [name for name in (*_VARIABLE_TYPES, *variables) if name not in mutable]
+            writable = mutable if self.on_sown is None else core.DenyList(fixed)
             try:
                 with linen.intercept_methods(control.intercept):
-                    outputs, changed = module.apply(variables, method=run, rngs=dict(streams.keys), mutable=mutable)
+                    outputs, changed = module.apply(variables, method=run, rngs=dict(streams.keys), mutable=writable)
                 break
             except _IMMUTABLE_ERRORS as error:
                 needed = [name for name in stateful if name not in mutable and f'collection "{name}"' in str(error)]
@@ -129,6 +140,8 @@ class LinenModule(nnx.Module):
                     raise
                 mutable = mutable + needed
 
+        if self.on_sown is not None:
+            self.on_sown({name: core.unfreeze(tree) for name, tree in changed.items() if name not in _VARIABLE_TYPES})
         is_copy = self.batch_norm_control is not None
         for name in mutable:
             new = core.unfreeze(changed[name])
@@ -162,6 +175,20 @@ def set_collections(wrapper: LinenModule, variables: Mapping[str, PyTree]) -> No
         setattr(wrapper, attribute_for(name), nnx.data(jax.tree.map(variable_type, arrays)))
 
 
+def variables_for(wrapper: LinenModule, use: Callable[[], object]) -> dict[str, PyTree]:
+    """Return the variables of all the methods that `use` calls on a wrapper. Each makes only those that it needs."""
+    made: dict[tuple[str, ...], Leaf] = {}
+
+    def keep(variables: dict[str, PyTree]) -> None:
+        made.update(traverse_util.flatten_dict(variables) | made)
+        with suppress(errors.TraceContextError):  # `use` may read them, unless it made them inside a transform.
+            set_collections(wrapper, traverse_util.unflatten_dict(made))
+
+    wrapper.on_made = keep
+    use()
+    return traverse_util.unflatten_dict(made)
+
+
 def attribute_for(collection: str) -> str:
     """Return the wrapper's attribute that holds a collection. A name that the wrapper needs gets an underscore."""
     return f"{collection}_" if collection in _OWN_ATTRIBUTES or collection in vars(LinenModule) else collection
@@ -188,6 +215,17 @@ def _tuples_of_state(
     module: linen.Module, run: Callable[[linen.Module], PyTree], streams: RandomStreams, variables: dict[str, PyTree]
 ) -> list[str]:
     """Return the collections that hold tuples, such as an LSTM's carry, and that a call cannot do without."""
+    return _needed_among(sorted(variables.keys() - _without_sown(variables).keys()), module, run, streams, variables)
+
+
+def _needed_among(
+    names: list[str],
+    module: linen.Module,
+    run: Callable[[linen.Module], PyTree],
+    streams: RandomStreams,
+    variables: dict[str, PyTree],
+) -> list[str]:
+    """Return those of the named collections that a call cannot do without. It only sows into the others."""
 
     def is_needed(name: str) -> bool:
         others = {other: tree for other, tree in variables.items() if other != name}
@@ -198,7 +236,7 @@ def _tuples_of_state(
             return f'collection "{name}"' in str(error)
         return False
 
-    return list(filter(is_needed, sorted(variables.keys() - _without_sown(variables).keys())))
+    return list(filter(is_needed, names))
 
 
 def _holds_tuples(collection: PyTree) -> bool:
@@ -210,4 +248,5 @@ def _as_plain_dicts(variables: Mapping[str, PyTree]) -> dict[str, PyTree]:
 
 
 def _assign(variable: nnx.Variable[Leaf], value: Leaf) -> None:
-    variable.set_value(value)
+    if value is not variable.get_value():  # Inside a transform, only a real change is an error.
+        variable.set_value(value)

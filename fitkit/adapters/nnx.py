@@ -28,6 +28,7 @@ from fitkit.adapters.base import (
     ModelCopy,
     Module,
     Path,
+    Sown,
     StreamKeys,
     Weights,
     dotted,
@@ -74,6 +75,7 @@ class NnxCopy(ModelCopy):
         self._blueprint = blueprint
         self._before = weights
         self._state: nnx.State[str, Leaf] | None = None
+        self._sown_before: list[Sown] = []
         self._train = train
         self._stream_keys = stream_keys
         self.module = blueprint.merge(weights, stream_keys)
@@ -88,8 +90,17 @@ class NnxCopy(ModelCopy):
             self.module, x, self._train, make_key, method, blueprint.forward, blueprint.left_in_evaluation
         )
 
-    def call_and_gather(self, x: PyTree) -> tuple[PyTree, dict[str, list[Leaf]]]:
-        return self.call(x), nnx_state.gathered_values(self.module)
+    def apply(self, function: Callable[[Module], PyTree]) -> PyTree:
+        self._state = None
+        with nnx_modes.passing_flags(self.module, self._train, self._blueprint.left_in_evaluation):
+            return function(self.module)
+
+    def start_gathering(self) -> None:
+        nnx_state.clear_running_totals(self.module)
+        self._sown_before = nnx_state.sown_values(self.module)
+
+    def sown(self) -> list[Sown]:
+        return nnx_state.sown_values(self.module, since=self._sown_before)
 
     def variables(self) -> list[Leaf]:
         blueprint = self._blueprint

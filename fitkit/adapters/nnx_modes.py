@@ -166,6 +166,11 @@ def call(
         with _flags_through_sequentials(module, train, left_in_evaluation):
             return forward(module, x, train)
     target: Layer = module if method is None else getattr(module, method)
+    if not callable(target):
+        raise TypeError(
+            f"{type(module).__name__} has no __call__, so it has no outputs of its own. Name one of its layers or "
+            'methods, as in predict(x, method="generator"), or pass forward= to fk.compile.'
+        )
     extra: dict[str, object] = dict(_flag_arguments(target, train))
     if _needs_rngs(target):
         extra["rngs"] = nnx.Rngs(make_key())
@@ -174,6 +179,48 @@ def call(
     receiver = receiver_of(module, method)
     with _flags_through_sequentials(module, train, left_in_evaluation):
         return call_with_inputs(target, x, extra, receiver)
+
+
+@contextmanager
+def passing_flags(module: nnx.Module, train: bool, left_in_evaluation: Collection[Path]) -> Iterator[None]:
+    """Let the user's function call any method of the user's layers without a mode flag, and still get the mode."""
+    own_layers = [(path, layer, type(layer)) for path, layer in layers(module) if not _is_built_into_flax(layer)]
+    with _flags_through_sequentials(module, train, left_in_evaluation):
+        for path, layer, own_class in own_layers:
+            in_mode = _with_default_flags(own_class, train and path not in left_in_evaluation)
+            object.__setattr__(layer, "__class__", in_mode)
+        try:
+            yield
+        finally:
+            for _, layer, own_class in own_layers:
+                object.__setattr__(layer, "__class__", own_class)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_default_flags(layer_class: type, train: bool) -> type:
+    """Return a subclass, under the same name, whose methods get the mode flags that their caller leaves out."""
+    flags = mode_flags(train)
+    members: dict[str, object] = {
+        name: _given_flags(method, flags)
+        for name, method in inspect.getmembers_static(layer_class, inspect.isfunction)
+        if (name == "__call__" or not name.startswith("_"))
+        and not (name in ("train", "eval", "set_view") or method.__module__.startswith("flax."))
+        and keyword_names(method) & flags.keys()
+    }
+    if not members:
+        return layer_class
+    return type(layer_class.__name__, (layer_class,), {**members, "__module__": layer_class.__module__})
+
+
+def _given_flags(method: Callable[..., PyTree], flags: dict[str, bool]) -> Callable[..., PyTree]:
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        missing = keyword_names(method) - signature.bind_partial(*args, **kwargs).arguments.keys()
+        return method(*args, **kwargs, **{name: value for name, value in flags.items() if name in missing})
+
+    return call
 
 
 def _keywords_of(layer: Layer) -> set[str]:

@@ -1,13 +1,15 @@
 """Naming and choosing the arrays of an NNX module."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from fitkit import compat
-from fitkit.adapters.base import Filter, Leaf, Path, dotted
+from fitkit.adapters.base import Filter, Leaf, Path, Sown, dotted
 from fitkit.adapters.filters import is_part_of, prefixes
+from fitkit.base.trees import PyTree
 
 _LEARNED = (nnx.Param, nnx.BatchStat)
 
@@ -98,10 +100,32 @@ def unlearned_names(module: nnx.Module, excluding: Collection[Path] = ()) -> set
     return set(named_leaves(module, is_unlearned))
 
 
-def gathered_values(module: nnx.Module) -> dict[str, list[Leaf]]:
-    """Return the arrays of the Variables that are not learned, under names such as "encoder.kl (Loss)"."""
-    flat = nnx.to_flat_state(nnx.state(module, nnx.Not((*_LEARNED, nnx.RngState))))
-    return {f"{dotted(path)} ({type(holder).__name__})": jax.tree.leaves(holder) for path, holder in flat}
+def sown_values(module: nnx.Module, since: Sequence[Sown] = ()) -> list[Sown]:
+    """Return the values of the Variables that are not learned, less those that an earlier result, `since`, had."""
+    earlier = {sown.label: sown.values for sown in since}
+    found = []
+    for path, holder in nnx.to_flat_state(nnx.state(module, nnx.Not((*_LEARNED, nnx.RngState)))):
+        label = f"{dotted(path)} ({type(holder).__name__})"
+        value = holder.get_value() if isinstance(holder, nnx.Variable) else holder
+        before = earlier.get(label, [])
+        if type(value) is tuple:  # `sow` appends to a tuple.
+            values = list(value[len(before) :])
+        else:
+            values = [] if before and _are_the_same_arrays(before[0], value) else [value]
+        if values:
+            found.append(Sown(str(path[-1]), label, values))
+    return found
+
+
+def clear_running_totals(module: nnx.Module) -> None:
+    """Set to zero what `sow` with a `reduce_fn` has added up in earlier calls."""
+    for _, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.Intermediate) and isinstance(node.get_value(), jax.Array):
+            node.set_value(jnp.zeros_like(node.get_value()))
+
+
+def _are_the_same_arrays(first: PyTree, second: PyTree) -> bool:
+    return list(map(id, jax.tree.leaves(first))) == list(map(id, jax.tree.leaves(second)))
 
 
 def _is_transient(path: Path, variable: object) -> bool:

@@ -14,7 +14,7 @@ from fitkit.adapters.base import Leaf, Weights
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.base.warner import Warner
-from fitkit.step.pure_model import PureModel, StepKeys
+from fitkit.step.pure_model import CopyFunction, PureModel, StepKeys
 from fitkit.tracing.dataflow import Graph, Node, ancestors, descendants, graph_of
 from fitkit.tracing.eager import is_eager
 
@@ -53,9 +53,9 @@ def check_assignments(model: PureModel, warner: Warner) -> None:
         )
     specs = jax.tree.leaves(model.blueprint.weights)
     suspects = {index for index in model.lost.indices if not _is_counter(specs[index])}
-    if not suspects or is_eager():
+    if not suspects or model.lost.call is None or is_eager():
         return
-    call = _trace(model, model.lost.x, suspects)
+    call = _trace(model, model.lost.call, model.lost.x, suspects)
     if model.train:
         _check_params(model, call, warner)
     else:
@@ -66,13 +66,13 @@ def _is_counter(spec: jax.ShapeDtypeStruct) -> bool:
     return math.prod(spec.shape) == 1 and jnp.issubdtype(spec.dtype, jnp.integer)
 
 
-def _trace(model: PureModel, x: PyTree, suspects: set[int]) -> _Call:
+def _trace(model: PureModel, call: CopyFunction, x: PyTree, suspects: set[int]) -> _Call:
     """Trace the model again, with the new values of the suspects among the results."""
     indices: list[int] = []
 
     def run(weights: Weights, x: PyTree) -> tuple[list[Leaf], PyTree]:
         copy = model.blueprint.build(weights, model.train, StepKeys().streams())
-        outputs = copy.call(x, model.method)
+        outputs = call(copy, x)
         assigned = copy.assigned()
         indices.extend(sorted(suspects & assigned.keys()))
         return [assigned[index] for index in indices], outputs

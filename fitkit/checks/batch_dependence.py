@@ -118,7 +118,7 @@ class FunctionChecks:
                 f"{subject} {_WHAT_IT_DOES[dependence.mixing]}, so the batch size matters. With "
                 f"accumulate={accumulate} it still sees {batch_size} rows at a time, and the step differs from that of "
                 f"one batch of {accumulate * batch_size}. Raise batch_size in place of accumulate, or return a value "
-                "for each row that needs no other row.",
+                "for each row that needs no other row, or for a masked mean fk.losses.Weighted(values, mask).",
                 f"{subject} under accumulation",
             )
 

@@ -21,7 +21,7 @@ _NAME_OF_A_CONSTANT = re.compile(
 _VALUES_LOOKED_AT = 1000
 
 
-def _reached_by_gradient(losses: Sequence[Node]) -> set[Node]:
+def reached_by_gradient(losses: Sequence[Node]) -> set[Node]:
     """Return the values that the gradient of the losses reaches."""
 
     def passes_gradient(node: Node) -> bool:
@@ -31,14 +31,18 @@ def _reached_by_gradient(losses: Sequence[Node]) -> set[Node]:
 
 
 def warn_of_missing_gradients(
-    params: Mapping[str, Node], losses: Sequence[Node], unscored: Sequence[Node], warner: Warner
+    params: Mapping[str, Node],
+    losses: Sequence[Node],
+    unscored: Sequence[Node],
+    warner: Warner,
+    title: str = "The loss",
 ) -> None:
     """Warn of parameters whose gradient is always zero.
 
     Two causes are taken as meant: a `stop_gradient`, unless it stops all gradients, and that a parameter serves only
     the `unscored` outputs, for which the user gave no loss.
     """
-    reached = _reached_by_gradient(losses)
+    reached = reached_by_gradient(losses)
     missed = {name: node for name, node in params.items() if node not in reached and 0 not in node.shape}
     if not missed:
         return
@@ -48,7 +52,7 @@ def warn_of_missing_gradients(
     if unused := [name for name, node in missed.items() if node not in needed]:
         warner.warn(
             "untrained_weights",
-            f"The loss does not depend on {short_list(unused)}, so training cannot improve these weights, while "
+            f"{title} does not depend on {short_list(unused)}, so training cannot improve these weights, while "
             "weight decay may still shrink them. Call their layer and use its result, or leave them out with "
             "trainable=.",
             subject="unused",
@@ -64,9 +68,20 @@ def warn_of_missing_gradients(
         )
 
 
+def without_cancelled_biases(params: Mapping[str, Node], loss: Node) -> dict[str, Node]:
+    """Leave out each bias that a loss ignores though it uses its layer, as one of the model's derivatives does."""
+    reached = reached_by_gradient([loss])
+    used_layers = {name.rpartition(".")[0] for name, node in params.items() if node in reached}
+    return {
+        name: node
+        for name, node in params.items()
+        if node in reached or name.removesuffix("bias").removesuffix(".") not in used_layers
+    }
+
+
 def warn_of_bare_weights(arrays: Mapping[str, tuple[Node, Leaf]], losses: Sequence[Node], warner: Warner) -> None:
     """Warn of arrays that look like weights but never train, given those that the module holds unwrapped, by name."""
-    reached = _reached_by_gradient(losses) if arrays else set()
+    reached = reached_by_gradient(losses) if arrays else set()
     weights = [
         name
         for name, (node, value) in arrays.items()
@@ -83,7 +98,7 @@ def warn_of_bare_weights(arrays: Mapping[str, tuple[Node, Leaf]], losses: Sequen
 
 def warn_of_integer_weights(params: Mapping[str, Node], losses: Sequence[Node], warner: Warner) -> None:
     """Warn of those among these integer parameters that the model computes with as if they were floats."""
-    reached = _reached_by_gradient(losses) if params else set()
+    reached = reached_by_gradient(losses) if params else set()
     cast = {node.source() for node in reached if node.op == "convert_element_type" and node.is_inexact}
     if names := [name for name, node in params.items() if node in cast]:
         warner.warn(
@@ -160,9 +175,8 @@ def warn_of_captured_weights(
             "untrained_weights",
             f"A function reads {short_list(sorted(captured))} from outside, through a closure or a global, so it sees "
             "the weights from before training and gives them no gradient. Compute that part from the module that "
-            "forward=lambda module, x, train: ... is given, and return it as a further output for the loss to add, "
-            "as in (module(x), jnp.full(len(x), penalty)). In the module, call self.layer in __call__, and keep no "
-            "lambda or bound method of it in an attribute.",
+            'an objective or a penalty is given, as in penalties={"l1": lambda module, batch: ...}. In the module, '
+            "call self.layer in __call__, and keep no lambda or bound method of it in an attribute.",
             subject="captured",
         )
 

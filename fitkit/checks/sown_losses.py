@@ -1,8 +1,9 @@
 """Does the module sow a loss, such as a KL term, that nothing adds to the one that is minimised?"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from fitkit.adapters.base import Sown
 from fitkit.base.text import short_list
 from fitkit.base.warner import Warner
 from fitkit.tracing.dataflow import Graph, Node, ancestors, descendants
@@ -23,11 +24,11 @@ def may_sow_a_loss(graph: Graph, params: Sequence[Node], variables: Sequence[Nod
 
 
 def warn_of_sown_losses(
-    graph: Graph, params: Sequence[Node], outputs: Sequence[Node], sown: Mapping[str, Sequence[Node]], warner: Warner
+    graph: Graph, params: Sequence[Node], used: Sequence[Node], sown: Sequence[Sown], warner: Warner
 ) -> None:
-    """Warn of sown values that are named as losses are, depend on the parameters, and are not part of the outputs."""
+    """Warn of sown values that are named as losses are, depend on the parameters, and are not `used`."""
     learned = descendants(graph, params)
-    returned = ancestors(outputs)
+    returned = ancestors(used)
 
     def only_totals_it(node: Node) -> bool:
         is_scaled = node.op in ("mul", "div") and any(operand not in learned for operand in node.inputs)
@@ -36,9 +37,11 @@ def warn_of_sown_losses(
     def is_lost(node: Node) -> bool:
         return node in learned and (ancestors([node], through=only_totals_it) & learned).isdisjoint(returned)
 
-    if lost := [name for name, nodes in sown.items() if _NAME_OF_A_LOSS.search(name) and any(map(is_lost, nodes))]:
+    if lost := [each for each in sown if _NAME_OF_A_LOSS.search(each.label) and any(map(is_lost, each.values))]:
+        labels = short_list(list(dict.fromkeys(each.label for each in lost)))
         warner.warn(
             "sown_loss",
-            f"The module sows {short_list(lost)}, but nothing adds that to the loss, so the model trains without it. "
-            "Return it from the module as a further output, with a value for each row, and add it in the loss.",
+            f"The module sows {labels}, but nothing adds that to the loss, so the model trains without it. "
+            f'Add it with penalties={{"{lost[0].name}": lambda module, batch: sum(batch.sown["{lost[0].name}"])}}, '
+            "or in a phase return it from the module.",
         )

@@ -7,7 +7,7 @@ from fitkit.base.trees import PyTree
 from fitkit.base.warner import Warner
 from fitkit.metrics.base import traits_of
 from fitkit.step.heads import Head
-from fitkit.step.supervised import Supervised
+from fitkit.step.objective import Objective
 from fitkit.tracing.bounds import bounds_of, is_softmax, softmax_sum
 from fitkit.tracing.dataflow import Node, ancestors
 
@@ -28,7 +28,7 @@ def squashing_of(output: Node, depth: int = 0) -> str | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def with_squashings(objective: Supervised, outputs: PyTree) -> Supervised:
+def with_squashings(objective: Objective, outputs: PyTree) -> Objective:
     """Return the objective with each head marked whose class metrics would take probabilities for logits.
 
     That is so for a model that ends in a sigmoid or a softmax, under a loss of the user's own. If there is no such

@@ -89,9 +89,8 @@ class Recalibrator:
         self._compiled_blueprint = blueprint
         self._variable_indices = [blueprint.statistics_indices(path) for path in preflight.momenta]
 
-        def measure_batch(weights: Weights, batch: Rows, batch_number: jax.Array) -> _Statistics:
-            _, variables = measuring_model(weights, batch.x, StepKeys(step=batch_number))
-            return self._statistics_among(variables)
+        def measure_batch(weights: Weights, batch: Rows, keys: StepKeys) -> _Statistics:
+            return self._statistics_among(preflight.objective.variables_after(measuring_model, weights, batch, keys))
 
         statistics_specs = self._statistics_among(preflight.weights.variables)
         self._pass = ReadingPass(self._split, preflight, measure_batch, key="recalibrate", recorded=statistics_specs)

@@ -16,6 +16,7 @@ from fitkit.errors import ShapeError
 from fitkit.feeds.choose import BatchSpec, source_of
 from fitkit.losses.base import FromFunction
 from fitkit.losses.row_by_row import losses_alone
+from fitkit.losses.sums import count_of, for_every_row
 from fitkit.metrics.totals import Tally, pack, step_losses, unpack
 from fitkit.metrics.whole_set import WholeSet, WholeSetMetric
 from fitkit.parallel.consistency import require_same_weights
@@ -28,6 +29,7 @@ from fitkit.runtime.preflight import BoundSplit
 from fitkit.runtime.reading_pass import ReadingPass
 from fitkit.step.heads import Head
 from fitkit.step.pure_model import StepKeys
+from fitkit.step.supervised import Supervised, output_of
 
 # What an evaluation can keep for each row, besides computing the scores.
 PerRow: TypeAlias = Literal["outputs", "losses", "x"]
@@ -161,24 +163,25 @@ class Evaluator:
         )
         return self._result(tally, kept) if is_complete else None
 
-    def _score_batch(self, weights: Weights, batch: Rows, number: jax.Array) -> tuple[jax.Array, _Kept]:
+    def _score_batch(self, weights: Weights, batch: Rows, keys: StepKeys) -> tuple[jax.Array, _Kept]:
         """Inside a trace, return a batch's packed sums and what is kept of its rows."""
         objective = self.preflight.objective
-        scored = objective(self.preflight.model, weights, batch, StepKeys(step=number))
+        scored = objective(self.preflight.model, weights, batch, keys)
         losses = []
         if "losses" in self._keep:
             losses = [self._losses_of(head, scored.outputs, batch.y) for head in objective.heads if head.loss]
-        outputs = scored.outputs if "outputs" in self._keep else None
+        outputs = for_every_row(scored.outputs, count_of(batch.x)) if "outputs" in self._keep else None
         return pack(scored.sums), _Kept(outputs, losses, self._rows_to_keep(batch))
 
     def _losses_of(self, head: Head, outputs: PyTree, y: PyTree) -> HeadLosses:
         objective = self.preflight.objective
+        assert isinstance(objective, Supervised)
         losses, row_weights, _ = objective.row_losses(head, outputs, y, self.split.name)
         if losses.ndim == 0 and self.preflight.pairs_rows:
             return HeadLosses()
         if losses.ndim == 0:
             assert isinstance(head.loss, FromFunction)
-            return HeadLosses(*losses_alone(head.loss.values, head.output(outputs), head.target(y), losses))
+            return HeadLosses(*losses_alone(head.loss.values, output_of(head, outputs), head.target(y), losses))
         return HeadLosses(losses, row_weights)
 
     def _rows_to_keep(self, batch: Rows) -> Rows | None:

@@ -29,9 +29,14 @@ _MOST_AUGMENTED_COPIES = 10_000
 
 def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x: bool, tta: int) -> Predictions:
     """Run the model on every row, as `CompiledModel.get_preds` describes. `name` names the data in errors."""
-    objective = replace(
-        parts.objective.without_metrics(), tta=whole_number("tta", tta, least=0, most=_MOST_AUGMENTED_COPIES)
-    )
+    if not parts.objective.heads:
+        raise ValueError(
+            "get_preds reads the outputs as their loss does, but with objective= or phases= there is no such loss. Use "
+            "predict(x) for the module's outputs, or evaluate(data) for the scores. To analyse the trained module as "
+            "a classifier, say, compile it again: fk.compile(model.module, loss=...).get_preds(data)."
+        )
+    tta = whole_number("tta", tta, least=0, most=_MOST_AUGMENTED_COPIES)
+    objective = replace(parts.objective.without_metrics(), tta=tta, penalties={})
     parts = parts.with_objective(objective)
     keep: Sequence[PerRow] = ("outputs", "losses", "x") if with_x else ("outputs", "losses")
     evaluated = None

@@ -32,7 +32,7 @@ from fitkit.parallel.sharding import placed, weight_specs
 from fitkit.parallel.team import Team
 from fitkit.runtime.executor import Executor
 from fitkit.runtime.parts import ModelParts
-from fitkit.runtime.preflight import COUNTER, initialize
+from fitkit.runtime.preflight import initialize
 from fitkit.runtime.programs import Eager, compile_program, trace
 from fitkit.runtime.scale_inspection import inspect_scale_of_inputs
 from fitkit.step.pure_model import LostAssignments, StepKeys
@@ -47,12 +47,12 @@ class _Predictor(NamedTuple):
     """The model, compiled for one shape of batch.
 
     Attributes:
-        run: Returns the outputs, given this process's share of a batch and the batch's number.
+        run: Returns the outputs, given this process's share of a batch, and the seed and the batch's number.
         check: Refuses inputs whose values do not fit the model.
         mixes_rows: Whether the outputs would change if the batch were padded.
     """
 
-    run: Callable[[PyTree, np.uint32], PyTree]
+    run: Callable[[PyTree, np.ndarray], PyTree]
     check: Callable[[PyTree], None]
     mixes_rows: bool = False
 
@@ -117,7 +117,7 @@ class _Prediction:
 
 
 def predict(
-    parts: ModelParts, data: Data, batch_size: int, method: str | Callable[..., PyTree] | None = None
+    parts: ModelParts, data: Data, batch_size: int, method: str | Callable[..., PyTree] | None = None, seed: int = 0
 ) -> PyTree:
     """Return the outputs of the model, or of its `method`, for every row, as NumPy arrays.
 
@@ -131,7 +131,9 @@ def predict(
 
     def dispatch(batch: _PaddedBatch) -> _Prediction:
         with team.collectively("a batch to predict"):
-            return _Prediction(batch.predictor.run(batch.share, np.uint32(batch.number)), batch.real_rows, team)
+            return _Prediction(
+                batch.predictor.run(batch.share, np.array([seed, batch.number], np.uint32)), batch.real_rows, team
+            )
 
     executor: Executor[_Prediction] = Executor(lambda call, rows: outputs.append(rows), steps_per_call=1)
     with closing(_padded_batches(parts, data, batch_size, method_name)) as batches:
@@ -214,13 +216,13 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
     model = parts.pure_model(blueprint, row_count=count_of(x))
     model = replace(model, method=method, weight_specs=stored, lost=LostAssignments())
 
-    def run(weights: Weights, batch: PyTree, number: jax.Array) -> PyTree:
-        outputs, _ = parts.objective.outputs(model, weights, batch, StepKeys(step=number))
+    def run(weights: Weights, batch: PyTree, seed_and_number: jax.Array) -> PyTree:
+        outputs, _ = parts.objective.outputs(model, weights, batch, StepKeys(*seed_and_number))
         return outputs
 
     if is_eager():
         return _Predictor(functools.partial(Eager(run), weights), lambda _: None)
-    specs = (stored, jax.tree.map(devices.sent, specs_for(Rows(x), size).x), COUNTER)
+    specs = (stored, jax.tree.map(devices.sent, specs_for(Rows(x), size).x), jax.ShapeDtypeStruct((2,), np.uint32))
     own = trace(run, specs, devices)
     weights = placed(weights, stored)
     jaxpr = own.traced.jaxpr
@@ -229,11 +231,11 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
     check_assignments(model, parts.warner)
     if not parts.objective.tta:
         graph = graph_of(jaxpr)
-        sources = graph.inputs[: len(weights.params)] + graph.inputs[len(jax.tree.leaves(weights)) :]
+        sources = graph.inputs[: len(weights.params)] + graph.inputs[len(jax.tree.leaves(weights)) : -1]
         warn_of_dropout(graph, graph.outputs, sources, graph.inputs[-1], parts.warner)
         rows = graph.inputs[len(jax.tree.leaves(weights)) : -1]
         mixes_rows = check_model(graph, rows, graph.outputs, parts.warner)
         inspect_scale_of_inputs(parts, graph, rows, x)
     key = (Fingerprint(jaxpr).key, jax.tree.structure((specs, own.traced.out_info)), tuple(jax.tree.leaves(specs)))
     program = parts.programs.get(key, lambda: compile_program(own, parts.rewrite_ops))
-    return _Predictor(lambda share, number: program(weights, devices.send(share), number), check, mixes_rows)
+    return _Predictor(lambda share, counters: program(weights, devices.send(share), counters), check, mixes_rows)

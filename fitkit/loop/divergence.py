@@ -75,6 +75,7 @@ def _replay(learner: Learner, step: DispatchedStep) -> tuple[str | None, str]:
         return None, ""
     block = step.call.block
     try:
-        return learner.find_fault(without_spare_rows(block.batch(step.offset), block.layout.specs()), step.number)
+        batch = without_spare_rows(block.batch(step.offset), block.layout.specs())
+        return learner.find_fault(batch, step.number, step.call.settings[step.offset])
     except Exception as failure:  # The divergence is what the user must hear of.
         return None, f"A replay of the step failed ({type(failure).__name__})."

@@ -337,6 +337,7 @@ class Fit:
         self.state.epoch = self.cursor.finished_epochs
         if not self.learner.is_loaded:  # The trainer's count is that of the module, which lags while steps run.
             self.state.step = self.cursor.step
+            self.learner.split.parts.trained_steps.count = self.cursor.step
 
     def _enter(self, stage: Stage) -> None:
         self.cursor.stage = stage

@@ -48,6 +48,8 @@ _FACTS_THAT_CHANGE_THE_TRACE = (
     "precision",
     "rate of",
     "augment",
+    "penalties",
+    "phases",
 )
 _CALLBACK = "callback "
 

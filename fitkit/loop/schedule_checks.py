@@ -11,6 +11,7 @@ from fitkit.base.warner import Warner
 from fitkit.runtime.learner import Learner
 from fitkit.schedules import FromFunction, Schedule, StepFunction
 from fitkit.step.optimizers.direction import schedule_count, trial_updates
+from fitkit.step.optimizers.optimizer import Optimizer
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.strictness import lenient
 
@@ -69,15 +70,23 @@ def warn_of_schedule(
 def warn_of_own_optimizer(learner: Learner, steps: int | None) -> None:
     """Warn of a user's optimizer that goes uphill, or whose built-in schedule is over for most of the next `steps`."""
     update = learner.update
-    if update.optimizer.is_builtin or is_eager():
+    if not update.runs_users_code or is_eager():
         return
     leaves = learner.get_optimizer_state()
-    done = 0 if leaves is None else schedule_count(update.unflatten(leaves[: update.leaf_count]))
+    states = (
+        None if leaves is None else update.optimizer_states(update.unflatten(leaves[: update.leaf_count]).optimizer)
+    )
+    for number, rule in enumerate(update.rules):
+        if not rule.optimizer.is_builtin:
+            done = 0 if states is None else schedule_count(states[number])
+            _warn_of_direction(rule.optimizer, done, steps, learner.split.parts.warner)
+
+
+def _warn_of_direction(optimizer: Optimizer, done: int, steps: int | None, warner: Warner) -> None:
     counts = np.append(_sample_of(done or 1), done + _sample_of(steps or 2))
-    updates = trial_updates(update.optimizer, counts)
+    updates = trial_updates(optimizer, counts)
     if updates is None:
         return
-    warner = learner.split.parts.warner
     if (updates >= 0).all() and updates.any():
         warner.warn(
             "uphill_optimizer",

@@ -1,36 +1,22 @@
 """The interface that the training step needs of a loss, and the wrapper that gives it to a user's function."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from fitkit.base.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
 from fitkit.base.trees import PyTree
 from fitkit.data.labels import Classes
 from fitkit.errors import ShapeError
+from fitkit.losses.results import RowLosses, Weighted, read_result, weighted_row_means
 from fitkit.losses.rowwise import RowFunction, call_aligned, name_of
 from fitkit.losses.sums import as_float, count_of, per_row
 from fitkit.tracing.strictness import as_the_user_chose
 
 LossKind = Literal["multiclass", "binary", "regression", "custom"]
-
-
-class RowLosses(NamedTuple):
-    """The loss of each row of a batch.
-
-    Attributes:
-        losses: Each row's mean loss, or a scalar if a user's function returned the batch's mean.
-        row_weights: How much each row counts, as a result of class weights or ignored positions. None means that
-            all count equally. The data's own row weights are not included.
-        terms: Further values that a user's function returned for the logs, by name and for each row.
-    """
-
-    losses: jax.Array
-    row_weights: jax.Array | None = None
-    terms: Mapping[str, jax.Array] = {}
 
 
 class Loss:
@@ -66,6 +52,33 @@ class Loss:
     def __repr__(self) -> str:
         return self.name
 
+    def __call__(self, outputs: ArrayLike, targets: ArrayLike) -> jax.Array:
+        """Return the loss of each row, or of each of its positions, for use in an objective or a loss of your own.
+
+        With `class_weight` each value is multiplied by its class's weight, and an ignored position gives 0. For the
+        mean that `loss=` takes of those, use `weighted`.
+
+        Args:
+            outputs: The model's outputs, such as logits.
+            targets: The targets. Classes are numbers here.
+        """
+        losses, weights = self._checked_position_losses(outputs, targets)
+        return losses if weights is None else jnp.where(weights > 0, losses * weights, 0)
+
+    def weighted(self, outputs: ArrayLike, targets: ArrayLike) -> Weighted:
+        """Return each position's loss and weight. An objective that returns this has the loss that `loss=` would.
+
+        Args:
+            outputs: The model's outputs, such as logits.
+            targets: The targets. Classes are numbers here.
+        """
+        losses, weights = self._checked_position_losses(outputs, targets)
+        return Weighted(losses, jnp.ones_like(losses) if weights is None else weights)
+
+    def _checked_position_losses(self, outputs: ArrayLike, targets: ArrayLike) -> tuple[jax.Array, jax.Array | None]:
+        self.check_shapes("targets", jnp.shape(outputs), jnp.shape(targets))
+        return self._position_losses(as_float(outputs), jnp.asarray(targets), None)
+
     @property
     def classifies(self) -> bool:
         """Whether the loss reads the outputs as the logits of classes."""
@@ -92,10 +105,7 @@ class Loss:
         losses, weights = self._position_losses(as_float(outputs), targets, classes)
         if weights is None:
             return RowLosses(per_row(self.name, losses, len(outputs)))
-        position_axes = tuple(range(1, losses.ndim))
-        row_weights = weights.sum(position_axes)
-        totals = jnp.where(weights > 0, losses * weights, 0).sum(position_axes)
-        return RowLosses(totals / jnp.where(row_weights > 0, row_weights, 1), row_weights)
+        return weighted_row_means(losses, weights)
 
     def _position_losses(
         self, outputs: jax.Array, targets: jax.Array, classes: Classes | None
@@ -125,11 +135,4 @@ class FromFunction(Loss):
     def row_losses(self, outputs: PyTree, targets: PyTree, classes: Classes | None) -> RowLosses:
         with as_the_user_chose():
             result = call_aligned(self._function, outputs, targets)
-        num_rows = count_of(outputs)
-        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
-            losses = result[0]
-            terms = {str(name): per_row(f"The term {name!r}", term, num_rows) for name, term in result[1].items()}
-        else:
-            losses = result
-            terms = {}
-        return RowLosses(per_row(f"The loss {self.name}", losses, num_rows), terms=terms)
+        return read_result(f"The loss {self.name}", result, count_of(outputs))

@@ -7,7 +7,7 @@ import jax
 
 from fitkit.base.trees import PyTree
 from fitkit.losses.rowwise import RowFunction
-from fitkit.losses.sums import count_of
+from fitkit.losses.sums import count_of, with_row_count
 from fitkit.tracing.dataflow import Graph, Node, ancestors, descendants, graph_of
 from fitkit.tracing.eager import is_eager
 from fitkit.tracing.rows import Mixing, follow_rows
@@ -34,8 +34,8 @@ def dependence_of(function: RowFunction, outputs: PyTree, targets: PyTree) -> De
     """Return how `function`, which returns one array, combines the rows of a batch of these shapes."""
     if is_eager():  # A debugger is to meet real values only.
         return Dependence(Mixing.UNKNOWN)
-    rows = max(2, count_of(outputs))
     try:
+        rows = max(2, count_of(outputs))
         graph = _graph_for(function, outputs, targets, rows)
         if _result_of(graph, per_size=()).mixing is Mixing.NONE:
             return Dependence(Mixing.NONE)
@@ -48,7 +48,7 @@ def dependence_of(function: RowFunction, outputs: PyTree, targets: PyTree) -> De
 
 
 def _result_of(graph: Graph, per_size: Collection[Node]) -> Dependence:
-    flows = follow_rows(graph, graph.inputs, moves_mix=True, per_size=per_size)
+    flows = follow_rows(graph, [node for node in graph.inputs if node.shape], moves_mix=True, per_size=per_size)
     (result,) = graph.outputs
     if result not in flows:
         return Dependence(Mixing.NONE)
@@ -58,7 +58,7 @@ def _result_of(graph: Graph, per_size: Collection[Node]) -> Dependence:
 
 
 def _graph_for(function: RowFunction, outputs: PyTree, targets: PyTree, rows: int) -> Graph:
-    specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), (outputs, targets))
+    specs = with_row_count((outputs, targets), rows)
     return graph_of(jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))(*specs))
 
 

@@ -33,13 +33,14 @@ def losses_alone(function: RowFunction, outputs: PyTree, targets: PyTree, batch_
     """Call `function`, whose value for all the rows is `batch_loss`, on each row alone. JAX can trace this."""
     rows = count_of(outputs)
     mixing = dependence_of(function, outputs, targets).mixing
-    batches_of_one = jax.tree.map(lambda array: array[:, None], (outputs, targets))
+    batches_of_one = jax.tree.map(lambda array: array[:, None] if array.ndim else array, (outputs, targets))
+    row_axes = jax.tree.map(lambda array: 0 if array.ndim else None, batches_of_one)
     try:
-        losses = jax.vmap(function)(*batches_of_one)
+        losses = jax.vmap(function, row_axes)(*batches_of_one)
     except Exception:  # It has just worked on the whole batch, so it needs several rows.
         return LossesAlone(jnp.zeros(rows), None, jnp.zeros(rows, bool))
     if mixing is Mixing.RATIO:
-        weights = jax.vmap(lambda *row: _divisor(function, *row))(*batches_of_one)
+        weights = jax.vmap(lambda *row: _divisor(function, *row), row_axes)(*batches_of_one)
         return LossesAlone(jnp.where(weights == 0, 0, losses), weights, jnp.ones(rows, bool))
     if mixing in (Mixing.NONE, Mixing.MEAN, Mixing.SUM):
         return LossesAlone(losses, None, jnp.ones(rows, bool))

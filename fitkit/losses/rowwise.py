@@ -15,6 +15,7 @@ from fitkit.base.tasks import Shape, same_but_for_trailing_ones, without_trailin
 from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 from fitkit.losses.pairings import MARKER_ROWS, Pairings, pairings_in
+from fitkit.losses.sums import with_row_count
 
 RowFunction = Callable[[PyTree, PyTree], PyTree]
 _ShapePair = tuple[Shape, Shape]  # The shape of the outputs, then that of the targets.
@@ -133,10 +134,7 @@ def _squeeze(array: jax.Array) -> jax.Array:
 
 
 def _trace_with_marker_rows(function: RowFunction, outputs: PyTree, targets: PyTree) -> core.Jaxpr:
-    def with_marker_rows(leaf: jax.Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((MARKER_ROWS, *leaf.shape[1:]), leaf.dtype)
-
-    output_specs, target_specs = jax.tree.map(with_marker_rows, (outputs, targets))
+    output_specs, target_specs = with_row_count((outputs, targets), MARKER_ROWS)
     # JAX caches traces by function. A new lambda keeps the user's function, which may be unhashable, out of that.
     trace = jax.make_jaxpr(lambda outputs, targets: function(outputs, targets))
     return trace(output_specs, target_specs).jaxpr

@@ -11,8 +11,22 @@ _ROWS_PER_BLOCK = 1024
 
 
 def count_of(tree: PyTree) -> int:
-    """Return the number of rows in a batch."""
-    return jax.tree.leaves(tree)[0].shape[0]
+    """Return the number of rows in a batch. Scalars, which a model's outputs may include, have none."""
+    return next(leaf.shape[0] for leaf in jax.tree.leaves(tree) if leaf.shape)
+
+
+def with_row_count(tree: PyTree, rows: int) -> PyTree:
+    """Return the shapes that a batch would have with another number of rows."""
+
+    def spec(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, *leaf.shape[1:]) if leaf.shape else (), leaf.dtype)
+
+    return jax.tree.map(spec, tree)
+
+
+def for_every_row(tree: PyTree, rows: int) -> PyTree:
+    """Return a model's outputs with each scalar repeated for every row of its batch."""
+    return jax.tree.map(lambda leaf: leaf if leaf.shape else jnp.broadcast_to(leaf, (rows,)), tree)
 
 
 def as_float(values: ArrayLike) -> jax.Array:

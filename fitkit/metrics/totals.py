@@ -4,8 +4,9 @@ A step's sums are a dict with these keys, which checkpoints store in part:
 
 - "loss" and "weight": the weighted sum of the rows' losses, and the sum of their weights.
 - "terms": the weighted sum of each further value that is logged beside the loss.
+- "term_weights", if there are any: for a term that is not divided by "weight", the sum of its own weights.
 - "metrics": what each metric's `measure` returned, by the metric's name.
-- "heads", only for a model with several outputs: each output's "total" loss, that total times the output's loss
+- "heads", only for a model with several outputs or phases: each one's "total" loss, that total times its loss
   weight as "share", and its own "weight", such as its number of tokens that are not padding.
 """
 
@@ -60,9 +61,12 @@ def step_terms(sums: StepSums, steps: int) -> dict[str, np.ndarray]:
     def by_step(values: np.ndarray) -> np.ndarray:
         return values.reshape(steps, -1).sum(1)
 
+    own_weights = sums.get("term_weights", {})
+    parts = {name: (head["total"], head["weight"]) for name, head in sums.get("heads", {}).items()}
+    parts |= {name: (total, own_weights.get(name, sums["weight"])) for name, total in sums["terms"].items()}
     return {
-        name: step_losses({"loss": by_step(values), "weight": by_step(sums["weight"])})
-        for name, values in sums["terms"].items()
+        name: step_losses({"loss": by_step(total), "weight": by_step(weight)})
+        for name, (total, weight) in parts.items()
     }
 
 
@@ -110,8 +114,8 @@ class Tally:
     Attributes:
         metrics: The metrics that are added up.
         split: The name of the data, for errors.
-        totals: The totals under "weight", "losses", "metrics" and perhaps "heads", or None before the first step.
-            Checkpoints store them.
+        totals: The totals under "weight", "losses", "metrics" and perhaps "heads" and "term_weights", or None before
+            the first step. Checkpoints store them.
     """
 
     metrics: tuple[Metric, ...]
@@ -131,9 +135,10 @@ class Tally:
             "losses": {name: add_in_order(before["losses"].get(name), values) for name, values in losses.items()},
             "metrics": for_each_metric(self.metrics, self.split, merge),
         }
-        if heads := sums.get("heads"):
-            heads_before = before.get("heads") or jax.tree.map(lambda _: np.zeros(()), heads)
-            totals["heads"] = jax.tree.map(add_in_order, heads_before, heads)
+        for key in ("heads", "term_weights"):
+            if part := sums.get(key):
+                part_before = before.get(key) or jax.tree.map(lambda _: np.zeros(()), part)
+                totals[key] = jax.tree.map(add_in_order, part_before, part)
         return replace(self, totals=totals)
 
     def scores(self, rows: Mapping[str, WholeSet] | None = None) -> Scores:
@@ -164,7 +169,8 @@ class Tally:
 
 def _mean_losses(totals: dict[str, PyTree]) -> dict[str, float]:
     """Return the means of the loss, of its logged terms and of each output's loss, from `Tally.totals`."""
-    losses = {name: _mean(total, totals["weight"]) for name, total in totals["losses"].items()}
+    own_weights = totals.get("term_weights", {})
+    losses = {name: _mean(total, own_weights.get(name, totals["weight"])) for name, total in totals["losses"].items()}
     if heads := totals.get("heads"):
         # Each output has its own weight, so the loss is a sum of their means.
         losses["loss"] = float(sum(head["share"] / head["weight"] for head in heads.values() if head["weight"]))

@@ -14,7 +14,7 @@ class Config:
     It is a record, found at `model.config`. Functions and filters appear by name, so it cannot rebuild the model.
 
     Args:
-        loss: The name of the loss. With several outputs it lists each one's weight and loss.
+        loss: The name of the loss or the objective. With several outputs or phases it lists that of each.
         optimizer: The name of the optimizer.
         metrics: The names of the metrics.
         lr: The default learning rate. It is None for a ready Optax transformation, whose rate fitkit does not set.
@@ -28,6 +28,8 @@ class Config:
         lr_scales: The filters that scale the learning rate, each with its factor, or None.
         augment: The names of the augmentations, or None.
         eval_params: The name of the function that gives the weights to score and save, or None if none was given.
+        penalties: The names of the penalties.
+        phases: The settings of each phase, as text. The other settings of the optimizer are then the first phase's.
 
     >>> config = Config("mse", "adamw", metrics=("mae",), lr=1e-3, weight_decay=0.01, grad_clip=None)
     >>> Config.from_json(config.to_json()) == config
@@ -48,6 +50,8 @@ class Config:
     lr_scales: str | None = None
     augment: str | None = None
     eval_params: str | None = None
+    penalties: tuple[str, ...] = ()
+    phases: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         """Return the settings as a JSON document with a format version."""
@@ -61,5 +65,6 @@ class Config:
             text: What `to_json` returned, in this release or an earlier one.
         """
         fields = jsontext.load("config", _VERSION, text)
-        fields["metrics"] = tuple(fields["metrics"])
+        for name in ("metrics", "penalties", "phases"):
+            fields[name] = tuple(fields.get(name, ()))
         return cls(**fields)

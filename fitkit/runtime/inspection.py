@@ -1,14 +1,16 @@
 """Putting the questions of `fitkit.checks` to the trace of one batch."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from fitkit.adapters.base import Leaf, Weights, dotted
+from fitkit.adapters.base import Leaf, Sown, Weights, dotted
+from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
-from fitkit.checks import gradients, modes, randomness, sown_losses, squashing
+from fitkit.checks import gradients, modes, own_functions, randomness, sown_losses, squashing
 from fitkit.checks.assignments import check_assignments
 from fitkit.checks.augmented_masks import warn_of_unmoved_masks
 from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_rows
@@ -49,20 +51,36 @@ def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: Batch
 def _inspect_model(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph) -> None:
     """Warn of what looks like a mistake in the model, which has these `weights`, or in its losses."""
     heads = [head for head in parts.objective.heads if head.loss]
-    for head, loss in zip(heads, traced.losses, strict=True):
+    for head, loss in zip(heads, traced.losses, strict=False):  # Any penalties come last.
         output = head.output(traced.scored.outputs)
         if isinstance(output, Node) and not parts.objective.tta:
             squashing.warn_of_squashed_outputs(head, output, loss, parts.warner)
+    _inspect_own_functions(parts, model, traced)
     if model.train:
         _inspect_gradients(parts, model, weights, traced)
         _inspect_sown_values(parts, model, traced)
         _inspect_noise(parts, traced)
         _inspect_modes(parts, model, traced)
-    elif not parts.objective.tta:
+    elif heads and not parts.objective.tta:
         sources = jax.tree.leaves((traced.batch, traced.weights.params))
         randomness.warn_of_dropout(
             traced.graph, jax.tree.leaves(traced.scored.outputs), sources, traced.step, parts.warner
         )
+
+
+def _inspect_own_functions(parts: ModelParts, model: PureModel, traced: BatchGraph) -> None:
+    """Refuse or warn of mistakes in the user's objective, phases and penalties."""
+    objective = parts.objective
+    titles = objective.loss_titles
+    batch = jax.tree.leaves(traced.batch)
+    accumulates = model.train and parts.update.accumulate > 1
+    if accumulates:
+        own_functions.require_fixed_weights(titles, jax.tree.leaves(traced.scored.total_weights), traced.weights.params)
+    first_own = sum(head.loss is not None for head in objective.heads)
+    for title, loss in zip(titles[first_own:], traced.losses[first_own:], strict=True):
+        own_functions.warn_of_broadcast_rows(traced.graph, title, loss, batch, parts.warner)
+        if accumulates:
+            own_functions.warn_of_a_ratio(traced.graph, title, loss, batch, parts.warner)
 
 
 def _inspect_ids(parts: ModelParts, traced: BatchGraph, rows: Rows) -> None:
@@ -111,9 +129,20 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
         # A scalar is only recognised by its value, which is too little to suspect every lambda that mentions `self`.
         return captured().reaches(holder) or (arrays[name].ndim > 0 and captured_by_layers().reaches(holder))
 
-    gradients.warn_of_captured_weights(traced.graph, traced.losses, arrays, is_captured, parts.warner)
     nodes = dict(zip(names, traced.weights.params, strict=True))
-    gradients.warn_of_missing_gradients(nodes, traced.losses, _outputs_without_a_loss(parts, traced), parts.warner)
+    trained = _trained_by_own_functions(parts, nodes, traced)
+    for title, loss, own in trained:
+        own_functions.require_a_gradient(
+            title, loss, list(own.values()), f"its parameters ({short_list(list(own), 4)})"
+        )
+    gradients.warn_of_captured_weights(traced.graph, traced.losses, arrays, is_captured, parts.warner)
+    for title, loss, own in trained:
+        losses = [loss] if parts.update.phases else traced.losses
+        gradients.warn_of_missing_gradients(
+            gradients.without_cancelled_biases(own, loss), losses, [], parts.warner, title
+        )
+    if not trained:
+        gradients.warn_of_missing_gradients(nodes, traced.losses, _outputs_without_a_loss(parts, traced), parts.warner)
 
     if parts.update.trainable is None:  # A filter says what is to train.
         bare_paths = blueprint.bare_paths
@@ -130,8 +159,21 @@ def _inspect_gradients(parts: ModelParts, model: PureModel, weights: Weights, tr
     gradients.warn_of_layers_made_in_a_call(traced.losses, parts.warner)
 
 
+def _trained_by_own_functions(
+    parts: ModelParts, params: dict[str, Node], traced: BatchGraph
+) -> list[tuple[str, Node, dict[str, Node]]]:
+    """Return the title, the loss and the parameters of the user's objective or of each phase. `loss=` has none."""
+    if parts.objective.heads:
+        return []
+    chosen = [set(map(dotted, parts.adapter.matching("trainable", phase.trainable))) for phase in parts.update.phases]
+    by_loss = [{name: node for name, node in params.items() if name in names} for names in chosen] or [params]
+    return list(zip(parts.objective.loss_titles, traced.losses, by_loss, strict=False))
+
+
 def _inspect_modes(parts: ModelParts, model: PureModel, traced: BatchGraph) -> None:
-    if parts.update.trainable is not None:  # A frozen part is often run in evaluation mode on purpose.
+    if (
+        parts.update.trainable is not None and not parts.update.phases
+    ):  # A frozen part is often run in evaluation mode on purpose.
         return
     layers = model.layers_with_modes
     modes.warn_of_idle_dropout(traced.graph, [path for path in layers if layers[path] == "Dropout"], parts.warner)
@@ -157,18 +199,23 @@ def _inspect_sown_values(parts: ModelParts, model: PureModel, traced: BatchGraph
     if not sown_losses.may_sow_a_loss(traced.graph, traced.weights.params, [*traced.changed_variables.values()]):
         return
 
-    def outputs_and_sown(weights: Weights, batch: Rows, step: ArrayLike) -> tuple[PyTree, dict[str, list[Leaf]]]:
+    sown: list[Sown] = []
+    gathering = replace(model, precision="float32", lost=None, sown=sown)
+
+    def used_and_sown(weights: Weights, batch: Rows, step: ArrayLike) -> tuple[PyTree, list[list[Leaf]]]:
         keys = StepKeys(step=step)
-        x = parts.objective.prepare(model, weights, batch, keys).x
-        return model.blueprint.build(weights, True, keys.streams()).call_and_gather(x)
+        rows = parts.objective.prepare(model, weights, batch, keys)
+        scored = parts.objective(gathering, weights, rows, keys)
+        return (scored.outputs, scored.loss_sums), [jax.tree.leaves(each.values) for each in sown]
 
     specs = jax.tree.map(lambda node: node.type, (traced.weights, traced.batch, traced.step))
     with model.devices.tracing():
-        jaxpr, shapes = jax.make_jaxpr(outputs_and_sown, return_shape=True)(*specs)
+        jaxpr, shapes = jax.make_jaxpr(used_and_sown, return_shape=True)(*specs)
     graph = graph_of(jaxpr)
-    outputs, sown = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
+    used, values = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
     params = graph.inputs[: len(traced.weights.params)]
-    sown_losses.warn_of_sown_losses(graph, params, jax.tree.leaves(outputs), sown, parts.warner)
+    as_nodes = [each._replace(values=nodes) for each, nodes in zip(sown, values, strict=True)]
+    sown_losses.warn_of_sown_losses(graph, params, jax.tree.leaves(used), as_nodes, parts.warner)
 
 
 def _inspect_noise(parts: ModelParts, traced: BatchGraph) -> None:

@@ -1,14 +1,15 @@
 """The state that training carries on the device, and its way from the user's model and back."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import PyTreeDef
 
 from fitkit.adapters.base import Blueprint, Filter, Leaf, Weights, dotted, spec_of, with_changes
 from fitkit.base.text import counted
@@ -19,15 +20,19 @@ from fitkit.parallel.arrays import copied, is_finite, map_parts, put, sharding_o
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import placed, state_specs, warn_if_left_whole
 from fitkit.runtime.fused_step import Call, FusedStep
-from fitkit.runtime.nan_replay import Fault, first_fault
+from fitkit.runtime.nan_replay import FailedStep, Fault, first_fault
+from fitkit.runtime.parts import require_matching_filters
 from fitkit.runtime.preflight import COUNTER, BoundSplit
 from fitkit.runtime.programs import compile_program, trace
 from fitkit.runtime.update_watch import UpdateWatch, warn_of_optimizer
 from fitkit.step import hyperparameters
 from fitkit.step.gradients import Microbatches
 from fitkit.step.optimizers.eval_params import eval_params_of
+from fitkit.step.optimizers.protocol import without_slow_params
 from fitkit.step.optimizers.rounding import ROUNDING_COLUMNS, narrow_indices
 from fitkit.step.optimizers.weight_decay import is_decayed
+from fitkit.step.phased_update import BoundPhase, PhasedUpdate
+from fitkit.step.phases import PhaseOptions
 from fitkit.step.pure_model import StepKeys
 from fitkit.step.update import GRAD_NORM, TrainState, Update, UpdateState
 from fitkit.tracing.eager import is_eager
@@ -45,11 +50,25 @@ class OptimizerState:
         leaves: The leaves of the `UpdateState`. If the model holds averaged or evaluation weights, the raw ones that
             train follow here.
         watch: What the steps with this state have shown.
+        structure: The tree of the `UpdateState`.
     """
 
     layout: Hashable = None
     leaves: list[jax.Array] | None = field(default=None, repr=False)
     watch: UpdateWatch = field(default_factory=UpdateWatch, repr=False)
+    structure: PyTreeDef | None = field(default=None, repr=False)
+
+    def as_optax_has_it(self) -> optax.OptState | None:
+        """Return a copy of the optimizer's own state, or of each phase's by name. It is None before the first step."""
+        if self.leaves is None or self.structure is None:
+            return None
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in self.leaves):
+            raise RuntimeError(
+                "The optimizer's state is on the device and still training. Read it after the fit, or in a hook other "
+                "than on_steps, such as on_interval."
+            )
+        state: UpdateState = jax.tree.unflatten(self.structure, self.leaves[: self.structure.num_leaves])
+        return copied(without_slow_params(state.optimizer))
 
 
 class BodyScale(NamedTuple):
@@ -92,6 +111,7 @@ class Learner:
         self._body_scale = body_scale
         self._state: TrainState | None = None
         self._was_finite: list[bool] = []
+        require_matching_filters(split.parts)
         self._inspect_model()
         warn_if_left_whole(self._devices, self._blueprint, self.preflight.weights)
         self._require_same_update()
@@ -185,8 +205,7 @@ class Learner:
             kept = kept + weights.params
             weights = weights._replace(params=list(map(_cast_like, published, weights.params)))
         self._adapter.write_back(self._blueprint, jax.tree.map(self._devices.to_user_mesh, weights))
-        self._optimizer_state.layout = self._layout
-        self._optimizer_state.leaves = kept
+        self._keep(kept)
 
     def get_optimizer_state(self) -> list[jax.Array] | None:
         """Return `OptimizerState.leaves`, or None if there are none that fit this model and optimizer."""
@@ -202,7 +221,12 @@ class Learner:
                 f"The checkpoint's optimizer state has other arrays than this optimizer: {mismatch}. Use the optimizer "
                 "and the version of Optax that wrote it, or take only the weights, with model.load(directory)."
             )
+        self._keep(leaves)
+
+    def _keep(self, leaves: list[jax.Array] | None) -> None:
+        _, shapes = self.update.traced_init
         self._optimizer_state.layout = self._layout
+        self._optimizer_state.structure = jax.tree.structure(shapes)
         self._optimizer_state.leaves = leaves
 
     @lenient()
@@ -213,17 +237,7 @@ class Learner:
             return None
 
         def apply(flat_params: list[jax.Array], leaves: list[jax.Array], hyper: jax.Array) -> PyTree:
-            params = self._blueprint.named_params(flat_params)
-            updates, state = update.optimizer.updates(
-                params,
-                jax.tree.unflatten(structure, leaves).optimizer,
-                params,
-                hyper,
-                loss=jnp.zeros(()),
-                loss_fn=lambda _: jnp.zeros(()),
-                is_decayed=update.is_decayed,
-            )
-            params = optax.apply_updates(params, updates)
+            params, state = update.trial(flat_params, jax.tree.unflatten(structure, leaves).optimizer, hyper)
             return eval_params_of(state, params, update.eval_params) if update.eval_params else params, state
 
         # The evaluation weights are left out, so that the digest is that of checkpoints from before they were kept.
@@ -238,17 +252,20 @@ class Learner:
             self.split, state, int(self._seed), track_grad_norm=self._track_grad_norm, body_scale=self._body_scale
         )
 
-    def find_fault(self, batch: Microbatches, step: int) -> Fault:
-        """Replay the step with this number, which was not finite, and return where that began."""
+    def find_fault(self, batch: Microbatches, step: int, settings: np.ndarray) -> Fault:
+        """Replay the step with this number and these hyperparameters, and return where it stopped being finite."""
         assert self._state is not None
         if self.has_non_finite_weights:
             _, weights = self._adapter.split(self._options.trainable)
-        else:
-            weights = self._state.weights  # No step has changed them since the one that failed.
-        weights = jax.tree.map(lambda array: put(array, None), weights)
+            optimizer_state = None
+        else:  # No step has changed the state since the one that failed.
+            weights = self._state.weights
+            optimizer_state = self.update.unflatten(self._state.update_leaves).optimizer
+        weights, optimizer_state = jax.tree.map(lambda array: put(array, None), (weights, optimizer_state))
         keys = StepKeys(self._seed, np.uint32(step - 1))
+        failed = FailedStep(weights, optimizer_state, batch, keys, hyperparameters.without_nan(settings))
         with lenient(), tolerating_nan():
-            return first_fault(self.update, weights, batch, keys, self._state.weights.params, self._eval_params())
+            return first_fault(self.update, failed, self._state.weights.params, self._eval_params())
 
     @property
     def _blueprint(self) -> Blueprint:
@@ -275,7 +292,9 @@ class Learner:
         """Trace the model as it is now, and build the update rule for it."""
         reserved_terms = (GRAD_NORM,) if self._track_grad_norm else ()
         self.preflight = self.split.preflight(train=True, reserved_terms=reserved_terms)
-        self.update = Update(
+        phases = tuple(map(self._bound, self._options.phases))
+        make_update: Callable[..., Update] = functools.partial(PhasedUpdate, phases=phases) if phases else Update
+        self.update = make_update(
             objective=self.preflight.objective,
             model=self.preflight.model,
             optimizer=self._options.optimizer,
@@ -295,6 +314,13 @@ class Learner:
         self._layout = (blueprint.param_structure, tuple(blueprint.weights.params), tuple(self._update_shapes))
         if self._optimizer_state.layout not in (None, self._layout):
             self._optimizer_state.watch = UpdateWatch()
+
+    def _bound(self, phase: PhaseOptions) -> BoundPhase:
+        own, _ = self._adapter.split(phase.trainable)
+        paths = set(own.param_paths)
+        indices = tuple(index for index, path in enumerate(self._blueprint.param_paths) if path in paths)
+        structure = jax.tree.structure(own.named_params(own.weights.params))
+        return BoundPhase(phase.name, phase.optimizer, phase.repeat, indices, structure)
 
     def _is_decayed(self) -> tuple[bool, ...]:
         layer_types = self._adapter.layer_types()

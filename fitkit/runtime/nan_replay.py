@@ -1,20 +1,24 @@
-"""Replaying a training step that was not finite, to find the layer where that began."""
+"""Replaying a training step that was not finite, to find the phase, the layer or the term where that began."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from fitkit.adapters.base import Path, Weights, dotted
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree, named_arrays
 from fitkit.data.batch import Rows
 from fitkit.losses.sums import count_of
-from fitkit.parallel.arrays import is_finite
-from fitkit.step.gradients import Microbatches, stack_microbatches
-from fitkit.step.pure_model import PureModel, StepKeys
+from fitkit.parallel.arrays import is_finite, put
+from fitkit.step.gradients import Differentiated, Microbatches, stack_microbatches
+from fitkit.step.objective import Objective, Scored
+from fitkit.step.phased_update import PhasedUpdate, Round
+from fitkit.step.pure_model import StepKeys
 from fitkit.step.update import Update
 
 MISSING_VALUES_ADVICE = (
@@ -35,6 +39,24 @@ class Fault(NamedTuple):
     finding: str
 
 
+class FailedStep(NamedTuple):
+    """All that a step was computed from.
+
+    Attributes:
+        weights: The weights before it.
+        optimizer_state: The optimizer's state before it, or None if that is lost.
+        batch: Its data.
+        keys: Its seed and number.
+        hyper: Its packed hyperparameters.
+    """
+
+    weights: Weights
+    optimizer_state: optax.OptState | None
+    batch: Microbatches
+    keys: StepKeys
+    hyper: np.ndarray
+
+
 class _LayerCall(NamedTuple):
     path: Path
     type_name: str
@@ -42,53 +64,74 @@ class _LayerCall(NamedTuple):
 
 
 def first_fault(
-    update: Update,
-    weights: Weights,
-    batch: Microbatches,
-    keys: StepKeys,
-    params_after: list[jax.Array],
-    eval_params: list[jax.Array] | None,
+    update: Update, step: FailedStep, params_after: list[jax.Array], eval_params: list[jax.Array] | None
 ) -> Fault:
     """Run a step again, layer by layer, and return the first thing in it that is not finite.
 
     Args:
         update: The update rule that took the step.
-        weights: The weights before the step.
-        batch: The step's data.
-        keys: The step's seed and number.
+        step: The step.
         params_after: The parameters after the step.
         eval_params: The evaluation weights after the step, if the optimizer has such.
     """
-    model = update.model
+    param_paths = update.model.blueprint.param_paths
     calls: list[_LayerCall] = []
-    for rows, own_keys in _microbatches(update, batch, keys):
-        calls, fault = _replay_batch(update, weights, rows, own_keys)
-        if fault is not None:
-            return _allowing_for_missing_values(fault, update, weights, rows, own_keys)
-    if paths := _non_finite_paths(model, params_after):
+    for phase, target, weights, turn_keys in _turns(update, step):
+        for rows, keys in _microbatches(update, step.batch, turn_keys):
+            calls, fault = _replay_batch(target, weights, rows, keys)
+            if fault is not None:
+                layer, finding = _allowing_for_missing_values(fault, target, weights, rows, keys)
+                return Fault(layer, finding if phase is None else f"It began in the phase {phase!r}. {finding}")
+    if paths := _non_finite_among(param_paths, params_after):
         layer = dotted(_last_called(paths, calls)[:-1])
-        return Fault(layer, f"Its update, or an earlier one, ruined {short_list([dotted(path) for path in paths])}.")
-    if eval_params and (paths := _non_finite_paths(model, eval_params)):
+        finding = f"Its update, or an earlier one, ruined {short_list([dotted(path) for path in paths])}"
+        return Fault(layer, f"{finding}{_phases_that_train(update, paths)}.")
+    if eval_params and (paths := _non_finite_among(param_paths, eval_params)):
         names = short_list([dotted(path) for path in paths])
         return Fault(None, f"The weights that train are finite, but eval_params gives NaN or infinity for {names}.")
     return Fault(None, "A replay of it is finite, so the cause is near the limit of the floats' range.")
 
 
+def _turns(update: Update, step: FailedStep) -> Iterator[tuple[str | None, Differentiated, Weights, StepKeys]]:
+    """Yield the phase's name, the objective, the weights and the keys of each update within a step."""
+    if not isinstance(update, PhasedUpdate):
+        yield None, update.differentiated(0), step.weights, step.keys
+        return
+    done = Round.start(step.weights, step.optimizer_state or {})
+    take_turn = jax.jit(update.take_turn, static_argnums=0)
+    for number, keys in update.turns(step.keys):
+        yield update.phases[number].name, update.differentiated(number), done.weights, keys
+        if step.optimizer_state is not None:
+            with update.model.devices.tracing():
+                done, _ = take_turn(number, done, step.batch, keys, step.hyper, None)
+            done = jax.tree.map(lambda array: put(array, None), done)
+
+
+def _phases_that_train(update: Update, paths: list[Path]) -> str:
+    if not isinstance(update, PhasedUpdate):
+        return ""
+    param_paths = update.model.blueprint.param_paths
+    names = [repr(phase.name) for phase in update.phases if any(param_paths[index] in paths for index in phase.indices)]
+    return f", in the phase {' or '.join(names)}"
+
+
 def _replay_batch(
-    update: Update, weights: Weights, rows: Rows, keys: StepKeys
+    target: Differentiated, weights: Weights, rows: Rows, keys: StepKeys
 ) -> tuple[list[_LayerCall], Fault | None]:
-    rows = update.objective.prepare(update.model, weights, jax.tree.map(jnp.asarray, rows), keys)
-    calls = _layer_calls(update.model, weights, rows.x, keys)
-    return calls, _fault_in_batch(update, weights, rows, keys, calls)
+    rows = target.objective.prepare(target.model, weights, jax.tree.map(jnp.asarray, rows), keys)
+    calls = _layer_calls(target, weights, rows, keys)
+    return calls, _fault_in_batch(target, weights, rows, keys, calls)
 
 
-def _allowing_for_missing_values(fault: Fault, update: Update, weights: Weights, rows: Rows, keys: StepKeys) -> Fault:
+def _allowing_for_missing_values(
+    fault: Fault, target: Differentiated, weights: Weights, rows: Rows, keys: StepKeys
+) -> Fault:
     """Blame the values in the data that are not finite, if the step is sound without them."""
     names = [name for name, array in named_arrays(rows.x, rows.y).items() if not is_finite(array)]
     if not names:
         return fault
     filled = jax.tree.map(lambda array: jnp.nan_to_num(array, posinf=0, neginf=0), rows)
-    _, other_fault = _replay_batch(update, weights, filled, keys)
+    _, other_fault = _replay_batch(target, weights, filled, keys)
     if other_fault is not None:
         return other_fault
     return Fault(None, f"In that batch, {short_list(names)} has NaN or infinity. {MISSING_VALUES_ADVICE}")
@@ -106,39 +149,51 @@ def _microbatches(update: Update, batch: Microbatches, keys: StepKeys) -> Iterat
             number += 1
 
 
-def _layer_calls(model: PureModel, weights: Weights, x: PyTree, keys: StepKeys) -> list[_LayerCall]:
-    """Call the model without compiling it, and return its layers in the order in which they returned."""
+def _layer_calls(target: Differentiated, weights: Weights, rows: Rows, keys: StepKeys) -> list[_LayerCall]:
+    """Run the model without compiling it, and return its layers in the order in which they returned."""
     calls = []
 
     def observe(path: Path, type_name: str, result: PyTree) -> None:
-        calls.append(_LayerCall(path, type_name, _is_in_range(result, model.precision)))
+        calls.append(_LayerCall(path, type_name, _is_in_range(result, target.model.precision)))
 
-    copy = model.blueprint.build(weights, True, keys.streams())
-    with copy.watching(observe):
-        copy.call(x)
+    observed = replace(target.model, precision="float32", weight_specs=None, observer=observe)
+    target.objective.variables_after(observed, weights, rows, keys)
     return calls
 
 
 def _fault_in_batch(
-    update: Update, weights: Weights, batch: Rows, keys: StepKeys, calls: list[_LayerCall]
+    target: Differentiated, weights: Weights, batch: Rows, keys: StepKeys, calls: list[_LayerCall]
 ) -> Fault | None:
-    def loss_of(params: list[jax.Array]) -> jax.Array:
-        return update.objective(update.model, weights._replace(params=params), batch, keys).loss()
+    def score(params: PyTree) -> Scored:
+        return target.objective(target.model, target.with_params(weights, params), batch, keys)
 
-    loss, grads = jax.jit(jax.value_and_grad(loss_of))(weights.params)
+    def loss_of(params: PyTree) -> tuple[jax.Array, Scored]:
+        scored = score(params)
+        return scored.loss(), scored
+
+    params = target.params_of(weights)
+    (loss, scored), grads = jax.jit(jax.value_and_grad(loss_of, has_aux=True))(params)
     if not is_finite(loss):
-        return _fault_in_forward_pass(batch.x, calls, update.model.precision)
-    paths = _non_finite_paths(update.model, grads)
+        return _fault_in_forward_pass(batch.x, calls, target.model.precision) or _fault_in_loss(
+            target.objective, scored
+        )
+    param_paths = [target.model.blueprint.param_paths[index] for index in target.indices]
+    paths = _non_finite_among(param_paths, jax.tree.leaves(grads))
     if not paths:
         return None
     last = _last_called(paths, calls)
-    return Fault(
-        dotted(last[:-1]),
-        f"The loss is {loss:.4g}; going backwards, the first gradient that is not finite is that of {dotted(last)}.",
+    finding = (
+        f"The loss is {loss:.4g}; going backwards, the first gradient that is not finite is that of {dotted(last)}."
     )
+    titles = target.objective.loss_titles
+    for number, title in enumerate(titles if len(titles) > 1 else []):
+        own_grads = jax.jit(jax.grad(lambda params, number=number: score(params).loss_sums[number]))(params)
+        if not all(map(is_finite, jax.tree.leaves(own_grads))):
+            return Fault(dotted(last[:-1]), f"{finding} {title} gives it.")
+    return Fault(dotted(last[:-1]), finding)
 
 
-def _fault_in_forward_pass(x: PyTree, calls: list[_LayerCall], precision: str) -> Fault:
+def _fault_in_forward_pass(x: PyTree, calls: list[_LayerCall], precision: str) -> Fault | None:
     if not _is_in_range(x, precision):
         return Fault(None, "The inputs themselves are not finite, or too large for the precision.")
     for call in calls:
@@ -146,7 +201,21 @@ def _fault_in_forward_pass(x: PyTree, calls: list[_LayerCall], precision: str) -
             where = f"layer {dotted(call.path)}" if call.path else "the module's own code"
             finding = f"The first output that is not finite is that of {where} ({call.type_name})."
             return Fault(dotted(call.path), finding)
-    return Fault(None, "The model's outputs are finite, so the loss itself made it.")
+    return None
+
+
+def _fault_in_loss(objective: Objective, scored: Scored) -> Fault:
+    """Name the loss or the penalty that is not finite, and any such term that it reports."""
+    title = next(
+        (title for title, total in zip(objective.loss_titles, scored.loss_sums, strict=True) if not is_finite(total)),
+        "The sum of the losses",
+    )
+    culprit = title[0].lower() + title[1:] if len(scored.loss_sums) > 1 or not objective.heads else "the loss"
+    finding = f"The model's outputs are finite, so {culprit} itself made it."
+    terms = scored.sums["terms"]
+    if names := [name for name in terms if name not in objective.penalties and not is_finite(terms[name])]:
+        finding += f" Not finite among its terms: {short_list(names)}."
+    return Fault(None, finding)
 
 
 def _is_in_range(tree: PyTree, precision: str) -> bool:
@@ -164,9 +233,9 @@ def _is_in_range(tree: PyTree, precision: str) -> bool:
     return True
 
 
-def _non_finite_paths(model: PureModel, arrays: list[jax.Array]) -> list[Path]:
-    """Given an array for each trained parameter, return the paths of those that are not finite."""
-    return [path for path, array in zip(model.blueprint.param_paths, arrays, strict=True) if not is_finite(array)]
+def _non_finite_among(paths: list[Path], arrays: list[jax.Array]) -> list[Path]:
+    """Given an array for each path, return the paths of those that are not finite."""
+    return [path for path, array in zip(paths, arrays, strict=True) if not is_finite(array)]
 
 
 def _last_called(param_paths: list[Path], calls: list[_LayerCall]) -> Path:

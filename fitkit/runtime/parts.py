@@ -8,8 +8,8 @@ from fitkit.checks.scale import Scale
 from fitkit.data.encoder import Encoder, Vocabulary
 from fitkit.parallel.devices import Devices
 from fitkit.runtime.programs import ProgramCache
-from fitkit.step.pure_model import LastRow, PureModel
-from fitkit.step.supervised import Supervised
+from fitkit.step.objective import Objective
+from fitkit.step.pure_model import LastRow, PureModel, TrainedSteps
 from fitkit.step.update import UpdateOptions
 from fitkit.tracing.eager import is_eager
 
@@ -20,7 +20,7 @@ class ModelParts:
 
     Attributes:
         adapter: The user's model.
-        objective: The losses, metrics and augmentations.
+        objective: What is minimised, with the metrics and augmentations.
         update: How the parameters are updated.
         programs: The compiled model's cache of programs, which all copies share.
         precision: The type of matrix products and convolutions.
@@ -28,6 +28,7 @@ class ModelParts:
         vocabulary: The names of the classes and columns.
         own_vocabulary: After a partial load, the names that the model had before. A fit on other data returns to them.
         last_row: The shapes of the inputs that the model last took. All copies share it.
+        trained_steps: How far the model has been trained. All copies share it.
         devices: Where it runs.
         warner: Gives the compiled model's warnings. All copies share it.
         batch_sizes: The batch sizes at which the model has been trained or scored. All copies share the set.
@@ -35,7 +36,7 @@ class ModelParts:
     """
 
     adapter: ModelAdapter
-    objective: Supervised
+    objective: Objective
     update: UpdateOptions
     programs: ProgramCache
     precision: str = "float32"
@@ -43,6 +44,7 @@ class ModelParts:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     own_vocabulary: Vocabulary | None = None
     last_row: LastRow = field(default_factory=LastRow)
+    trained_steps: TrainedSteps = field(default_factory=TrainedSteps)
     devices: Devices = field(default_factory=Devices)
     warner: Warner = field(default_factory=Warner)
     batch_sizes: set[int] = field(default_factory=set)
@@ -59,12 +61,14 @@ class ModelParts:
             devices = Devices()
         return replace(self, devices=devices)
 
-    def with_objective(self, objective: Supervised) -> "ModelParts":
+    def with_objective(self, objective: Objective) -> "ModelParts":
         """Return the parts with another objective."""
         return replace(self, objective=objective)
 
     def with_trainable(self, trainable: Filter) -> "ModelParts":
         """Return the parts with another choice of the parameters that train."""
+        if self.update.phases:
+            raise ValueError("fine_tune chooses the parameters that train, but so do phases. Use fit_one_cycle.")
         return replace(self, update=replace(self.update, trainable=trainable))
 
     def pure_model(
@@ -72,3 +76,12 @@ class ModelParts:
     ) -> PureModel:
         """Return the model as a pure function, on these devices and at this precision. See `PureModel`."""
         return PureModel(blueprint, self.devices, self.precision, train, split_name, row_count, last_row=self.last_row)
+
+
+def require_matching_filters(parts: ModelParts) -> None:
+    """Refuse a filter that matches no parameter. The model must have its arrays."""
+    for phase in parts.update.phases:
+        parts.adapter.matching(f"The filter trainable of the phase {phase.name!r}", phase.trainable)
+    if parts.update.trainable is not None:
+        parts.adapter.matching("trainable", parts.update.trainable)
+    parts.adapter.lr_scale_of_each(parts.update.lr_scales)

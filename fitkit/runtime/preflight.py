@@ -29,7 +29,6 @@ from fitkit.runtime.inspection import inspect
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import LostAssignments, PureModel, StepKeys
-from fitkit.step.supervised import Supervised
 from fitkit.tracing.closures import CapturedState
 from fitkit.tracing.cpu.rewrite import covers_all_convolutions
 from fitkit.tracing.eager import is_eager
@@ -65,7 +64,7 @@ class Preflight:
     """
 
     model: PureModel
-    objective: Supervised
+    objective: Objective
     key: Hashable
     digest: Callable[[], str]
     has_convolution: bool
@@ -98,6 +97,21 @@ def initialize(parts: ModelParts, x: PyTree, seed: int | None = None, split_name
         parts.adapter.initialize(rows, seed, describe(split_name, "inputs"), count_of(x))
 
 
+def _initialize_for_objective(parts: ModelParts, source: Source, seed: int | None) -> None:
+    """Do as `initialize` does, but make the arrays that the user's objective needs on one batch."""
+    if not parts.adapter.needs_initializing(seed):
+        return
+    batch = _example_batch(source)
+    with parts.devices.tracing():
+        what = describe(source.name, "inputs")
+        parts.adapter.initialize(batch, seed, what, count_of(batch), parts.objective.use_module)
+
+
+def _example_batch(source: Source) -> Rows:
+    """Return a full batch of the rows at hand, which are repeated if they are too few."""
+    return gather(source.rows, np.arange(count_of(source.one_batch)) % count_of(source.rows.x))
+
+
 class BoundSplit:
     """A split of the data, such as the training set, bound to the model that is to run on it.
 
@@ -113,12 +127,15 @@ class BoundSplit:
         self.parts = replace(parts, vocabulary=source.encoder.vocabulary)
         if not parts.devices.team.is_alone:
             source.require_same_everywhere()
-        initialize(self.parts, source.rows.x, seed, self.name)
+        if parts.objective.heads:
+            initialize(self.parts, source.rows.x, seed, self.name)
+        else:
+            _initialize_for_objective(self.parts, source, seed)
 
     def preflight(self, *, train: bool, reserved_terms: tuple[str, ...] = ()) -> Preflight:
         """Trace the model and the objective on one batch, and check the rows at hand against the outputs.
 
-        All processes must call it together. For `reserved_terms`, see `Supervised`.
+        All processes must call it together. For `reserved_terms`, see `Objective`.
         """
         parts = self.parts
         blueprint, weights = parts.adapter.split(parts.update.trainable if train else None)
@@ -196,7 +213,7 @@ class BoundSplit:
 
         source = self.source
         if is_eager():  # A debugger is to meet real values only, so nothing is traced.
-            rows = gather(source.rows, np.arange(count_of(source.one_batch)) % count_of(source.rows.x))
+            rows = _example_batch(source)
             with lenient():
                 scored = run(weights, jax.tree.map(jax.device_put, rows), np.uint32(0), np.uint32(0))
             return jax.make_jaxpr(lambda: 0)(), jax.tree.map(spec_of, scored), changed
@@ -206,7 +223,7 @@ class BoundSplit:
         return traced, shapes, changed
 
     def _row_check(
-        self, objective: Supervised, traced: core.ClosedJaxpr, weight_count: int, outputs: PyTree
+        self, objective: Objective, traced: core.ClosedJaxpr, weight_count: int, outputs: PyTree
     ) -> Callable[[Rows], None]:
         """Check the shapes of the inputs, and return a function that refuses rows whose values do not fit the model."""
         inputs = traced.jaxpr.invars[weight_count:]

@@ -15,6 +15,7 @@ from fitkit.parallel.sharding import placed
 from fitkit.runtime.executor import Ending, Executor
 from fitkit.runtime.fused_step import Call, FusedStep
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
+from fitkit.step.pure_model import StepKeys
 
 _NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
 _BYTES_PER_VALUE = 4
@@ -26,7 +27,7 @@ class ReadingPass:
     Args:
         split: The data, bound to the model.
         preflight: What one trace of the model on this data has shown.
-        compute: A pure function of the weights, a batch and the batch's number, which returns the batch's record.
+        compute: A pure function of the weights, a batch and the batch's keys, which returns the batch's record.
         key: Tells `compute` from any other function with the same preflight, in the cache of programs.
         recorded: Arrays or specs of about the size of one record, which limits the batches in a call.
     """
@@ -35,18 +36,22 @@ class ReadingPass:
         self,
         split: BoundSplit,
         preflight: Preflight,
-        compute: Callable[[Weights, Rows, jax.Array], PyTree],
+        compute: Callable[[Weights, Rows, StepKeys], PyTree],
         key: Hashable,
         recorded: PyTree,
     ) -> None:
-        def step(number: jax.Array, weights: Weights, batch: Rows, _settings: jax.Array) -> tuple[jax.Array, PyTree]:
+        def step(
+            number: jax.Array, constants: tuple[Weights, jax.Array], batch: Rows, _settings: jax.Array
+        ) -> tuple[jax.Array, PyTree]:
+            weights, trained_steps = constants
             next_number = number + 1
-            record = compute(weights, split.parts.devices.split_rows(batch), number)
+            keys = StepKeys(step=number, trained_steps=trained_steps)
+            record = compute(weights, split.parts.devices.split_rows(batch), keys)
             return next_number, record
 
         self._split = split
         self._preflight = preflight
-        specs = (COUNTER, preflight.weights, _NO_SETTINGS)
+        specs = (COUNTER, (preflight.weights, COUNTER), _NO_SETTINGS)
         record_bytes = _BYTES_PER_VALUE * sum(leaf.size for leaf in jax.tree.leaves(recorded))
         self._step = FusedStep(step, key, split, preflight, specs, record_bytes)
 
@@ -72,14 +77,14 @@ class ReadingPass:
             cut_at: A number of batches after which one call must end, and the next begin.
             on_call: Called just before each call is started.
         """
-        weights = placed(weights, self._preflight.weights)
+        constants = (placed(weights, self._preflight.weights), np.uint32(self._split.parts.trained_steps.count))
         batch_number = np.uint32(0)
 
         def dispatch(block: Block) -> Call:
             nonlocal batch_number
             on_call()
             no_settings = np.zeros((len(block), 1), np.float32)
-            batch_number, call = self._step.dispatch(batch_number, weights, block, no_settings)
+            batch_number, call = self._step.dispatch(batch_number, constants, block, no_settings)
             return call
 
         executor = Executor(deliver, steps_per_call)

@@ -21,10 +21,10 @@ _MOST_SHARE_SKIPPED = 2 / 3
 @lenient()
 def warn_of_optimizer(update: Update, warner: Warner) -> None:
     """Give the warnings that the traces of a user's optimizer call for."""
-    if update.rate_use.effect == "none":
+    for name in [rule.optimizer.name for rule in update.rules if rule.rate_use.effect == "none"]:
         warner.warn(
             "ignored_lr",
-            f"The optimizer {update.optimizer.name} is a function of the learning rate, but it does not use its "
+            f"The optimizer {name} is a function of the learning rate, but it does not use its "
             "argument. So lr and schedules have no effect, and the history shows a learning rate that was not used. "
             "Use the argument, as in `lambda lr: optax.adam(lr)`, or pass the transformation itself as the optimizer.",
         )
@@ -57,10 +57,11 @@ class UpdateWatch:
             self._skipped += int(records["skipped"].sum())
         if "rounding" in records and warner.is_due("untrained_weights", "rounding"):
             self._check_rounding(update, warner, records["rounding"], is_warming_up=learning_rates > before)
-        if update.rate_use.effect == "at first" and (learning_rates != before).any():
+        fixed = [rule.optimizer.name for rule in update.rules if rule.rate_use.effect == "at first"]
+        if fixed and (learning_rates != before).any():
             warner.warn(
                 "ignored_lr",
-                f"The learning rate has changed, but the optimizer {update.optimizer.name} reads it only when its "
+                f"The learning rate has changed, but the optimizer {fixed[0]} reads it only when its "
                 "state is made, and goes its own way from there. So the history shows a learning rate that was not "
                 "used. Keep lr constant, or start a new Trainer for another.",
             )

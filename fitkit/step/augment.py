@@ -48,6 +48,8 @@ def augment_batch(
     if mixer is not None:
         if batch.weights is not None or any(head.ignore_index is not None for head in heads):
             raise DataError(f"{mixer} blends rows, so it cannot keep row weights or ignore_index. Drop one of them.")
+        if not heads:
+            _refuse_whole_numbers(y, mixer)
         for head in heads:
             y = _with_soft_target(head, y, output_shapes, mixer)
     x, y = _apply_in_turn(augmentations, key, batch.x, y, heads)
@@ -136,16 +138,21 @@ def _with_padding_ignored(heads: Sequence[Head], y: PyTree, is_inside: PyTree) -
 def _with_soft_target(head: Head, y: PyTree, output_shapes: Callable[[], PyTree], mixer: Augmentation) -> PyTree:
     """Return the targets, with this head's in a form that `mixer` can average."""
     target = head.target(y)
-    if head.loss_kind == "custom" and any(array.dtype.kind in "iu" for array in jax.tree.leaves(target)):
-        raise DataError(
-            f"{mixer} would average whole numbers that may be classes. Make the targets one-hot, or floats."
-        )
+    if head.loss_kind == "custom":
+        _refuse_whole_numbers(target, mixer)
     if head.loss_kind != "multiclass" or target is None:
         return y
     shape = head.output(output_shapes()).shape
     if target.shape != shape and target.size == math.prod(shape[:-1]):
         target = jax.nn.one_hot(target.reshape(shape[:-1]).astype(int), shape[-1])
     return _with_target(head, y, target)
+
+
+def _refuse_whole_numbers(target: PyTree, mixer: Augmentation) -> None:
+    if any(array.dtype.kind in "iu" for array in jax.tree.leaves(target)):
+        raise DataError(
+            f"{mixer} would average whole numbers that may be classes. Make the targets one-hot, or floats."
+        )
 
 
 def _with_target(head: Head, y: PyTree, target: jax.Array) -> PyTree:

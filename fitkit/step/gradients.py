@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from fitkit.adapters.base import Weights, changed_among, with_changes
 from fitkit.base.trees import PyTree
@@ -37,9 +38,33 @@ class Gradients(NamedTuple):
     loss_fn: Callable[[PyTree], jax.Array] | None = None
 
 
+class Differentiated(NamedTuple):
+    """What gradients are taken of.
+
+    Attributes:
+        objective: What is minimised.
+        model: The model, in training mode.
+        indices: Where the parameters that get a gradient are in `Weights.params`. A phase has only some of them.
+        structure: The tree of those parameters, by their paths.
+    """
+
+    objective: Objective
+    model: PureModel
+    indices: Sequence[int]
+    structure: PyTreeDef
+
+    def params_of(self, weights: Weights) -> PyTree:
+        """Return the tree of the parameters that get a gradient."""
+        return jax.tree.unflatten(self.structure, [weights.params[index] for index in self.indices])
+
+    def with_params(self, weights: Weights, params: PyTree) -> Weights:
+        """Return the weights with such a tree's parameters in their places."""
+        changed = dict(zip(self.indices, jax.tree.leaves(params), strict=True))
+        return weights._replace(params=with_changes(weights.params, changed))
+
+
 def batch_gradients(
-    objective: Objective,
-    model: PureModel,
+    target: Differentiated,
     weights: Weights,
     batch: Rows,
     keys: StepKeys,
@@ -51,10 +76,10 @@ def batch_gradients(
 
     The loss is multiplied by `loss_scale` first. For a microbatch, `total_weights` are those of the whole step.
     """
-    batch = model.devices.split_rows(batch)
+    batch = target.model.devices.split_rows(batch)
 
     def scaled_loss(params: PyTree) -> tuple[jax.Array, tuple[jax.Array, dict[int, jax.Array], Sums]]:
-        scored = objective(model, Weights(jax.tree.leaves(params), weights.variables), batch, keys)
+        scored = target.objective(target.model, target.with_params(weights, params), batch, keys)
         loss = scored.loss(total_weights)
         scaled = loss if loss_scale is None else loss * loss_scale
         return scaled, (loss, changed_among(scored.variables, weights.variables), scored.sums)
@@ -64,7 +89,7 @@ def batch_gradients(
         return loss
 
     differentiate = jax.value_and_grad(scaled_loss, has_aux=True)
-    (_, (loss, changed, sums)), grads = differentiate(model.named_params(weights.params))
+    (_, (loss, changed, sums)), grads = differentiate(target.params_of(weights))
     return Gradients(grads, loss, changed, sums, loss_fn)
 
 
@@ -80,8 +105,7 @@ class _RunningTotal(NamedTuple):
 
 
 def accumulated_gradients(
-    objective: Objective,
-    model: PureModel,
+    target: Differentiated,
     weights: Weights,
     stacks: list[Rows],
     keys: StepKeys,
@@ -93,13 +117,12 @@ def accumulated_gradients(
     Every microbatch's loss is divided by the total weight of the whole step, so their gradients simply add up to
     those of one large batch.
     """
-    prepared, total_weights = _prepare(objective, model, weights, stacks, keys)
+    prepared, total_weights = _prepare(target.objective, target.model, weights, stacks, keys)
     changed_indices: set[int] = set()
 
     def add(total: _RunningTotal, microbatch: _Microbatch) -> tuple[_RunningTotal, Sums]:
         own = batch_gradients(
-            objective,
-            model,
+            target,
             Weights(weights.params, total.variables),
             microbatch.rows,
             keys.for_microbatch(microbatch.number),
@@ -110,7 +133,7 @@ def accumulated_gradients(
         grads = jax.tree.map(jnp.add, total.grads, own.grads)
         return _RunningTotal(grads, total.loss + own.loss, with_changes(total.variables, own.changed)), own.sums
 
-    zeros = jax.tree.map(jnp.zeros_like, model.named_params(weights.params))
+    zeros = jax.tree.map(jnp.zeros_like, target.params_of(weights))
     total = _RunningTotal(zeros, jnp.zeros((), float), weights.variables)
     sums_by_stack = []
     for stack in prepared:
@@ -133,8 +156,9 @@ def _prepare(
 
     def prepare(microbatch: _Microbatch) -> tuple[_Microbatch, list[jax.Array]]:
         rows = model.devices.split_rows(microbatch.rows)
-        rows = objective.prepare(model, weights, rows, keys.for_microbatch(microbatch.number))
-        own_weights = [jnp.asarray(weight, float) for weight in objective.total_weights(model, weights, rows)]
+        own_keys = keys.for_microbatch(microbatch.number)
+        rows = objective.prepare(model, weights, rows, own_keys)
+        own_weights = [jnp.asarray(weight, float) for weight in objective.total_weights(model, weights, rows, own_keys)]
         return _Microbatch(microbatch.number, rows), own_weights
 
     prepared, weights_by_stack = zip(*(jax.lax.map(prepare, stack) for stack in numbered), strict=True)

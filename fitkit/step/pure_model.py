@@ -1,14 +1,28 @@
 """The user's model as a pure function of its weights, its inputs and a step's random keys."""
 
 import functools
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from fitkit.adapters.base import Blueprint, Path, StreamKeys, Weights, changed_among, spec_of, with_changes
+from fitkit.adapters.base import (
+    Blueprint,
+    LayerObserver,
+    ModelCopy,
+    Path,
+    Sown,
+    StreamKeys,
+    Weights,
+    changed_among,
+    spec_of,
+    with_changes,
+)
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import describe
 from fitkit.losses.sums import count_of
@@ -17,9 +31,15 @@ from fitkit.tracing.eager import is_eager
 from fitkit.tracing.precision import with_products_in
 from fitkit.tracing.strictness import as_the_user_chose
 
-# The model's own random streams count up from 0, so these two count down from the top.
+# The model's own random streams count up from 0, so these count down from the top.
 _AUGMENT_STREAM = 2**31 - 1
 _MICROBATCH_STREAM = 2**31 - 2
+_FIRST_FUNCTION_STREAM = 2**31 - 3
+# Each turn of a phase has streams of its own, from this number on.
+_FIRST_TURN_STREAM = 2**31
+
+# Does something with a copy of the model, given all the arrays that this depends on.
+CopyFunction: TypeAlias = Callable[[ModelCopy, PyTree], PyTree]
 
 
 class StepKeys(NamedTuple):
@@ -29,11 +49,24 @@ class StepKeys(NamedTuple):
         seed: The trainer's seed. Evaluation uses 0.
         step: The number of the training step, or in evaluation that of the batch.
         microbatch: The number of the microbatch within the step, under accumulation.
+        turn: The number of the turn within the step, if phases take turns.
+        trained_steps: In evaluation, the number of steps that the model has been trained for.
     """
 
     seed: ArrayLike = np.uint32(0)
     step: ArrayLike = np.uint32(0)
     microbatch: ArrayLike | None = None
+    turn: ArrayLike | None = None
+    trained_steps: ArrayLike | None = None
+
+    @property
+    def updates_done(self) -> ArrayLike:
+        """The number of steps before this batch."""
+        return self.step if self.trained_steps is None else self.trained_steps
+
+    def for_turn(self, number: ArrayLike) -> "StepKeys":
+        """Return the keys of one of this step's turns."""
+        return self._replace(turn=number)
 
     def for_microbatch(self, number: ArrayLike) -> "StepKeys":
         """Return the keys of one of this step's microbatches."""
@@ -45,6 +78,8 @@ class StepKeys(NamedTuple):
         @functools.cache
         def step_key() -> jax.Array:
             key = jax.random.fold_in(jax.random.key(self.seed), self.step)
+            if self.turn is not None:
+                key = jax.random.fold_in(key, np.uint32(_FIRST_TURN_STREAM) + jnp.uint32(self.turn))
             if self.microbatch is None:
                 return key
             return jax.random.fold_in(jax.random.fold_in(key, _MICROBATCH_STREAM), self.microbatch)
@@ -52,8 +87,19 @@ class StepKeys(NamedTuple):
         return lambda stream: jax.random.fold_in(step_key(), stream)
 
     def for_augmentation(self) -> jax.Array:
-        """Return the key of the augmentations."""
-        return self.streams()(_AUGMENT_STREAM)
+        """Return the key of the augmentations. It is the same in all turns, which share their batch."""
+        return self._replace(turn=None).streams()(_AUGMENT_STREAM)
+
+    def for_function(self, number: int) -> jax.Array:
+        """Return the key of a user's objective or penalty."""
+        return self.streams()(_FIRST_FUNCTION_STREAM - number)
+
+
+@dataclass
+class TrainedSteps:
+    """The number of steps that a model's last trainer had taken, which `batch.step` is in evaluation."""
+
+    count: int = 0
 
 
 @dataclass
@@ -75,11 +121,13 @@ class LostAssignments:
         indices: The index of each such array in `Blueprint.names`. In evaluation, parameters are left out.
         added_params: The names of the parameters that a call in training mode made.
         x: The shapes of the call's inputs.
+        call: Makes that call again, given a copy of the model and such inputs.
     """
 
     indices: set[int] = field(default_factory=set)
     added_params: list[str] = field(default_factory=list)
     x: PyTree = None
+    call: CopyFunction | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +148,8 @@ class PureModel:
         layers_with_modes: The kind of each Dropout and BatchNorm. Calls in training mode fill it in if `lost` is given.
         last_row: Where calls note the inputs that the model has taken.
         lost: If it is given, calls fill it in. That takes a walk over the model, so only the checks ask for it.
+        sown: If it is given, calls add what they sow to it.
+        observer: If it is given, it is told of each layer that returns from a call.
     """
 
     blueprint: Blueprint
@@ -115,34 +165,34 @@ class PureModel:
     layers_with_modes: dict[Path, str] = field(default_factory=dict)
     last_row: LastRow | None = None
     lost: LostAssignments | None = None
+    sown: list[Sown] | None = None
+    observer: LayerObserver | None = None
 
     def __call__(self, weights: Weights, x: PyTree, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
         """Return the outputs, and the variables as the call left them. Unchanged ones are the same objects."""
+        return self.run(weights, keys, self.call, x)
 
-        def outputs_and_changes() -> tuple[PyTree, dict[int, jax.Array]]:
+    def run(
+        self, weights: Weights, keys: StepKeys, function: CopyFunction, inputs: PyTree, *, gathers: bool = False
+    ) -> tuple[PyTree, list[jax.Array]]:
+        """Return `function(copy, inputs)` for a copy of the model that holds the weights, and the variables after it.
+
+        With `gathers`, the copy keeps what its layers sow.
+        """
+
+        def result_and_changes() -> tuple[PyTree, dict[int, jax.Array]]:
             used = self._gathered(weights)
-            outputs, variables = self._call(used, x, keys)
-            return outputs, changed_among(variables, used.variables)
+            result, variables = self._run(used, keys, function, inputs, gathers)
+            return result, changed_among(variables, used.variables)
 
         if is_eager():
-            outputs, changed = outputs_and_changes()
+            result, changed = result_and_changes()
         else:
-            outputs, changed = with_products_in(self.precision, outputs_and_changes)
-        return outputs, with_changes(weights.variables, changed)
+            result, changed = with_products_in(self.precision, result_and_changes)
+        return result, with_changes(weights.variables, changed)
 
-    def named_params(self, params: list[jax.Array]) -> PyTree:
-        """Return the flat parameters as a tree by their paths, which is how optimizers see them."""
-        return self.blueprint.named_params(params)
-
-    def _gathered(self, weights: Weights) -> Weights:
-        if self.weight_specs is None:
-            return weights
-        return jax.tree.map(self.devices.gathered, weights, self.weight_specs)
-
-    def _call(self, weights: Weights, x: PyTree, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
-        copy = self.blueprint.build(weights, self.train, keys.streams())
-        if self.measures_statistics:
-            copy.measure_batch_statistics()
+    def call(self, copy: ModelCopy, x: PyTree) -> PyTree:
+        """Return a copy's outputs. If the inputs do not fit it, the error says so."""
         try:
             with as_the_user_chose():
                 outputs = copy.call(x, self.method)
@@ -153,14 +203,43 @@ class PureModel:
             raise clearer from error
         if self.last_row is not None and self.method is None:
             self.last_row.note(x)
+        return outputs
+
+    def named_params(self, params: list[jax.Array]) -> PyTree:
+        """Return the flat parameters as a tree by their paths, which is how optimizers see them."""
+        return self.blueprint.named_params(params)
+
+    def _gathered(self, weights: Weights) -> Weights:
+        if self.weight_specs is None:
+            return weights
+        return jax.tree.map(self.devices.gathered, weights, self.weight_specs)
+
+    def _run(
+        self, weights: Weights, keys: StepKeys, function: CopyFunction, inputs: PyTree, gathers: bool
+    ) -> tuple[PyTree, list[jax.Array]]:
+        def call(copy: ModelCopy, inputs: PyTree) -> PyTree:
+            if gathers or self.sown is not None:
+                copy.start_gathering()
+            return function(copy, inputs)
+
+        copy = self.blueprint.build(weights, self.train, keys.streams())
+        if self.measures_statistics:
+            copy.measure_batch_statistics()
+        with nullcontext() if self.observer is None else copy.watching(self.observer):
+            result = call(copy, inputs)
+        if self.sown is not None:
+            self.sown.extend(copy.sown())
         if self.lost is not None and (self.train or weights.variables):
-            param_count = len(weights.params)
-            self.lost.indices = {index for index in copy.assigned() if (index < param_count) == self.train}
-            self.lost.added_params = copy.added_params() if self.train else []
-            self.lost.x = jax.tree.map(spec_of, x)
+            indices = {index for index in copy.assigned() if (index < len(weights.params)) == self.train}
+            if added_params := copy.added_params() if self.train else []:
+                self.lost.added_params = added_params
+            if indices:
+                self.lost.indices = indices
+                self.lost.x = jax.tree.map(spec_of, inputs)
+                self.lost.call = call
         if not self.train:
-            return outputs, weights.variables
+            return result, weights.variables
         self.momenta.update(copy.batch_norm_momenta())
         if self.lost is not None:
             self.layers_with_modes.update(copy.layers_with_modes())
-        return outputs, copy.variables()
+        return result, copy.variables()

@@ -1,110 +1,88 @@
 """The supervised objective: `loss(model(x), y)`, for each of the model's outputs."""
 
-import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
-from fitkit.adapters.base import Weights
+from fitkit.adapters.base import ModelCopy, Weights
 from fitkit.adapters.outside_changes import explain_outside_change
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows, describe
-from fitkit.data.labels import Classes, check_labels
-from fitkit.errors import DataError, NoTargets, ShapeError
-from fitkit.losses.base import RowLosses
-from fitkit.losses.sums import accurate_sum, count_of, weighted_sum
+from fitkit.data.labels import check_labels
+from fitkit.errors import DataError, NoTargets
+from fitkit.losses.results import RowLosses
+from fitkit.losses.sums import count_of, for_every_row, weighted_sum
 from fitkit.metrics.base import Batch, Metric, by_position, traits_of
-from fitkit.metrics.names import check_distinct
 from fitkit.metrics.totals import for_each_metric
 from fitkit.metrics.whole_set import WholeSetMetric
-from fitkit.step.augment import Augmentation, augment_batch, average_over_augmentations
 from fitkit.step.heads import Head, MetricsLike, prefixed, with_metrics
-from fitkit.step.objective import Scored, Sums, TotalWeight, mean_loss
+from fitkit.step.objective import (
+    Objective,
+    Scored,
+    Sums,
+    TotalWeight,
+    checked_outputs,
+    mean_loss,
+    product_of_weights,
+    total_weight_of,
+)
+from fitkit.step.penalties import compute_penalties, with_penalties
 from fitkit.step.pure_model import PureModel, StepKeys
-from fitkit.tracing.eager import is_eager
 
 
 @dataclass(frozen=True, eq=False)
-class Supervised:
-    """The `Objective` that compares a model's outputs with targets. It needs one entry of each output for each row.
+class Supervised(Objective):
+    """The `Objective` that compares a model's outputs with targets. It needs one entry of each output for each row."""
 
-    Attributes:
-        heads: The outputs, each with its loss and metrics.
-        augment: The augmentations of training batches.
-        classes: The class labels of each target, by the target's name. Losses that weigh classes by name need them.
-        columns: The column names of each array that came from a frame. They name the labels of a multilabel target.
-        reserved_terms: The names of terms that are reported as 0, for the update rule to fill in.
-        tta: For test-time augmentation, the number of augmented copies whose outputs are averaged with the plain ones.
-    """
-
-    heads: tuple[Head, ...]
-    augment: tuple[Augmentation, ...] = ()
-    classes: Mapping[str, Classes] = field(default_factory=dict)
-    columns: Mapping[str, Classes] = field(default_factory=dict)
-    reserved_terms: tuple[str, ...] = ()
-    tta: int = 0
-
-    def __post_init__(self) -> None:
-        check_distinct(metric.name for metric in self.metrics)
-
-    @property
-    def metrics(self) -> tuple[Metric, ...]:
-        """The metrics of all heads."""
-        return tuple(metric for head in self.heads for metric in head.metrics)
-
-    def metrics_for(self, *, train: bool) -> tuple[Metric, ...]:
-        """Return the metrics of a pass. Training leaves out those that need every row at once."""
-        return tuple(metric for metric in self.metrics if not (train and isinstance(metric, WholeSetMetric)))
-
-    def with_metrics(self, metrics: MetricsLike) -> "Supervised":
+    def with_metrics(self, metrics: MetricsLike) -> Self:
         """Return the objective with these metrics added."""
         return replace(self, heads=with_metrics(self.heads, metrics))
 
-    def without_metrics(self, but: object = None) -> "Supervised":
-        """Return the objective with no metrics, except any whose name is `but`."""
-        heads = [replace(head, metrics=tuple(m for m in head.metrics if m.name == but)) for head in self.heads]
-        return replace(self, heads=tuple(head for head in heads if head.loss or head.metrics))
-
-    def prepare(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> Rows:
-        """Return the batch, augmented if the model is in training mode."""
-        if not (model.train and self.augment):
-            return batch
-        output_shapes = functools.cache(lambda: self._output_shapes(model, weights, batch.x))
-        return augment_batch(self.augment, self.heads, batch, keys.for_augmentation(), output_shapes)
-
     def __call__(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> Scored:
         """Run the model on a prepared batch, and compute the losses and the metrics of its outputs."""
-        outputs, variables = self.outputs(model, weights, batch.x, keys)
-        return self._score(model, outputs, variables, batch)
+        if not self.penalties:
+            outputs, variables = self._outputs(model, weights, batch.x, keys)
+            return self._score(model, outputs, variables, batch)
 
-    def total_weights(self, model: PureModel, weights: Weights, batch: Rows) -> list[TotalWeight]:
-        """Return each loss's total weight. It depends on the targets alone, so zeros stand in for the outputs."""
+        def run(copy: ModelCopy, inputs: tuple[Rows, StepKeys]) -> PyTree:
+            rows, keys = inputs
+            outputs = checked_outputs(model.call(copy, rows.x), rows.x, model.split_name)
+            return outputs, compute_penalties(self.penalties, copy, rows, keys, train=model.train, outputs=outputs)
+
+        (outputs, penalties), variables = model.run(weights, keys, run, (batch, keys), gathers=True)
+        return with_penalties(self._score(model, outputs, variables, batch), penalties)
+
+    @property
+    def loss_titles(self) -> list[str]:
+        own = [
+            f"The loss {head.loss}" + ("" if head.key is None else f" of {head.key!r}")
+            for head in self.heads
+            if head.loss
+        ]
+        return own + super().loss_titles
+
+    def variables_after(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> list[jax.Array]:
+        _, variables = model(weights, batch.x, keys)
+        return variables
+
+    def total_weights(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> list[TotalWeight]:
+        """Return each loss's total weight. Zeros stand in for the outputs, unless a user's function gives weights."""
         shapes = self._output_shapes(model, weights, batch.x)
         zeros = jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), shapes)
-        return self._score(model, zeros, weights.variables, batch).total_weights
-
-    def outputs(self, model: PureModel, weights: Weights, x: PyTree, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
-        """Return the model's outputs, checked to have an entry for each row, and its variables after the call."""
-
-        def call(x: PyTree) -> tuple[PyTree, list[jax.Array]]:
-            outputs, variables = model(weights, x, keys)
-            _require_an_entry_per_row(outputs, x, model.split_name)
-            return outputs, variables
-
-        if not self.tta:
-            return call(x)
-        key = keys.for_augmentation()
-        mean = average_over_augmentations(self.augment, self.heads, lambda x: call(x)[0], x, key, self.tta)
-        return mean, weights.variables
+        own_losses = [head for head in self.heads if head.loss_kind == "custom"]
+        if any(self.row_losses(head, zeros, batch.y, model.split_name).row_weights is not None for head in own_losses):
+            return super().total_weights(model, weights, batch, keys)
+        scored = self._score(model, zeros, weights.variables, batch)
+        return with_penalties(scored, dict.fromkeys(self.penalties, jnp.zeros(()))).total_weights
 
     def row_losses(self, head: Head, outputs: PyTree, y: PyTree, split_name: str) -> RowLosses:
         """Return one head's loss for each row, given all of the outputs and targets."""
         assert head.loss is not None
         labels = (self.columns if head.loss_kind == "binary" else self.classes).get(head.target_name(y))
         try:
-            return head.loss.row_losses(head.output(outputs), head.target(y), labels)
+            return head.loss.row_losses(output_of(head, outputs), head.target(y), labels)
         except Exception as error:
             if clearer := explain_outside_change(error, f"The loss {head.loss.name}"):
                 raise clearer from error
@@ -131,44 +109,43 @@ class Supervised:
             classes = self.classes.get(head.target_name(y))
             check_labels(what, labels, task, output.shape[-1], is_soft, classes, head.ignore_index)
 
-    def _output_shapes(self, model: PureModel, weights: Weights, x: PyTree) -> PyTree:
-        def run(weights: Weights, x: PyTree) -> PyTree:
-            outputs, _ = self.outputs(model, weights, x, StepKeys())
-            return outputs
-
-        return run(weights, x) if is_eager() else jax.eval_shape(run, weights, x)
-
     def _score(self, model: PureModel, outputs: PyTree, variables: list[jax.Array], batch: Rows) -> Scored:
         count = count_of(batch.x)
         loss_sums: list[jax.Array] = []
         total_weights: list[TotalWeight] = []
         terms: dict[str, jax.Array] = {}
+        term_weights: dict[str, TotalWeight] = {}
         by_head: dict[str, Sums] = {}
         for head in self.heads:
-            head.check(describe(model.split_name, "targets"), head.output(outputs), head.target(batch.y))
+            head.check(describe(model.split_name, "targets"), output_of(head, outputs), head.target(batch.y))
             if head.loss is None:
                 continue
             losses, own_weights, own_terms = self.row_losses(head, outputs, batch.y, model.split_name)
-            row_weights = _product(own_weights, batch.weights)
+            row_weights = product_of_weights(own_weights, batch.weights)
             total = weighted_sum(f"The loss {head.loss.name}", losses, row_weights, count)
             share = total if head.weight == 1 else head.weight * total
-            total_weight = _total_weight(row_weights, count)
+            total_weight = total_weight_of(row_weights, count)
             loss_sums.append(share)
             total_weights.append(total_weight)
             for name, term in own_terms.items():
-                terms[prefixed(head.key, name)] = weighted_sum(f"The term {name!r}", term, batch.weights, count)
+                key = prefixed(head.key, name)
+                own_term_weights = product_of_weights(term.row_weights, batch.weights)
+                terms[key] = weighted_sum(f"The term {name!r}", term.losses, own_term_weights, count)
+                if term.row_weights is not None or own_weights is not None:
+                    term_weights[key] = total_weight_of(own_term_weights, count)
             if head.key is not None:
                 by_head[prefixed(head.key, "loss")] = {"total": total, "share": share, "weight": total_weight}
-        for name in self.reserved_terms:
-            terms[name] = jnp.zeros(())
+        terms |= self.reserved_sums()
 
         sums: Sums
         if by_head:
-            weight = _total_weight(batch.weights, count)
+            weight = total_weight_of(batch.weights, count)
             sums = {"heads": by_head, "weight": weight, "loss": mean_loss(loss_sums, total_weights) * weight}
         else:
             sums = {"weight": total_weights[0], "loss": loss_sums[0]}
         sums["terms"] = terms
+        if term_weights:
+            sums["term_weights"] = term_weights
         sums["metrics"] = self._measure(model, jax.lax.stop_gradient(outputs), batch)
         return Scored(outputs, variables, loss_sums, total_weights, sums)
 
@@ -184,7 +161,7 @@ class Supervised:
 
 
 def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows) -> dict[str, jax.Array]:
-    output = head.output(outputs)
+    output = output_of(head, outputs)
     target = head.target(batch.y)
     task = head.task(output, target)
     tasks = traits_of(metric).tasks
@@ -206,31 +183,7 @@ def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows) -> dict[s
     return {key: jnp.asarray(value, float) for key, value in sums.items()}
 
 
-def _require_an_entry_per_row(outputs: PyTree, x: PyTree, split_name: str) -> None:
-    count = count_of(x)
-    leaves = jax.tree.leaves(outputs) or [outputs]
-    for leaf in leaves:
-        if getattr(leaf, "shape", ())[:1] != (count,):
-            if len(leaves) > 1 and not getattr(leaf, "shape", ()):
-                fix = "Repeat a single number, such as a penalty, for each row: jnp.full(len(x), penalty)."
-            else:
-                fix = (
-                    "Look for a reshape, squeeze or mean that takes in the first axis, or for a missing channel axis "
-                    "(x[..., None])."
-                )
-            raise ShapeError(
-                f"For a batch of {describe(split_name, 'inputs')} of shape {jax.tree.map(jnp.shape, x)} the model "
-                f"returns {getattr(leaf, 'shape', leaf)}, but it must return one entry for each of the {count} rows. "
-                f"{fix}"
-            )
-
-
-def _product(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
-    """Multiply two sets of row weights, where None means that all rows count alike."""
-    if first is None:
-        return second
-    return first if second is None else first * second
-
-
-def _total_weight(row_weights: jax.Array | None, count: int) -> TotalWeight:
-    return count if row_weights is None else accurate_sum(row_weights)
+def output_of(head: Head, outputs: PyTree) -> PyTree:
+    """Return a head's output. If that is a scalar alone, it is repeated for each row."""
+    output = head.output(outputs)
+    return output if any(leaf.shape for leaf in jax.tree.leaves(output)) else for_every_row(output, count_of(outputs))

@@ -20,13 +20,21 @@ from fitkit.data.batch import Rows
 from fitkit.metrics.totals import pack
 from fitkit.step import hyperparameters
 from fitkit.step.clipping import global_norm
-from fitkit.step.gradients import Gradients, Microbatches, accumulated_gradients, batch_gradients, stack_microbatches
-from fitkit.step.objective import Objective
+from fitkit.step.gradients import (
+    Differentiated,
+    Gradients,
+    Microbatches,
+    accumulated_gradients,
+    batch_gradients,
+    stack_microbatches,
+)
+from fitkit.step.objective import Objective, Sums
 from fitkit.step.optimizers import traits
 from fitkit.step.optimizers.eval_params import EvalParams, eval_params_of, has_known_eval_params
 from fitkit.step.optimizers.optimizer import Optimizer
-from fitkit.step.optimizers.protocol import conjugated
 from fitkit.step.optimizers.rounding import measure_rounding, no_rounding
+from fitkit.step.optimizers.rule import OptimizerRule
+from fitkit.step.phases import PhaseOptions
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.step.wrappers import FiniteCheck, LossScale, MovingAverage, apply_if, check_finite
 from fitkit.tracing.strictness import tolerating_nan
@@ -36,7 +44,10 @@ GRAD_NORM = "grad_norm"
 
 @dataclass(frozen=True)
 class UpdateOptions:
-    """The arguments of `fk.compile` that say how the parameters are updated. Its docstring explains them."""
+    """The arguments of `fk.compile` that say how the parameters are updated. Its docstring explains them.
+
+    With phases, `optimizer` is the one whose learning rate a fit sets, and `trainable` has the filters of all.
+    """
 
     optimizer: Optimizer
     accumulate: int = 1
@@ -44,6 +55,7 @@ class UpdateOptions:
     lr_scales: tuple[tuple[Filter, float], ...] = ()
     ema: float | None = None
     eval_params: EvalParams | None = None
+    phases: tuple[PhaseOptions, ...] = ()
 
 
 class UpdateState(NamedTuple):
@@ -123,10 +135,15 @@ class Update:
     scale_loss: bool = False
     track_grad_norm: bool = False
 
+    @functools.cached_property
+    def rules(self) -> tuple[OptimizerRule, ...]:
+        """Each optimizer, bound to its parameters. There are several only with phases."""
+        return (OptimizerRule(self.optimizer, self._param_specs, self.is_decayed, self.lr_scales),)
+
     @property
     def runs_users_code(self) -> bool:
-        """Whether the optimizer, or the function that gives the evaluation weights, is the user's own."""
-        return not self.optimizer.is_builtin or self.eval_params is not None
+        """Whether an optimizer, or the function that gives the evaluation weights, is the user's own."""
+        return not all(rule.optimizer.is_builtin for rule in self.rules) or self.eval_params is not None
 
     def cache_key(self) -> Hashable:
         """Return a key that is equal only for rules that compute the same from the same model and objective."""
@@ -139,7 +156,7 @@ class Update:
         loss_scale = LossScale.init() if self.scale_loss else None
         ema = None if self.ema is None else MovingAverage.init(params)
         named_params = self.model.named_params(params)
-        state = UpdateState(self.optimizer.init(named_params, hyper), loss_scale, ema)
+        state = UpdateState(self._initial_optimizer_state(params, hyper), loss_scale, ema)
         if ema is None and self._has_eval_params(state.optimizer, named_params):
             return state._replace(eval_params=params)
         return state
@@ -154,8 +171,11 @@ class Update:
         With parameters of 16 bits, "rounding" is what `measure_rounding` returned.
         """
         loss_scale = self.unflatten(state.update_leaves).loss_scale
-        gradients = self._gradients(state.weights, batch, StepKeys(seed, state.step), loss_scale)
-        check = check_finite(gradients.loss, gradients.grads, loss_scale, check_grads=self._checks_grads)
+        (rule,) = self.rules
+        keys = StepKeys(seed, state.step)
+        gradients = self._gradients(self.differentiated(0), rule, state.weights, batch, keys, loss_scale)
+        check_grads = rule.checks_grads(has_norm=self.track_grad_norm)
+        check = check_finite(gradients.loss, gradients.grads, loss_scale, check_grads=check_grads)
         if self.track_grad_norm:
             norm = jnp.where(check.overflowed, 0, global_norm(gradients.grads))
             gradients.sums["terms"][GRAD_NORM] = norm * gradients.sums["weight"]
@@ -169,18 +189,26 @@ class Update:
             _Learned(state.weights.params, state.update_leaves, old_variables, no_rounding(state.weights.params)),
         )
 
-        leaves = learned.update_leaves
-        if loss_scale is not None:  # It must shrink after the very steps that are skipped.
-            adjusted = loss_scale.update(check.overflowed)
-            adjusted = jax.tree.map(lambda new, old: jnp.where(is_healthy, new, old), adjusted, loss_scale)
-            leaves = jax.tree.leaves(self.unflatten(leaves)._replace(loss_scale=adjusted))
+        leaves = self._with_next_loss_scale(learned.update_leaves, loss_scale, check, is_healthy)
         weights = Weights(learned.params, with_changes(state.weights.variables, learned.variables))
-        record = self._record(gradients, check)
-        if loss_scale is not None:
-            record["skipped"] = check.overflowed
+        record = self._record(gradients.loss, gradients.sums, check, loss_scale)
         if learned.rounding is not None:
             record["rounding"] = learned.rounding
         return TrainState(weights, leaves, state.step + is_healthy, is_healthy), record
+
+    def differentiated(self, number: int) -> Differentiated:
+        """Return the objective and the parameters of the rule with this number."""
+        indices = range(len(self.model.blueprint.weights.params))
+        return Differentiated(self.objective, self.model, indices, jax.tree.structure(self._param_specs))
+
+    def optimizer_states(self, state: optax.OptState) -> list[optax.OptState]:
+        """Return the state of each rule, given `UpdateState.optimizer`."""
+        return [state]
+
+    def trial(self, params: list[jax.Array], state: optax.OptState, hyper: jax.Array) -> tuple[PyTree, optax.OptState]:
+        """Return the named parameters and `UpdateState.optimizer` after a made-up step. See `OptimizerRule.trial`."""
+        (rule,) = self.rules
+        return rule.trial(rule.named(params), state, hyper)
 
     @functools.cached_property
     def traced_init(self) -> tuple[core.ClosedJaxpr, UpdateState]:
@@ -198,13 +226,6 @@ class Update:
         """Return the named state that has these leaves."""
         _, shapes = self.traced_init
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
-
-    @functools.cached_property
-    def rate_use(self) -> traits.RateUse:
-        """How the optimizer uses the learning rate. Only a user's function of the rate needs to be traced for it."""
-        if self.optimizer.form != "function":
-            return traits.RateUse()
-        return traits.rate_use(self.optimizer.at_rate, self._param_specs)
 
     @functools.cached_property
     def has_eval_params(self) -> bool:
@@ -225,64 +246,58 @@ class Update:
     def _has_eval_params(self, state: optax.OptState, params: PyTree) -> bool:
         return self.eval_params is not None or has_known_eval_params(state, params)
 
-    @functools.cached_property
-    def _needs_conjugate(self) -> bool:
-        """Whether there are complex parameters, whose gradients the optimizer does not conjugate itself."""
-        if not any(jnp.iscomplexobj(param) for param in self.model.blueprint.weights.params):
-            return False
-        return self.optimizer.is_builtin or not traits.takes_the_conjugate(self.optimizer.at_rate, self._param_specs)
-
-    @property
-    def _checks_grads(self) -> bool:
-        # Looking at every gradient would slow a small model by an eighth, so only a norm that is needed anyway is
-        # checked. An optimizer of the user's own may be built to cope with gradients that are not finite.
-        return self.optimizer.is_builtin and bool(self.optimizer.grad_clip or self.track_grad_norm)
+    def _initial_optimizer_state(self, params: list[jax.Array], hyper: jax.Array) -> optax.OptState:
+        return self.optimizer.init(self.model.named_params(params), hyper)
 
     def _gradients(
-        self, weights: Weights, batch: Microbatches, keys: StepKeys, loss_scale: LossScale | None
+        self,
+        target: Differentiated,
+        rule: OptimizerRule,
+        weights: Weights,
+        batch: Microbatches,
+        keys: StepKeys,
+        loss_scale: LossScale | None,
     ) -> Gradients:
         devices = self.model.devices
         factor = None if loss_scale is None else loss_scale.factor
         if self.accumulate == 1:
             assert isinstance(batch, Rows)
-            rows = self.objective.prepare(self.model, weights, devices.split_rows(batch), keys)
-            gradients = batch_gradients(self.objective, self.model, weights, rows, keys, loss_scale=factor)
+            rows = target.objective.prepare(self.model, weights, devices.split_rows(batch), keys)
+            gradients = batch_gradients(target, weights, rows, keys, loss_scale=factor)
         else:
             stacks = devices.split_rows(stack_microbatches(batch, self.batch_size), axis=1)
-            gradients = accumulated_gradients(self.objective, self.model, weights, stacks, keys, loss_scale=factor)
+            gradients = accumulated_gradients(target, weights, stacks, keys, loss_scale=factor)
         grads = gradients.grads if loss_scale is None else loss_scale.unscale(gradients.grads)
-        return gradients._replace(grads=conjugated(grads) if self._needs_conjugate else grads)
+        return gradients._replace(grads=rule.as_expected(grads))
 
     def _learn(self, old: _Learned, gradients: Gradients, hyper: jax.Array) -> _Learned:
         """Apply the optimizer, update the moving average, and take over the variables that the model changed."""
+        (rule,) = self.rules
         state = self.unflatten(old.update_leaves)
-        named_params = self.model.named_params(old.params)
-        updates, optimizer_state = self.optimizer.updates(
-            named_params,
-            self._with_current_rate(state.optimizer, named_params, hyper),
-            gradients.grads,
-            hyper,
-            loss=gradients.loss,
-            loss_fn=gradients.loss_fn,
-            is_decayed=self.is_decayed,
-            lr_scales=self.lr_scales,
+        named_params = rule.named(old.params)
+        updates, optimizer_state = rule.updates(
+            named_params, state.optimizer, gradients.grads, hyper, gradients.loss, gradients.loss_fn
         )
         named_params = optax.apply_updates(named_params, updates)
         state = self._with_published(state._replace(optimizer=optimizer_state), named_params)
-        pairs = zip(jax.tree.leaves(state), old.update_leaves, strict=True)
-        leaves = [same_type("A part of the optimizer's state", new, before) for new, before in pairs]
+        leaves = self._leaves_like(state, old.update_leaves)
         rounding = measure_rounding(old.params, jax.tree.leaves(updates))
         return _Learned(jax.tree.leaves(named_params), leaves, gradients.changed, rounding)
 
-    def _with_current_rate(self, state: optax.OptState, params: PyTree, hyper: jax.Array) -> optax.OptState:
-        """Return the optimizer's state with this step's learning rate, wherever `init` has stored the first one."""
-        if not self.rate_use.stored_at:
-            return state
-        leaves, structure = jax.tree.flatten(state)
-        fresh = jax.tree.leaves(self.optimizer.init(params, hyper))  # The compiler drops the rest of it.
-        for index in self.rate_use.stored_at:
-            leaves[index] = fresh[index]
-        return jax.tree.unflatten(structure, leaves)
+    def _leaves_like(self, state: UpdateState, before: list[jax.Array]) -> list[jax.Array]:
+        """Return the leaves of a new state, in the types that they had before the step."""
+        pairs = zip(jax.tree.leaves(state), before, strict=True)
+        return [same_type("A part of the optimizer's state", new, old) for new, old in pairs]
+
+    def _with_next_loss_scale(
+        self, leaves: list[jax.Array], loss_scale: LossScale | None, check: FiniteCheck, is_healthy: jax.Array
+    ) -> list[jax.Array]:
+        """Return the leaves with the loss scale adjusted. It must shrink after the very steps that are skipped."""
+        if loss_scale is None:
+            return leaves
+        adjusted = loss_scale.update(check.overflowed)
+        adjusted = jax.tree.map(lambda new, old: jnp.where(is_healthy, new, old), adjusted, loss_scale)
+        return jax.tree.leaves(self.unflatten(leaves)._replace(loss_scale=adjusted))
 
     def _with_published(self, state: UpdateState, params: PyTree) -> UpdateState:
         """Return the state with its evaluation weights, or its moving average, brought up to these parameters."""
@@ -292,11 +307,14 @@ class Update:
             return state._replace(ema=state.ema.update(jax.tree.leaves(params), self.ema))
         return state._replace(eval_params=jax.tree.leaves(params)) if self.has_eval_params else state
 
-    def _record(self, gradients: Gradients, check: FiniteCheck) -> dict[str, jax.Array]:
+    def _record(
+        self, loss: jax.Array, sums: Sums, check: FiniteCheck, loss_scale: LossScale | None
+    ) -> dict[str, jax.Array]:
         # The host watches only the loss, so a step that failed for its gradients alone reports a loss of NaN.
         with tolerating_nan():
-            nan_if_failed = jnp.where(check.passed | ~jnp.isfinite(gradients.loss), 0, jnp.nan)
-        sums = gradients.sums
+            nan_if_failed = jnp.where(check.passed | ~jnp.isfinite(loss), 0, jnp.nan)
         if self.accumulate == 1:
-            return {"sums": pack({**sums, "loss": sums["loss"] + nan_if_failed})}
-        return {"sums": jax.vmap(pack)(sums), "loss": gradients.loss + nan_if_failed}
+            record = {"sums": pack({**sums, "loss": sums["loss"] + nan_if_failed})}
+        else:
+            record = {"sums": jax.vmap(pack)(sums), "loss": loss + nan_if_failed}
+        return record if loss_scale is None else {**record, "skipped": check.overflowed}

@@ -48,6 +48,7 @@ class StoredModel:
         activations: The nonlinear operations that the model applied in training. Only a checkpoint can have them.
         scales: Four numbers for each array of the training data, which tell its scale.
         last_checkpoint: For a folder's saved model, a digest of the last checkpoint that was beside it at the time.
+        step: The number of steps that the model's last trainer had taken.
     """
 
     weights: dict[str, Leaf]
@@ -58,6 +59,7 @@ class StoredModel:
     scales: Mapping[str, Sequence[float]] = field(default_factory=dict)
     activations: JsonValue = None
     last_checkpoint: str | None = None
+    step: int = 0
 
 
 class _Original(TypedDict):
@@ -88,6 +90,7 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         "originals": originals,
         "probe": model.probe,
         "scales": {name: list(numbers) for name, numbers in model.scales.items()},
+        "step": model.step,
     }
     if _model_file(path).name == _FILE_IN_A_FOLDER:
         fields["last_checkpoint"] = _digest_of_last_checkpoint(_model_file(path).parent)
@@ -217,6 +220,7 @@ def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> Stored
         scales=fields.get("scales", {}),
         activations=fields.get("activations"),
         last_checkpoint=fields.get("last_checkpoint"),
+        step=fields.get("step", 0),
     )
 
 

@@ -16,7 +16,7 @@ EvalParams: TypeAlias = Callable[[optax.OptState, PyTree], PyTree]
 
 def has_known_eval_params(state: optax.OptState, params: PyTree) -> bool:
     """Return whether Optax's own types of state show evaluation weights that `eval_params_of` can compute."""
-    if isinstance(state, WithSlowParams):
+    if states_of_type(state, WithSlowParams):
         return True
     return bool(states_of_type(state, ScheduleFreeState)) and not has_unknown_eval_params(state, params)
 
@@ -34,8 +34,10 @@ def eval_params_of(state: optax.OptState, params: PyTree, function: EvalParams |
         return _checked(_call(function, state, params), params)
     if isinstance(state, WithSlowParams):
         return state.slow
-    # Under `optax.masked` or `optax.partition`, each schedule-free state has only some of the parameters.
+    # Under `optax.masked` or `optax.partition`, and in a phase, each state has only some of the parameters.
     by_path = dict(jax.tree.leaves_with_path(params))
+    for lookahead in states_of_type(state, WithSlowParams):
+        by_path.update(jax.tree.leaves_with_path(lookahead.slow))
     for part in states_of_type(state, ScheduleFreeState):
         for path, iterate in jax.tree.leaves_with_path(part.z):
             by_path[path] = schedule_free_eval_params(part._replace(z=iterate), by_path[path])

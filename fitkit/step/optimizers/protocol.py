@@ -52,6 +52,15 @@ def states_of_type(state: optax.OptState, kind: type[_State]) -> list[_State]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
+def without_slow_params(state: optax.OptState) -> optax.OptState:
+    """Return the state as the transformation's own `init` would have made it."""
+
+    def is_wrapped(node: object) -> bool:
+        return isinstance(node, WithSlowParams)
+
+    return jax.tree.map(lambda node: node.state if is_wrapped(node) else node, state, is_leaf=is_wrapped)
+
+
 def initial_state(transformation: Transformation, params: PyTree) -> optax.OptState:
     """Return the state before the first update."""
     with _without_lookaheads_complaint():

@@ -81,8 +81,8 @@ class RunView:
         self._fit_outcome: Outcome = "finished"
         self._fit_reason: str | None = None
         self._definitions: dict[str, ScoreInfo] = {}
-        # For each evaluated set, the epoch or step after which it was scored, and its scores.
-        self._evaluations: dict[str, tuple[int, dict[str, ScoreValue]]] = {}
+        # For each evaluated set, the epoch and the step after which it was scored, and its scores.
+        self._evaluations: dict[str, tuple[int, int, dict[str, ScoreValue]]] = {}
         self._whole_pass_series: _SeriesByMetricAndSplit = defaultdict(Series)
         self._running_series: _SeriesByMetricAndSplit = defaultdict(Series)
         self._logged_series: dict[str, Series] = defaultdict(Series)
@@ -153,7 +153,11 @@ class RunView:
     def summary(self) -> Summary:
         """Return the table of the lowest and highest value of each score."""
         best = self.run.best_step if self.counts_steps else self.run.best_epoch
-        return summarize(self.run.model, self.history, best, self._evaluations, self._definitions, self.run.step)
+        evaluations = {
+            name: (step if self.counts_steps else epoch, scores)
+            for name, (epoch, step, scores) in self._evaluations.items()
+        }
+        return summarize(self.run.model, self.history, best, evaluations, self._definitions, self.run.step)
 
     def refresh_checkpoint(self) -> bool:
         """Look for the newest checkpoint in the run's directory, and return whether it has changed."""
@@ -248,7 +252,7 @@ class RunView:
             self.run.splits = {**self.run.splits, split: replace(self.run.splits[split], steps=self.steps_done)}
         _add_values(self._whole_pass_series, split, event.get("step") or self.run.step, scores)
         if self.run.kind == "evaluation":
-            self._evaluations[split] = (self.run.step if self.counts_steps else self.run.epoch, scores)
+            self._evaluations[split] = (self.run.epoch, self.run.step, scores)
 
     def _on_validation(self, event: Event) -> None:
         if not self.run.counts_steps:

@@ -41,6 +41,7 @@ def checkpoint_state(fit: Fit) -> dict[str, Any]:
         "best_valid_loss": fit.state.best_valid_loss,
         "best_epoch": fit.run.best_epoch,
         "logged_before": fit.logged_before,
+        "logged_waiting": fit.hooks.logbook.get_state(),
         "best_step": fit.run.best_step,
         "final_reason": fit.stopper.final_reason,
         "callbacks": {key: fit.hooks.call(callback, "get_state") for key, callback in callbacks.items()},
@@ -102,6 +103,7 @@ def restore_fit(fit: Fit, loaded: Loaded) -> None:
     fit.run.history = slice_history(fit.state.history, epochs, steps, [*fit.run.scores, "lr"])
     fit.logged_before = saved.get("logged_before", {})
     fit.run.history.logged = values_after(fit.state.history.logged, fit.logged_before)
+    fit.hooks.logbook.set_state(fit.run.history.logged, saved.get("logged_waiting", ()))
     fit.state.best_valid_loss = saved["best_valid_loss"]
     fit.run.best_epoch = saved["best_epoch"]
     fit.run.best_step = saved.get("best_step")

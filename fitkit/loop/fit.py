@@ -146,8 +146,7 @@ class Fit:
                     boundary = self._train()
                 case Stage.VALIDATING_MID_EPOCH | Stage.VALIDATING:
                     boundary = self._validate()
-            if boundary is not Boundary.NONE or self.cursor.stage is Stage.TRAINING:
-                self._share_logged()  # A validation that is due comes first, since a monitor may stop the fit.
+            self._share_logged()
             if boundary is Boundary.REQUEST:
                 self._answer_any_signal()
                 if self.stopper.meet().should_stop:
@@ -259,6 +258,8 @@ class Fit:
 
     def _share_logged(self) -> None:
         """Tell the callbacks and the saver of the new values of `run.log`. No step has run since they were logged."""
+        if self.cursor.stage in (Stage.VALIDATING_MID_EPOCH, Stage.VALIDATING):
+            return  # They wait, in any checkpoint too, since a monitor's stop would cut the validation short.
         calls = self.hooks.fire_logged(self.team)
         if calls and self._saver:
             self._saver.note_logged(calls)
@@ -301,9 +302,10 @@ class Fit:
         self.stopper.attempt(report_in_flight)
         self.stopper.attempt(report_in_flight)
         self.stopper.attempt(write_back)
-        self.stopper.attempt(self.hooks.fire_logged)
         if self._saver:
             self.stopper.attempt(self._saver.finish)
+        if self.stopper.error is None:
+            self.stopper.attempt(lambda: self.hooks.fire_logged(self.team))
         self.bookmark = self._next_bookmark()
         # A stream that the next fit goes on with stays open. Finding the place again is slow, and a loader may shuffle.
         stays_open = self.bookmark is not None and self.stopper.error is None

@@ -19,6 +19,7 @@ class Hooks:
 
     Attributes:
         callbacks: In the order in which they are called. One that was given twice is here once.
+        logbook: The calls of `run.log` that the callbacks have yet to hear of.
     """
 
     def __init__(self, callbacks: Sequence[Callback], run: Run, stopper: Stopper) -> None:
@@ -28,15 +29,15 @@ class Hooks:
         self._begun: list[Callback] = []
         self._failed_ids: set[int] = set()
         self._warned_scores: set[str] = set()
-        self._logbook = Logbook({*run.scores, *run.definitions})
+        self.logbook = Logbook({*run.scores, *run.definitions})
         self._is_accepted = False
-        set_logbook(run, self._logbook)
+        set_logbook(run, self.logbook)
 
     def declare_logs(self, team: Team) -> None:
         """Check the callbacks' `logs`, and put them in the run. All processes must call it together."""
-        self._logbook.declare(self.callbacks)
+        self.logbook.declare(self.callbacks)
         # Only the first process has the observers, and the others may monitor what those log.
-        self._run.logs = team.from_leader("the names that callbacks log", self._logbook.directions)
+        self._run.logs = team.from_leader("the names that callbacks log", self.logbook.directions)
 
     def accept(self) -> None:
         """Note that every callback has begun. The values of a run that is refused before this reach none of them."""
@@ -75,7 +76,7 @@ class Hooks:
         """
         if not self._is_accepted:
             return []
-        calls = self._logbook.take()
+        calls = self.logbook.take()
         if team is not None and not team.is_alone and team.any("logged values", calls):
             shared = team.share("logged values", [tuple(call) for call in calls])
             agreed = agreed_calls([[Logged(*call) for call in own] for own in shared])
@@ -127,7 +128,7 @@ class Hooks:
     def call(self, callback: Callback, method: str, *arguments: object) -> Any:
         """Call one callback. If it raises, it gets no further events but the last."""
         try:
-            with self._logbook.calling(callback, method):
+            with self.logbook.calling(callback, method):
                 return getattr(callback, method)(*arguments)
         except Exception as error:
             if not isinstance(error, TrainingError):  # A metric that fails when read is not the reader's fault.

@@ -98,6 +98,16 @@ class Logbook:
                 add_values(history, step, values)
                 self._waiting.append(Logged(step, values, hook))
 
+    def get_state(self) -> list[tuple[Any, ...]]:
+        """Return the calls that are waiting, as a checkpoint holds them."""
+        with self._lock:
+            return [tuple(call) for call in self._waiting]
+
+    def set_state(self, history: LoggedValues, state: Iterable[tuple[Any, ...]]) -> None:
+        """Put the calls that `get_state` returned back into the queue and the run's `history`."""
+        self._waiting = [Logged(*call) for call in state]
+        replace_last_calls(history, [], self._waiting)
+
     def take(self) -> list[Logged]:
         """Return the calls that are waiting, and empty the queue."""
         with self._lock:

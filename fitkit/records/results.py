@@ -119,7 +119,9 @@ class FitResult:
         if rows.numbers:
             best = self._best_among(rows)
             number = best if best in rows.numbers else rows.numbers[-1]
-            which = "best" if best == number else "last"  # A logged value may have its best between two rows.
+            if best and best != number:  # A logged value may have its best between two rows.
+                highlights.append(f"best {rows.unit} {best}")
+            which = "best" if best == number else "last"
             highlights.append(f"{which} {rows.unit} {number}: {self._describe(rows, rows.numbers.index(number))}")
         if self.stop_reason is not None:
             highlights.append(printable(_stop_remark(self.stop_reason)))

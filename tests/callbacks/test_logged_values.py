@@ -68,6 +68,17 @@ def test_a_resume_loses_and_doubles_no_value(tmp_path, step):
     assert logs_of(tmp_path / "cut") == logs_of(tmp_path / "whole")
 
 
+def test_a_stop_within_a_validation_leaves_the_same_log_after_a_resume(tmp_path):
+    def fit(name, *more):
+        options = {"valid": zeros(1), "validate_every_steps": 3, "directory": tmp_path / name, "if_exists": "resume"}
+        return level_trainer(**options).fit(1, callbacks=[logging_everywhere(), *more]).history
+
+    stopped = fit("cut", hook(3, on_interval=lambda run: run.stop()))
+    assert fk.History.load(tmp_path / "cut") == stopped
+    assert fit("cut") == fit("whole")
+    assert logs_of(tmp_path / "cut") == logs_of(tmp_path / "whole")
+
+
 def test_a_checkpoint_restores_the_values_of_a_lost_log(tmp_path):
     def script():
         trainer = level_trainer(directory=tmp_path, if_exists="resume", callbacks=[logging_everywhere()])

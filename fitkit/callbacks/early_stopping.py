@@ -61,7 +61,7 @@ class EarlyStopping(ScoreWatcher):
         self._best_weights: Snapshot | None = None
         self._epochs_waited = 0
 
-    def judge(self, run: Run, scores: Scores) -> None:
+    def _judge(self, run: Run, scores: Scores) -> None:
         if self.monitor not in scores:  # This epoch was not validated.
             self._show_best(run)
             return

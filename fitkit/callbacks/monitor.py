@@ -31,19 +31,19 @@ class ScoreWatcher(Callback):
 
     _monitor: "Monitor"
 
-    def judge(self, run: Run, scores: Scores) -> None:
+    def _judge(self, run: Run, scores: Scores) -> None:
         raise NotImplementedError
 
     def on_validation(self, run: Run, scores: Scores) -> None:
         if run.counts_steps:
             self._warn_if_too_late(run)
-            self.judge(run, scores)
+            self._judge(run, scores)
 
     def _warn_if_too_late(self, run: Run) -> None:
         """Warn if a stream has turned out to end no epoch, so that the fit's only validation is at its last step."""
         is_only_one = run.step == run.last_step and len(run.history.validations) == 1
         may_be_endless = run.splits[TRAIN].steps is None
-        if is_only_one and may_be_endless and not run.settings.get("validate_every_steps"):
+        if is_only_one and may_be_endless and not (run.settings.get("validate_every_steps") or self._monitor.is_logged):
             warn(
                 f"{type(self).__name__} had nothing to go by until the last step, since the stream ended no epoch. "
                 "Give the Trainer validate_every_steps, or the Stream steps_per_epoch."
@@ -51,11 +51,11 @@ class ScoreWatcher(Callback):
 
     def on_epoch_end(self, run: Run, scores: Scores) -> None:
         if not run.counts_steps:
-            self.judge(run, scores)
+            self._judge(run, scores)
 
     def on_log(self, run: Run, logged: Logged) -> None:
         if run.kind == "fit" and self._monitor.is_judged(run, logged):
-            self.judge(run, Scores(logged.values))
+            self._judge(run, Scores(logged.values))
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         self._monitor.warn_if_never_logged(run, result, type(self).__name__)

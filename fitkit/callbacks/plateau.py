@@ -57,7 +57,7 @@ class ReduceLROnPlateau(ScoreWatcher):
         self._cooldown_left = 0
         self._has_reduced = False
 
-    def judge(self, run: Run, scores: Scores) -> None:
+    def _judge(self, run: Run, scores: Scores) -> None:
         if self.monitor not in scores:  # This epoch was not validated.
             return
         score = self._monitor.signed_score(scores)

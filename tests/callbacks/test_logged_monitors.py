@@ -1,7 +1,9 @@
 """Early stopping, plateaus and the best checkpoint, when they monitor a value of `run.log`."""
 
+import itertools
+
 import pytest
-from helpers import Level, hook, level_trainer, mean_output, zeros
+from helpers import Level, hook, level_trainer, mean_output, quiet, zeros
 
 import fitkit as fk
 
@@ -38,6 +40,13 @@ def test_a_stale_value_uses_up_no_patience():
     result = trainer.fit(steps=60, callbacks=[scoring("on_interval", 10), fk.EarlyStopping(2, monitor="bleu")])
     assert (result.best_step, trainer.state.step) == (10, 30)
     assert max(result.history.validations) == 30
+
+
+def test_an_endless_stream_needs_no_validation_for_a_logged_monitor():
+    model = fk.compile(Level(), loss=mean_output, optimizer="sgd", lr=1.0)
+    trainer = quiet(model, fk.Stream(lambda: itertools.repeat(zeros(1))), batch_size=1)
+    result = trainer.fit(steps=12, callbacks=[scoring("on_interval", 4), fk.EarlyStopping(monitor="bleu")])
+    assert (result.best_step, weight_of(model)) == (8, -8)
 
 
 def test_a_plateau_goes_by_each_value():

@@ -138,7 +138,7 @@ def _text_report(view: RunView) -> str:
 
 
 def _json_report(view: RunView) -> str:
-    fields = {
+    fields: dict[str, jsontext.JsonValue] = {
         "status": view.outcome,
         "reason": view.reason,
         "label": view.run.label,

@@ -79,7 +79,7 @@ class Hooks:
         calls = self.logbook.take()
         if team is not None and not team.is_alone and team.any("logged values", calls):
             shared = team.share("logged values", [tuple(call) for call in calls])
-            agreed = agreed_calls([[Logged(*call) for call in own] for own in shared])
+            agreed = agreed_calls([[Logged._make(call) for call in own] for own in shared])
             replace_last_calls(self._run.history.logged, calls, agreed)
             calls = agreed
         for call in calls:

@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -75,7 +76,7 @@ class TensorBoard(Tracker):
         finally:
             self._close()
 
-    def _is_written(self, point: Point, summary: dict[str, object]) -> bool:
+    def _is_written(self, point: Point, summary: Mapping[str, object]) -> bool:
         """Return whether one of the folder's files has this very point."""
         assert self._folder is not None
         # An event's bytes are those of its time, followed by those of its step and its summary.

@@ -45,7 +45,8 @@ class Job:
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return Job(tmp_path_factory.mktemp("job"), "training", "streams", "stops", "refusals", "unbroken", "killed")
+    scenarios = "training", "streams", "in_steps", "stops", "refusals", "unbroken", "killed"
+    return Job(tmp_path_factory.mktemp("job"), *scenarios)
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +101,12 @@ def test_streams_of_uneven_lengths_lose_no_row(job, tmp_path):
     first, second = job["streams"]
     assert first == second
     assert_close(first, worker.streams(tmp_path))
+
+
+def test_fits_in_steps_give_the_results_of_one_device(job, tmp_path):
+    first, second = job["in_steps"]
+    assert first == second and first["epochs"] == [1]
+    assert_close(first, worker.in_steps(tmp_path))
 
 
 @pytest.fixture

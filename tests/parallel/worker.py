@@ -72,6 +72,19 @@ def streams(folder):
     return {**outcome(trainer, folder), "outputs": outputs.tolist()}
 
 
+def in_steps(folder):
+    """The fits end within an epoch, at the end of one, and where the second process has no batch."""
+    (x, y), bounds = blobs(27), [(0, 4, 8), (8, 12, 16), (16, 20, 21), (21, 27, 27)]
+    first, last = (0, 2) if jax.process_count() == 1 else (rank(), rank() + 1)
+    own = [(x[b[first] : b[last]], y[b[first] : b[last]]) for b in bounds if b[first] < b[last]]
+    sets = {"a": blobs(13, 1), "b": blobs(13, 2)}
+    stream = fk.Stream(lambda: iter(own), per_process=True)
+    trainer = trainer_of(stream, sets, validate_every_steps=2, directory=folder / "in steps")
+    for steps in (3, 1, 3):
+        trainer.fit_with_early_stopping(steps=steps, monitor="b_loss", restore_best=False)
+    return {**outcome(trainer, folder), "epochs": trainer.history.epochs}
+
+
 def failure(action):
     try:
         action()

@@ -11,6 +11,7 @@ import pytest
 from helpers import (
     Identity,
     Level,
+    blobs,
     hook,
     level_trainer,
     logs_of,
@@ -44,6 +45,7 @@ def rows_seen(trainer):
 
 
 def distance(outputs, targets):
+    """Targets of 0 give a gradient of 1, and others the squared error."""
     return (outputs - targets) ** 2 * (targets != 0) + outputs * (targets == 0)
 
 
@@ -204,9 +206,16 @@ def test_schedules_span_the_steps_of_the_fit():
 
 def test_a_short_fit_on_a_stream_is_told_of_batch_norm():
     trainer = net_trainer()
-    x, y = trainer.train_data.x[:8], trainer.train_data.y[:8]
     with pytest.warns(fk.FitWarning, match="The BatchNorm.* 3 "):
-        quiet(trainer.model, fk.Stream(lambda: itertools.repeat((x, y)))).fit(steps=3)
+        quiet(trainer.model, fk.Stream(lambda: itertools.repeat(blobs(8)))).fit(steps=3)
+
+
+def test_the_last_checkpoint_has_recalibrated_statistics_even_with_no_validation_set(tmp_path):
+    model = net_trainer().model
+    x, y = blobs(8)
+    quiet(model, (x, y), directory=tmp_path).fit(steps=1, callbacks=[fk.RecalibrateBatchNorm()])
+    model.load(tmp_path, which="last")
+    np.testing.assert_allclose(model.module.norm.mean[...], (x @ model.module.first.kernel[...]).mean(0), atol=1e-5)
 
 
 def test_a_rollback_goes_back_to_the_last_validation_and_the_fit_keeps_its_length():

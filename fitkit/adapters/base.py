@@ -35,8 +35,8 @@ Leaf: TypeAlias = Any
 Filter: TypeAlias = Any
 # The keys that lead from a model to one of its layers or arrays, such as ("layers", 0, "kernel").
 Path: TypeAlias = tuple[Any, ...]
-# The user's own way to call a model: `forward(module, x, train)`.
-ForwardFunction: TypeAlias = Callable[[Module, PyTree, bool], PyTree]
+# The user's own way to call a model: `forward(module, x, train)`, which may name `mask` too.
+ForwardFunction: TypeAlias = Callable[..., PyTree]
 # Uses a model in any way, as an objective does: `use(module, rows)`.
 ModuleUse: TypeAlias = Callable[[Module, PyTree], object]
 # Returns the key of a random stream, given its number. Stream 0 is passed to the call; the model's own count from 1.

@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable
 
 import jax
 
+from fitkit.adapters.masks import mask_arguments
 from fitkit.base.trees import PyTree
+from fitkit.data.ragged.padding import PaddedInputs
 
 # The names under which layers ask for the mode, as arguments or as attributes.
 TRUE_IN_TRAINING = ("train", "training", "is_training")
@@ -35,6 +37,9 @@ def call_with_inputs(
     A dict of inputs is passed by keyword, and a tuple by position. So is a named tuple or a list, unless `receiver`
     takes it as one argument. That is `function` itself, or the function to which it passes all of its arguments on.
     """
+    if isinstance(x, PaddedInputs):
+        extra = extra | mask_arguments(receiver, x)
+        x = x.x
     if isinstance(x, dict):
         return function(**x, **extra)
     if type(x) is tuple:

@@ -37,6 +37,7 @@ from fitkit.adapters.linen_module import (
 from fitkit.adapters.nnx import NnxAdapter, NnxBlueprint, NnxCopy
 from fitkit.base.arguments import known_name
 from fitkit.base.trees import PyTree
+from fitkit.data.ragged.padding import without_padding_info
 from fitkit.parallel.arrays import is_key
 from fitkit.parallel.codec import decode, encode
 from fitkit.storage.named_arrays import Layout
@@ -135,7 +136,7 @@ class LinenAdapter(NnxAdapter):
         try:
             variables = jax.jit(make_variables)(x)
         except Exception as error:
-            if use is None and (clearer := nnx_layers.explain(error, self.module, what, x, rows)):
+            if use is None and (clearer := nnx_layers.explain(error, self.module, what, without_padding_info(x), rows)):
                 raise clearer from error
             raise
         set_collections(self.module, variables)

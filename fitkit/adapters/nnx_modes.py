@@ -22,8 +22,10 @@ from fitkit.adapters.calling import (
     mode_flags,
 )
 from fitkit.adapters.filters import prefixes
+from fitkit.adapters.masks import mask_arguments
 from fitkit.adapters.nnx_layers import layers, receiver_of
 from fitkit.base.trees import PyTree
+from fitkit.data.ragged.padding import PaddedInputs, without_padding_info
 
 # A module, one of its methods, or a plain function in a Sequential.
 Layer: TypeAlias = Any
@@ -151,7 +153,7 @@ def call(
     forward: ForwardFunction | None = None,
     left_in_evaluation: Collection[Path] = (),
 ) -> PyTree:
-    """Call the module with the inputs, and with the mode flags and `rngs` if it names them.
+    """Call the module with the inputs, and with the mode flags, `rngs` and masks if it names them.
 
     Args:
         module: A copy whose mode has been set.
@@ -162,9 +164,11 @@ def call(
         forward: The user's own way to call the module. It does not apply to a `method`.
         left_in_evaluation: The paths of the layers that are in evaluation mode even in training.
     """
+    arrays = without_padding_info(x)
     if forward is not None and method is None:
+        masks = mask_arguments(forward, x, taken=3) if isinstance(x, PaddedInputs) else {}
         with _flags_through_sequentials(module, train, left_in_evaluation):
-            return forward(module, x, train)
+            return forward(module, arrays, train, **masks)
     target: Layer = module if method is None else getattr(module, method)
     if not callable(target):
         raise TypeError(
@@ -174,8 +178,8 @@ def call(
     extra: dict[str, object] = dict(_flag_arguments(target, train))
     if _needs_rngs(target):
         extra["rngs"] = nnx.Rngs(make_key())
-    if isinstance(x, dict):  # An input may have the name of a flag.
-        extra = {name: value for name, value in extra.items() if name not in x}
+    if isinstance(arrays, dict):  # An input may have the name of a flag.
+        extra = {name: value for name, value in extra.items() if name not in arrays}
     receiver = receiver_of(module, method)
     with _flags_through_sequentials(module, train, left_in_evaluation):
         return call_with_inputs(target, x, extra, receiver)

@@ -25,7 +25,7 @@ from fitkit.base.text import counted, table
 from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
 from fitkit.data.frames import RowLabels, warn_of_choice_by_label
-from fitkit.data.ragged.array import Ragged
+from fitkit.data.ragged.array import Ragged, map_values
 from fitkit.errors import DataError, warn
 from fitkit.render.html import card, html_table
 from fitkit.render.plots import classes as class_plots
@@ -315,13 +315,8 @@ class Predictions:
             >>> report["dog"]["recall"]
             0.5
         """
-        return Report(
-            Cases.from_data(
-                self._data.changed_by_position(PredictionData.with_ignored_labels_absent),
-                "report",
-                CLASSIFICATION_TASKS,
-            )
-        )
+        data = self._data.changed_by_position(PredictionData.with_ignored_labels_absent)
+        return Report(Cases.from_data(data, "report", CLASSIFICATION_TASKS))
 
     def calibration_error(self, bins: int = 15) -> float:
         """Return the expected calibration error: the mean gap between predicted probability and observed frequency.
@@ -405,6 +400,9 @@ class Predictions:
             raise DataError("plot_top_losses draws one input, but there are several. Choose it: p.with_x(p.x[key]).")
         worst = self.top_losses(whole_number("k", k, most=_MAX_EXAMPLES_DRAWN))._data
         titles = [_example_title(worst, row) for row in range(worst.num_rows)]
+        if isinstance(worst.x, Ragged):  # NaN is not drawn.
+            x = map_values(lambda values: values.astype(float), worst.x).padded(worst.x.lengths.max(), fill=np.nan)
+            return plot_examples(ax, x, titles, kind or "series", self._data.columns)
         return plot_examples(ax, np.asarray(worst.x), titles, kind, worst.columns)
 
     def plot_roc(self, *, ax: "Axes | None" = None) -> "Axes":

@@ -24,6 +24,7 @@ WARNING_NAMES = (
     "training_weights",
     # The data.
     "data_scale",
+    "padding",
     "stray_labels",
     "positive_class",
     # Files.

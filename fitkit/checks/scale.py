@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fitkit.base.warner import Warner
+from fitkit.data.ragged.array import Ragged
 from fitkit.tracing.dataflow import REARRANGEMENTS, Graph, Node, ancestors, descendants
 from fitkit.tracing.jaxpr import PRODUCTS
 
@@ -97,8 +98,10 @@ def sample_of(name: str, node: Node, array: np.ndarray, weights: np.ndarray | No
 
     Rows whose `weights` are 0 become zeros, since they often hold a filler such as -999.
     """
-    if array.dtype.kind not in "iufV":
+    if array.dtype.kind not in "iufV" or not array.size:
         return None
+    if isinstance(array, Ragged):  # Each position stands for a row.
+        return sample_of(name, node, array.values, None if weights is None else np.repeat(weights, array.lengths))
     affordable = max(_LEAST_SAMPLED_ROWS, _MOST_SAMPLED_VALUES * len(array) // array.size)
     count = min(len(array), _MOST_SAMPLED_ROWS, affordable)
     rows = np.linspace(0, len(array) - 1, count).astype(int)

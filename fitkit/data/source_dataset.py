@@ -16,7 +16,7 @@ from fitkit.data.columns import source_row_in_order
 from fitkit.data.dataset import Dataset, RowSource, arrays_of, find_classes, unchecked_batch
 from fitkit.data.frames import is_arrow, pandas_index
 from fitkit.data.labels import Classes
-from fitkit.data.ragged.array import Ragged, has_ragged, values_of
+from fitkit.data.ragged.array import Ragged, values_of
 from fitkit.data.ragged.padding import RowLengths
 from fitkit.errors import DataError, ShapeError, warn
 from fitkit.render.html import card, name_value_table
@@ -71,9 +71,9 @@ class SourceDataset(Dataset):
         x, y, weights = map(preferring_trees, _stack_rows(copies, numbers, allow_ragged))
         return unchecked_batch(x, y, weights, self._columns, allow_ragged=allow_ragged)
 
-    def is_ragged(self, sample: Dataset) -> bool:
-        """Return whether the rows differ in length, as far as a `sample` of them, or a plain list, shows."""
-        return bool(self._ragged_names) or has_ragged(sample.x, sample.y) or _has_uneven_inputs(self._source)
+    def is_ragged(self) -> bool:
+        """Return whether the rows are known to differ in length, without reading any."""
+        return bool(self._ragged_names) or _has_uneven_inputs(self._source)
 
     def row_lengths(self) -> RowLengths:
         """Return the lengths of the arrays whose rows differ in length. It reads each row that it has not read yet."""

@@ -1,16 +1,16 @@
 """Sources whose rows differ in length. Each batch is padded, on the host, to the widths of its bucket."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fitkit.base.trees import Leaf, map_named
+from fitkit.base.trees import Leaf, PyTree, map_named
 from fitkit.data.arrays import device_dtype
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset
 from fitkit.data.encoder import Encoder
-from fitkit.data.ragged.array import Ragged
+from fitkit.data.ragged.array import Ragged, has_ragged
 from fitkit.data.ragged.buckets import MOST_STEPS_IN_A_RUN, BucketedStep, Buckets
 from fitkit.data.ragged.padding import Axes, Padding, RowLengths, Widths
 from fitkit.data.source_dataset import SourceDataset
@@ -102,31 +102,41 @@ def padded(rows: Rows, axes: Axes, widths: Widths) -> Rows:
             raise _changed_length(name)
         return ragged.padded(widths[axis], device_dtype(array))
 
-    x = map_named(pad, "x", rows.x)
-    y = map_named(pad, "y", rows.y)
-    remainder = rows.remainder and {name: map_named(pad, name, array) for name, array in rows.remainder.items()}
+    batch = _map_arrays(pad, rows)
     padding = Padding(tuple(lengths[axis].astype(np.int32) for axis in range(len(widths))), widths, axes)
-    return Rows(x, y, rows.weights, remainder, padding)
+    return batch._replace(padding=padding)
 
 
 def padded_specs(rows: Rows, axes: Axes, count: int, widths: Widths) -> Rows:
     """Return the shapes of a batch of `count` such rows, at these widths."""
-    return specs_for(rows_at_widths(rows, axes, widths), count)
+    return specs_for(padded(cropped(rows, axes, widths, np.zeros(1, int)), axes, widths), count)
 
 
-def rows_at_widths(rows: Rows, axes: Axes, widths: Widths, indices: np.ndarray | None = None) -> Rows:
-    """Return a batch of the rows at `indices`, or of the first, each cut off or padded to these widths."""
+def cropped(rows: Rows, axes: Axes, widths: Widths, indices: np.ndarray) -> Rows:
+    """Return the rows at `indices`, without any positions beyond these widths."""
     axis_of = dict(axes)
 
-    def cut(name: str, array: Leaf) -> Leaf:
+    def crop(name: str, array: Leaf) -> Leaf:
         if name not in axis_of:
             return array
         return Ragged.joined_rows([row[: widths[axis_of[name]]] for row in array])
 
-    chosen = gather(rows, np.zeros(1, int) if indices is None else indices)
-    remainder = chosen.remainder and {name: map_named(cut, name, array) for name, array in chosen.remainder.items()}
-    chosen = Rows(map_named(cut, "x", chosen.x), map_named(cut, "y", chosen.y), chosen.weights, remainder)
-    return padded(chosen, axes, widths)
+    return _map_arrays(crop, gather(rows, indices))
+
+
+def first_rows(x: PyTree, count: int) -> PyTree:
+    """Return the first rows of some inputs, which may be ragged, as a model takes them."""
+    rows = gather(Rows(x), np.arange(count))
+    if not has_ragged(x):
+        return rows.x
+    lengths = RowLengths.of(rows.x)
+    return padded(rows, lengths.axes, lengths.longest).inputs
+
+
+def _map_arrays(function: Callable[[str, Leaf], Leaf], rows: Rows) -> Rows:
+    """Apply a function of a name and an array to the inputs, the targets and the targets' remainders."""
+    remainder = rows.remainder and {name: map_named(function, name, array) for name, array in rows.remainder.items()}
+    return rows._replace(x=map_named(function, "x", rows.x), y=map_named(function, "y", rows.y), remainder=remainder)
 
 
 def _changed_length(name: str) -> ShapeError:

@@ -33,7 +33,8 @@ def source_of(
         return StreamSource(encoder, devices, name, data, spec, epoch)
     if isinstance(data, SourceDataset):
         example = data.read(sample_indices(data), allow_ragged=True)
-        kind = BucketedOnDemandSource if data.is_ragged(example) else OnDemandSource
+        is_ragged = has_ragged(example.x, example.y) or data.is_ragged()
+        kind = BucketedOnDemandSource if is_ragged else OnDemandSource
         return kind(encoder, devices, name, data, example, spec)
     if has_ragged(data.x, data.y):
         return BucketedArraySource(encoder, devices, name, data, spec)

@@ -8,12 +8,16 @@ import jax
 import numpy as np
 
 from fitkit.adapters.base import Weights
-from fitkit.base.trees import PyTree
+from fitkit.base.trees import PyTree, map_named
 from fitkit.checks.batch_dependence import FunctionChecks
 from fitkit.data.batch import Rows
+from fitkit.data.ragged.array import Ragged, map_values, values_of
+from fitkit.data.ragged.outputs import OUTPUTS, cut_back
+from fitkit.data.ragged.padding import Padding
 from fitkit.data.stream import Data, Stream
 from fitkit.errors import ShapeError
 from fitkit.feeds.choose import BatchSpec, source_of
+from fitkit.inference.ragged_rows import in_the_datas_order, joined
 from fitkit.losses.base import FromFunction
 from fitkit.losses.row_by_row import losses_alone
 from fitkit.losses.sums import count_of, for_every_row
@@ -67,6 +71,7 @@ class _Kept(NamedTuple):
     outputs: PyTree
     losses: list[HeadLosses]
     rows: Rows | None
+    padding: Padding | None = None
 
 
 class Evaluator:
@@ -88,7 +93,8 @@ class Evaluator:
         keep: Sequence[PerRow] = (),
         is_default_size: bool = False,
     ) -> None:
-        self.split = BoundSplit(parts, source_of(parts.encoder, parts.devices, name, data, BatchSpec(batch_size)))
+        spec = BatchSpec(batch_size, in_any_order=True)
+        self.split = BoundSplit(parts, source_of(parts.encoder, parts.devices, name, data, spec))
         self.preflight = self.split.preflight(train=False)
         self._steps_per_call = steps_per_call
         self._keep = frozenset(keep)
@@ -143,6 +149,7 @@ class Evaluator:
         tally = Tally(parts.objective.metrics, self.split.name)
         done = 0
         kept: list[_Kept] = []
+        row_numbers: list[np.ndarray] = []
 
         def deliver(call: Call, records: tuple[np.ndarray, _Kept]) -> None:
             nonlocal tally, done
@@ -151,7 +158,9 @@ class Evaluator:
             tally = tally.plus(sums)
             first = done + 1
             done += len(call)
-            kept.append(jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), kept_by_step))
+            kept.append(self._without_padding(jax.tree.map(_with_steps_joined, kept_by_step)))
+            if kept_by_step.padding is not None:
+                row_numbers.extend(np.array(call.block.origin(step).rows) for step in range(len(call)))
             no_lr = np.full(len(call), np.nan, np.float32)
             rows = len(call) * call.batch_size
             steps = Steps(self.split.name, first, step_losses(sums), no_lr, rows, done, tally.scores, meter.add(rows))
@@ -161,7 +170,7 @@ class Evaluator:
         is_complete = self.compile().run(
             weights, deliver, should_stop, self._steps_per_call, cut_at=reported, on_call=meter.start
         )
-        return self._result(tally, kept) if is_complete else None
+        return self._result(tally, kept, row_numbers) if is_complete else None
 
     def _score_batch(self, weights: Weights, batch: Rows, keys: StepKeys) -> tuple[jax.Array, _Kept]:
         """Inside a trace, return a batch's packed sums and what is kept of its rows."""
@@ -169,14 +178,31 @@ class Evaluator:
         scored = objective(self.preflight.model, weights, batch, keys)
         losses = []
         if "losses" in self._keep:
-            losses = [self._losses_of(head, scored.outputs, batch.y) for head in objective.heads if head.loss]
+            losses = [self._losses_of(head, scored.outputs, batch) for head in objective.heads if head.loss]
         outputs = for_every_row(scored.outputs, count_of(batch.x)) if "outputs" in self._keep else None
-        return pack(scored.sums), _Kept(outputs, losses, self._rows_to_keep(batch))
+        return pack(scored.sums), _Kept(
+            outputs, losses, self._rows_to_keep(batch), batch.padding if self._keep else None
+        )
 
-    def _losses_of(self, head: Head, outputs: PyTree, y: PyTree) -> HeadLosses:
+    def _without_padding(self, kept: _Kept) -> _Kept:
+        """Cut what was kept of padded rows back to their lengths, so that the padding takes no memory."""
+        padding = kept.padding
+        if padding is None:
+            return kept
+
+        def cut(name: str, array: np.ndarray) -> np.ndarray | Ragged:
+            axis = padding.axis_of(name)
+            return array if axis is None else Ragged.from_padded(array, padding.lengths[axis])
+
+        outputs = cut_back(kept.outputs, self.preflight.model.extents.known(OUTPUTS, kept.outputs), padding)
+        rows = kept.rows and Rows(map_named(cut, "x", kept.rows.x), map_named(cut, "y", kept.rows.y), kept.rows.weights)
+        return _Kept(outputs, kept.losses, rows)
+
+    def _losses_of(self, head: Head, outputs: PyTree, batch: Rows) -> HeadLosses:
+        y = batch.y
         objective = self.preflight.objective
         assert isinstance(objective, Supervised)
-        losses, row_weights, _ = objective.row_losses(head, outputs, y, self.split.name)
+        losses, row_weights, _ = objective.row_losses(head, outputs, batch, self.preflight.model)
         if losses.ndim == 0 and self.preflight.pairs_rows:
             return HeadLosses()
         if losses.ndim == 0:
@@ -190,10 +216,10 @@ class Evaluator:
             return None
         return Rows(batch.x if "x" in self._keep else None, batch.y, batch.weights)
 
-    def _result(self, tally: Tally, kept: list[_Kept]) -> Evaluated:
+    def _result(self, tally: Tally, kept: list[_Kept], row_numbers: list[np.ndarray]) -> Evaluated:
         if not self._keep:
             return Evaluated(tally.scores({}))
-        outputs, losses, rows = joined(kept)
+        outputs, losses, rows, _ = in_the_datas_order(joined(kept), row_numbers) if row_numbers else joined(kept)
         losses = [own if own.is_valid is None or own.is_valid.all() else HeadLosses() for own in losses]
         if self.split.source.is_whole:
             rows = self.split.source.rows
@@ -211,30 +237,34 @@ class Evaluator:
         parts = self.split.parts
         source = self.split.source
         output = head.output(outputs)
-        encoded = np.asarray(head.target(rows.y))
+        target = head.target(rows.y)
+        weights = source.example.weights if source.is_whole else rows.weights
+        if isinstance(output, Ragged) or isinstance(target, Ragged):  # Each position is then a row.
+            lengths = [getattr(array, "lengths", None) for array in (output, target)]
+            if not np.array_equal(*lengths):
+                raise ShapeError(
+                    "A metric that needs every row at once compares the outputs with the targets position by position, "
+                    "but their rows have other lengths. Drop it, and score what predict returns."
+                )
+            weights = None if weights is None else np.repeat(weights, target.lengths)
+            output = output.values
+        encoded = np.asarray(values_of(target))
         name = head.target_name(rows.y)
-        was_encoded = encoded is not head.target(source.example.y) and encoded.dtype == np.int32
+        was_encoded = encoded is not values_of(head.target(source.example.y)) and encoded.dtype == np.int32
         return WholeSet(
             outputs=head.as_logits(output),
             raw_outputs=output if head.squashing else None,
             targets=labels_of(parts, name, encoded) if was_encoded else encoded,
             encoded=encoded,
-            weights=source.example.weights if source.is_whole else rows.weights,
+            weights=weights,
             task=head.task(output, encoded),
             classes=parts.vocabulary.classes.get(name),
             ignore_index=head.ignore_index,
         )
 
 
-def joined(batches: Sequence[PyTree]) -> PyTree:
-    """Concatenate the batches' arrays along their rows, on the host."""
-    try:
-        return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts]), *batches)
-    except ValueError as error:
-        raise ShapeError(
-            "Predictions, and metrics that need every row, must join the batches, but these differ in more than "
-            f"their number of rows ({error}). Pad them to one shape."
-        ) from error
+def _with_steps_joined(array: np.ndarray) -> np.ndarray:
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
 def labels_of(parts: ModelParts, target_name: str, encoded: np.ndarray) -> np.ndarray:
@@ -242,6 +272,8 @@ def labels_of(parts: ModelParts, target_name: str, encoded: np.ndarray) -> np.nd
     classes = parts.vocabulary.classes.get(target_name)
     if not classes:
         return encoded
+    if isinstance(encoded, Ragged):
+        return map_values(lambda values: labels_of(parts, target_name, values), encoded)
     if any(head.ignore_index is not None for head in parts.objective.heads):
         if isinstance(classes[0], str) or encoded.dtype.kind not in "iu":  # An ignored position has no name.
             return encoded

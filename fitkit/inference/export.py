@@ -9,6 +9,8 @@ from fitkit.base.extras import import_optional
 from fitkit.base.files import write_ours
 from fitkit.base.trees import PyTree, in_builtin_containers, map_named, named_leaves
 from fitkit.data.batch import Rows
+from fitkit.data.ragged.array import has_ragged
+from fitkit.errors import DataError
 from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
 from fitkit.parallel.arrays import put
@@ -22,6 +24,11 @@ _PLATFORMS = ("cpu", "cuda", "tpu")
 def export(parts: ModelParts, path: Path, x: PyTree) -> None:
     """Write the model, with its weights built in, as a function of any number of rows like those of `x`."""
     import_optional("flatbuffers", "export")
+    if has_ragged(x):
+        raise DataError(
+            "An export takes rows of one shape, but these differ in length. Give it an example of the length to serve. "
+            "To serve padded rows, also make the mask an input, as in {'tokens': tokens, 'mask': mask}."
+        )
     blueprint, weights = parts.adapter.split()
     weights = jax.tree.map(lambda array: put(array, None), weights)
     model = parts.pure_model(blueprint, row_count=count_of(x))

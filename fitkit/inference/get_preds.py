@@ -13,11 +13,13 @@ from fitkit.base.arguments import whole_number
 from fitkit.base.trees import PyTree, map_leaves, map_named, name_within
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import columns_of
+from fitkit.data.ragged.array import copy_of
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream
 from fitkit.errors import NoTargets
-from fitkit.inference.evaluate import Evaluated, Evaluator, HeadLosses, PerRow, joined, labels_of
-from fitkit.inference.predict import input_chunks, predict
+from fitkit.inference.evaluate import Evaluated, Evaluator, HeadLosses, PerRow, labels_of
+from fitkit.inference.predict import input_chunks, outputs_for
+from fitkit.inference.ragged_rows import joined
 from fitkit.inference.single_row import explaining_a_single_row
 from fitkit.losses.sums import count_of
 from fitkit.records.results import Scores
@@ -74,8 +76,8 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
 def _without_targets(parts: ModelParts, data: Data, batch_size: int, with_x: bool) -> Evaluated:
     x = None
     if with_x:
-        x = joined([map_leaves(np.array, chunk) for chunk in input_chunks(parts, data, batch_size, as_given=True)])
-    return Evaluated(Scores({}), predict(parts, data, batch_size), rows=Rows(x))
+        x = joined([map_leaves(copy_of, chunk) for chunk in input_chunks(parts, data, batch_size, as_given=True)])
+    return Evaluated(Scores({}), outputs_for(parts, data, batch_size), rows=Rows(x))
 
 
 def _undecoded(parts: ModelParts, data: Data, evaluated: Evaluated, with_x: bool) -> PredictionData:
@@ -91,9 +93,9 @@ def _undecoded(parts: ModelParts, data: Data, evaluated: Evaluated, with_x: bool
         outputs=evaluated.outputs,
         preds=evaluated.outputs,
         decoded=evaluated.outputs,
-        targets=map_leaves(np.array, rows.y),
-        x=map_leaves(np.array, rows.x if with_x else None),
-        weights=map_leaves(np.array, rows.weights),
+        targets=map_leaves(copy_of, rows.y),
+        x=map_leaves(copy_of, rows.x if with_x else None),
+        weights=map_leaves(copy_of, rows.weights),
         indices=np.arange(count_of(evaluated.outputs)),
         task="several",
         columns=columns,
@@ -116,7 +118,14 @@ def _decoded(parts: ModelParts, head: Head, whole: PredictionData, losses: HeadL
     )
     if head.loss is None or not hasattr(outputs, "shape"):
         return own
+    return own.changed_by_position(lambda data: _read_as_by_loss(parts, head, data, head.target_name(whole.targets)))
 
+
+def _read_as_by_loss(parts: ModelParts, head: Head, own: PredictionData, name_in_data: str) -> PredictionData:
+    """Return one head's data with its task, probabilities and labels. `name_in_data` is that of its targets."""
+    assert head.loss is not None
+    outputs = own.outputs
+    targets: PyTree = own.targets
     task = head.loss.task(outputs.shape)
     target_name = name_within("y", head.key)
     known = parts.vocabulary.classes
@@ -125,7 +134,7 @@ def _decoded(parts: ModelParts, head: Head, whole: PredictionData, losses: HeadL
     preds = tasks.probabilities(task, outputs)
     decoded = tasks.decode(task, outputs, classes, getattr(targets, "shape", None))
     if classes and isinstance(classes[0], str) and targets is not None and targets.shape == decoded.shape:
-        own = replace(own, targets=labels_of(parts, head.target_name(whole.targets), targets))
+        own = replace(own, targets=labels_of(parts, name_in_data, targets))
     if task != "regression" and getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape:
         decoded = decoded.astype(bool)
     if task == "multilabel":

@@ -10,6 +10,7 @@ from fitkit.base.trees import PyTree, named_leaves
 from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place
 from fitkit.data.encoder import Vocabulary
 from fitkit.data.memmap import is_on_disk
+from fitkit.data.ragged.array import has_ragged
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data
 from fitkit.errors import DataError
@@ -65,6 +66,8 @@ def _copy_in_memory(data: Data) -> Dataset:
         or any(map(is_on_disk, arrays_of(data).values()))
     ):
         raise DataError("Shuffling a feature needs the rows in memory. Pass some of them as fk.Dataset(x, y).")
+    if has_ragged(data.x, data.y):
+        raise DataError("A feature cannot be shuffled among rows of different lengths. Crop the rows to one length.")
     own_copy = data[:]
     copy_arrays_in_place(own_copy)
     return own_copy

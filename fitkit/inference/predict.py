@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -18,13 +19,15 @@ from fitkit.checks.inputs import input_checks
 from fitkit.checks.randomness import warn_of_dropout
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset, check_dataset
+from fitkit.data.ragged.array import Ragged, has_ragged
+from fitkit.data.ragged.outputs import cut_back
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream, allows_nan, is_per_process
 from fitkit.data.stream_reader import StreamReader
 from fitkit.feeds.base import Layout
 from fitkit.feeds.multihost import in_every_process
 from fitkit.feeds.resident import gather, specs_for
-from fitkit.inference.evaluate import joined
+from fitkit.inference.ragged_rows import RaggedInputs, in_the_datas_order, joined
 from fitkit.inference.single_row import explaining_a_single_row
 from fitkit.losses.sums import count_of
 from fitkit.parallel.consistency import require_same_weights
@@ -41,6 +44,7 @@ from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
 
 _EXAMPLE_ROWS = 32
+_BATCHES_IN_A_RAGGED_CHUNK = 16
 
 
 class _Predictor(NamedTuple):
@@ -59,13 +63,18 @@ class _Predictor(NamedTuple):
 
 @dataclass(frozen=True)
 class _PaddedBatch:
-    """A block of one step: this process's `share` of a batch, of which the first `real_rows` are not padding."""
+    """A block of one step: this process's `share` of a batch, of which the first `real_rows` are not padding.
+
+    Rows of different lengths come in any order. So such a batch has `row_numbers`, and `finish` cuts its outputs back.
+    """
 
     predictor: _Predictor
     layout: Layout
     share: PyTree
     real_rows: int
     number: int
+    row_numbers: np.ndarray
+    finish: Callable[[PyTree], PyTree] = lambda outputs: outputs
 
     def __len__(self) -> int:
         return 1
@@ -103,14 +112,14 @@ class _Prediction:
     """One batch's outputs, which the device may still be computing."""
 
     outputs: PyTree
-    real_rows: int
+    batch: _PaddedBatch
     team: Team
 
     def __len__(self) -> int:
         return 1
 
     def read(self) -> PyTree:
-        return jax.tree.map(lambda array: np.asarray(array)[: self.real_rows], self.outputs)
+        return self.batch.finish(jax.tree.map(lambda array: np.asarray(array)[: self.batch.real_rows], self.outputs))
 
     def explain_failure(self, error: Exception) -> Exception:
         return self.team.blame(error) or error
@@ -121,6 +130,17 @@ def predict(
 ) -> PyTree:
     """Return the outputs of the model, or of its `method`, for every row, as NumPy arrays.
 
+    An output for each position of rows that differ in length is a list of arrays.
+    """
+    outputs = outputs_for(parts, data, batch_size, method, seed)
+    return jax.tree.map(lambda array: list(array) if isinstance(array, Ragged) else array, outputs)
+
+
+def outputs_for(
+    parts: ModelParts, data: Data, batch_size: int, method: str | Callable[..., PyTree] | None = None, seed: int = 0
+) -> PyTree:
+    """Return what `predict` does, but with `Ragged` in place of lists.
+
     All batches have one size, which is a power of two for short inputs, so that few programs serve all lengths. The
     last batch is filled up by repeating its rows, unless the model's trace shows that this would change the others.
     """
@@ -128,18 +148,19 @@ def predict(
     team = parts.devices.team
     require_same_weights(team, parts.adapter.named_weights)
     outputs: list[PyTree] = []
+    row_numbers: list[np.ndarray] = []
 
     def dispatch(batch: _PaddedBatch) -> _Prediction:
+        row_numbers.append(batch.row_numbers)
         with team.collectively("a batch to predict"):
-            return _Prediction(
-                batch.predictor.run(batch.share, np.array([seed, batch.number], np.uint32)), batch.real_rows, team
-            )
+            return _Prediction(batch.predictor.run(batch.share, np.array([seed, batch.number], np.uint32)), batch, team)
 
     executor: Executor[_Prediction] = Executor(lambda call, rows: outputs.append(rows), steps_per_call=1)
     with closing(_padded_batches(parts, data, batch_size, method_name)) as batches:
         feed = _OneByOne(batches)
         executor.run(feed, programs=feed, dispatch=dispatch)
-    return joined(outputs)
+    is_in_order = (np.diff(np.concatenate(row_numbers)) > 0).all()
+    return joined(outputs) if is_in_order else in_the_datas_order(joined(outputs), row_numbers)
 
 
 def _padded_batches(
@@ -148,17 +169,36 @@ def _padded_batches(
     devices = parts.devices
     predictors: dict[str, _Predictor] = {}
     numbers = itertools.count()
+    rows_before = 0
 
-    def predictor_for(x: PyTree, size: int) -> _Predictor:
-        key = str(specs_for(Rows(x), size))
+    def predictor_for(x: PyTree, size: int, padded_rows: PyTree = None) -> _Predictor:
+        batch = specs_for(Rows(x if padded_rows is None else padded_rows), size).x
+        key = str(jax.tree.flatten(batch))
         if key not in predictors:
-            predictors[key] = _compile(parts, x, size, method)
+            predictors[key] = _compile(parts, x, batch, method)
         return predictors[key]
+
+    def ragged_batches(x: PyTree, size: int) -> Iterator[_PaddedBatch]:
+        inputs = RaggedInputs(parts, x, method)
+        for number, (indices, widths) in enumerate(inputs.batches(size)):
+            batch = inputs.padded(np.resize(indices, size), widths)
+            predictor = predictor_for(x, size, batch)
+            if number == 0:
+                predictor.check(x)
+            padding = jax.tree.map(operator.itemgetter(slice(len(indices))), batch.padding)
+            finish = functools.partial(cut_back, extents=inputs.extents, padding=padding)
+            layout = Layout.of(Rows(batch))
+            share = devices.share_of(batch)
+            yield _PaddedBatch(predictor, layout, share, len(indices), next(numbers), rows_before + indices, finish)
 
     for x in input_chunks(parts, data, batch_size):
         initialize(parts, x)
         count = count_of(x)
         size = devices.padded(min(batch_size, _next_power_of_two(count)))
+        if has_ragged(x):
+            yield from ragged_batches(x, size)
+            rows_before += count
+            continue
         with explaining_a_single_row(parts, x, method):
             predictor = predictor_for(x, size)
         predictor.check(x)
@@ -171,7 +211,8 @@ def _padded_batches(
                 predictor = predictor_for(x, padded_size)
                 layout = Layout.of(specs_for(Rows(x), padded_size))
             share = gather(Rows(x), devices.share_of(np.resize(indices, padded_size))).x
-            yield _PaddedBatch(predictor, layout, share, len(indices), next(numbers))
+            yield _PaddedBatch(predictor, layout, share, len(indices), next(numbers), rows_before + indices)
+        rows_before += count
 
 
 def input_chunks(parts: ModelParts, data: Data, size: int, *, as_given: bool = False) -> Iterator[PyTree]:
@@ -197,8 +238,14 @@ def _chunks(data: Data, size: int) -> Generator[Dataset, None, None]:
                 check_dataset(batch, allow_nan=allows_nan(data))
                 yield batch
     elif isinstance(data, SourceDataset):
-        for start in range(0, len(data), size):
-            batch = data.read(slice(start, start + size))
+        is_ragged = data.is_ragged()
+        start = 0
+        while start < len(data):
+            # Many batches of rows that differ in length are read together, so that they can be sorted by it.
+            stop = start + size * (_BATCHES_IN_A_RAGGED_CHUNK if is_ragged else 1)
+            batch = data.read(slice(start, stop), allow_ragged=True)
+            is_ragged = is_ragged or has_ragged(batch.x)
+            start = stop
             check_dataset(batch, allow_nan=data.allow_nan)
             yield batch
     else:
@@ -209,7 +256,8 @@ def _next_power_of_two(count: int) -> int:
     return max(2, 1 << (count - 1).bit_length())
 
 
-def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Predictor:
+def _compile(parts: ModelParts, x: PyTree, batch_specs: PyTree, method: str | None) -> _Predictor:
+    """Compile the model for batches of these shapes, and check it against the inputs `x`."""
     devices = parts.devices
     blueprint, weights = parts.adapter.split()
     stored = weight_specs(devices, blueprint, weights)
@@ -222,7 +270,7 @@ def _compile(parts: ModelParts, x: PyTree, size: int, method: str | None) -> _Pr
 
     if is_eager():
         return _Predictor(functools.partial(Eager(run), weights), lambda _: None)
-    specs = (stored, jax.tree.map(devices.sent, specs_for(Rows(x), size).x), jax.ShapeDtypeStruct((2,), np.uint32))
+    specs = (stored, jax.tree.map(devices.sent, batch_specs), jax.ShapeDtypeStruct((2,), np.uint32))
     own = trace(run, specs, devices)
     weights = placed(weights, stored)
     jaxpr = own.traced.jaxpr

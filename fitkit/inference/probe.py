@@ -18,6 +18,7 @@ import numpy as np
 from fitkit.adapters.base import Weights
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.trees import PyTree
+from fitkit.data.ragged.padding import PaddedInputs
 from fitkit.parallel.codec import decode, encode
 from fitkit.parallel.sharding import placed, weight_specs
 from fitkit.runtime.parts import ModelParts
@@ -131,7 +132,7 @@ def initialize_if_stored_shapes_differ(parts: ModelParts, stored: Probe) -> bool
         return False
     try:
         with parts.devices.tracing():
-            parts.adapter.initialize(_made_up_batch(row), None, "inputs", _ROWS)
+            parts.adapter.initialize(PaddedInputs(_made_up_batch(row), None), None, "inputs", _ROWS)
     except Exception:  # It takes other inputs than the saved model did, which says nothing about its weights.
         return False
     return True

@@ -9,6 +9,7 @@ import jax
 from fitkit.base.trees import PyTree
 from fitkit.checks.inputs import input_checks
 from fitkit.data.arrays import device_dtype
+from fitkit.data.ragged.array import has_ragged
 from fitkit.errors import ShapeError
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.pure_model import StepKeys
@@ -33,7 +34,7 @@ def explaining_a_single_row(parts: ModelParts, x: PyTree, method: str | None) ->
 
 
 def _fits_as_a_row(parts: ModelParts, x: PyTree, added_axes: tuple[int, ...], method: str | None) -> bool:
-    if not parts.adapter.is_initialized:
+    if not parts.adapter.is_initialized or has_ragged(x):
         return False
     blueprint, weights = parts.adapter.split()
     model = replace(parts.pure_model(blueprint), method=method)

@@ -10,6 +10,7 @@ from fitkit.adapters.base import Path, Weights, dotted
 from fitkit.base.text import Text, table
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
+from fitkit.feeds.bucketed import first_rows
 from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
 from fitkit.runtime.parts import ModelParts
@@ -50,7 +51,7 @@ def _trace_layers(parts: ModelParts, x: PyTree) -> tuple[dict[Path, str], dict[P
     """
     blueprint, _ = parts.adapter.split()
     row_count = count_of(x)
-    input_specs = specs_for(Rows(x), row_count).x
+    input_specs = specs_for(Rows(first_rows(x, 1)), row_count).x
     pure_model = parts.pure_model(blueprint, row_count=row_count)
     output_shapes: dict[Path, str] = {}
     layer_types: dict[Path, str] = {}
@@ -65,7 +66,7 @@ def _trace_layers(parts: ModelParts, x: PyTree) -> tuple[dict[Path, str], dict[P
     def call_and_record(weights: Weights, x: PyTree) -> None:
         model = blueprint.build(weights, train=False, stream_keys=jax.random.key)
         with model.watching(record_layer):
-            model.call(x)
+            pure_model.call(model, x)
 
     # The first trace is only for its errors: inputs that do not fit get the same explanation as in `predict`.
     jax.eval_shape(call_with_checks, blueprint.weights, input_specs)

@@ -133,6 +133,9 @@ class FromFunction(Loss):
         return self.row_losses(outputs, targets, None).losses
 
     def row_losses(self, outputs: PyTree, targets: PyTree, classes: Classes | None) -> RowLosses:
+        return read_result(f"The loss {self.name}", self.result(outputs, targets), count_of(outputs))
+
+    def result(self, outputs: PyTree, targets: PyTree) -> PyTree:
+        """Return what the function gives for a batch."""
         with as_the_user_chose():
-            result = call_aligned(self._function, outputs, targets)
-        return read_result(f"The loss {self.name}", result, count_of(outputs))
+            return call_aligned(self._function, outputs, targets)

@@ -18,13 +18,17 @@ from fitkit.checks.batch_graph import BatchGraph
 from fitkit.checks.classes import check_classes
 from fitkit.checks.lookups import check_taken_ids, warn_of_ids_out_of_range
 from fitkit.data.batch import Rows
+from fitkit.data.ragged.array import Ragged
 from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
+from fitkit.runtime.padding_inspection import inspect_padding, warn_of_batch_norm
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.scale_inspection import inspect_scale
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.tracing.closures import CapturedState
 from fitkit.tracing.dataflow import Node, ancestors, graph_of
+
+_SAMPLED_ROWS = 64
 
 
 def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph | None, source: Source) -> bool:
@@ -45,6 +49,9 @@ def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: Batch
     _inspect_ids(parts, traced, source.rows)
     has_pairs = _inspect_rows(parts, traced, is_one_batch=source.batches == 1, train=model.train)
     inspect_scale(parts, model, weights, traced, source)
+    if source.lengths is not None:
+        inspect_padding(parts, model, weights, source.rows, source.lengths, parts.objective)
+        warn_of_batch_norm(parts, model, traced)
     return has_pairs
 
 
@@ -87,11 +94,22 @@ def _inspect_ids(parts: ModelParts, traced: BatchGraph, rows: Rows) -> None:
     numbers = {}
     for what, nodes, arrays in (("inputs", traced.batch.x, rows.x), ("targets", traced.batch.y, rows.y)):
         for node, array in zip(jax.tree.leaves(nodes), jax.tree.leaves(arrays), strict=False):
+            if isinstance(array, Ragged) and array.size and array.dtype.kind in "iuf":
+                array = _telling_rows(array, node.shape[1])
             if isinstance(array, np.ndarray) and array.dtype.kind in "iuf":
                 numbers[node] = (what, array)
     check_taken_ids(traced.graph, traced.losses, numbers, parts.warner)
     integers = {node: (what, array) for node, (what, array) in numbers.items() if array.dtype.kind != "f"}
     warn_of_ids_out_of_range(traced.graph, integers, parts.warner)
+
+
+def _telling_rows(array: Ragged, width: int) -> np.ndarray:
+    """Return a few rows, among them those with the least and the greatest value, filled up with a value of theirs."""
+    values = array.values
+    extremes = [np.unravel_index(place, values.shape)[0] for place in (values.argmin(), values.argmax())]
+    rows = [array.locate(int(place))[0] for place in extremes]
+    sample = array[np.union1d(rows, np.linspace(0, len(array) - 1, _SAMPLED_ROWS).astype(int))]
+    return sample.padded(max(width, sample.lengths.max()), fill=sample.values.flat[0])
 
 
 def _inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, train: bool) -> bool:
@@ -101,7 +119,7 @@ def _inspect_rows(parts: ModelParts, traced: BatchGraph, *, is_one_batch: bool, 
     """
     objective = parts.objective
     outputs, batch = jax.tree.map(lambda node: node.type, (traced.scored.outputs, traced.batch))
-    x_nodes = jax.tree.leaves(traced.batch.x)
+    x_nodes = jax.tree.leaves(traced.batch.inputs)
     output_nodes = jax.tree.leaves(traced.scored.outputs)
     if train:
         warn_of_unmoved_masks(objective.augment, batch)

@@ -33,6 +33,8 @@ class ModelParts:
         warner: Gives the compiled model's warnings. All copies share it.
         batch_sizes: The batch sizes at which the model has been trained or scored. All copies share the set.
         training_scales: The scale of each array of the data that it was last trained on. All copies share it.
+        longest_rows: For each array whose rows differ in length, the longest that it has taken. All copies share it.
+        padding_checks: Which of "outputs" and "loss" have been tried with and without padding. All copies share it.
     """
 
     adapter: ModelAdapter
@@ -49,6 +51,8 @@ class ModelParts:
     warner: Warner = field(default_factory=Warner)
     batch_sizes: set[int] = field(default_factory=set)
     training_scales: dict[str, Scale] = field(default_factory=dict)
+    longest_rows: dict[str, int] = field(default_factory=dict)
+    padding_checks: set[str] = field(default_factory=set)
 
     @property
     def encoder(self) -> Encoder:
@@ -75,7 +79,9 @@ class ModelParts:
         self, blueprint: Blueprint, *, train: bool = False, split_name: str = "", row_count: int | None = None
     ) -> PureModel:
         """Return the model as a pure function, on these devices and at this precision. See `PureModel`."""
-        return PureModel(blueprint, self.devices, self.precision, train, split_name, row_count, last_row=self.last_row)
+        model = PureModel(blueprint, self.devices, self.precision, train, split_name, row_count, last_row=self.last_row)
+        # Whoever trains on rows of one length and gives no mask has more likely forgotten it than needs none.
+        return replace(model, fills_masks=not train or bool(self.longest_rows))
 
 
 def require_matching_filters(parts: ModelParts) -> None:

@@ -1,5 +1,6 @@
 """The checks before step 1. One trace of the model on one batch refuses data that does not fit it."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,10 @@ from fitkit.checks.inputs import input_checks
 from fitkit.checks.squashing import with_squashings
 from fitkit.data.arrays import check_values, check_weights
 from fitkit.data.batch import Rows, describe
+from fitkit.data.ragged.array import has_ragged
+from fitkit.data.ragged.padding import PaddedInputs
 from fitkit.feeds.base import Feed
+from fitkit.feeds.bucketed import first_rows, padded
 from fitkit.feeds.resident import gather
 from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
@@ -26,6 +30,7 @@ from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import weight_specs
 from fitkit.records.events import SplitInfo
 from fitkit.runtime.inspection import inspect
+from fitkit.runtime.padding_inspection import trace_at_another_length
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import LostAssignments, PureModel, StepKeys
@@ -92,7 +97,9 @@ def initialize(parts: ModelParts, x: PyTree, seed: int | None = None, split_name
     """
     if not parts.adapter.needs_initializing(seed):
         return
-    rows = gather(Rows(x), np.arange(min(2, count_of(x)))).x
+    rows = first_rows(x, min(2, count_of(x)))
+    if seed is None and not has_ragged(x):
+        rows = PaddedInputs(rows, None)
     with parts.devices.tracing():
         parts.adapter.initialize(rows, seed, describe(split_name, "inputs"), count_of(x))
 
@@ -109,7 +116,8 @@ def _initialize_for_objective(parts: ModelParts, source: Source, seed: int | Non
 
 def _example_batch(source: Source) -> Rows:
     """Return a full batch of the rows at hand, which are repeated if they are too few."""
-    return gather(source.rows, np.arange(count_of(source.one_batch)) % count_of(source.rows.x))
+    rows = gather(source.rows, np.arange(count_of(source.one_batch)) % count_of(source.rows.x))
+    return rows if source.lengths is None else padded(rows, source.lengths.axes, source.lengths.longest)
 
 
 class BoundSplit:
@@ -212,6 +220,11 @@ class BoundSplit:
             return scored
 
         source = self.source
+        if source.lengths is not None:
+            with model.devices.tracing():
+                zero = np.uint32(0)
+                at_any_length = functools.partial(run, weights, seed=zero, step=zero)
+                trace_at_another_length(at_any_length, source.rows, source.lengths, source.batch_size)
         if is_eager():  # A debugger is to meet real values only, so nothing is traced.
             rows = _example_batch(source)
             with lenient():

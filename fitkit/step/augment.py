@@ -43,6 +43,11 @@ def augment_batch(
     Mixup and CutMix average the targets of two rows, so class numbers are made one-hot first. Only then is
     `output_shapes` called, to learn the number of classes.
     """
+    if batch.padding is not None and (mover := next(filter(_moves_positions, augmentations), None)):
+        raise DataError(
+            f"{mover} would treat the padding of rows of different lengths as data. Use a function (key, x, y) "
+            "of your own that leaves each position where it is, or crop the rows to one length."
+        )
     y = batch.y
     mixer = next(filter(_mixes_rows, augmentations), None)
     if mixer is not None:
@@ -53,7 +58,7 @@ def augment_batch(
         for head in heads:
             y = _with_soft_target(head, y, output_shapes, mixer)
     x, y = _apply_in_turn(augmentations, key, batch.x, y, heads)
-    return Rows(x, y, batch.weights)
+    return Rows(x, y, batch.weights, padding=batch.padding)
 
 
 def average_over_augmentations(
@@ -159,3 +164,9 @@ def _with_target(head: Head, y: PyTree, target: jax.Array) -> PyTree:
     """Return the targets with this head's array replaced, in the same kind of container."""
     old = head.target(y)
     return jax.tree.map(lambda array: target if array is old else array, y)
+
+
+def _moves_positions(augmentation: Augmentation) -> bool:
+    """Return whether a built-in augmentation moves or blends values along the second axis."""
+    flips = getattr(augmentation, "flipped_axis", None) == 1
+    return flips or getattr(augmentation, "pads", False) or _mixes_rows(augmentation)

@@ -16,6 +16,7 @@ from fitkit.metrics.names import check_distinct
 from fitkit.step.objective import Objective, Scored, Sums, TotalWeight, product_of_weights, total_weight_of
 from fitkit.step.objective_batch import ObjectiveBatch, ObjectiveFunction, call_function
 from fitkit.step.penalties import compute_penalties, with_penalties
+from fitkit.step.positions import weighted_by_position
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.tracing.dataflow import descendants, graph_of
 
@@ -45,6 +46,9 @@ class CustomObjective(Objective):
         """Call the function and any penalties on a prepared batch."""
         (values, penalties), variables = self._run(model, weights, batch, keys)
         weighed = set() if batch.weights is None else self._values_that_use_row_weights(model, weights, batch, keys)
+        for name, value in values.items():
+            what = self.title if name == _LOSS else f"{self.title}, in the term {name!r},"
+            values[name] = weighted_by_position(what, value, batch.padding, model.extents)
         totals = {name: self._total_of(name, value, batch, name in weighed) for name, value in values.items()}
         loss = totals.pop(_LOSS)
         sums: Sums = {

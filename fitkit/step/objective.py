@@ -17,6 +17,7 @@ from fitkit.adapters.base import Module, Weights
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows, describe
 from fitkit.data.labels import Classes
+from fitkit.data.ragged.padding import PaddedInputs, without_padding_info
 from fitkit.errors import ShapeError
 from fitkit.losses.sums import accurate_sum, count_of, for_every_row
 from fitkit.metrics.base import Metric
@@ -98,6 +99,11 @@ class Objective(ABC):
         """What to call each of `Scored.loss_sums` at the start of a message. The penalties come last."""
         return [f"The penalty {name!r}" for name in sorted(self.penalties)]
 
+    @property
+    def has_users_loss(self) -> bool:
+        """Whether any of the loss is computed by a function of the user's."""
+        return not self.heads or any(head.loss_kind == "custom" for head in self.heads)
+
     def with_metrics(self, metrics: MetricsLike) -> Self:
         """Return the objective with these metrics added, or refuse them if it has no outputs to score."""
         raise ValueError(
@@ -115,7 +121,7 @@ class Objective(ABC):
         """Return the batch, augmented if the model is in training mode."""
         if not (model.train and self.augment):
             return batch
-        output_shapes = functools.cache(lambda: self._output_shapes(model, weights, batch.x))
+        output_shapes = functools.cache(lambda: self._output_shapes(model, weights, batch.inputs))
         return augment_batch(self.augment, self.heads, batch, keys.for_augmentation(), output_shapes)
 
     @abstractmethod
@@ -158,6 +164,8 @@ class Objective(ABC):
 
         if not self.tta:
             return call(x)
+        if isinstance(x, PaddedInputs):
+            raise ValueError("tta cannot augment rows of different lengths. Leave it out.")
         key = keys.for_augmentation()
         mean = average_over_augmentations(
             self.augment, self.heads, lambda x: for_every_row(call(x)[0], count_of(x)), x, key, self.tta
@@ -174,6 +182,7 @@ class Objective(ABC):
 
 def checked_outputs(outputs: PyTree, x: PyTree, split_name: str) -> PyTree:
     """Return the outputs if each has an entry for each row. Beside such, there may be scalars."""
+    x = without_padding_info(x)
     count = count_of(x)
     outputs = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, int | float) else leaf, outputs)
     leaves = jax.tree.leaves(outputs) or [outputs]

@@ -14,6 +14,7 @@ from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.losses.base import Loss
+from fitkit.step.positions import target_mask
 from fitkit.step.pure_model import StepKeys
 from fitkit.tracing.strictness import as_the_user_chose
 
@@ -32,6 +33,9 @@ class ObjectiveBatch:
         train: Whether the module is in training mode.
         outputs: For a penalty beside `loss=`, what the module returned.
         sown: For a penalty, the list of the values that the module has sown under each name.
+        mask: For rows of different lengths, whether each position is real and not padding, as (rows, positions).
+            It is that of the first such array. For rows of one length it is None.
+        y_mask: The same for the targets, or None if their rows have one length.
     """
 
     x: PyTree
@@ -42,12 +46,16 @@ class ObjectiveBatch:
     train: bool = field(metadata={"static": True})
     outputs: PyTree = None
     sown: Mapping[str, list[PyTree]] | None = None
+    mask: jax.Array | None = None
+    y_mask: jax.Array | None = None
 
     @classmethod
     def of(cls, rows: Rows, keys: StepKeys, train: bool, function_number: int = 0) -> "ObjectiveBatch":
         """Return the batch for one of a step's functions. The objective has the number 0."""
         step = jnp.asarray(keys.updates_done, jnp.int32)  # It has a sign, so that `1000 - batch.step` cannot wrap.
-        return cls(rows.x, rows.y, rows.weights, step, keys.for_function(function_number), train)
+        key = keys.for_function(function_number)
+        mask = None if rows.padding is None else rows.padding.mask()
+        return cls(rows.x, rows.y, rows.weights, step, key, train, mask=mask, y_mask=target_mask(rows, "y"))
 
 
 ObjectiveFunction: TypeAlias = Callable[[Module, ObjectiveBatch], PyTree]
@@ -85,7 +93,7 @@ def _contents(batch: ObjectiveBatch) -> str:
     def shapes_of(tree: PyTree) -> str:
         return "None" if tree is None else f"of shape {jax.tree.map(jnp.shape, tree)}"
 
-    contents = f"x {shapes_of(batch.x)}, y {shapes_of(batch.y)}, weights, step, key and train"
+    contents = f"x {shapes_of(batch.x)}, y {shapes_of(batch.y)}, weights, mask, step, key and train"
     if batch.sown is None:
         return f"{contents}; only a penalty gets outputs and sown"
     sown = short_list(sorted(batch.sown)) or "nothing"

@@ -25,6 +25,8 @@ from fitkit.adapters.base import (
 )
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import describe
+from fitkit.data.ragged.outputs import OUTPUTS, Extents
+from fitkit.data.ragged.padding import PaddedInputs, without_padding_info
 from fitkit.losses.sums import count_of
 from fitkit.parallel.devices import Devices
 from fitkit.tracing.eager import is_eager
@@ -112,6 +114,10 @@ class LastRow:
         """Remember the rows of a batch that the model has taken."""
         self.specs = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), batch)
 
+    def may_be_like(self, batch: PyTree) -> bool:
+        """Return whether a batch has as many arrays as the last one, if there was any."""
+        return self.specs is None or len(jax.tree.leaves(self.specs)) == len(jax.tree.leaves(batch))
+
 
 @dataclass
 class LostAssignments:
@@ -150,6 +156,8 @@ class PureModel:
         lost: If it is given, calls fill it in. That takes a walk over the model, so only the checks ask for it.
         sown: If it is given, calls add what they sow to it.
         observer: If it is given, it is told of each layer that returns from a call.
+        extents: Which of its outputs, and of the losses' values, have an entry for each position of a padded batch.
+        fills_masks: Whether a model that needs a mask gets one, all True, for rows of one length.
     """
 
     blueprint: Blueprint
@@ -167,6 +175,8 @@ class PureModel:
     lost: LostAssignments | None = None
     sown: list[Sown] | None = None
     observer: LayerObserver | None = None
+    extents: Extents = field(default_factory=Extents)
+    fills_masks: bool = False
 
     def __call__(self, weights: Weights, x: PyTree, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
         """Return the outputs, and the variables as the call left them. Unchanged ones are the same objects."""
@@ -191,11 +201,16 @@ class PureModel:
             result, changed = with_products_in(self.precision, result_and_changes)
         return result, with_changes(weights.variables, changed)
 
-    def call(self, copy: ModelCopy, x: PyTree) -> PyTree:
+    def call(self, copy: ModelCopy, inputs: PyTree) -> PyTree:
         """Return a copy's outputs. If the inputs do not fit it, the error says so."""
+        x = without_padding_info(inputs)
+        padding = inputs.padding if isinstance(inputs, PaddedInputs) else None
+        # A model that has been given its mask as an input must not have that replaced by one that hides nothing.
+        if padding is None and self.fills_masks and (self.last_row is None or self.last_row.may_be_like(x)):
+            inputs = PaddedInputs(x, None)
         try:
             with as_the_user_chose():
-                outputs = copy.call(x, self.method)
+                outputs = copy.call(inputs, self.method)
         except Exception as error:
             clearer = copy.explain(error, describe(self.split_name, "inputs"), x, self.row_count or count_of(x))
             if clearer is None:
@@ -203,6 +218,8 @@ class PureModel:
             raise clearer from error
         if self.last_row is not None and self.method is None:
             self.last_row.note(x)
+        if padding is not None:
+            self.extents.of(OUTPUTS, outputs, padding)
         return outputs
 
     def named_params(self, params: list[jax.Array]) -> PyTree:

@@ -11,10 +11,12 @@ from fitkit.adapters.outside_changes import explain_outside_change
 from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows, describe
 from fitkit.data.labels import check_labels
+from fitkit.data.ragged.outputs import OUTPUTS
 from fitkit.errors import DataError, NoTargets
-from fitkit.losses.results import RowLosses
-from fitkit.losses.sums import count_of, for_every_row, weighted_sum
-from fitkit.metrics.base import Batch, Metric, by_position, traits_of
+from fitkit.losses.base import FromFunction
+from fitkit.losses.results import RowLosses, Weighted, read_result, split_result
+from fitkit.losses.sums import as_float, count_of, for_every_row, weighted_sum
+from fitkit.metrics.base import Batch, FromRows, Metric, by_position, traits_of
 from fitkit.metrics.totals import for_each_metric
 from fitkit.metrics.whole_set import WholeSetMetric
 from fitkit.step.heads import Head, MetricsLike, prefixed, with_metrics
@@ -29,6 +31,15 @@ from fitkit.step.objective import (
     total_weight_of,
 )
 from fitkit.step.penalties import compute_penalties, with_penalties
+from fitkit.step.positions import (
+    joined_into_rows,
+    positions_as_rows,
+    shared_mask,
+    target_mask,
+    weighted_by_position,
+    weights_of_positions,
+    without_gradients_at_padding,
+)
 from fitkit.step.pure_model import PureModel, StepKeys
 
 
@@ -43,12 +54,12 @@ class Supervised(Objective):
     def __call__(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> Scored:
         """Run the model on a prepared batch, and compute the losses and the metrics of its outputs."""
         if not self.penalties:
-            outputs, variables = self._outputs(model, weights, batch.x, keys)
+            outputs, variables = self._outputs(model, weights, batch.inputs, keys)
             return self._score(model, outputs, variables, batch)
 
         def run(copy: ModelCopy, inputs: tuple[Rows, StepKeys]) -> PyTree:
             rows, keys = inputs
-            outputs = checked_outputs(model.call(copy, rows.x), rows.x, model.split_name)
+            outputs = checked_outputs(model.call(copy, rows.inputs), rows.x, model.split_name)
             return outputs, compute_penalties(self.penalties, copy, rows, keys, train=model.train, outputs=outputs)
 
         (outputs, penalties), variables = model.run(weights, keys, run, (batch, keys), gathers=True)
@@ -64,31 +75,37 @@ class Supervised(Objective):
         return own + super().loss_titles
 
     def variables_after(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> list[jax.Array]:
-        _, variables = model(weights, batch.x, keys)
+        _, variables = model(weights, batch.inputs, keys)
         return variables
 
     def total_weights(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> list[TotalWeight]:
         """Return each loss's total weight. Zeros stand in for the outputs, unless a user's function gives weights."""
-        shapes = self._output_shapes(model, weights, batch.x)
+        shapes = self._output_shapes(model, weights, batch.inputs)
         zeros = jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), shapes)
         own_losses = [head for head in self.heads if head.loss_kind == "custom"]
-        if any(self.row_losses(head, zeros, batch.y, model.split_name).row_weights is not None for head in own_losses):
+        if any(self.row_losses(head, zeros, batch, model).row_weights is not None for head in own_losses):
             return super().total_weights(model, weights, batch, keys)
         scored = self._score(model, zeros, weights.variables, batch)
         return with_penalties(scored, dict.fromkeys(self.penalties, jnp.zeros(()))).total_weights
 
-    def row_losses(self, head: Head, outputs: PyTree, y: PyTree, split_name: str) -> RowLosses:
-        """Return one head's loss for each row, given all of the outputs and targets."""
+    def row_losses(self, head: Head, outputs: PyTree, batch: Rows, model: PureModel) -> RowLosses:
+        """Return one head's loss for each row, given all of the outputs."""
         assert head.loss is not None
+        y = batch.y
         labels = (self.columns if head.loss_kind == "binary" else self.classes).get(head.target_name(y))
         try:
-            return head.loss.row_losses(output_of(head, outputs), head.target(y), labels)
+            if batch.padding is not None and isinstance(head.loss, FromFunction):
+                return _users_losses_without_padding(head, head.loss, outputs, batch, model)
+            arrays = (output_of(head, outputs), head.target(y))
+            if (mask := target_mask(batch, head.target_name(y))) is not None:
+                return joined_into_rows(head.loss.row_losses(*positions_as_rows(arrays, mask), labels), mask)
+            return head.loss.row_losses(*arrays, labels)
         except Exception as error:
             if clearer := explain_outside_change(error, f"The loss {head.loss.name}"):
                 raise clearer from error
             if y is None:
                 raise NoTargets(
-                    f"There are no {describe(split_name, 'targets')}, so the loss {head.loss.name} got None, and "
+                    f"There are no {describe(model.split_name, 'targets')}, so the loss {head.loss.name} got None, and "
                     f"failed: {error}. Use fk.Dataset(x, y)."
                 ) from error
             raise
@@ -120,7 +137,7 @@ class Supervised(Objective):
             head.check(describe(model.split_name, "targets"), output_of(head, outputs), head.target(batch.y))
             if head.loss is None:
                 continue
-            losses, own_weights, own_terms = self.row_losses(head, outputs, batch.y, model.split_name)
+            losses, own_weights, own_terms = self.row_losses(head, outputs, batch, model)
             row_weights = product_of_weights(own_weights, batch.weights)
             total = weighted_sum(f"The loss {head.loss.name}", losses, row_weights, count)
             share = total if head.weight == 1 else head.weight * total
@@ -155,14 +172,46 @@ class Supervised(Objective):
         return for_each_metric(
             self.metrics_for(train=model.train),
             model.split_name,
-            lambda metric: _sums_of(metric, head_of[metric.name], outputs, batch),
+            lambda metric: _sums_of(metric, head_of[metric.name], outputs, batch, model),
             passing=DataError,
         )
 
 
-def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows) -> dict[str, jax.Array]:
+def _users_losses_without_padding(
+    head: Head, loss: FromFunction, outputs: PyTree, batch: Rows, model: PureModel
+) -> RowLosses:
+    """Call a user's loss on a padded batch. Of what it gives for each position, only the real ones count."""
+    assert batch.padding is not None
+    outputs = without_gradients_at_padding(outputs, model.extents.known(OUTPUTS, outputs), batch.padding)
+    what = f"The loss {loss.name}" + ("" if head.key is None else f" of {head.key!r}")
+    losses, terms = split_result(loss.result(output_of(head, outputs), head.target(batch.y)))
+    losses = weighted_by_position(what, losses, batch.padding, model.extents)
+    for name, term in terms.items():
+        terms[name] = weighted_by_position(f"{what}, in the term {name!r},", term, batch.padding, model.extents)
+    return read_result(what, (losses, terms), count_of(batch.x))
+
+
+def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows, model: PureModel) -> dict[str, jax.Array]:
     output = output_of(head, outputs)
     target = head.target(batch.y)
+    remainder = (batch.remainder or {}).get(head.target_name(batch.y))
+    weights = batch.weights
+    if batch.padding is not None and isinstance(metric, FromRows) and head.ignore_index is None:
+        what = f"The metric {metric.name!r}"
+        values = weighted_by_position(what, metric.values(output, target), batch.padding, model.extents)
+        if isinstance(values, Weighted):
+            means, positions, _ = read_result(what, values, count_of(batch.x))
+            weights = product_of_weights(positions, weights)
+            count = count_of(batch.x)
+            return {
+                "sum": weighted_sum(what, means, weights, count),
+                "weight": as_float(total_weight_of(weights, count)),
+            }
+    if batch.padding is not None and not isinstance(metric, WholeSetMetric):
+        extents = head.output(model.extents.known(OUTPUTS, outputs))
+        if (mask := shared_mask(batch, head.target_name(batch.y), extents)) is not None:
+            output, target, remainder = positions_as_rows((output, target, remainder), mask)
+            weights = weights_of_positions(weights, mask)
     task = head.task(output, target)
     tasks = traits_of(metric).tasks
     if task not in tasks:
@@ -171,10 +220,9 @@ def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows) -> dict[s
             f"{output.shape} under the loss {str(head.loss)!r} make a {task} one. Drop the metric, or "
             "change the loss."
         )
-    remainder = (batch.remainder or {}).get(head.target_name(batch.y))
     if traits_of(metric).needs_classes:
         output = head.as_logits(output)
-    seen = Batch(output, target, task, batch.weights, remainder)
+    seen = Batch(output, target, task, weights, remainder)
     if head.ignore_index is not None and not isinstance(metric, WholeSetMetric):
         seen = by_position(seen, head.ignore_index)
     sums = metric.measure(seen)

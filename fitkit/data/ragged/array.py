@@ -97,9 +97,9 @@ class Ragged:
         """Return the rows as Python lists."""
         return [row.tolist() for row in self]
 
-    def padded(self, width: int, dtype: np.dtype | None = None) -> np.ndarray:
-        """Return one array in which each row is filled up with zeros to `width` positions."""
-        padded = np.zeros((len(self), width, *self.values.shape[1:]), dtype or self.dtype)
+    def padded(self, width: int, dtype: np.dtype | None = None, fill: float = 0) -> np.ndarray:
+        """Return one array in which each row is filled up to `width` positions."""
+        padded = np.full((len(self), width, *self.values.shape[1:]), fill, dtype or self.dtype)
         padded[np.arange(width) < self.lengths[:, None]] = self.values
         return padded
 

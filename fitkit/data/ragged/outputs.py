@@ -6,11 +6,15 @@ One shape cannot tell: (32, 16) may be 16 positions or 16 classes. So shapes are
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fitkit.base.trees import PyTree
 from fitkit.data.ragged.array import Ragged
 from fitkit.data.ragged.padding import Padding, Widths
+
+# The subject under which `Extents` knows what the model returns.
+OUTPUTS = "outputs"
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,38 @@ class Extent:
             return -(-lengths * entries // padding.widths[self.axis])
         return (lengths + self.offset).clip(0)
 
+    def mask(self, padding: Padding, array: jax.Array) -> jax.Array:
+        """Return whether each entry on the second axis of `array` is real, as (rows, entries)."""
+        return jnp.arange(array.shape[1]) < self.lengths(padding, array.shape[1])[:, None]
 
-def extents_between(shapes: PyTree, widths: Widths, other_shapes: PyTree, other_widths: Widths) -> PyTree:
-    """Return the `Extent` of each array in a tree, given the tree's shapes at two sets of widths."""
-    return jax.tree.map(
-        lambda one, other: Extent.between(one.shape, widths, other.shape, other_widths), shapes, other_shapes
-    )
+
+class Extents:
+    """Learns the `Extent` of each array that a model or a loss returns, from the first two widths that it is seen at.
+
+    Until the second, an array is taken to follow no positions. So the first trace must be one that is thrown away.
+    """
+
+    def __init__(self) -> None:
+        self._first_seen: dict[str, tuple[tuple[int, ...], Widths]] = {}
+        self._known: dict[str, Extent] = {}
+
+    def of(self, subject: str, arrays: PyTree, padding: Padding) -> PyTree:
+        """Return the extent of each array in a tree. `subject` tells the tree from all others."""
+
+        def learn(path: jax.tree_util.KeyPath, array: jax.Array) -> None:
+            key = subject + jax.tree_util.keystr(path)
+            shape, widths = self._first_seen.setdefault(key, (jnp.shape(array), padding.widths))
+            if key not in self._known and widths != padding.widths:
+                self._known[key] = Extent.between(jnp.shape(array), padding.widths, shape, widths)
+
+        jax.tree.map_with_path(learn, arrays)
+        return self.known(subject, arrays)
+
+    def known(self, subject: str, arrays: PyTree) -> PyTree:
+        """Return what has been learned of each array in a tree."""
+        return jax.tree.map_with_path(
+            lambda path, _: self._known.get(subject + jax.tree_util.keystr(path), Extent()), arrays
+        )
 
 
 def cut_back(arrays: PyTree, extents: PyTree, padding: Padding) -> PyTree:

@@ -40,18 +40,23 @@ class Padding:
         """Return the axis of the array with this name, or else of the first padded one within it, if there is one."""
         return next((axis for own, axis in self.axes if own == name or own.startswith(f"{name}[")), None)
 
-    def mask(self, axis: int = 0, offset: int = 0) -> jax.Array:
-        """Return whether each position is real, as (rows, width). `offset` makes each row longer or shorter."""
-        return jnp.arange(self.widths[axis] + offset) < self.lengths[axis][:, None] + offset
+    def mask(self, axis: int = 0) -> jax.Array:
+        """Return whether each position is real, as (rows, width)."""
+        return jnp.arange(self.widths[axis]) < self.lengths[axis][:, None]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class PaddedInputs:
-    """A padded batch's inputs on their way to the model, whose adapter hands it the masks that it asks for."""
+    """A batch's inputs on their way to the model, whose adapter hands it the masks that it asks for.
+
+    Attributes:
+        x: The inputs.
+        padding: How they were padded, or None if every position is real.
+    """
 
     x: PyTree
-    padding: Padding
+    padding: Padding | None
 
 
 def without_padding_info(inputs: PyTree) -> PyTree:
@@ -92,11 +97,11 @@ class RowLengths:
 
     @property
     def typical(self) -> Widths:
-        """For each axis, a length that differs from the longest and from the other axes', near the median."""
+        """For each axis, a fairly short length that differs from the longest and from the other axes'."""
         chosen: list[int] = []
         for lengths, longest in zip(self.table, self.longest, strict=True):
             shorter = np.sort(lengths[(lengths < longest) & (lengths > 0)])
-            median = int(shorter[len(shorter) // 2]) if len(shorter) else longest - 1
-            candidates = [*range(median, 0, -1), *range(median + 1, longest + len(self.table) + 1)]
+            quartile = int(shorter[len(shorter) // 4]) if len(shorter) else longest - 1
+            candidates = [*range(quartile, 0, -1), *range(quartile + 1, longest + len(self.table) + 1)]
             chosen.append(next(length for length in candidates if length != longest and length not in chosen))
         return tuple(chosen)

@@ -26,6 +26,7 @@ from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
 from fitkit.data.earlier_names import orders_of, remember_orders
 from fitkit.data.encoder import Vocabulary
+from fitkit.data.sets.named import joining_each, joining_sets
 from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.export import export
@@ -68,7 +69,7 @@ _CACHED_PROGRAMS = 32
 _MOST_ACCUMULATED_BATCHES = 100_000
 
 # Data with targets: a `Dataset`, a `Stream` or a pair `(x, y)`.
-DataLike: TypeAlias = Data | tuple[PyTree, PyTree]
+DataLike: TypeAlias = Data | tuple[PyTree, PyTree] | Mapping[str, PyTree]
 # Inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.
 InputsLike: TypeAlias = Data | PyTree
 
@@ -171,12 +172,12 @@ class CompiledModel(WarnsOfForeignAttributes):
         """Return the loss and the metrics of the whole set, by name. They are not means of the batches' scores.
 
         Args:
-            data: A `Dataset`, a `Stream`, or a pair `(x, y)`.
+            data: A `Dataset`, a `Stream`, or a pair `(x, y)`. An objective also takes a dict of sets.
             batch_size: The most rows that the module sees at a time. None means 256.
             callbacks: Callbacks that are told of the evaluation as it goes.
             progress: True for a progress bar, "dashboard", or a callback that takes over the display.
         """
-        named = {TEST: as_data("data", data)}
+        named = {TEST: as_data("data", joining_sets(data, self._parts.takes_sets))}
         return only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
 
     @explains_arguments
@@ -196,7 +197,7 @@ class CompiledModel(WarnsOfForeignAttributes):
             callbacks: Callbacks that are told of the evaluation as it goes.
             progress: True for a progress bar, "dashboard", or a callback that takes over the display.
         """
-        sets = named_sets(named)
+        sets = named_sets(joining_each(named, self._parts.takes_sets))
         shown = displays(progress)
         callbacks = checked_callbacks(callbacks)
         size = _batch_size(batch_size)

@@ -30,6 +30,7 @@ from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping, stopped_early
 from fitkit.callbacks.logs.run_log import RunLog
 from fitkit.callbacks.recorder import Recorder, ValueRecorder
+from fitkit.data.sets.named import joining_each, joining_sets, joining_validation_sets
 from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.history import History, slice_history
 from fitkit.inference.evaluate import Evaluator
@@ -85,9 +86,10 @@ class Trainer(WarnsOfForeignAttributes):
 
     Args:
         model: What `fk.compile` returned.
-        train: The training data: a `Dataset`, a `Stream` or a pair `(x, y)`.
+        train: The training data: a `Dataset`, a `Stream` or a pair `(x, y)`. For `objective=` and `phases=` it may be a
+            dict of sets of different sizes, which the function gets as `batch.x[name]` and `batch.y[name]`.
         valid: The validation data, in the same forms; or a dict of sets by name, whose scores get keys such as
-            "news_loss". "val_loss" then means the first set.
+            "news_loss". "val_loss" then means the first set. A dict with the names of the training sets is one set.
         batch_size: The rows in a batch, over all devices together. A stream's batches are taken as they come.
         shuffle: Whether each epoch sees the rows in a new order, which depends on `seed` and the epoch alone.
         drop_last: Whether to leave out an epoch's last batch if it is short.
@@ -144,10 +146,12 @@ class Trainer(WarnsOfForeignAttributes):
 
         self._seed = seed_number(seed)
         accumulate = parts_of(model).update.accumulate
+        takes_sets = parts_of(model).takes_sets
+        rows = joining_sets(train, takes_sets)
         self._train = TrainingData(
-            train, self._team, shuffle=shuffle, drop_last=drop_last, seed=self._seed, accumulate=accumulate
+            rows, self._team, shuffle=shuffle, drop_last=drop_last, seed=self._seed, accumulate=accumulate
         )
-        self._valid = ValidationSets(valid)
+        self._valid = ValidationSets(joining_validation_sets(valid, self._train.data, takes_sets))
         self.batch_size = batch_size
 
         self._callbacks = checked_callbacks(callbacks)
@@ -441,7 +445,8 @@ class Trainer(WarnsOfForeignAttributes):
         Args:
             data: The set, or the name of a validation set. The default is the first validation set.
         """
-        sets = dict([self._valid.chosen(data)]) if self._valid.is_meant_by(data) else {TEST: as_data("data", data)}
+        rows = joining_sets(data, parts_of(self._model).takes_sets)
+        sets = dict([self._valid.chosen(rows)]) if self._valid.is_meant_by(rows) else {TEST: as_data("data", rows)}
         return only_scores(self._evaluate(sets, last_fit=None))
 
     def evaluate_all(self, named: Mapping[str, DataLike]) -> Evaluation:
@@ -450,7 +455,7 @@ class Trainer(WarnsOfForeignAttributes):
         Args:
             named: The sets by name.
         """
-        return self._evaluate(named_sets(named), self._last_fit)
+        return self._evaluate(named_sets(joining_each(named, parts_of(self._model).takes_sets)), self._last_fit)
 
     def permutation_importance(
         self,

@@ -27,6 +27,7 @@ WARNING_NAMES = (
     "padding",
     "stray_labels",
     "positive_class",
+    "separate_sets",
     # Files.
     "other_architecture",
     "file_suffix",

@@ -36,12 +36,13 @@ def warn_of_broadcast_rows(graph: Graph, title: str, loss: Node, batch: Sequence
 
     A function that means that adds the axis itself, as in `scores[:, None] - scores[None, :]`.
     """
-    rows = batch[0].shape[0]
-    squares = [node for node in ancestors([loss]) if node.op in _ARITHMETIC and node.shape == (rows, rows)]
-    if not squares or rows == 1:
+    shapes = {(array.shape[0], array.shape[0]) for array in batch} - {(1, 1)}
+    squares = [node for node in ancestors([loss]) if node.op in _ARITHMETIC and node.shape in shapes]
+    if not squares:
         return
     from_the_batch = descendants(graph, batch)
     for square in squares:
+        rows = square.shape[0]
         by_shape = {operand.shape: operand for operand in square.inputs if operand in from_the_batch}
         column, row = by_shape.get((rows, 1)), by_shape.get((1, rows))
         if (

@@ -8,6 +8,7 @@ import numpy as np
 from fitkit.base.scores import TRAIN, VALID
 from fitkit.base.trees import Leaf, PyTree
 from fitkit.data.ragged.padding import PaddedInputs, Padding
+from fitkit.data.sets.sizes import Largest
 
 
 class Rows(NamedTuple):
@@ -19,6 +20,7 @@ class Rows(NamedTuple):
         weights: How much each row counts, or None if all count alike.
         remainder: What float32 lost of each target, by the target's name. See `float32_remainder`.
         padding: Which positions are real, if rows of different lengths were padded to make this batch.
+        largest: Which set is the largest, if the arrays are sets of different sizes.
     """
 
     x: PyTree
@@ -26,6 +28,13 @@ class Rows(NamedTuple):
     weights: Leaf = None
     remainder: PyTree = None
     padding: Padding | None = None
+    largest: Largest | None = None
+
+    @property
+    def row_count(self) -> int:
+        """The number of rows. Of several sets, it is the rows of the largest that count."""
+        index = 0 if self.largest is None else self.largest.index
+        return jax.tree.leaves((self.x, self.y))[index].shape[0]
 
     @property
     def inputs(self) -> PyTree:

@@ -9,7 +9,7 @@ import numpy as np
 from fitkit.base.arguments import flag, number_within, seed_number
 from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, short_list
-from fitkit.base.trees import PyTree, map_leaves, map_named, named_arrays, named_leaves
+from fitkit.base.trees import PyTree, map_leaves, map_named, name_within, named_arrays, named_leaves
 from fitkit.data.arrays import (
     ArrayLike,
     RowIndex,
@@ -35,6 +35,7 @@ from fitkit.data.frames import (
 from fitkit.data.labels import Classes, ClassesLike, classes_by_target, given_classes, needing_encoding
 from fitkit.data.memmap import Selection, is_read_on_demand
 from fitkit.data.ragged.array import Ragged, values_of
+from fitkit.data.sets.sizes import are_named_sets, common_length
 from fitkit.data.splitting import stratified_tail, warn_of_classes_on_one_side
 from fitkit.errors import DataError, ShapeError
 from fitkit.render.html import card, name_value_table
@@ -58,6 +59,9 @@ class Dataset:
     Rows may also be sequences of different lengths. Each batch is then padded with zeros, the module gets the keyword
     `mask` if it names one, and the padding counts in no loss or metric.
 
+    For `objective=` and `phases=`, `x` may be a dict of sets of different sizes, with any targets in `y` under the
+    names of their sets. The dataset's length is then that of the largest.
+
     Args:
         x: The inputs: an array, a list, a frame, a CPU tensor or a memory map, or a dict or tuple of them. A dict
             reaches the module as keyword arguments, and a tuple as positional arguments.
@@ -77,6 +81,7 @@ class Dataset:
     _y: PyTree = None
     _index: RowLabels | None = None
     _target_column: str | None = None
+    _has_sets = False
 
     def __init__(
         self,
@@ -142,6 +147,8 @@ class Dataset:
 
     def __getitem__(self, indices: RowIndex) -> "Dataset":
         """Return the rows chosen by a number, a slice, a list of numbers or a mask. What is on disk stays there."""
+        if self._has_sets:
+            require_equal_rows(self, "To split or index sets of different sizes, make a Dataset of each one first.")
         rows = row_selection(indices, len(self))
         warn_of_choice_by_label(indices, self._index)
         row_count = len(range(len(self))[rows]) if isinstance(rows, slice) else len(rows)
@@ -197,7 +204,9 @@ class Dataset:
         columns = {f"columns of {name}": short_list(names) for name, names in self._columns.items()}
         return card("Dataset", counted(len(self), "row"), name_value_table(arrays | columns))
 
-    def _set_arrays(self, x: PyTree, y: PyTree, weights: ArrayLike | None, *, allow_ragged: bool) -> None:
+    def _set_arrays(
+        self, x: PyTree, y: PyTree, weights: ArrayLike | None, *, allow_ragged: bool, allow_any_sizes: bool = False
+    ) -> None:
         """Convert the user's values to arrays, and check that their rows match. The values are not checked."""
         arrays: dict[str, np.ndarray] = {}
         # Frames and series know things that their arrays do not: column names, an index, a categorical type.
@@ -221,7 +230,9 @@ class Dataset:
         if not any(name.startswith("x") for name in arrays):
             raise DataError(f"x is {x!r}, but it must hold at least one array.")
         self._weights = None if weights is None else _flatten_weights(convert("weights", weights))
-        self._row_count = _common_length(arrays)
+        sizes = set(map(len, arrays.values()))
+        self._has_sets = len(sizes) > 1 and weights is None and (allow_any_sizes or are_named_sets(self._x, self._y))
+        self._row_count = max(sizes) if self._has_sets else common_length(arrays)
         self._columns: dict[str, Columns] = {
             name: columns
             for name, columns in names.items()
@@ -230,8 +241,9 @@ class Dataset:
         }
         self._categorical = {name for name, value in non_arrays.items() if is_categorical(value)}
         self._classes = {}
-        check_same_rows(non_arrays)
-        self._index = first_pandas_index(non_arrays)
+        for size in sizes:
+            check_same_rows({name: value for name, value in non_arrays.items() if len(arrays[name]) == size})
+        self._index = None if self._has_sets else first_pandas_index(non_arrays)
 
     def _keep_rows(self, rows: slice | np.ndarray) -> None:
         """Drop all other rows, in place."""
@@ -271,15 +283,49 @@ def unchecked_batch(
     columns: Mapping[str, Columns] | None = None,
     *,
     allow_ragged: bool = False,
+    allow_any_sizes: bool = False,
 ) -> Dataset:
     """Return a dataset whose values are not checked yet, since checking many batches together is cheaper.
 
-    `columns` gives the column names of arrays that do not carry their own, by the array's name.
+    `columns` gives the column names of arrays that do not carry their own, by the array's name. With
+    `allow_any_sizes`, all arrays that differ in their number of rows are taken for separate sets.
     """
     batch = Dataset.__new__(Dataset)
-    batch._set_arrays(x, y, weights, allow_ragged=allow_ragged)
+    batch._set_arrays(x, y, weights, allow_ragged=allow_ragged, allow_any_sizes=allow_any_sizes)
     batch._columns.update(columns or {})
     return batch
+
+
+def side_by_side(sets: Mapping[str, Dataset]) -> Dataset:
+    """Return one dataset whose inputs and targets are dicts, with each set's own under its name."""
+    joined = Dataset.__new__(Dataset)
+    joined._x = {name: data.x for name, data in sets.items()}
+    joined._y = {name: data.y for name, data in sets.items() if data.y is not None} or None
+    joined._weights = None
+    sizes = set(map(len, arrays_of(joined).values()))
+    joined._row_count = max(sizes)
+    joined._has_sets = len(sizes) > 1
+
+    joined._columns = {}
+    joined._classes = {}
+    joined._categorical = set()
+    for name, data in sets.items():
+        renamed = {own: name_within(own[0], name) + own[1:] for own in arrays_of(data)}
+        joined._columns |= {renamed[own]: columns for own, columns in data._columns.items()}
+        joined._classes |= {renamed[own]: classes for own, classes in data._classes.items()}
+        joined._categorical |= {renamed[own] for own in data._categorical}
+    return joined
+
+
+def has_sets(data: Dataset) -> bool:
+    """Return whether a dataset's arrays are sets of different sizes."""
+    return data._has_sets
+
+
+def require_equal_rows(data: Dataset, advice: str = "") -> None:
+    """Raise a ShapeError if a dataset holds sets of different sizes, for a use that needs their rows to match."""
+    if data._has_sets:
+        common_length(arrays_of(data), advice)
 
 
 def copy_arrays_in_place(batch: Dataset) -> None:
@@ -322,19 +368,6 @@ def find_classes(data: Dataset, target: str) -> Classes | None:
     The result is None for any other target, and for one whose labels are 0, 1, 2 and so on already.
     """
     return data._find_classes(target)
-
-
-def _common_length(arrays: Mapping[str, np.ndarray]) -> int:
-    """Return the number of rows, or raise a ShapeError if the arrays differ in it."""
-    first_name, first = next(iter(arrays.items()))
-    row_count = len(first)
-    for name, array in arrays.items():
-        if len(array) != row_count:
-            raise ShapeError(
-                f"{first_name} has {row_count} rows but {name} has {len(array)} (shapes {first.shape} and "
-                f"{array.shape}). They need the same length, with the rows on the first axis."
-            )
-    return row_count
 
 
 def _flatten_weights(weights: np.ndarray) -> np.ndarray:

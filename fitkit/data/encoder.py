@@ -13,12 +13,21 @@ from fitkit.data.arrays import is_text
 from fitkit.data.batch import Rows, describe, float32_remainder
 from fitkit.data.class_names import is_positive_unclear, stray_label
 from fitkit.data.columns import in_order, is_list_of_series, only_columns, warn_of_misread_header
-from fitkit.data.dataset import Dataset, arrays_of, chosen_classes, columns_of, target_column
+from fitkit.data.dataset import (
+    Dataset,
+    arrays_of,
+    chosen_classes,
+    columns_of,
+    has_sets,
+    require_equal_rows,
+    target_column,
+)
 from fitkit.data.earlier_names import Orders
 from fitkit.data.frames import Columns, why_not_numbers
 from fitkit.data.labels import Classes, encode, without_ignored
 from fitkit.data.memmap import is_read_on_demand
-from fitkit.data.ragged.array import Ragged, values_of
+from fitkit.data.ragged.array import Ragged, has_ragged, values_of
+from fitkit.data.sets.sizes import Largest
 from fitkit.data.stream import Data, classes_of
 from fitkit.errors import DataError, ShapeError, warn
 
@@ -180,6 +189,10 @@ class Encoder:
 
     def rows(self, split: str, data: Dataset) -> Rows:
         """Return `data` as a step takes it. `split` names the data in errors."""
+        if self.target_specs:
+            require_equal_rows(data)
+        elif has_sets(data) and has_ragged(data.x, data.y):
+            require_equal_rows(data, "Sets may differ in size only if their rows have one shape, so pad the rows.")
         what = describe(split, "targets")
         y = self.vocabulary.targets(what, data)
         remainders = {}
@@ -194,7 +207,7 @@ class Encoder:
         y = map_named(lambda name, labels: encode(what, labels, classes.get(name), ignored.get(name)), "y", y)
         weights = None if data.weights is None else data.weights.astype(jax.dtypes.canonicalize_dtype(float))
         x = self.vocabulary.inputs(describe(split, "inputs"), data)
-        return Rows(x, y, weights, remainders or None)
+        return Rows(x, y, weights, remainders or None, largest=Largest.among(x, y) if has_sets(data) else None)
 
 
 def entry_of(what: str, tree: PyTree, key: str | int) -> PyTree:

@@ -291,7 +291,7 @@ class StreamReader:
         if self._has_seen_lists or is_collated(self._loader.batches, item):
             x = preferring_trees(x)
             y = preferring_trees(y)
-        batch = unchecked_batch(x, y, weights)
+        batch = unchecked_batch(x, y, weights, allow_any_sizes=True)
         if not self._iterator_position.batches_read:
             self._has_seen_lists |= has_lists(batch.x) or has_lists(batch.y)
         return batch

@@ -11,6 +11,7 @@ consecutive steps for each call of the compiled program.
     other arrays             ArraySource        HostFeed: a thread reads ahead, and batches are sent in stacks
     Dataset.from_source      OnDemandSource     HostFeed
     rows of many lengths     BucketedSource     HostFeed, whose thread also pads each batch
+    sets of different sizes  SetsSource         HostFeed
     Stream                   StreamSource       HostFeed
 
 With several processes every feed is a `HostFeed`, over a queue from `multihost.py` that keeps them in step.

@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     def of(cls, batch: StepBatch, is_rare: bool = False) -> "Layout":
         """Return the layout of a batch of arrays or of shapes."""
         leaves, tree = jax.tree.flatten(batch)
-        rows = leaves[0].shape[0] if isinstance(batch, Rows) else sum(cls.of(part).rows for part in batch)
+        rows = batch.row_count if isinstance(batch, Rows) else sum(cls.of(part).rows for part in batch)
         return cls(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), rows, is_rare)
 
     def with_rows(self, rows: int) -> "Layout":

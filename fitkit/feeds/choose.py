@@ -1,5 +1,6 @@
 """Choosing the source for each kind of data: arrays, rows that are read on demand, and streams."""
 
+from fitkit.data.dataset import has_sets
 from fitkit.data.encoder import Encoder
 from fitkit.data.ragged.array import has_ragged
 from fitkit.data.source_dataset import SourceDataset
@@ -8,6 +9,7 @@ from fitkit.data.stream_reader import StreamReader
 from fitkit.feeds.bucketed import BucketedArraySource, BucketedOnDemandSource
 from fitkit.feeds.indexed import ArraySource, OnDemandSource, sample_indices
 from fitkit.feeds.order import BatchSpec
+from fitkit.feeds.sets import SetsSource
 from fitkit.feeds.source import Source
 from fitkit.feeds.streamed import StreamSource, batches_per_epoch
 from fitkit.parallel.devices import Devices
@@ -36,6 +38,8 @@ def source_of(
         is_ragged = has_ragged(example.x, example.y) or data.is_ragged()
         kind = BucketedOnDemandSource if is_ragged else OnDemandSource
         return kind(encoder, devices, name, data, example, spec)
+    if has_sets(data):
+        return SetsSource(encoder, devices, name, data, spec)
     if has_ragged(data.x, data.y):
         return BucketedArraySource(encoder, devices, name, data, spec)
     return ArraySource(encoder, devices, name, data, spec)

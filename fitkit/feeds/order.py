@@ -4,7 +4,8 @@ For arrays and other data with numbered rows, `RowOrder` decides. Each epoch per
 epoch's number alone, and each step takes the next rows of that permutation. So an epoch and a count of steps are the
 whole position, and neither devices nor processes change which rows a step gets.
 
-Rows of different lengths are grouped by length as well, by `data.ragged.buckets`.
+Rows of different lengths are grouped by length as well, by `data.ragged.buckets`. Of sets of different sizes, the
+largest has this order, and `sets.py` chooses the rows of the others.
 
 A stream chooses for itself: each step takes its next `accumulate` batches, as they come. Finding a position in a
 stream again is the work of `data.stream_reader`.

@@ -130,6 +130,11 @@ def specs_for(rows: Rows, count: int) -> Rows:
     return jax.tree.map(lambda array: _spec(array, count), rows)
 
 
+def specs_of(batch: Rows) -> Rows:
+    """Return the shapes and device dtypes of this very batch."""
+    return jax.tree.map(lambda array: _spec(array, len(array)), batch)
+
+
 def bytes_of(specs: StepBatch) -> int:
     """Return the total size of a batch that is given as shapes."""
     return sum(spec.size * spec.dtype.itemsize for spec in jax.tree.leaves(specs))

@@ -20,7 +20,7 @@ from fitkit.feeds.host import Check, HostBatch, HostFeed, LocalQueue
 from fitkit.feeds.multihost import STREAM_ADVICE, JoinedQueue, joined_across, queue_of
 from fitkit.feeds.order import BatchSpec
 from fitkit.feeds.prefetch import IsCancelled
-from fitkit.feeds.resident import specs_for
+from fitkit.feeds.resident import specs_of
 from fitkit.feeds.source import Source, describe_arrays
 from fitkit.parallel.devices import Devices
 from fitkit.parallel.team import Team
@@ -60,7 +60,7 @@ class StreamSource(Source):
         if self._is_joined:
             self._require_distinct_streams()
             (self.rows,) = joined_across(devices.team, [self.rows], self.rows)
-        self.one_batch = specs_for(self.rows, Layout.of(self.rows).rows)
+        self.one_batch = specs_of(self.rows)
         assumed_length = spec.accumulate if spec.accumulate <= _MOST_BATCHES_ASSUMED else 1
         batches_in_first_step = min(spec.accumulate, self.batches or assumed_length)
         self.layouts = [Layout.of(self._as_step([self.rows] * batches_in_first_step))]

@@ -18,7 +18,7 @@ from fitkit.checks.batch_dependence import check_model
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.randomness import warn_of_dropout
 from fitkit.data.batch import Rows
-from fitkit.data.dataset import Dataset, check_dataset
+from fitkit.data.dataset import Dataset, check_dataset, require_equal_rows
 from fitkit.data.ragged.array import Ragged, has_ragged
 from fitkit.data.ragged.outputs import cut_back
 from fitkit.data.source_dataset import SourceDataset
@@ -235,6 +235,7 @@ def _chunks(data: Data, size: int) -> Generator[Dataset, None, None]:
     if isinstance(data, Stream):
         with closing(StreamReader(data)) as reader:
             for batch, _ in reader.batches(1, 0):
+                require_equal_rows(batch)
                 check_dataset(batch, allow_nan=allows_nan(data))
                 yield batch
     elif isinstance(data, SourceDataset):
@@ -249,6 +250,7 @@ def _chunks(data: Data, size: int) -> Generator[Dataset, None, None]:
             check_dataset(batch, allow_nan=data.allow_nan)
             yield batch
     else:
+        require_equal_rows(data)
         yield data
 
 

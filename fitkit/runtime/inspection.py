@@ -17,6 +17,7 @@ from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_ro
 from fitkit.checks.batch_graph import BatchGraph
 from fitkit.checks.classes import check_classes
 from fitkit.checks.lookups import check_taken_ids, warn_of_ids_out_of_range
+from fitkit.checks.set_sizes import warn_of_nearly_equal_sets
 from fitkit.data.batch import Rows
 from fitkit.data.ragged.array import Ragged
 from fitkit.feeds.source import Source
@@ -43,6 +44,8 @@ def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: Batch
     """
     check_assignments(model, parts.warner)
     check_classes(parts.warner, parts.vocabulary, parts.objective.heads, source.rows.y)
+    if model.train and source.is_whole:
+        warn_of_nearly_equal_sets(source.rows, parts.warner)
     if traced is None:
         return False
     _inspect_model(parts, model, weights, traced)

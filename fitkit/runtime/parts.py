@@ -59,6 +59,11 @@ class ModelParts:
         """What turns a user's data into the rows that the objective takes."""
         return Encoder(self.vocabulary, tuple(head.target_spec for head in self.objective.heads))
 
+    @property
+    def takes_sets(self) -> bool:
+        """Whether the data may be sets of different sizes. A loss compares outputs and targets row by row, so no."""
+        return not self.objective.heads
+
     def on(self, devices: Devices) -> "ModelParts":
         """Return the parts on these devices. Under `jax.disable_jit()`, a lone process uses one device instead."""
         if is_eager() and devices.team.is_alone:

@@ -16,13 +16,12 @@ from fitkit.checks.argument_order import warn_of_argument_order
 from fitkit.checks.batch_graph import batch_graph
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.squashing import with_squashings
-from fitkit.data.arrays import check_values, check_weights
+from fitkit.data.arrays import check_values, check_weights, device_dtype, take_rows
 from fitkit.data.batch import Rows, describe
 from fitkit.data.ragged.array import has_ragged
 from fitkit.data.ragged.padding import PaddedInputs
 from fitkit.feeds.base import Feed
 from fitkit.feeds.bucketed import first_rows, padded
-from fitkit.feeds.resident import gather
 from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
 from fitkit.metrics.names import check_distinct
@@ -116,7 +115,13 @@ def _initialize_for_objective(parts: ModelParts, source: Source, seed: int | Non
 
 def _example_batch(source: Source) -> Rows:
     """Return a full batch of the rows at hand, which are repeated if they are too few."""
-    rows = gather(source.rows, np.arange(count_of(source.one_batch)) % count_of(source.rows.x))
+
+    def repeated(array: np.ndarray, count: int) -> np.ndarray:
+        return take_rows(array, np.arange(count) % len(array), device_dtype(array))
+
+    if source.rows.largest is not None:
+        return jax.tree.map(lambda array, spec: repeated(array, len(spec)), source.rows, source.one_batch)
+    rows = jax.tree.map(lambda array: repeated(array, count_of(source.one_batch)), source.rows)
     return rows if source.lengths is None else padded(rows, source.lengths.axes, source.lengths.longest)
 
 

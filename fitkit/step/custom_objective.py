@@ -11,7 +11,7 @@ from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.errors import ShapeError
 from fitkit.losses.results import Weighted, checked_arrays, read_result, split_result
-from fitkit.losses.sums import accurate_sum, as_float, count_of, weighted_sum
+from fitkit.losses.sums import accurate_sum, as_float, weighted_sum
 from fitkit.metrics.names import check_distinct
 from fitkit.step.objective import Objective, Scored, Sums, TotalWeight, product_of_weights, total_weight_of
 from fitkit.step.objective_batch import ObjectiveBatch, ObjectiveFunction, call_function
@@ -102,7 +102,7 @@ class CustomObjective(Objective):
 
     def _total_of(self, name: str, value: PyTree, batch: Rows, is_weighed: bool) -> _Total:
         what = self._title_of(name)
-        rows = count_of(batch.x)
+        rows = batch.row_count
         row_weights = None if is_weighed else batch.weights
         shape = jnp.shape(value.values if isinstance(value, Weighted) else value)
         if shape[:1] == (rows,):

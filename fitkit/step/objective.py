@@ -121,6 +121,11 @@ class Objective(ABC):
         """Return the batch, augmented if the model is in training mode."""
         if not (model.train and self.augment):
             return batch
+        if batch.largest is not None:
+            raise ValueError(
+                "augment changes the rows of all arrays together, but these are sets of different sizes. Augment each "
+                "one in the objective instead, with batch.key."
+            )
         output_shapes = functools.cache(lambda: self._output_shapes(model, weights, batch.inputs))
         return augment_batch(self.augment, self.heads, batch, keys.for_augmentation(), output_shapes)
 

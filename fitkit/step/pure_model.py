@@ -36,9 +36,10 @@ from fitkit.tracing.strictness import as_the_user_chose
 # The model's own random streams count up from 0, so these count down from the top.
 _AUGMENT_STREAM = 2**31 - 1
 _MICROBATCH_STREAM = 2**31 - 2
-_FIRST_FUNCTION_STREAM = 2**31 - 3
 # Each turn of a phase has streams of its own, from this number on.
 _FIRST_TURN_STREAM = 2**31
+# Multiplying by this odd number puts neighbouring seeds far apart.
+_SEED_SPREAD = np.uint32(0x9E3779B1)
 
 # Does something with a copy of the model, given all the arrays that this depends on.
 CopyFunction: TypeAlias = Callable[[ModelCopy, PyTree], PyTree]
@@ -93,8 +94,15 @@ class StepKeys(NamedTuple):
         return self._replace(turn=None).streams()(_AUGMENT_STREAM)
 
     def for_function(self, number: int) -> jax.Array:
-        """Return the key of a user's objective or penalty."""
-        return self.streams()(_FIRST_FUNCTION_STREAM - number)
+        """Return the key of a user's objective or penalty. A phase has no penalties, so its turn is its number.
+
+        Threefry gives independent numbers for any two keys, so the counters serve as the key without being hashed. On
+        a CPU, each hash would cost a small model as much as a layer does.
+        """
+        function = jnp.uint32(1 + number + (0 if self.turn is None else self.turn))
+        words = jnp.stack([jnp.uint32(self.seed) * _SEED_SPREAD + function, jnp.uint32(self.step)])
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        return key if self.microbatch is None else jax.random.fold_in(key, self.microbatch)
 
 
 @dataclass

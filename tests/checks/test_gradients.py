@@ -204,13 +204,12 @@ def test_a_loss_that_changes_the_module_through_a_closure_is_refused_with_the_ca
         told(net, loss)
 
 
-def test_a_penalty_among_the_outputs_must_be_repeated_for_each_row():
+def test_a_penalty_among_the_outputs_is_silent_as_a_scalar_or_for_each_row():
     def told_with(repeated):
         def forward(m, x, train):
             return m(x), repeated(len(x), abs(m.first.kernel[...]).sum())
 
         return told(Two(both), lambda o, y: ((o[0] - y) ** 2).mean(1) + o[1], forward=forward)
 
-    with pytest.raises(fk.ShapeError, match=r"jnp\.full\(len\(x\), penalty\)"):
-        told_with(lambda count, penalty: penalty)
+    assert told_with(lambda count, penalty: penalty) == []
     assert told_with(jnp.full) == []

@@ -286,10 +286,7 @@ def train(form, trainer, **options):
 
 def outcome_of(trainer):
     module = trainer.model.module
-    if isinstance(module, Dense):
-        arrays = nnx.to_pure_dict(nnx.state(module))
-    else:
-        arrays = trainer.model.variables["params"]
+    arrays = nnx.to_pure_dict(nnx.state(module)) if isinstance(module, Dense) else trainer.model.variables["params"]
     return Outcome(np.array(trainer.history.steps["loss"]), jax.tree.map(np.array, arrays))
 
 

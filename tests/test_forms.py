@@ -90,12 +90,13 @@ KILLED_AT_STEP_11 = """
     import fitkit as fk
 
     all_there = threading.Barrier(len(FORMS), lambda: os.kill(os.getpid(), signal.SIGKILL), timeout=200)
+    waiting = hook(11, on_interval=lambda run: all_there.wait())
 
     def run(name):
         form = FORMS[name]
         trainer = trainer_for(form, {"ema": 0.8}, form.data, directory=os.path.join(sys.argv[1], name))
         try:
-            train(form, trainer, callbacks=[fk.Checkpoint(every_steps=3), hook(11, on_interval=lambda run: all_there.wait())])
+            train(form, trainer, callbacks=[fk.Checkpoint(every_steps=3), waiting])
         finally:
             all_there.abort()
 

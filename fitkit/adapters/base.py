@@ -237,6 +237,11 @@ class ModelAdapter(ABC):
         count = sum(self.param_sizes().values())
         return f"{self.name} with {counted(count, 'parameter')}"
 
+    @property
+    def has_outputs(self) -> bool:
+        """Whether the model can be called on inputs. One that only an objective uses may have no `__call__`."""
+        return self.forward is not None or callable(self.module)
+
     @abstractmethod
     def param_sizes(self) -> dict[Path, int]:
         """Return the number of values in each parameter, trained or not."""

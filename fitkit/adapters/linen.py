@@ -115,6 +115,10 @@ class LinenAdapter(NnxAdapter):
     def is_initialized(self) -> bool:
         return self.module.collections is not None
 
+    @property
+    def has_outputs(self) -> bool:
+        return self.forward is not None or callable(self.module.linen)
+
     def needs_initializing(self, seed: int | None) -> bool:
         if not self.is_initialized:
             return True
@@ -133,6 +137,11 @@ class LinenAdapter(NnxAdapter):
             nnx_modes.call(stand_in, x, True, stand_in.rngs, forward=self.forward)
             return stand_in.get_variables()
 
+        if use is None and not self.has_outputs:
+            raise TypeError(
+                f"{self.name} has no variables yet, and no __call__ to make them with. Fit or evaluate it first, so "
+                "that its objective makes them, or pass variables= to fk.compile."
+            )
         try:
             variables = jax.jit(make_variables)(x)
         except Exception as error:

@@ -28,6 +28,10 @@ _MADE_BY_INIT = core.DenyList(["intermediates", "perturbations"])
 _IMMUTABLE_ERRORS = (errors.ModifyScopeVariableError, errors.ScopeCollectionNotFound, errors.ScopeVariableNotFoundError)
 _OWN_ATTRIBUTES = ("linen", "training", "collections", "rngs", "batch_norm_control", "on_sown", "on_made")
 
+_WHAT_IS_THERE = (
+    "Of a Linen module you can call its own methods, so give it one for each layer that you need. Its weights are read "
+    'as in module.params["Dense_0"]["kernel"][...], and its fields as in module.linen.features.'
+)
 _MISSING_COLLECTION = (
     "If that collection holds tuples and came from variables=, fitkit took it for sown values and left it out. Hold "
     "the state in a dict, or let fitkit initialise the module and then assign to model.variables."
@@ -81,12 +85,17 @@ class LinenModule(nnx.Module):
         set_collections(self, _without_sown(_as_plain_dicts(variables), state=self.collections or ()))
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        if not callable(self.linen):
+            raise TypeError(
+                f"{type(self.linen).__name__} has no __call__, so it has no outputs of its own. Name one of its "
+                'methods, as in predict(x, method="generate"), or pass forward= to fk.compile.'
+            )
         return self.call_method("__call__", *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         module_type = type(vars(self).get("linen"))  # It is not there yet while NNX rebuilds this object.
         if not is_users_method(module_type, name):
-            raise AttributeError(f"{module_type.__name__} has no method {name!r}.")
+            raise AttributeError(f"{module_type.__name__} has no method {name!r}. {_WHAT_IS_THERE}")
         return functools.partial(self.call_method, name)
 
     def call_method(self, method: str, /, *args: PyTree, **kwargs: PyTree) -> PyTree:

@@ -7,6 +7,7 @@ from jax.lax import GatherScatterMode
 
 from fitkit.base.warner import Warner
 from fitkit.errors import DataError
+from fitkit.losses.classification import CALLED_TARGETS
 from fitkit.tracing.dataflow import Graph, Node, descendants
 
 _KEEPING_ALL_VALUES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
@@ -66,6 +67,30 @@ def check_taken_ids(
                 f"The targets have the label {least}, which the loss reads as class {least + size}, counting from the "
                 f"end. {_LABEL_FIX}",
                 subject="negative labels",
+            )
+
+
+def check_called_labels(graph: Graph, losses: Sequence[Node], arrays: Mapping[Node, tuple[str, np.ndarray]]) -> None:
+    """Refuse labels that a built-in cross-entropy in the user's own code has no output for, unless they are masked.
+
+    `arrays` are as for `check_taken_ids`.
+    """
+    for choice in (node for node in graph.nodes if node.op == "select_n"):
+        comparison = _unwrapped(choice.inputs[0])
+        if comparison.op != "eq":
+            continue
+        labels = _unwrapped(comparison.inputs[0])
+        if labels.op != "name" or labels.params["name"] != CALLED_TARGETS:
+            continue
+        if (found := _ids_on_the_host(labels.inputs[0], arrays)) is None:
+            continue
+        what, ids = found
+        size = comparison.shape[-1]
+        beyond = ids[(ids < 0) | (ids >= size)]
+        if beyond.size and _reaches(graph, choice, losses, (*_CHOICES, "mul")):
+            raise DataError(
+                f"The {what} have the label {beyond[0]}, but the cross-entropy is given {size} outputs, for the labels "
+                f"0 to {size - 1}. It would count such a row with a loss of 0. {_LABEL_FIX}"
             )
 
 

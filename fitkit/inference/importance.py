@@ -28,6 +28,11 @@ def permutation_importance(
     repeats = whole_number("repeats", repeats, most=_MOST_REPEATS)
     generator = np.random.default_rng(seed_number(seed))
     own_copy = _copy_in_memory(data)
+    if not parts.objective.heads and metric != "loss":
+        raise ValueError(
+            f'With objective= or phases=, importance is measured by "loss" alone, but metric is {metric!r}. For '
+            "another score, compile the module again with that as its objective, or with loss= and the metric."
+        )
     objective = parts.objective.without_metrics(but=metric)
     if not objective.metrics and metric != "loss":
         objective = objective.with_metrics([metric])

@@ -27,7 +27,7 @@ def layer_table(parts: ModelParts, x: PyTree) -> Text:
         x: A batch of inputs. Only its shapes and dtypes are used, since the model is traced and not run.
     """
     with parts.devices.tracing():
-        output_shapes, called_types = _trace_layers(parts, x)
+        output_shapes, called_types = _trace_layers(parts, x) if parts.adapter.has_outputs else ({}, {})
     layer_types = parts.adapter.layer_types() | called_types
     param_counts = _count_params_by_layer(parts.adapter.param_sizes(), layer_types)
 

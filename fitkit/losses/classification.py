@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.ad_checkpoint import checkpoint_name
 from numpy.typing import ArrayLike
 
 from fitkit.base.arguments import number_within, positive_number, whole_number
@@ -20,6 +21,9 @@ from fitkit.losses.sums import as_float
 
 Label = Any  # A class as the user names it: a number or text.
 ClassWeights = Mapping[Label, float] | Iterable[float]
+
+# The name, in a trace, of the targets of a cross-entropy that the user's own code calls. The checks look for it.
+CALLED_TARGETS = "fitkit_called_targets"
 
 
 class LabelledWeights(list[float]):
@@ -85,6 +89,11 @@ class CrossEntropy(Loss):
                 f'{found} "{self.plain_name}" needs class labels of shape {outputs[:-1]}, or one-hot targets of '
                 "the outputs' shape. Change the model's last layer or the targets."
             )
+
+    def _checked_position_losses(
+        self, outputs: jax.typing.ArrayLike, targets: jax.typing.ArrayLike
+    ) -> tuple[jax.Array, jax.Array | None]:
+        return super()._checked_position_losses(outputs, checkpoint_name(jnp.asarray(targets), CALLED_TARGETS))
 
     def _position_losses(
         self, outputs: jax.Array, targets: jax.Array, classes: Classes | None

@@ -16,7 +16,7 @@ from fitkit.checks.augmented_masks import warn_of_unmoved_masks
 from fitkit.checks.batch_dependence import FunctionChecks, check_model, pairs_rows
 from fitkit.checks.batch_graph import BatchGraph
 from fitkit.checks.classes import check_classes
-from fitkit.checks.lookups import check_taken_ids, warn_of_ids_out_of_range
+from fitkit.checks.lookups import check_called_labels, check_taken_ids, warn_of_ids_out_of_range
 from fitkit.checks.set_sizes import warn_of_nearly_equal_sets
 from fitkit.data.batch import Rows
 from fitkit.data.ragged.array import Ragged
@@ -102,6 +102,7 @@ def _inspect_ids(parts: ModelParts, traced: BatchGraph, rows: Rows) -> None:
             if isinstance(array, np.ndarray) and array.dtype.kind in "iuf":
                 numbers[node] = (what, array)
     check_taken_ids(traced.graph, traced.losses, numbers, parts.warner)
+    check_called_labels(traced.graph, traced.losses, numbers)
     integers = {node: (what, array) for node, (what, array) in numbers.items() if array.dtype.kind != "f"}
     warn_of_ids_out_of_range(traced.graph, integers, parts.warner)
 

@@ -77,7 +77,7 @@ class CustomObjective(Objective):
             loss, terms = split_result(
                 copy.apply(lambda module: call_function(self.title, self.function, module, given))
             )
-            check_distinct(terms)
+            check_distinct([*terms, *self.reserved_terms])
             values = {_LOSS: loss, **terms}
             for name, value in values.items():
                 self._require_numbers(name, value)

@@ -1,5 +1,7 @@
 """`objective=`: what its function is given, what it may return, and what is refused."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,6 +143,56 @@ def test_a_linen_module_gets_the_variables_of_all_methods_also_inside_a_gradient
     assert model.variables["params"]["first"]["kernel"].item() == pytest.approx(3)
 
 
+def offsets(module, batch):
+    return module.offset(batch.x)
+
+
+def test_a_linen_module_with_no_call_says_what_it_offers():
+    model = fk.compile(Pair(), objective=offsets)
+    with pytest.raises(TypeError, match="Pair has no variables yet, and no __call__"):
+        model.predict(X[:, None], method="offset")
+    with pytest.raises(AttributeError, match=r"no method 'second'.* give it one for each layer"):
+        fk.compile(Pair(), objective=lambda m, b: m.second(b.x)).evaluate(fk.Dataset(X))
+    warnings_before_step_1(model, fk.Dataset(X[:, None] / 6))
+    with pytest.raises(TypeError, match="Pair has no __call__"):
+        model.predict(X[:, None])
+    assert "2 parameters" in model.summary(X[:, None])
+
+
+def test_the_summary_of_a_module_with_no_call_lists_its_layers():
+    class Holder(nnx.Module):
+        def __init__(self):
+            self.inner = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+
+    table = fk.compile(Holder(), objective=lambda m, b: m.inner(b.x)).summary(np.ones((1, 2)))
+    assert ["inner", "Linear", "9"] in [line.split() for line in table.splitlines()]
+
+
+def test_a_term_may_not_take_the_name_of_the_tracked_gradient_norm():
+    model = fk.compile(Level(), objective=lambda m, b: (m(b.x), {"grad_norm": b.x}))
+    with pytest.raises(ValueError, match="'grad_norm' is taken"):
+        quiet(model, fk.Dataset(X), track_grad_norm=True).fit(1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_refused"),
+    [
+        (fk.losses.CrossEntropy(), True),
+        (fk.losses.CrossEntropy(label_smoothing=0.1), True),
+        (fk.losses.Focal(), True),
+        (fk.losses.CrossEntropy(ignore_index=3), False),
+        (lambda logits, y: fk.losses.CrossEntropy()(logits, y - 1), False),
+        (lambda logits, y: fk.losses.CrossEntropy()(logits, y) * (y < 3), False),
+        (lambda logits, y: Weighted(fk.losses.CrossEntropy()(logits, y), y < 3), False),
+    ],
+)
+def test_a_label_with_no_output_is_refused_in_a_called_loss_unless_it_is_masked(loss, is_refused):
+    x, y = blobs(8)
+    model = fk.compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), objective=lambda m, b: loss(m(b.x), b.y))
+    with pytest.raises(fk.DataError, match=r"the label 3, .* 3 outputs") if is_refused else nullcontext():
+        assert not warnings_before_step_1(model, (x, y + 1))
+
+
 def test_predict_draws_new_samples_for_another_seed():
     class Sampler(Level):
         def __call__(self, x, rngs):
@@ -207,6 +259,8 @@ def test_get_preds_and_added_metrics_are_refused_for_want_of_outputs():
         trainer.get_preds(X)
     with pytest.raises(ValueError, match="A metric scores outputs"):
         trainer.add_metric("mae")
+    with pytest.raises(ValueError, match='by "loss" alone'):
+        trainer.permutation_importance(fk.Dataset(X), metric="mae")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from fitkit.base.trees import PyTree
 from fitkit.data.arrays import checksum_of
 from fitkit.data.dataset import Dataset, arrays_of, copy_arrays_in_place, unchecked_batch
 from fitkit.data.loader_protocols import is_collated
+from fitkit.data.sets.sizes import TUPLE_ADVICE, may_be_sets
 from fitkit.data.source_dataset import split_item
 from fitkit.data.stream import Stream, allows_nan, can_seek, is_per_process, loader_of
 from fitkit.errors import DataError, warn
@@ -263,6 +264,7 @@ class StreamReader:
         if self._failure is not None:
             raise self._failure
         previous = self._iterator_position
+        item = None
         try:
             item = next(self._iterator, _END)
             if item is _END:
@@ -270,6 +272,8 @@ class StreamReader:
             batch = self._as_batch(item)
         except Exception as error:
             error.add_note(f"Raised while reading batch {previous.batches_read + 1} of the stream.")
+            if may_be_sets(item):
+                error.add_note(TUPLE_ADVICE)
             self._failure = error
             raise
         copy_arrays_in_place(batch)  # A loader may reuse its arrays for the next batch.

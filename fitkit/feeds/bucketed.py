@@ -34,7 +34,7 @@ class BucketedSource(IndexedSource):
     def _set_shapes(self) -> None:
         spec = self._spec
         steps = spec.batching(self._length).grouped(spec.accumulate)
-        self._buckets = Buckets(self.lengths, steps, groups_rows=spec.seed is not None or spec.in_any_order)
+        self._buckets = Buckets(self.lengths, steps, groups_rows=spec.seed is not None or spec.is_evaluation)
         self.one_batch = padded_specs(self.rows, self.lengths.axes, self.batch_size, self.lengths.longest)
         self.layouts = [
             Layout.of(padded_specs(self.rows, self.lengths.axes, count, widths), is_rare=count != steps.size)

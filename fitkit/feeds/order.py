@@ -27,14 +27,15 @@ class BatchSpec:
         drop_last: Whether to leave out the rows that do not fill a last batch.
         seed: The seed of the shuffle, or None to keep the rows in their order.
         accumulate: The number of batches in a step.
-        in_any_order: Whether rows of different lengths may be sorted by length, even though there is no seed.
+        is_evaluation: Whether the batches are only scored. Rows of different lengths are then sorted by length, even
+            though there is no seed, and the smaller of several sets may come whole.
     """
 
     batch_size: int
     drop_last: bool = False
     seed: int | None = None
     accumulate: int = 1
-    in_any_order: bool = False
+    is_evaluation: bool = False
 
     def batching(self, row_count: int) -> Batching:
         """Return the sizes of the batches in an epoch of this many rows."""

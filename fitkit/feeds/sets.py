@@ -89,7 +89,7 @@ class SetsSource(ArraySource):
         if size <= self._spec.batch_size:
             return True
         values = sum(array.size for array in jax.tree.leaves(self.rows) if len(array) == size)
-        return self._spec.in_any_order and size < self._length and values <= _MOST_VALUES_SCORED_WHOLE
+        return self._spec.is_evaluation and size < self._length and values <= _MOST_VALUES_SCORED_WHOLE
 
     def _specs(self, count: int) -> Rows:
         """Return the shapes of a batch that has `count` rows of the largest set."""

@@ -93,7 +93,7 @@ class Evaluator:
         keep: Sequence[PerRow] = (),
         is_default_size: bool = False,
     ) -> None:
-        spec = BatchSpec(batch_size, in_any_order=True)
+        spec = BatchSpec(batch_size, is_evaluation=True)
         self.split = BoundSplit(parts, source_of(parts.encoder, parts.devices, name, data, spec))
         self.preflight = self.split.preflight(train=False)
         self._steps_per_call = steps_per_call

@@ -102,6 +102,12 @@ def test_sets_train_as_a_plain_loop_does(form, accumulate):
     assert level_of(model) == pytest.approx(plain_descent(steps), rel=1e-5)
 
 
+def test_a_streams_pair_may_differ_in_its_rows():
+    model = compiled(lambda m, b: m(b.x).mean() + b.x.mean() + b.y.mean())
+    assert model.evaluate(fk.Stream([(LARGE, SMALL)]))["loss"] == pytest.approx(1.5)
+
+
+@pytest.mark.slow
 def test_a_full_batch_fit_with_lbfgs_finds_the_minimum():
     model = fk.compile(Level(), objective=distance, optimizer=optax.lbfgs())
     history = quiet(model, SETS, batch_size=10).fit(3).history
@@ -149,6 +155,7 @@ def test_a_linen_module_gets_its_weights_from_a_batch_of_sets():
     assert np.isfinite(model.evaluate({"a": LARGE[:, None], "b": SMALL[:, None]})["loss"])
 
 
+@pytest.mark.slow
 def test_the_diagnosis_of_a_nan_names_the_term():
     def with_a_log(module, batch):
         ends = jnp.log(batch.x["ends"]).mean()
@@ -189,6 +196,8 @@ def test_unequal_lengths_stay_refused_where_rows_must_match(use):
     ("sets", "message"),
     [
         ({}, "needs sets by name"),
+        ((LARGE, SMALL), "use a dict"),
+        (fk.Stream([(LARGE, MIDDLE, SMALL)]), "use a dict"),
         ({"a": LARGE, "b": (SMALL, LARGE)}, "In the set 'b': x has 3 rows but y has 10"),
         ({"a": LARGE, "b": fk.Stream([SMALL])}, "whose batches are dicts"),
         ({"a": LARGE, "b": fk.Dataset(SMALL, weights=[1, 2, 3])}, "'b' has row weights"),

@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 
 from fitkit.data.dataset import Dataset, side_by_side
+from fitkit.data.sets.sizes import TUPLE_ADVICE, may_be_sets
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Stream, as_data
-from fitkit.errors import DataError
+from fitkit.errors import DataError, ShapeError
 
 
 def joining_sets(data: object, takes_sets: bool) -> object:
     """Return a dict of sets as one `Dataset` if the model takes sets, and anything else as it is."""
+    if takes_sets and isinstance(data, tuple) and may_be_sets(data):
+        shapes = [getattr(part, "shape", None) for part in data]
+        raise ShapeError(f"The data's arrays have the shapes {shapes}, but need the same length. {TUPLE_ADVICE}")
     if not (takes_sets and isinstance(data, Mapping)):
         return data
     if not data or not all(isinstance(name, str) for name in data):
@@ -45,7 +49,7 @@ def joining_validation_sets(valid: object, train: object, takes_sets: bool) -> o
 
 def _one_set(name: str, value: object) -> Dataset:
     try:
-        data = as_data("It", value) if isinstance(value, Dataset | Stream | tuple) else Dataset(value)
+        data = as_data("it", value) if isinstance(value, Dataset | Stream | tuple) else Dataset(value)
     except DataError as error:
         raise type(error)(f"In the set {name!r}: {error}") from None
     if isinstance(data, Stream | SourceDataset):

@@ -13,6 +13,10 @@ _SETS_ADVICE = (
     "Only objective= and phases= take sets of different sizes, by name and without row weights, as in "
     'fk.Dataset({"interior": a, "boundary": b}, {"boundary": targets}).'
 )
+TUPLE_ADVICE = (
+    "A tuple is read as (x, y) or (x, y, weights). To give an objective sets of different sizes, use a dict, such as "
+    '{"interior": a, "boundary": b}.'
+)
 
 
 @jax.tree_util.register_static
@@ -45,6 +49,13 @@ def common_length(arrays: Mapping[str, np.ndarray], advice: str = "") -> int:
                 f"{array.shape}). They need the same length, with the rows on the first axis. {advice}".rstrip()
             )
     return len(first)
+
+
+def may_be_sets(parts: object) -> bool:
+    """Return whether `parts` is a tuple of arrays of different lengths, which a user may have meant as sets."""
+    if not isinstance(parts, tuple):
+        return False
+    return len({len(part) for part in parts if getattr(part, "shape", ())}) > 1
 
 
 def are_named_sets(x: PyTree, y: PyTree) -> bool:

@@ -37,14 +37,14 @@ _OUTPUTS_DEPEND = (
 _LOSS_DEPENDS = (
     "The rows differ in length, so each batch is padded with zeros, but the loss changes with the amount of padding. "
     "Return a value for each position, of shape (rows, positions), and leave out the mean: fitkit then counts only "
-    "the real ones. In an objective, batch.mask is True at those, for the module's pooling or attention."
+    "the real ones. In an objective or a penalty, batch.mask is True at those, for any pooling or attention."
 )
 
 
 def trace_at_another_length(run: Callable[[Rows], PyTree], rows: Rows, lengths: RowLengths, count: int) -> None:
     """Trace `run` on a batch that is shorter than the widest. From the two, the model's `Extents` learn what varies."""
     try:
-        jax.eval_shape(lambda batch: run(batch), padded_specs(rows, lengths.axes, count, lengths.typical))
+        jax.eval_shape(run, padded_specs(rows, lengths.axes, count, lengths.typical))
     except Exception as error:
         spans = {name: lengths.table[axis] for name, axis in lengths.axes}
         described = ", ".join(f"{name} has {own.min()} to {own.max()} positions" for name, own in spans.items())
@@ -146,10 +146,12 @@ def _compare_with_and_without_padding(
         return
 
     (bare_outputs, bare_loss), (outputs, loss) = compile_program(traced)(*arguments)
-    if _differ(bare_outputs, outputs):
+    has_16_bits = any(node.is_inexact and node.type.dtype.itemsize <= 2 for node in graph.nodes)
+    tolerance = _TOLERANCE_OF_16_BITS if has_16_bits else _TOLERANCE
+    if _differ(bare_outputs, outputs, tolerance):
         if checks_outputs:
             parts.warner.warn(_NAME, _OUTPUTS_DEPEND)
-    elif checks_loss and _differ(bare_loss, loss):
+    elif checks_loss and _differ(bare_loss, loss, tolerance):
         parts.warner.warn(_NAME, _LOSS_DEPENDS)
 
 
@@ -173,12 +175,11 @@ def _as_if_trained(param: jax.Array) -> jax.Array:
     return jnp.where(param.any(), param, filler.astype(param.dtype))
 
 
-def _differ(bare: PyTree, filled: PyTree) -> bool:
+def _differ(bare: PyTree, filled: PyTree, tolerance: float) -> bool:
     """Return whether two results differ where both have entries, which leaves out the padded positions."""
     for first, second in zip(jax.tree.leaves(bare), jax.tree.leaves(filled), strict=True):
         if not jnp.issubdtype(first.dtype, jnp.floating) or not first.size:
             continue
-        tolerance = _TOLERANCE if first.dtype.itemsize > 2 else _TOLERANCE_OF_16_BITS
         shared = tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=True))
         expected, found = (np.asarray(array, float)[shared] for array in (first, second))
         if np.isfinite(expected).all() and not (abs(found - expected) <= tolerance * abs(expected).max()).all():

@@ -102,7 +102,7 @@ class Objective(ABC):
     @property
     def has_users_loss(self) -> bool:
         """Whether any of the loss is computed by a function of the user's."""
-        return not self.heads or any(head.loss_kind == "custom" for head in self.heads)
+        return not self.heads or bool(self.penalties) or any(head.loss_kind == "custom" for head in self.heads)
 
     def with_metrics(self, metrics: MetricsLike) -> Self:
         """Return the objective with these metrics added, or refuse them if it has no outputs to score."""

@@ -1,6 +1,5 @@
 """Training, scoring and predicting on rows of different lengths, against the same maths on each row alone."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,6 +11,7 @@ import fitkit as fk
 GENERATOR = np.random.default_rng(0)
 TOKENS = [GENERATOR.integers(1, 9, length) for length in GENERATOR.permutation([2, 3, 4, 4, 7, 9, 11, 12] * 2)]
 TAGS = [row % 4 for row in TOKENS]
+TABLE = GENERATOR.normal(size=(9, 4)).astype(np.float32)
 LABELS = np.array([row[0] % 4 for row in TOKENS])
 
 
@@ -19,7 +19,7 @@ class Tagger(nnx.Module):
     """It has as many classes as the shortest bucket has positions."""
 
     def __init__(self):
-        self.table = nnx.Param(jax.random.normal(jax.random.key(0), (9, 4)))
+        self.table = nnx.Param(jnp.array(TABLE))
 
     def __call__(self, tokens):
         return jnp.take(self.table[...], tokens, axis=0)
@@ -40,11 +40,9 @@ class Causal(Tagger):
         return super().__call__(tokens).cumsum(1)
 
 
-TABLE = np.asarray(Tagger().table[...])
-
-
-def token_losses(table, tokens, tags):
-    return optax.softmax_cross_entropy_with_integer_labels(table[np.concatenate(tokens)], np.concatenate(tags))
+def mean_over_tokens(tokens, tags):
+    logits = TABLE[np.concatenate(tokens)]
+    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), np.concatenate(tags)])
 
 
 def own_loss(logits, tags):
@@ -56,6 +54,7 @@ def own_objective(module, batch):
 
 
 FORMS = [{"loss": "cross_entropy"}, {"loss": own_loss}, {"objective": own_objective}]
+SLOW_FORMS = [pytest.param(form, marks=pytest.mark.slow) for form in FORMS[1:]]
 
 
 def table_after(data, *, callbacks=(), **options):
@@ -68,17 +67,20 @@ def table_after(data, *, callbacks=(), **options):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_real_position_counts_once_in_the_loss(form):
     scores = fk.compile(Tagger(), **form).evaluate((TOKENS, TAGS), batch_size=4)
-    assert scores["loss"] == pytest.approx(float(token_losses(TABLE, TOKENS, TAGS).mean()), rel=1e-5)
+    assert scores["loss"] == pytest.approx(mean_over_tokens(TOKENS, TAGS), rel=1e-5)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [FORMS[0], *SLOW_FORMS])
 def test_an_accumulated_step_follows_the_gradient_of_the_mean_over_tokens(form):
     model = fk.compile(Tagger(), **form, optimizer=optax.sgd(1.0), accumulate=4)
     fk.Trainer(model, (TOKENS, TAGS), batch_size=4).fit(1)
-    gradient = jax.grad(lambda table: token_losses(table, TOKENS, TAGS).mean())(jnp.asarray(TABLE))
+    shares = np.bincount(np.concatenate(TOKENS), minlength=9) / sum(map(len, TOKENS))
+    probabilities = np.exp(TABLE) / np.exp(TABLE).sum(1, keepdims=True)
+    gradient = shares[:, None] * (probabilities - np.eye(4)[np.arange(9) % 4])
     np.testing.assert_allclose(model.module.table[...], TABLE - gradient, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_metrics_count_real_positions_by_their_rows_weights():
     weights = np.arange(16.0)
     whole_set = fk.metrics.from_numpy(lambda y, guess, sample_weight: np.average(y == guess, weights=sample_weight))
@@ -89,10 +91,11 @@ def test_metrics_count_real_positions_by_their_rows_weights():
     assert [scores["accuracy"], scores[whole_set.name]] == pytest.approx([expected, expected])
 
 
+@pytest.mark.slow
 def test_a_loss_that_shifts_the_rows_counts_the_shorter_rows():
     model = fk.compile(Tagger(), loss=lambda logits, tags: own_loss(logits[:, :-1], tags[:, 1:]))
-    expected = token_losses(TABLE, [row[:-1] for row in TOKENS], [row[1:] for row in TAGS]).mean()
-    assert model.evaluate((TOKENS, TAGS))["loss"] == pytest.approx(float(expected), rel=1e-5)
+    expected = mean_over_tokens([row[:-1] for row in TOKENS], [row[1:] for row in TAGS])
+    assert model.evaluate((TOKENS, TAGS))["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_outputs_for_each_position_are_cut_back_in_the_datas_order():
@@ -119,9 +122,10 @@ def test_predictions_of_text_tags_are_scored_by_position_and_can_be_saved(tmp_pa
     assert predictions.targets.tolist() == tags
     assert predictions.decoded.tolist() == [names[TABLE[row].argmax(-1)].tolist() for row in TOKENS]
     assert predictions.confusion_matrix().sum() == sum(map(len, TOKENS))
-    assert predictions.score("loss") == pytest.approx(float(token_losses(TABLE, TOKENS, TAGS).mean()), rel=1e-5)
+    assert predictions.score("loss") == pytest.approx(mean_over_tokens(TOKENS, TAGS), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_inputs_of_other_lengths_have_masks_of_their_own():
     class Translator(linen.Module):
         @linen.compact
@@ -151,12 +155,14 @@ def test_tags_of_another_length_than_their_tokens_are_refused_by_row():
         fk.compile(Tagger(), loss="cross_entropy").evaluate((TOKENS, [*TAGS[:-1], TAGS[-1][1:]]))
 
 
+@pytest.mark.slow
 def test_a_source_and_single_steps_give_the_same_bits():
     expected = table_after((TOKENS, TAGS))
     source = fk.Dataset.from_source(list(zip(TOKENS, TAGS, strict=True)))
     np.testing.assert_array_equal(table_after(source, steps_per_call=1), expected)
 
 
+@pytest.mark.slow
 def test_a_fit_resumes_in_mid_epoch_bit_for_bit(tmp_path):
     class Crash(fk.Callback):
         every_steps = 3

@@ -121,7 +121,8 @@ class CompiledModel(WarnsOfForeignAttributes):
     ) -> PyTree:
         """Return the module's raw outputs, such as logits, as NumPy arrays with an entry for each row.
 
-        For probabilities and labels, use `get_preds`.
+        An output for each position of rows that differ in length is a list of arrays, each as long as its row. For
+        probabilities and labels, use `get_preds`.
 
         Args:
             x: The inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.

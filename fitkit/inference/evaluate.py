@@ -240,8 +240,8 @@ class Evaluator:
         target = head.target(rows.y)
         weights = source.example.weights if source.is_whole else rows.weights
         if isinstance(output, Ragged) or isinstance(target, Ragged):  # Each position is then a row.
-            lengths = [getattr(array, "lengths", None) for array in (output, target)]
-            if not np.array_equal(*lengths):
+            are_both_ragged = isinstance(output, Ragged) and isinstance(target, Ragged)
+            if not are_both_ragged or not np.array_equal(output.lengths, target.lengths):
                 raise ShapeError(
                     "A metric that needs every row at once compares the outputs with the targets position by position, "
                     "but their rows have other lengths. Drop it, and score what predict returns."

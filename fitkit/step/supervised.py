@@ -98,7 +98,8 @@ class Supervised(Objective):
                 return _users_losses_without_padding(head, head.loss, outputs, batch, model)
             arrays = (output_of(head, outputs), head.target(y))
             if (mask := target_mask(batch, head.target_name(y))) is not None:
-                return joined_into_rows(head.loss.row_losses(*positions_as_rows(arrays, mask), labels), mask)
+                output, target = positions_as_rows(arrays, mask)
+                return joined_into_rows(head.loss.row_losses(output, target, labels), mask)
             return head.loss.row_losses(*arrays, labels)
         except Exception as error:
             if clearer := explain_outside_change(error, f"The loss {head.loss.name}"):

@@ -110,6 +110,7 @@ def test_an_error_beyond_the_last_step_waits_for_the_fit_that_reaches_it():
         trainer.fit(steps=1)
 
 
+@pytest.mark.slow
 def test_two_fits_and_a_copy_equal_one_fit_bit_for_bit():
     whole, parts = net_trainer(0.5), net_trainer(0.5, validate_every_steps=4)
     whole.fit(2)
@@ -204,12 +205,14 @@ def test_schedules_span_the_steps_of_the_fit():
         valley_trainer().fit(steps=50, lr=optax.cosine_decay_schedule(0.1, 5))
 
 
+@pytest.mark.slow
 def test_a_short_fit_on_a_stream_is_told_of_batch_norm():
     trainer = net_trainer()
     with pytest.warns(fk.FitWarning, match="The BatchNorm.* 3 "):
         quiet(trainer.model, fk.Stream(lambda: itertools.repeat(blobs(8)))).fit(steps=3)
 
 
+@pytest.mark.slow
 def test_the_last_checkpoint_has_recalibrated_statistics_even_with_no_validation_set(tmp_path):
     model = net_trainer().model
     x, y = blobs(8)
@@ -218,6 +221,7 @@ def test_the_last_checkpoint_has_recalibrated_statistics_even_with_no_validation
     np.testing.assert_allclose(model.module.norm.mean[...], (x @ model.module.first.kernel[...]).mean(0), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_rollback_goes_back_to_the_last_validation_and_the_fit_keeps_its_length():
     def spoil(run):
         if run.step == 5:

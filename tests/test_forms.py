@@ -68,7 +68,8 @@ def test_a_nan_is_traced_to_its_source_and_rolled_back(form):
 @pytest.mark.slow
 def test_on_four_devices():
     output_of("""
-        import jax
+        import jax, pytest
+        import fitkit as fk
         jax.config.update("jax_num_cpu_devices", 4)
         from forms import FORMS, assert_close, plain_loop, train, trainer_for
 
@@ -79,6 +80,10 @@ def test_on_four_devices():
                 assert_close(train(form, trainer), plain_loop(form, **options))
                 kernel = jax.tree.leaves(trainer.optimizer_state)[-1].sharding
                 assert (len(kernel.device_set), kernel.is_fully_replicated) == (4, shard == "data")
+
+        failing = trainer_for(FORMS["phases"], {"accumulate": 2, "ema": 0.8}, shard="fsdp")
+        with pytest.raises(fk.NonFiniteLossError, match=FORMS["phases"].blamed):
+            failing.fit(1, lr=1e3)
     """)
 
 

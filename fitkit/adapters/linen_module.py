@@ -32,6 +32,10 @@ _WHAT_IS_THERE = (
     "Of a Linen module you can call its own methods, so give it one for each layer that you need. Its weights are read "
     'as in module.params["Dense_0"]["kernel"][...], and its fields as in module.linen.features.'
 )
+_MISSING_PARAMETER = (
+    "fitkit makes the variables of the layers that __call__ or the objective uses, and not of those that only a "
+    "penalty or another method does. Initialise all layers yourself, and pass variables= to fk.compile."
+)
 _MISSING_COLLECTION = (
     "If that collection holds tuples and came from variables=, fitkit took it for sown values and left it out. Hold "
     "the state in a dict, or let fitkit initialise the module and then assign to model.variables."
@@ -148,6 +152,9 @@ class LinenModule(nnx.Module):
                     error.add_note(_MISSING_COLLECTION)
                     raise
                 mutable = mutable + needed
+            except errors.ScopeParamNotFoundError as error:
+                error.add_note(_MISSING_PARAMETER)
+                raise
 
         if self.on_sown is not None:
             self.on_sown({name: core.unfreeze(tree) for name, tree in changed.items() if name not in _VARIABLE_TYPES})

@@ -1,6 +1,6 @@
 """Replaying a training step that was not finite, to find the phase, the layer or the term where that began."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -57,6 +57,16 @@ class FailedStep(NamedTuple):
     hyper: np.ndarray
 
 
+class _Turn(NamedTuple):
+    """One update within a step. `ruined` has the parameters that it is known to have left not finite."""
+
+    phase: str | None
+    target: Differentiated
+    weights: Weights
+    keys: StepKeys
+    ruined: Sequence[Path] = ()
+
+
 class _LayerCall(NamedTuple):
     path: Path
     type_name: str
@@ -76,12 +86,16 @@ def first_fault(
     """
     param_paths = update.model.blueprint.param_paths
     calls: list[_LayerCall] = []
-    for phase, target, weights, turn_keys in _turns(update, step):
+    for phase, target, weights, turn_keys, ruined in _suspect_turns(update, step):
         for rows, keys in _microbatches(update, step.batch, turn_keys):
             calls, fault = _replay_batch(target, weights, rows, keys)
             if fault is not None:
                 layer, finding = _allowing_for_missing_values(fault, target, weights, rows, keys)
                 return Fault(layer, finding if phase is None else f"It began in the phase {phase!r}. {finding}")
+        if ruined:
+            names = short_list([dotted(path) for path in ruined])
+            layer = dotted(_last_called(ruined, calls)[:-1])
+            return Fault(layer, f"It began in the phase {phase!r}, whose optimizer ruined {names}.")
     if paths := _non_finite_among(param_paths, params_after):
         layer = dotted(_last_called(paths, calls)[:-1])
         finding = f"Its update, or an earlier one, ruined {short_list([dotted(path) for path in paths])}"
@@ -92,19 +106,26 @@ def first_fault(
     return Fault(None, "A replay of it is finite, so the cause is near the limit of the floats' range.")
 
 
-def _turns(update: Update, step: FailedStep) -> Iterator[tuple[str | None, Differentiated, Weights, StepKeys]]:
-    """Yield the phase's name, the objective, the weights and the keys of each update within a step."""
+def _suspect_turns(update: Update, step: FailedStep) -> Iterator[_Turn]:
+    """Yield the updates within a step, in order. Each takes a compilation to replay, so sound ones are left out."""
     if not isinstance(update, PhasedUpdate):
-        yield None, update.differentiated(0), step.weights, step.keys
+        yield _Turn(None, update.differentiated(0), step.weights, step.keys)
         return
     done = Round.start(step.weights, step.optimizer_state or {})
     take_turn = jax.jit(update.take_turn, static_argnums=0)
+    paths = update.model.blueprint.param_paths
+    never_finite = _non_finite_among(paths, step.weights.params)
     for number, keys in update.turns(step.keys):
-        yield update.phases[number].name, update.differentiated(number), done.weights, keys
-        if step.optimizer_state is not None:
-            with update.model.devices.tracing():
-                done, _ = take_turn(number, done, step.batch, keys, step.hyper, None)
-            done = jax.tree.map(lambda array: put(array, None), done)
+        turn = _Turn(update.phases[number].name, update.differentiated(number), done.weights, keys)
+        if step.optimizer_state is None:
+            yield turn
+            continue
+        with update.model.devices.tracing():
+            done, _ = take_turn(number, done, step.batch, keys, step.hyper, None)
+        done = jax.tree.map(lambda array: put(array, None), done)
+        ruined = [path for path in _non_finite_among(paths, done.weights.params) if path not in never_finite]
+        if ruined or not done.check.passed:
+            yield turn._replace(ruined=ruined)
 
 
 def _phases_that_train(update: Update, paths: list[Path]) -> str:
@@ -238,7 +259,7 @@ def _non_finite_among(paths: list[Path], arrays: list[jax.Array]) -> list[Path]:
     return [path for path, array in zip(paths, arrays, strict=True) if not is_finite(array)]
 
 
-def _last_called(param_paths: list[Path], calls: list[_LayerCall]) -> Path:
+def _last_called(param_paths: Sequence[Path], calls: list[_LayerCall]) -> Path:
     """Return the parameter whose layer ran last. A gradient that is not finite spoils those of all earlier layers."""
     order = {call.path: number for number, call in enumerate(calls) if call.path}
     return max(param_paths, key=lambda path: order.get(path[:-1], -1))

@@ -45,7 +45,7 @@ class Job:
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    scenarios = "training", "streams", "in_steps", "stops", "refusals", "unbroken", "killed"
+    scenarios = "training", "streams", "in_steps", "phases", "stops", "refusals", "unbroken", "killed"
     return Job(tmp_path_factory.mktemp("job"), *scenarios)
 
 
@@ -69,6 +69,11 @@ def test_two_processes_give_the_results_of_one_device(job, tmp_path):
     assert first == second
     assert_close(first, expected)
     np.testing.assert_allclose(predicted_alone, predicted, atol=2e-5)
+
+
+def test_phases_in_two_processes_equal_a_plain_loop(job):
+    (first, expected), (second, _) = job["phases"]
+    assert first == second == pytest.approx(expected, rel=1e-4)
 
 
 def test_all_processes_have_the_same_logged_values_and_monitor_them_together(tmp_path):

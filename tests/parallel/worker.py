@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+import forms
 import jax
 import numpy as np
 import optax
@@ -171,6 +172,14 @@ def logged(folder):
     trainer = trainer_of(directory=folder / "logged")
     result = trainer.fit(9, callbacks=[fk.EarlyStopping(2, monitor="bleu"), observer, everywhere])
     return result.best_step, result.history.logged, trainer.history.logged
+
+
+def phases(folder):
+    form = forms.FORMS["phases"]
+    options = {"accumulate": 2, "ema": 0.8}
+    trainer = forms.trainer_for(form, options, shard="fsdp", directory=folder / "phases")
+    trainer.fit(4)
+    return trainer.history.steps["loss"].tolist(), forms.plain_loop(form, **options).losses.tolist()
 
 
 def example(folder):

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import errors, linen, nnx
 from helpers import Level, Net, blobs, mean_output, quiet, warnings_before_step_1, zeros
 
 import fitkit as fk
@@ -99,6 +99,22 @@ def test_sown_has_the_values_of_this_batch_alone(build):
     history = quiet(model, (X, X), (X, X)).fit(2).history
     assert history["balance"] == pytest.approx([3, 2.1])
     assert history["val_balance"] == pytest.approx([2.1, 1.2])
+
+
+def test_a_linen_layer_that_only_a_penalty_uses_is_told_how_to_get_its_variables():
+    class Coder(linen.Module):
+        def setup(self):
+            self.encoder, self.decoder = linen.Dense(1), linen.Dense(1)
+
+        def __call__(self, x):
+            return self.encoder(x)
+
+        def decode(self, code):
+            return self.decoder(code)
+
+    model = fk.compile(Coder(), loss="mse", penalties={"decoded": lambda m, b: m.decode(b.outputs).mean()})
+    with pytest.raises(errors.ScopeParamNotFoundError, match="pass variables= to"):
+        warnings_before_step_1(model, (X, X))
 
 
 def test_a_sown_loss_that_no_penalty_takes_is_told_with_the_penalty_to_write():

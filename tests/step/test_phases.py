@@ -83,6 +83,12 @@ def test_a_round_that_fails_changes_nothing_and_names_its_phase():
     assert model.module.values == pytest.approx([0.8, 1.6])
 
 
+def test_an_optimizer_that_ruins_the_weights_is_blamed_and_not_the_next_phase():
+    ruinous = fk.Phase(product, trainable="a", optimizer=lambda lr: optax.scale(-lr * jnp.inf))
+    with pytest.raises(fk.NonFiniteLossError, match=r"in the phase 'one', whose optimizer ruined 'a\.weight'"):
+        quiet(fk.compile(Players(), phases=phases() | {"one": ruinous}), DATA).fit(1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

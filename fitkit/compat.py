@@ -4,7 +4,10 @@ The rest of the package asks this module, and never looks at a version itself.
 """
 
 import importlib.metadata
-from contextlib import AbstractContextManager
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -46,6 +49,23 @@ TO_PLAIN_VARIABLES = next(
     (f"nnx.{name}(module, ref=False, hijax=False)" for name in ("with_vars", "vars_as") if hasattr(nnx, name)),
     "nnx.as_array_vars(nnx.as_pytree_vars(module))",
 )
+
+_IGNORE_SOW_DEPRECATION = ("ignore", re.compile(r"Using 'Module\.sow\(\)' outside"), DeprecationWarning, None, 0)
+
+
+@contextmanager
+def sowing_allowed() -> Iterator[None]:
+    """Silence newer Flax's request to wrap a call that sows in `nnx.capture`, for a call that fitkit makes.
+
+    The user could do nothing about it. `warnings.catch_warnings` is not used, since several threads may trace at once.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_SOW_DEPRECATION)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The model may have reset the filters.
+            filters.remove(_IGNORE_SOW_DEPRECATION)
 
 
 def set_mesh(mesh: jax.sharding.Mesh | None) -> AbstractContextManager[None]:

@@ -86,13 +86,15 @@ class NnxCopy(ModelCopy):
         self._state = None
         make_key = functools.partial(self._stream_keys, 0)
         blueprint = self._blueprint
-        return nnx_modes.call(
-            self.module, x, self._train, make_key, method, blueprint.forward, blueprint.left_in_evaluation
-        )
+        with compat.sowing_allowed():
+            return nnx_modes.call(
+                self.module, x, self._train, make_key, method, blueprint.forward, blueprint.left_in_evaluation
+            )
 
     def apply(self, function: Callable[[Module], PyTree]) -> PyTree:
         self._state = None
-        with nnx_modes.passing_flags(self.module, self._train, self._blueprint.left_in_evaluation):
+        left_in_evaluation = self._blueprint.left_in_evaluation
+        with compat.sowing_allowed(), nnx_modes.passing_flags(self.module, self._train, left_in_evaluation):
             return function(self.module)
 
     def start_gathering(self) -> None:

@@ -1,5 +1,7 @@
 """`penalties=`, and scalars among a model's outputs."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -115,6 +117,16 @@ def test_a_linen_layer_that_only_a_penalty_uses_is_told_how_to_get_its_variables
     model = fk.compile(Coder(), loss="mse", penalties={"decoded": lambda m, b: m.decode(b.outputs).mean()})
     with pytest.raises(errors.ScopeParamNotFoundError, match="pass variables= to"):
         warnings_before_step_1(model, (X, X))
+
+
+def test_sowing_gives_no_warning_from_flax_and_leaves_the_warning_filters_alone():
+    penalties = {"balance": lambda module, batch: sum(batch.sown["balance"])}
+    model = fk.compile(Sower(), loss=lambda out, y: 0 * out, penalties=penalties, optimizer="sgd", lr=0.1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*sow")
+        before = list(warnings.filters)
+        quiet(model, (X, X), (X, X)).fit(1)
+        assert warnings.filters == before
 
 
 def test_a_sown_loss_that_no_penalty_takes_is_told_with_the_penalty_to_write():

@@ -3,7 +3,8 @@ VENV ?= .venv
 TORCH_PYTHON ?= $(PYTHON)
 TEST_OPTIONS ?= --quick-compile
 # These spend their time running, not compiling, so they are compiled as a user's programs are.
-LONG_RUNNING := tests/test_real_data.py tests/callbacks/display/test_kernel.py tests/metrics/test_agreement.py
+LONG_RUNNING := tests/test_real_data.py tests/callbacks/display/test_kernel.py tests/metrics/test_agreement.py \
+	tests/test_examples.py
 BIN := $(VENV)/bin
 CONSTRAINTS := constraints/pinned.txt
 PIP_INSTALL := -m pip install -q --no-compile

@@ -129,7 +129,7 @@ class SetsSource(ArraySource):
             by_size = {self._length: indices} | by_size | whole
             own = self.devices.share_of(by_size)
             shares = [take_rows(array, own[len(array)], device_dtype(array)) for array in arrays]
-            yield tree.unflatten(shares), by_size[self._length]
+            yield jax.tree.unflatten(tree, shares), by_size[self._length]
             start += len(indices)
 
 

@@ -76,6 +76,12 @@ def test_phases_in_two_processes_equal_a_plain_loop(job):
     assert first == second == pytest.approx(expected, rel=1e-4)
 
 
+def test_sets_of_different_sizes_give_the_results_of_one_device(tmp_path):
+    first, second = Job(tmp_path, "sets")["sets"]
+    assert first == second
+    assert_close(first, worker.sets(tmp_path))
+
+
 def test_all_processes_have_the_same_logged_values_and_monitor_them_together(tmp_path):
     first, second = Job(tmp_path, "logged")["logged"]
     values = {

@@ -86,6 +86,24 @@ def in_steps(folder):
     return {**outcome(trainer, folder), "epochs": trainer.history.epochs}
 
 
+def sets(folder):
+    """The sizes do not fill the four devices evenly. The first fit has a dict of sets, and the second a stream."""
+    x, _ = blobs(27)
+    data = {"large": x, "middle": x[:11], "small": x[:3]}
+    own = x[:6] if jax.process_count() == 1 else x[3 * rank() : 3 * rank() + 3]
+    small = x[20:22] if jax.process_count() == 1 else x[20 + rank() : 21 + rank()]
+    stream = fk.Stream([{"large": own, "middle": own, "small": small}], per_process=True)
+
+    def objective(module, batch):
+        return sum((module(points) ** 2).mean() for points in batch.x.values())
+
+    model = fk.compile(Net(), objective=objective, optimizer="sgd", lr=0.01)
+    trainer = fk.Trainer(model, data, data, batch_size=9, progress=False)
+    trainer.fit(2)
+    fk.Trainer(model, stream, progress=False).fit(1)
+    return outcome(trainer, folder)
+
+
 def failure(action):
     try:
         action()

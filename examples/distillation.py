@@ -1,6 +1,6 @@
 """Distil a teacher into a small student (Hinton et al., 2015), on scikit-learn's digits (UCI; Alpaydin and Kaynak).
 
-The teacher has seen 1,257 labelled digits, and the student has only 100. A penalty draws the student to the teacher's
+The teacher has over 1,200 labelled digits, and the student has only 100. A penalty draws the student to the teacher's
 soft answers on blends of those 100. That adds at least 3 points to its accuracy on held-out digits.
 """
 

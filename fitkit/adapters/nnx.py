@@ -346,7 +346,12 @@ class NnxAdapter(ModelAdapter):
         raise AttributeError(_HAS_NO_VARIABLES)
 
     def split(self, trainable: Filter | None = None) -> tuple[Blueprint, Weights]:
-        chosen = None if trainable is None else self.matching("trainable", trainable)
+        chosen = None
+        if trainable is not None:
+            all_params = nnx_state.variables_by_path(self.module, nnx.Param)
+            chosen = self._matching_among(all_params, "trainable", trainable)
+            if len(chosen) == len(all_params):  # Nothing is frozen, which spares several walks over the module.
+                chosen = None
 
         def trains(path: Path, variable: object) -> bool:
             return (chosen is None or path in chosen) and _is_differentiable(variable)
@@ -387,7 +392,9 @@ class NnxAdapter(ModelAdapter):
         nnx.update(self.module, blueprint.params.state(weights.params), blueprint.variables.state(weights.variables))
 
     def matching(self, what: str, chosen: Filter) -> set[Path]:
-        params = nnx_state.variables_by_path(self.module, nnx.Param)
+        return self._matching_among(nnx_state.variables_by_path(self.module, nnx.Param), what, chosen)
+
+    def _matching_among(self, params: Mapping[Path, nnx.Variable[Leaf]], what: str, chosen: Filter) -> set[Path]:
         paths = nnx_state.all_paths(self.module, params)
         found = {path for path, param in params.items() if nnx_state.matches(chosen, paths[path], param)}
         if not found:

@@ -14,7 +14,8 @@ from flax import nnx
 
 import fitkit as fk
 
-ROWS, BATCH, EPOCHS, REPEATS = 64_000, 64, 4, 7
+ROWS, BATCH, EPOCHS, REPEATS = 64_000, 64, 20, 7
+KERAS_EPOCHS = 4  # Enough to hide its start, and it is slower.
 NOISE, WIDTH, RATE = 8, 64, 1e-3
 generator = np.random.default_rng(0)
 angles = generator.integers(0, 8, ROWS) * np.pi / 4
@@ -137,7 +138,7 @@ def with_keras(**options):
     both = Both(RATE)
     both.built = True
     gan.compile(both, **options)
-    return lambda: gan.fit(X, batch_size=BATCH, epochs=EPOCHS, verbose=0)
+    return lambda: gan.fit(X, batch_size=BATCH, epochs=KERAS_EPOCHS, verbose=0)
 
 
 def main():
@@ -152,14 +153,15 @@ def main():
         for name, train in contenders.items():
             start = time.perf_counter()
             train()
-            seconds[name].append(time.perf_counter() - start)
+            epochs = KERAS_EPOCHS if name.startswith("Keras") else EPOCHS
+            seconds[name].append((time.perf_counter() - start) / epochs)
 
     print(
         f"jax {jax.__version__}, {REPEATS} interleaved runs. Time as a multiple of fitkit's: median (lowest to highest)"
     )
     for name, times in seconds.items():
         ratios = np.divide(times, seconds["fitkit"])[1:]
-        step = statistics.median(times[1:]) / (EPOCHS * ROWS / BATCH) * 1e6
+        step = statistics.median(times[1:]) / (ROWS / BATCH) * 1e6
         print(f"{name:24}{step:7.1f} us a step  {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})")
 
 

@@ -112,7 +112,7 @@ def _suspect_turns(update: Update, step: FailedStep) -> Iterator[_Turn]:
         yield _Turn(None, update.differentiated(0), step.weights, step.keys)
         return
     done = Round.start(step.weights, step.optimizer_state or {})
-    take_turn = jax.jit(update.take_turn, static_argnums=0)
+    take_turn = jax.jit(lambda *arguments: update.take_turn(*arguments)[0], static_argnums=0)
     paths = update.model.blueprint.param_paths
     never_finite = _non_finite_among(paths, step.weights.params)
     for number, keys in update.turns(step.keys):
@@ -121,7 +121,7 @@ def _suspect_turns(update: Update, step: FailedStep) -> Iterator[_Turn]:
             yield turn
             continue
         with update.model.devices.tracing():
-            done, _ = take_turn(number, done, step.batch, keys, step.hyper, None)
+            done = take_turn(number, done, step.batch, keys, step.hyper, None)
         done = jax.tree.map(lambda array: put(array, None), done)
         ruined = [path for path in _non_finite_among(paths, done.weights.params) if path not in never_finite]
         if ruined or not done.check.passed:

@@ -1,9 +1,9 @@
 """The update rule of a model with phases: one step is one round of all of them, and is applied whole or not at all."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,19 @@ import optax
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from fitkit.adapters.base import Weights, same_type, with_changes
+from fitkit.adapters.base import Weights, changed_among, same_type, with_changes
 from fitkit.base.trees import PyTree
+from fitkit.losses.sums import as_float
 from fitkit.step import hyperparameters
 from fitkit.step.clipping import global_norm
-from fitkit.step.gradients import Differentiated, Microbatches
+from fitkit.step.gradients import Differentiated, Gradients, Microbatches
 from fitkit.step.objective import Sums
 from fitkit.step.optimizers.optimizer import Optimizer
 from fitkit.step.optimizers.rounding import measure_rounding
 from fitkit.step.optimizers.rule import OptimizerRule
 from fitkit.step.phases import Phased
 from fitkit.step.pure_model import StepKeys
-from fitkit.step.update import GRAD_NORM, TrainState, Update
+from fitkit.step.update import GRAD_NORM, Learned, TrainState, Update
 from fitkit.step.wrappers import FiniteCheck, LossScale, check_finite
 
 
@@ -44,31 +45,52 @@ class BoundPhase(NamedTuple):
     structure: PyTreeDef
 
 
+class Optimized(NamedTuple):
+    """What the optimizers have done so far in one step.
+
+    Attributes:
+        params: The parameters of all phases.
+        states: The state of each phase's optimizer, by the phase's name.
+        updates: For each parameter, the sum of its updates.
+    """
+
+    params: list[jax.Array]
+    states: dict[str, optax.OptState]
+    updates: list[jax.Array]
+
+    @classmethod
+    def start(cls, params: list[jax.Array], states: dict[str, optax.OptState]) -> "Optimized":
+        """Return this before the first turn."""
+        return cls(params, states, [jnp.zeros_like(as_float(param)) for param in params])
+
+
 class Round(NamedTuple):
     """How far one step has come.
 
     Attributes:
-        weights: The model's arrays after the turns so far.
-        optimizers: The state of each phase's optimizer, by the phase's name.
+        optimized: The parameters and the optimizers' states after the turns so far.
+        variables: The model's other arrays after those turns.
         check: Whether all those turns were finite.
-        updates: For each parameter, the sum of its updates in those turns.
     """
 
-    weights: Weights
-    optimizers: dict[str, optax.OptState]
+    optimized: Optimized
+    variables: list[jax.Array]
     check: FiniteCheck
-    updates: list[jax.Array]
 
     @classmethod
-    def start(cls, weights: Weights, optimizers: dict[str, optax.OptState]) -> "Round":
+    def start(cls, weights: Weights, states: dict[str, optax.OptState]) -> "Round":
         """Return the round before its first turn."""
         check = FiniteCheck(overflowed=jnp.bool_(False), passed=jnp.bool_(True))
-        return cls(
-            weights,
-            optimizers,
-            check,
-            [jnp.zeros_like(param, jnp.result_type(param, jnp.float32)) for param in weights.params],
-        )
+        return cls(Optimized.start(weights.params, states), weights.variables, check)
+
+    @property
+    def weights(self) -> Weights:
+        """All of the model's arrays."""
+        return Weights(self.optimized.params, self.variables)
+
+
+# Gives the result of one phase's turns, given that of the phases before it.
+_Commit: TypeAlias = Callable[[Optimized], Optimized]
 
 
 class _Report(NamedTuple):
@@ -110,30 +132,30 @@ class PhasedUpdate(Update):
         keys = StepKeys(seed, state.step)
         done = Round.start(state.weights, before.optimizer)
         reports = []
+        commits = []
         for number in range(len(self.phases)):
-            done, report = self._all_turns(number, done, batch, keys, hyper, before.loss_scale)
+            done, report, commit = self._all_turns(number, done, batch, keys, hyper, before.loss_scale)
             reports.append(report)
+            commits.append(commit)
 
         sums = self.objective.joined([report.sums for report in reports])
         if self.track_grad_norm:
             norm = jnp.sqrt(sum(report.squared_grad_norm for report in reports))
             sums["terms"][GRAD_NORM] = jnp.where(done.check.overflowed, 0, norm) * sums["weight"]
         loss = sum((report.loss for report in reports[1:]), reports[0].loss)
-        record = self._record(loss, sums, done.check, before.loss_scale)
+        changed = changed_among(done.variables, state.weights.variables)
 
-        is_healthy = state.is_healthy & done.check.passed
-        is_applied = is_healthy & ~done.check.overflowed
-        after = before._replace(optimizer=done.optimizers)
-        after = self._with_published(after, self.model.named_params(done.weights.params))
-        weights, leaves = jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(is_applied, new, old),
-            (done.weights, self._leaves_like(after, state.update_leaves)),
-            (state.weights, state.update_leaves),
-        )
-        if (rounding := measure_rounding(state.weights.params, done.updates)) is not None:
-            record["rounding"] = jnp.where(is_applied, rounding, 0)
-        leaves = self._with_next_loss_scale(leaves, before.loss_scale, done.check, is_healthy)
-        return TrainState(weights, leaves, state.step + is_healthy, is_healthy), record
+        def learn(old: Learned) -> Learned:
+            old_state = self.unflatten(old.update_leaves)
+            optimized = Optimized.start(old.params, old_state.optimizer)
+            for commit in commits:
+                optimized = commit(optimized)
+            named_params = self.model.named_params(optimized.params)
+            new_state = self._with_published(old_state._replace(optimizer=optimized.states), named_params)
+            leaves = self._leaves_like(new_state, old.update_leaves)
+            return Learned(optimized.params, leaves, changed, measure_rounding(old.params, optimized.updates))
+
+        return self._finish(state, learn, changed, done.check, loss, sums)
 
     def turns(self, keys: StepKeys) -> Iterator[tuple[int, StepKeys]]:
         """Yield the number of the phase and the keys of each turn of a step, in order."""
@@ -148,34 +170,20 @@ class PhasedUpdate(Update):
 
     def take_turn(
         self, number: int, done: Round, batch: Microbatches, keys: StepKeys, hyper: jax.Array, scale: LossScale | None
-    ) -> tuple[Round, _Report]:
+    ) -> tuple[Round, Gradients]:
         """Update one phase's parameters once. Whether the round is kept is decided at its end."""
-        phase = self.phases[number]
         rule = self.rules[number]
         gradients = self._gradients(self.differentiated(number), rule, done.weights, batch, keys, scale)
         check_grads = rule.checks_grads(has_norm=self.track_grad_norm)
         own = check_finite(gradients.loss, gradients.grads, scale, check_grads=check_grads)
         check = FiniteCheck(done.check.overflowed | own.overflowed, done.check.passed & own.passed)
-
-        params = self._params_of(number, done.weights.params)
-        old_state = done.optimizers[phase.name]
-        own_hyper = self._hyper_of(phase, hyper)
-        updates, state = rule.updates(params, old_state, gradients.grads, own_hyper, gradients.loss, gradients.loss_fn)
-        state = jax.tree.map(functools.partial(same_type, "A part of the optimizer's state"), state, old_state)
-        if scale is not None:  # The round will be skipped, but the later turns' losses are still reported.
-            updates = jax.tree.map(lambda update: jnp.where(check.overflowed, 0, update), updates)
-
-        new_params = dict(zip(phase.indices, jax.tree.leaves(optax.apply_updates(params, updates)), strict=True))
-        weights = Weights(
-            with_changes(done.weights.params, new_params), with_changes(done.weights.variables, gradients.changed)
-        )
-        own_updates = zip(phase.indices, jax.tree.leaves(updates), strict=True)
-        totals = {
-            index: done.updates[index] + update.astype(done.updates[index].dtype) for index, update in own_updates
-        }
-        norm = global_norm(gradients.grads) if self.track_grad_norm else jnp.zeros(())
-        done = Round(weights, {**done.optimizers, phase.name: state}, check, with_changes(done.updates, totals))
-        return done, _Report(gradients.loss, norm**2, gradients.sums)
+        optimized = self._optimize(number, gradients, hyper, done.optimized)
+        if scale is not None:  # After an overflow the round is skipped, but the later turns' losses are still reported.
+            params = jax.tree.map(
+                functools.partial(jnp.where, check.overflowed), done.optimized.params, optimized.params
+            )
+            optimized = optimized._replace(params=params)
+        return Round(optimized, with_changes(done.variables, gradients.changed), check), gradients
 
     def optimizer_states(self, state: optax.OptState) -> list[optax.OptState]:
         return [state[phase.name] for phase in self.phases]
@@ -196,17 +204,46 @@ class PhasedUpdate(Update):
 
     def _all_turns(
         self, number: int, done: Round, batch: Microbatches, keys: StepKeys, hyper: jax.Array, scale: LossScale | None
-    ) -> tuple[Round, _Report]:
-        """Take all turns of one phase, and report their mean."""
-        repeat = self.phases[number].repeat
+    ) -> tuple[Round, _Report, _Commit]:
+        """Take all turns of one phase. Return their mean's report, and what applies them if the round is kept."""
+        phase = self.phases[number]
 
-        def turn(done: Round, repetition: ArrayLike) -> tuple[Round, _Report]:
+        def turn(done: Round, repetition: ArrayLike) -> tuple[Round, Gradients]:
             return self.take_turn(number, done, batch, self._keys_of(keys, number, repetition), hyper, scale)
 
-        if repeat == 1:
-            return turn(done, 0)
-        done, reports = jax.lax.scan(turn, done, jnp.arange(repeat))
-        return done, jax.tree.map(lambda values: values.mean(0), reports)
+        def reported_turn(done: Round, repetition: ArrayLike) -> tuple[Round, _Report]:
+            done, gradients = turn(done, repetition)
+            return done, self._report_of(gradients)
+
+        if phase.repeat > 1:
+            done, reports = jax.lax.scan(reported_turn, done, jnp.arange(phase.repeat))
+            return done, jax.tree.map(lambda values: values.mean(0), reports), lambda _: done.optimized
+        done, gradients = turn(done, 0)
+        if phase.optimizer.is_builtin:
+            # Doing the update again in place is cheaper than keeping its state beside the old one and copying it.
+            return done, self._report_of(gradients), functools.partial(self._optimize, number, gradients, hyper)
+        return done, self._report_of(gradients), lambda _: done.optimized
+
+    def _optimize(self, number: int, gradients: Gradients, hyper: jax.Array, before: Optimized) -> Optimized:
+        """Apply one phase's optimizer."""
+        phase = self.phases[number]
+        params = self._params_of(number, before.params)
+        old_state = before.states[phase.name]
+        updates, state = self.rules[number].updates(
+            params, old_state, gradients.grads, self._hyper_of(phase, hyper), gradients.loss, gradients.loss_fn
+        )
+        state = jax.tree.map(functools.partial(same_type, "A part of the optimizer's state"), state, old_state)
+        new_params = dict(zip(phase.indices, jax.tree.leaves(optax.apply_updates(params, updates)), strict=True))
+        totals = {
+            index: before.updates[index] + update.astype(before.updates[index].dtype)
+            for index, update in zip(phase.indices, jax.tree.leaves(updates), strict=True)
+        }
+        states = {**before.states, phase.name: state}
+        return Optimized(with_changes(before.params, new_params), states, with_changes(before.updates, totals))
+
+    def _report_of(self, gradients: Gradients) -> _Report:
+        norm = global_norm(gradients.grads) if self.track_grad_norm else jnp.zeros(())
+        return _Report(gradients.loss, norm**2, gradients.sums)
 
     def _keys_of(self, keys: StepKeys, number: int, repetition: ArrayLike) -> StepKeys:
         return keys.for_turn(number + len(self.phases) * repetition)

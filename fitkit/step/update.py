@@ -5,7 +5,7 @@ clips them (`clipping.py`), applies the optimizer (`optimizers/`), and updates t
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
@@ -96,7 +96,7 @@ class TrainState(NamedTuple):
     is_healthy: Leaf
 
 
-class _Learned(NamedTuple):
+class Learned(NamedTuple):
     """The part of the state that only a finite step may change."""
 
     params: list[jax.Array]
@@ -180,21 +180,10 @@ class Update:
             norm = jnp.where(check.overflowed, 0, global_norm(gradients.grads))
             gradients.sums["terms"][GRAD_NORM] = norm * gradients.sums["weight"]
 
-        is_healthy = state.is_healthy & check.passed
-        is_applied = is_healthy if loss_scale is None else is_healthy & ~check.overflowed
-        old_variables = {index: state.weights.variables[index] for index in gradients.changed}
-        learned = apply_if(
-            is_applied,
-            lambda old: self._learn(old, gradients, hyper),
-            _Learned(state.weights.params, state.update_leaves, old_variables, no_rounding(state.weights.params)),
-        )
+        def learn(old: Learned) -> Learned:
+            return self._learn(old, gradients, hyper)
 
-        leaves = self._with_next_loss_scale(learned.update_leaves, loss_scale, check, is_healthy)
-        weights = Weights(learned.params, with_changes(state.weights.variables, learned.variables))
-        record = self._record(gradients.loss, gradients.sums, check, loss_scale)
-        if learned.rounding is not None:
-            record["rounding"] = learned.rounding
-        return TrainState(weights, leaves, state.step + is_healthy, is_healthy), record
+        return self._finish(state, learn, gradients.changed, check, gradients.loss, gradients.sums)
 
     def differentiated(self, number: int) -> Differentiated:
         """Return the objective and the parameters of the rule with this number."""
@@ -270,7 +259,31 @@ class Update:
         grads = gradients.grads if loss_scale is None else loss_scale.unscale(gradients.grads)
         return gradients._replace(grads=rule.as_expected(grads))
 
-    def _learn(self, old: _Learned, gradients: Gradients, hyper: jax.Array) -> _Learned:
+    def _finish(
+        self,
+        state: TrainState,
+        learn: Callable[[Learned], Learned],
+        changed: Collection[int],
+        check: FiniteCheck,
+        loss: jax.Array,
+        sums: Sums,
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        """Apply `learn`, which replaces the variables with the indices `changed`, unless the step was not finite."""
+        loss_scale = self.unflatten(state.update_leaves).loss_scale
+        is_healthy = state.is_healthy & check.passed
+        is_applied = is_healthy if loss_scale is None else is_healthy & ~check.overflowed
+        old_variables = {index: state.weights.variables[index] for index in changed}
+        old = Learned(state.weights.params, state.update_leaves, old_variables, no_rounding(state.weights.params))
+        learned = apply_if(is_applied, learn, old)
+
+        leaves = self._with_next_loss_scale(learned.update_leaves, loss_scale, check, is_healthy)
+        weights = Weights(learned.params, with_changes(state.weights.variables, learned.variables))
+        record = self._record(loss, sums, check, loss_scale)
+        if learned.rounding is not None:
+            record["rounding"] = learned.rounding
+        return TrainState(weights, leaves, state.step + is_healthy, is_healthy), record
+
+    def _learn(self, old: Learned, gradients: Gradients, hyper: jax.Array) -> Learned:
         """Apply the optimizer, update the moving average, and take over the variables that the model changed."""
         (rule,) = self.rules
         state = self.unflatten(old.update_leaves)
@@ -282,7 +295,7 @@ class Update:
         state = self._with_published(state._replace(optimizer=optimizer_state), named_params)
         leaves = self._leaves_like(state, old.update_leaves)
         rounding = measure_rounding(old.params, jax.tree.leaves(updates))
-        return _Learned(jax.tree.leaves(named_params), leaves, gradients.changed, rounding)
+        return Learned(jax.tree.leaves(named_params), leaves, gradients.changed, rounding)
 
     def _leaves_like(self, state: UpdateState, before: list[jax.Array]) -> list[jax.Array]:
         """Return the leaves of a new state, in the types that they had before the step."""

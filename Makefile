@@ -82,7 +82,7 @@ bench: $(VENV)/.demo $(VENV)-keras/ready .venv-torch/ready
 		--torch-python .venv-torch/bin/python $(ARGS)
 
 bench-gan: $(VENV)-keras/ready
-	$(VENV)-keras/bin/python -m benchmarks.gan
+	$(VENV)-keras/bin/python -m benchmarks.gan $(ARGS)
 
 bench-streams: $(VENV)-keras/ready
 	$(BIN)/python -m benchmarks.streams $(VENV)-keras/bin/python

@@ -1,10 +1,12 @@
 """A small GAN in fitkit, in a hand-written `lax.scan`, and in Keras with a custom `train_step`, in one process.
 
 All take the same two steps of Adam on each batch, and draw new noise for each. A fit is timed whole.
+An argument sets the width of the hidden layers.
 """
 
 import os
 import statistics
+import sys
 import time
 
 import jax
@@ -16,7 +18,8 @@ import fitkit as fk
 
 ROWS, BATCH, EPOCHS, REPEATS = 64_000, 64, 20, 7
 KERAS_EPOCHS = 4  # Enough to hide its start, and it is slower.
-NOISE, WIDTH, RATE = 8, 64, 1e-3
+NOISE, RATE = 8, 1e-3
+WIDTH = int(sys.argv[1]) if len(sys.argv) > 1 else 64
 generator = np.random.default_rng(0)
 angles = generator.integers(0, 8, ROWS) * np.pi / 4
 X = (np.stack([np.cos(angles), np.sin(angles)], 1) + 0.05 * generator.normal(size=(ROWS, 2))).astype(np.float32)
@@ -156,9 +159,8 @@ def main():
             epochs = KERAS_EPOCHS if name.startswith("Keras") else EPOCHS
             seconds[name].append((time.perf_counter() - start) / epochs)
 
-    print(
-        f"jax {jax.__version__}, {REPEATS} interleaved runs. Time as a multiple of fitkit's: median (lowest to highest)"
-    )
+    print(f"jax {jax.__version__}, width {WIDTH}, {REPEATS} interleaved runs.")
+    print("Time as a multiple of fitkit's: median (lowest to highest)")
     for name, times in seconds.items():
         ratios = np.divide(times, seconds["fitkit"])[1:]
         step = statistics.median(times[1:]) / (ROWS / BATCH) * 1e6

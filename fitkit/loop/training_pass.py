@@ -24,6 +24,7 @@ from fitkit.runtime.executor import Ending, Executor
 from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
 from fitkit.step import hyperparameters
+from fitkit.step.heads import prefixed
 from fitkit.step.update import GRAD_NORM
 
 # A live stream may have no further batch for a long time, and a fit that has taken its last step must not wait for one.
@@ -225,6 +226,8 @@ class TrainingPass:
         self._learner.split.source.mark_trained(call.block.position_after(count - 1))
 
         terms = step_terms(sums, count)
+        for head in self._parts.objective.heads:  # The history has each output's loss by epoch only.
+            terms.pop(prefixed(head.key, "loss"), None)
         grad_norms = terms.pop(GRAD_NORM) if self._learner.update.track_grad_norm else None
         rows = count * call.batch_size
         done = self._cursor.training.steps

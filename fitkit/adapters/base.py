@@ -6,7 +6,7 @@ Three types share the work:
 - A `Blueprint` is the model without its arrays, so that a pure step can take those as flat lists.
 - A `ModelCopy` is a blueprint joined to arrays again. It serves one batch, inside a trace, and thrown away.
 
-To support another library, implement the three in a new file, and add a case to `adapter_for`.
+To support another library, implement the three in a new file, and add a line to `_KINDS` in `__init__`.
 `calling`, `filters`, `load` and `shape_errors` hold the logic that does not depend on the library.
 """
 
@@ -33,6 +33,8 @@ Module: TypeAlias = Any
 Leaf: TypeAlias = Any
 # A choice of parameters: a part of a path such as "head", a filter of the model's library, or a list of these.
 Filter: TypeAlias = Any
+# What a library keeps apart from its models: a Linen module's variables, or an Equinox module's State.
+Variables: TypeAlias = Any
 # The keys that lead from a model to one of its layers or arrays, such as ("layers", 0, "kernel").
 Path: TypeAlias = tuple[Any, ...]
 # The user's own way to call a model: `forward(module, x, train)`, which may name `mask` too.
@@ -296,11 +298,11 @@ class ModelAdapter(ABC):
         """Raise a ValueError if the model has no arrays yet."""
 
     @abstractmethod
-    def get_variables(self) -> dict[str, PyTree]:
+    def get_variables(self) -> Variables:
         """Return the arrays that the library keeps apart from the model. Raise an AttributeError if it keeps none."""
 
     @abstractmethod
-    def set_variables(self, variables: Mapping[str, PyTree]) -> None:
+    def set_variables(self, variables: Variables) -> None:
         """Replace what `get_variables` returns."""
 
     # To a pure step and back.

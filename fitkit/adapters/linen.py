@@ -107,10 +107,6 @@ class LinenAdapter(NnxAdapter):
         else:
             super().__init__(LinenModule(module, variables), None, forward)
 
-    @staticmethod
-    def accepts(module: object) -> bool:
-        return isinstance(module, linen.Module | LinenModule)
-
     @property
     def is_initialized(self) -> bool:
         return self.module.collections is not None

@@ -284,11 +284,6 @@ class NnxAdapter(ModelAdapter):
         if self._was_abstract:
             nnx_state.require_loadable(module)
 
-    @staticmethod
-    def accepts(module: object) -> bool:
-        """Return whether this adapter is for the library that `module` was built with."""
-        return isinstance(module, nnx.Module)
-
     @property
     def name(self) -> str:
         return nnx_layers.user_class(self.module).__name__

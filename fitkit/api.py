@@ -3,7 +3,7 @@
 from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX and a Flax that do not work together.
 
 # isort: split
-from fitkit import augment, losses, metrics, schedules
+from fitkit import augment, losses, metrics, nets, schedules
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.interrupt import Interrupter
 from fitkit.callbacks.base import Callback
@@ -77,5 +77,6 @@ __all__ = [
     "compile",
     "losses",
     "metrics",
+    "nets",
     "schedules",
 ]

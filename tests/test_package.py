@@ -28,7 +28,8 @@ def test_no_private_module_of_a_library_is_imported():
 
 
 def public_functions():
-    for path, value in public_objects():
+    nets = [(f"fitkit.nets.{name}", getattr(fk.nets, name)) for name in fk.nets.__all__]
+    for path, value in [*public_objects(), *nets]:
         if inspect.isfunction(value):
             yield path, value, value
         elif inspect.isclass(value) and value not in (fk.Callback, fk.CompiledModel):
@@ -90,6 +91,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 def test_the_reference_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
     names = [*fk.__all__, *fk.metrics.__all__, *fk.losses.__all__, *fk.augment.__all__, *fk.schedules.__all__]
+    names += fk.nets.__all__
     for kind in (getattr(fk, name) for name in fk.__all__):
         if inspect.isclass(kind):
             names += [name for name in vars(kind) if not name.startswith(("_", "on_"))]

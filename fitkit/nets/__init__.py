@@ -1,0 +1,3 @@
+"""Ready-made networks, as Flax NNX modules."""
+
+__all__: list[str] = []

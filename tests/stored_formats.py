@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from flax import nnx
 from helpers import Net, hook, quiet
 
 import fitkit as fk
@@ -36,6 +37,26 @@ def three_fits(directory, *callbacks):
     return trainer
 
 
+def frozen_model():
+    layers = [nnx.Linear(4, 256, rngs=nnx.Rngs(0)), nnx.relu, nnx.Linear(256, 3, rngs=nnx.Rngs(1))]
+    layers[0].kernel[...] = (np.arange(1024).reshape(4, 256) % 9 - 4) / np.float32(8)  # The same on every stack.
+    return fk.compile(nnx.Sequential(*layers), loss="cross_entropy", trainable="layers.2")
+
+
+def frozen_fit(directory, *callbacks, model=None):
+    trainer = quiet(
+        model or frozen_model(), (X, Y), (X[:8], Y[:8]), batch_size=4, directory=directory, if_exists="resume"
+    )
+    trainer.fit(3, callbacks=[fk.EarlyStopping(), *callbacks])
+    return trainer
+
+
+def store_frozen_run(folder):
+    frozen_fit(folder / "run", hook(7, on_interval=lambda run: run.stop()))
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder / "losses.json").write_text(json.dumps(frozen_fit(scratch).history.steps["loss"].tolist()))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps local paths out of the export.
     folder = Path(__file__).parent / "stored" / f"{sys.argv[1]}-jax-{jax.__version__}"
@@ -55,3 +76,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         expected["three fits"] = three_fits(scratch).history.steps["loss"].tolist()
     (folder / "expected.json").write_text(json.dumps(expected))
+    store_frozen_run(folder.with_name(f"frozen-{folder.name}"))

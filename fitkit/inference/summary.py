@@ -40,7 +40,9 @@ def layer_table(parts: ModelParts, x: PyTree) -> Text:
     _, weights = parts.adapter.split()
     other_count = sum(array.size for array in weights.variables)
     megabytes = sum(array.nbytes for array in jax.tree.leaves(weights)) / 1e6
-    totals = f"{param_counts.total():,} parameters, {other_count:,} other values, {megabytes:.3g} MB"
+    trained_count = sum(array.size for array in parts.adapter.split(parts.update.trainable)[1].params)
+    params = f"{param_counts.total():,} parameters ({trained_count:,} trainable)"
+    totals = f"{params}, {other_count:,} other values, {megabytes:.3g} MB"
     return Text(f"{table(_HEADER, rows, align='<<<>')}\n{totals}")
 
 

@@ -131,7 +131,9 @@ class Session:
         """
         if self._newest is None or self._paths_when_loaded != self._store.paths():
             self._paths_when_loaded = self._store.paths()
-            self._newest = self._store.load_first(self._paths_when_loaded[::-1], with_earlier_fits=True)
+            # A restarted script has usually built its model with the same frozen weights again.
+            spares = list(fit.adapter.named_params().values()) if self._team.is_alone else []
+            self._newest = self._store.load_first(self._paths_when_loaded[::-1], with_earlier_fits=True, spares=spares)
         recorded = self._newest.state["fits"]
         changes = ["the checkpoints changed while they were being resumed"]
         index = len(self._records)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from fitkit.adapters.base import dotted
 from fitkit.base.logged import count_values
 from fitkit.errors import CheckpointError
 from fitkit.loop.checkpoint_contents import (
@@ -225,9 +226,10 @@ class Checkpointer:
             "monitor": self._policy.monitor,
             "merit": self._last_score if is_scored else None,
         }
+        frozen_names = set(map(dotted, fit.learner.preflight.constant_paths))
         arrays: list[np.ndarray] = []
         with self._team.collectively("a snapshot's arrays"):
-            snapshot = Snapshot(about, encode(state, arrays), arrays, self._earlier_fits)
+            snapshot = Snapshot(about, encode(state, arrays), arrays, self._earlier_fits, frozen_names)
         self._seconds_per_snapshot = time.perf_counter() - began
         taken = _Taken(snapshot, place_of(fit, self._records), count_values(fit.state.history.logged))
         return [taken] if self._team.is_leader else []

@@ -19,6 +19,7 @@ from fitkit.feeds.base import Block
 from fitkit.parallel.arrays import copied, is_finite, map_parts, put, sharding_of
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import placed, state_specs, warn_if_left_whole
+from fitkit.runtime.frozen import FrozenArrays, FrozenParams, put_back
 from fitkit.runtime.fused_step import Call, FusedStep
 from fitkit.runtime.nan_replay import FailedStep, Fault, first_fault
 from fitkit.runtime.parts import require_matching_filters
@@ -82,7 +83,7 @@ class Learner:
     """Trains a copy of the model's arrays on the device.
 
     `load` makes the copy, `advance` trains it, and `store` writes it back. Outside of these the model has the only
-    copy, so callbacks may read and edit it.
+    copy, so callbacks may read and edit it. Frozen parameters are shared with the model, and never copied.
 
     Attributes:
         split: The training data, bound to the model.
@@ -109,7 +110,8 @@ class Learner:
         self._seed = np.uint32(seed)
         self._track_grad_norm = track_grad_norm
         self._body_scale = body_scale
-        self._state: TrainState | None = None
+        self._state: TrainState | None = None  # It has None in place of each frozen parameter.
+        self._frozen_arrays: FrozenArrays = {}
         self._was_finite: list[bool] = []
         require_matching_filters(split.parts)
         self._inspect_model()
@@ -121,12 +123,14 @@ class Learner:
 
     def compile(self) -> None:
         """Start compiling the step, or find the programs that were compiled before."""
-        state = TrainState(self.preflight.weights, self._update_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
-        specs = (state, COUNTER, hyperparameters.vector_spec())
+        weights, frozen = self._frozen.take_out(self.preflight.weights)
+        state = TrainState(weights, self._update_specs, COUNTER, jax.ShapeDtypeStruct((), bool))
+        specs = (state, (COUNTER, frozen), hyperparameters.vector_spec())
         record_bytes = 4 * self.update.accumulate * sum(leaf.size for leaf in jax.tree.leaves(self.preflight.sums))
         record_bytes += 4 * len(ROUNDING_COLUMNS) * len(narrow_indices(self._blueprint.weights.params))
         key = self.update.cache_key()
-        self.step = FusedStep(self.update.step, key, self.split, self.preflight, specs, record_bytes)
+        step = self._frozen.reading_step(self.update.step)
+        self.step = FusedStep(step, key, self.split, self.preflight, specs, record_bytes)
 
     @property
     def watch(self) -> UpdateWatch:
@@ -150,7 +154,10 @@ class Learner:
             self._inspect_model()
             self.compile()
         require_same_weights(self._devices.team, self._adapter.named_weights)
-        weights = placed(weights, self.preflight.weights, copy=True)
+        weights, frozen = self._frozen.take_out(weights)
+        specs, frozen_specs = self._frozen.take_out(self.preflight.weights)
+        weights = placed(weights, specs, copy=True)
+        self._frozen_arrays = placed(frozen, frozen_specs)
         kept = self.get_optimizer_state()
         if kept is None:
             leaves = placed(
@@ -171,7 +178,7 @@ class Learner:
         """Start a block's steps, each with its row of packed hyperparameters, and return without waiting."""
         # A compiled step has its own check, which says more than `jax.debug_nans` could, and loses no weights.
         with nullcontext() if is_eager() else tolerating_nan():
-            self._state, call = self.step.dispatch(self._state, self._seed, block, settings)
+            self._state, call = self.step.dispatch(self._state, (self._seed, self._frozen_arrays), block, settings)
         return call
 
     def step_if_sound(self) -> int | None:
@@ -194,11 +201,13 @@ class Learner:
     def store(self, *, is_sound: bool) -> None:
         """Write the weights back to the model. If they are not sound, leave it as it was at `load`."""
         state = self._state
+        frozen = self._frozen_arrays
         self._state = None
+        self._frozen_arrays = {}
         self._optimizer_state.leaves = None  # The first step consumed these arrays.
         if state is None or not is_sound:
             return
-        weights = state.weights
+        weights = put_back(state.weights, frozen)
         kept = state.update_leaves
         published = self.update.unflatten(state.update_leaves).published
         if published is not None:
@@ -259,7 +268,7 @@ class Learner:
             _, weights = self._adapter.split(self._options.trainable)
             optimizer_state = None
         else:  # No step has changed the state since the one that failed.
-            weights = self._state.weights
+            weights = put_back(self._state.weights, self._frozen_arrays)
             optimizer_state = self.update.unflatten(self._state.update_leaves).optimizer
         weights, optimizer_state = jax.tree.map(lambda array: put(array, None), (weights, optimizer_state))
         keys = StepKeys(self._seed, np.uint32(step - 1))
@@ -292,6 +301,7 @@ class Learner:
         """Trace the model as it is now, and build the update rule for it."""
         reserved_terms = (GRAD_NORM,) if self._track_grad_norm else ()
         self.preflight = self.split.preflight(train=True, reserved_terms=reserved_terms)
+        self._frozen = FrozenParams.of(self.preflight, self._adapter.param_sizes())
         phases = tuple(map(self._bound, self._options.phases))
         make_update: Callable[..., Update] = functools.partial(PhasedUpdate, phases=phases) if phases else Update
         self.update = make_update(

@@ -1,6 +1,7 @@
 """Writing and reading one checkpoint, which is a folder of up to four files.
 
-- `arrays.bin` has the raw bytes of all arrays, one after another. Version 1 has an Orbax folder in its place.
+- `arrays.bin` has the raw bytes of the arrays, one after another. Version 1 has an Orbax folder in its place. Frozen
+  arrays are kept outside the checkpoint: see `frozen_files.py`.
 - `state.json` has each array's dtype and shape, and the encoded state, which refers to the arrays by index.
 - `earlier.bin` has the fits before the checkpoint's own. It may be missing: see `earlier_fits.py`.
 - `manifest.json` has the checkpoint's description, a checksum for each other file, and a checksum of itself.
@@ -11,16 +12,19 @@ What the state holds is defined in `loop/checkpoint_contents.py`.
 import hashlib
 import json
 import shutil
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from fitkit.base import jsontext
 from fitkit.base.files import draft_beside, flush_to_disk
 from fitkit.base.jsontext import JsonValue
 from fitkit.parallel.codec import array_layout, arrays_from, byte_sizes, raw_bytes
-from fitkit.storage import checkpoint_v1
+from fitkit.storage import checkpoint_v1, frozen_files
+from fitkit.storage.frozen_files import FrozenFiles
 
 # A checkpoint's description, which can be read without its arrays. Its keys are:
 #   "fit": the number of the fit within the run.
@@ -42,18 +46,28 @@ class DamagedError(Exception):
 
 
 def write(
-    path: Path, about: About, state: EncodedState, arrays: list[np.ndarray], earlier: bytes | None = None
+    path: Path,
+    about: About,
+    state: EncodedState,
+    arrays: list[np.ndarray],
+    earlier: bytes | None = None,
+    frozen: Iterable[np.ndarray] = (),
 ) -> None:
-    """Write a checkpoint. Its folder appears, by one rename, only when all of it is on the disk."""
+    """Write a checkpoint. Its folder appears, by one rename, only when all of it is on the disk.
+
+    `frozen` are those of the arrays that training does not change.
+    """
+    digests = frozen_files.digests_of(arrays, frozen)
+    FrozenFiles(path.parent).add({digest: arrays[index] for index, digest in digests.items()})
     draft = draft_beside(path)
     try:
         draft.mkdir(parents=True)
         with (draft / _ARRAYS).open("wb") as file:
-            file.writelines(map(raw_bytes, arrays))
+            file.writelines(raw_bytes(array) for index, array in enumerate(arrays) if index not in digests)
         (draft / _STATE).write_text(json.dumps({"arrays": array_layout(arrays), "state": state}))
         if earlier is not None:
             (draft / _EARLIER).write_bytes(earlier)
-        _write_manifest(draft, about)
+        _write_manifest(draft, about, digests)
         for item in (*draft.iterdir(), draft):
             flush_to_disk(item)
         draft.rename(path)
@@ -62,9 +76,13 @@ def write(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
-    """Return a checkpoint's encoded state and its arrays, once their files have matched their checksums."""
-    checksums = read_manifest(path)["files"]
+def read(path: Path, spares: Collection[ArrayLike] = ()) -> tuple[EncodedState, list[np.ndarray]]:
+    """Return a checkpoint's encoded state and its arrays, once their files have matched their checksums.
+
+    A frozen array's file that is missing or damaged is written anew if one of `spares` has its bytes.
+    """
+    manifest = read_manifest(path)
+    checksums = manifest["files"]
     checksums.pop(_EARLIER, None)
     for name, checksum in checksums.items():
         if not (path / name).is_file() or _file_checksum(path / name) != checksum:
@@ -74,11 +92,32 @@ def read(path: Path) -> tuple[EncodedState, list[np.ndarray]]:
     layout = stored["arrays"]
     sizes = byte_sizes(layout)
     if _ARRAYS in checksums:
+        frozen = _read_frozen(path, frozen_digests(manifest), spares)
         with (path / _ARRAYS).open("rb") as file:
-            buffers = [np.fromfile(file, np.uint8, size) for size in sizes]
+            buffers = [
+                frozen[index] if index in frozen else np.fromfile(file, np.uint8, size)
+                for index, size in enumerate(sizes)
+            ]
     else:
         buffers = checkpoint_v1.read_buffers(path, sizes)
     return stored["state"], arrays_from(buffers, layout)
+
+
+def frozen_digests(manifest: dict[str, JsonValue]) -> dict[int, str]:
+    """Return the digest of each of a checkpoint's frozen arrays, by the array's index."""
+    return dict(manifest.get("frozen", ()))
+
+
+def _read_frozen(path: Path, digests: dict[int, str], spares: Collection[ArrayLike]) -> dict[int, np.ndarray]:
+    buffers = {}
+    for index, digest in digests.items():
+        buffer = FrozenFiles(path.parent).read(digest, spares)
+        if buffer is None:
+            raise DamagedError(
+                f"its frozen weights in {frozen_files.FOLDER}/{digest} are missing or do not match their checksum"
+            )
+        buffers[index] = buffer
+    return buffers
 
 
 def read_earlier_fits(path: Path) -> bytes | None:
@@ -116,8 +155,10 @@ def read_manifest(path: Path) -> dict[str, JsonValue]:
     return jsontext.load("checkpoint", VERSION, text)
 
 
-def _write_manifest(folder: Path, about: About) -> None:
+def _write_manifest(folder: Path, about: About, frozen: dict[int, str]) -> None:
     fields: dict[str, JsonValue] = {"about": about}
+    if frozen:
+        fields["frozen"] = list(frozen.items())
     fields["files"] = {file.name: _file_checksum(file) for file in sorted(folder.iterdir())}
     fields["checksum"] = _document_checksum({"format": "fitkit.checkpoint", "version": VERSION, **fields})
     (folder / _MANIFEST).write_text(jsontext.dump("checkpoint", VERSION, fields, indent=1))

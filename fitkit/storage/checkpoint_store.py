@@ -4,7 +4,8 @@ import functools
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from fitkit.parallel.codec import decode, encode
 from fitkit.storage import checkpoint_files
 from fitkit.storage.checkpoint_files import About, DamagedError, EncodedState
 from fitkit.storage.earlier_fits import EarlierFits, RunPart
+from fitkit.storage.frozen_files import FrozenFiles
 
 _SIGNED_SCORE_KEY = "merit"
 _KEYS_KEPT_ON_HOST = ("weights", "optimizer")
@@ -36,12 +38,21 @@ class Snapshot:
         state: The encoded state, which refers to `arrays` by index.
         arrays: Host copies of the state's arrays.
         earlier: The fits before this one, if there are any.
+        frozen_names: The names of the weights that training does not change.
     """
 
     about: About
     state: EncodedState
     arrays: list[np.ndarray]
     earlier: EarlierFits | None = None
+    frozen_names: Collection[str] = ()
+
+    @property
+    def frozen_arrays(self) -> list[np.ndarray]:
+        """Those of `arrays` that are frozen weights."""
+        weights = dict(self.state["dict"])["weights"]["dict"]
+        frozen = [decode(value, self.arrays, np.asarray) for name, value in weights if name in self.frozen_names]
+        return [array for array in frozen if isinstance(array, np.ndarray)]
 
     def with_fields(self, fields: dict[str, Any]) -> "Snapshot":
         """Return the snapshot with more entries in its state."""
@@ -116,6 +127,7 @@ class CheckpointStore:
         self._writer: threading.Thread | None = None
         self._cached_abouts: dict[Path, About] = {}
         self._without_earlier_fits: set[Path] = set()
+        self._frozen_files = FrozenFiles(path)
 
     def paths(self) -> list[Path]:
         """Return the checkpoints, oldest first, without those that were set aside as damaged."""
@@ -132,17 +144,20 @@ class CheckpointStore:
         self._cached_abouts = abouts
         return abouts
 
-    def load_first(self, candidates: Iterable[Path], *, with_earlier_fits: bool = False) -> Loaded:
+    def load_first(
+        self, candidates: Iterable[Path], *, with_earlier_fits: bool = False, spares: Collection[ArrayLike] = ()
+    ) -> Loaded:
         """Load the first candidate that is undamaged, with a warning if any had to be skipped.
 
         Args:
             candidates: The checkpoints to try, in order.
             with_earlier_fits: Whether the whole run's records and history are needed, as they are to resume.
+            spares: A model's arrays. A frozen array whose file is damaged is taken from these, if it is among them.
         """
         problems = []
         for path in candidates:
             try:
-                loaded = _read(path)
+                loaded = _read(path, spares)
                 if with_earlier_fits and loaded.lacks_earlier_fits:
                     loaded = replace(loaded, earlier=self._gather_earlier_fits(loaded))
             except DamagedError as error:
@@ -215,6 +230,7 @@ class CheckpointStore:
         """Remove every checkpoint, damaged and half-written ones included. Other files in the folder stay."""
         for entry in checkpoints_in(self.path):
             _remove_checkpoint(entry.path)
+        self._frozen_files.keep_only(())
         self._remove_drafts()
 
     def save(
@@ -253,7 +269,8 @@ class CheckpointStore:
             for snapshot in snapshots:
                 path = self._next_path(snapshot.about["step"])
                 earlier = None if snapshot.earlier is None else snapshot.earlier.data
-                checkpoint_files.write(path, snapshot.about, snapshot.state, snapshot.arrays, earlier)
+                frozen = snapshot.frozen_arrays
+                checkpoint_files.write(path, snapshot.about, snapshot.state, snapshot.arrays, earlier, frozen)
                 self.last_saved = path
             self._prune(keep_last, keep_best)
             self.seconds_per_save = time.perf_counter() - started_at
@@ -278,12 +295,21 @@ class CheckpointStore:
         kept = {*newest, *best, *last_of_each_fit.values()}
         for path in abouts.keys() - kept:
             _remove_checkpoint(path)
+        if self._frozen_files.path.is_dir():
+            self._prune_frozen_arrays()
 
         older = [path for path in abouts if path in kept][:-_SELF_CONTAINED_CHECKPOINTS]
         for path in set(older) - self._without_earlier_fits:
             if abouts[path]["fit"] < abouts[newest[-1]]["fit"]:
                 checkpoint_files.remove_earlier_fits(path)
                 self._without_earlier_fits.add(path)
+
+    def _prune_frozen_arrays(self) -> None:
+        """Remove those that no checkpoint lists. If a manifest cannot be read, its checkpoint may need any of them."""
+        with suppress(DamagedError):
+            manifests = [checkpoint_files.read_manifest(path) for path in self.paths()]
+            listed = {digest for manifest in manifests for digest in checkpoint_files.frozen_digests(manifest).values()}
+            self._frozen_files.keep_only(listed)
 
     def _remove_drafts(self) -> None:
         if not self.path.is_dir():
@@ -293,8 +319,8 @@ class CheckpointStore:
                 shutil.rmtree(path)
 
 
-def _read(path: Path) -> Loaded:
-    state, arrays = checkpoint_files.read(path)
+def _read(path: Path, spares: Collection[ArrayLike] = ()) -> Loaded:
+    state, arrays = checkpoint_files.read(path, spares)
     earlier = checkpoint_files.read_earlier_fits(path)
     return Loaded(path, state, arrays, None if earlier is None else EarlierFits(earlier))
 

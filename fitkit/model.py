@@ -32,7 +32,11 @@ from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.export import export
 from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
-from fitkit.inference.loading import names_after_loading, warn_of_another_architecture
+from fitkit.inference.loading import load_weights, on_own_devices, parts_after_loading, source_argument
+from fitkit.inference.loading_checks import warn_of_doubts
+from fitkit.inference.saving import arrays_to_save, stored_model_of
+from fitkit.storage.weight_sources import WeightSource
+from fitkit.adapters.load_options import LoadOptions, Rename
 from fitkit.inference.predict import first_chunk, predict
 from fitkit.inference.probe import initialize_if_stored_shapes_differ, row_of, take_probe
 from fitkit.inference.summary import layer_table
@@ -246,7 +250,7 @@ class CompiledModel(WarnsOfForeignAttributes):
         return layer_table(self._on_own_devices(), self._example_inputs(x))
 
     @explains_arguments
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, only: Filter | None = None) -> None:
         """Write the weights, statistics, random keys, and class and column names to one safetensors file.
 
         The write is atomic. It replaces a model that fitkit saved, and refuses to replace any other file. The
@@ -254,64 +258,57 @@ class CompiledModel(WarnsOfForeignAttributes):
 
         Args:
             path: The file to write, or a folder, which gets "model.safetensors".
+            only: A filter, such as `nnx.LoRAParam` or "head", to save just those arrays. `load` needs it too.
         """
-        adapter = self._parts.adapter
-        adapter.require_initialized()
+        self._parts.adapter.require_initialized()
         path = as_path("path", path)
         self._warn_of_foreign_suffix("save", path, ".safetensors")
-        on_device = adapter.named_arrays()
+        on_device = arrays_to_save(self._parts.adapter, only)
         with self._running() as parts, parts.devices.team.collectively("saving the model"):
             arrays = {name: to_host(array) for name, array in on_device.items()}
-        names = parts.vocabulary
-        probe = take_probe(parts)
-        stored = StoredModel(
-            arrays,
-            names.classes,
-            names.columns,
-            adapter.layout(),
-            probe,
-            parts.training_scales,
-            step=parts.trained_steps.count,
-        )
-        save_model(path, stored, self.config.to_json())
+        save_model(path, stored_model_of(parts, arrays, only), self.config.to_json())
 
     @explains_arguments
-    def load(self, path: str | os.PathLike[str], *, which: str | None = None, strict: bool = True) -> LoadReport:
+    def load(
+        self,
+        source: WeightSource | None = None,
+        *,
+        which: str | None = None,
+        strict: bool = True,
+        layout: str = "flax",
+        rename: Rename | None = None,
+        missing: Filter | None = None,
+        unused: str | Iterable[str] | None = None,
+        only: Filter | None = None,
+        path: str | os.PathLike[str] | None = None,
+    ) -> LoadReport:
         """Read stored weights into the module, and return a report of what was `loaded` and `skipped`.
 
-        What a module gathers as it runs, such as sown values and caches, may differ between it and the file. A
-        model that takes all the weights but computes something else with them, as with another activation, is warned
-        of.
+        All names and shapes are compared before any array is read. A mismatch that is not excused raises a
+        `ShapeError` and changes nothing. What a module gathers as it runs, such as sown values and caches, may differ.
+        A model that takes all the weights but computes something else with them, as with another activation, is
+        warned of.
 
         Args:
-            path: A model that `save` wrote, any safetensors file, or a run's directory.
+            source: A model that `save` wrote, any safetensors file, a folder of shards, a run's directory, or a
+                mapping of NumPy, JAX or PyTorch arrays, which may be nested.
             which: For a run's directory, the "last" or the "best" checkpoint. None means the model that was saved into
                 the directory, or else its last checkpoint.
-            strict: If True, any mismatch raises a `ShapeError` and changes nothing. If False, what matches is loaded.
+            strict: False excuses every mismatch, and loads what matches.
+            layout: "flax" takes names and axes as they are. "torch" converts PyTorch's, by the type of each layer.
+            rename: The model's word for parts of the stored names, such as `{"fc": "head"}`, or a function of a name.
+            missing: A filter for the model's arrays that keep their values if none that fit are stored.
+            unused: A part of stored names, such as "fc", or a list of them. Those arrays are not loaded.
+            only: A filter for the arrays to load. The model's other arrays stay as they are.
+            path: Another name for `source`.
         """
-        path = as_path("path", path)
-        if which:
-            which = known_name("value of which", which, ("last", "best"))
-        stored = load_model(path, which)
-        strict = flag("strict", strict)
-        adapter = self._parts.adapter
-        had_arrays = adapter.is_initialized
-        restore = partial(adapter.restore, stored.weights, path, layout=stored.layout, strict=strict, excuse_added=True)
+        given = source_argument(source, path)
+        options = LoadOptions.checked(strict, layout, rename, missing, unused, only)
         with unchanged_if_refused(self):
-            report = restore()
-            probe = None if had_arrays else stored.probe
-            if probe and initialize_if_stored_shapes_differ(self._on_own_devices(), probe):
-                report = restore()
-        parts = self._on_own_devices()
-        own = (parts.own_vocabulary or parts.vocabulary) if report.skipped else None
-        self._parts = replace(self._parts, vocabulary=names_after_loading(parts, stored, report), own_vocabulary=own)
-        remember_orders(self.module, self._parts.vocabulary.classes, self._parts.vocabulary.columns)
-        parts.trained_steps.count = 0 if report.skipped else stored.step
-        restore_scales(parts, {} if report.skipped else stored.scales)
-        if stored.probe and not report.skipped and parts.last_row.specs is None:
-            parts.last_row.specs = row_of(stored.probe)  # So that the model can be probed when it is saved again.
-        warn_of_another_architecture(parts, stored, report, path)
-        return report
+            loaded = load_weights(self._parts, given, which, options)
+        self._parts = parts_after_loading(self._parts, loaded)
+        warn_of_doubts(self._parts, loaded)
+        return loaded.report
 
     @explains_arguments
     def export(self, path: str | os.PathLike[str], x: InputsLike) -> None:
@@ -357,7 +354,7 @@ class CompiledModel(WarnsOfForeignAttributes):
             self._parts.warner.warn("file_suffix", message, subject=f"{method} {path.suffix}")
 
     def _on_own_devices(self) -> ModelParts:
-        return self._parts.on(devices_of(self._parts.adapter.arrays()))
+        return on_own_devices(self._parts)
 
     @contextmanager
     def _running(self) -> Iterator[ModelParts]:

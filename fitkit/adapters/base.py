@@ -22,10 +22,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from fitkit.adapters.torch_layout import TorchLayout
 from fitkit.base.text import counted
 from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
-from fitkit.storage.named_arrays import Layout
+from fitkit.storage.named_arrays import Layout, owner_of
 
 # A model, of whatever type its library uses.
 Module: TypeAlias = Any
@@ -361,6 +362,24 @@ class ModelAdapter(ABC):
     @abstractmethod
     def transient_names(self) -> set[str]:
         """Return the names of the arrays that calls leave behind, such as sown values and caches."""
+
+    def added_names(self) -> set[str]:
+        """Return the names of the arrays, other than weights and statistics, that the model has gained by itself."""
+        return set()
+
+    def names_matching(self, what: str, chosen: Filter) -> set[str]:
+        """Return the names of the parameters that `matching` finds, and of the other arrays of their layers."""
+        params = set(map(dotted, self.matching(what, chosen)))
+        others = self.named_params().keys() - params
+        whole_layers = set(map(owner_of, params)) - set(map(owner_of, others))
+        return params | {name for name in self.named_weights() if owner_of(name) in whole_layers}
+
+    def torch_layout(self, row: PyTree | None) -> TorchLayout:
+        """Return where PyTorch would hold the model's arrays. `row` has the shapes of its inputs, if they are known."""
+        raise ValueError(
+            f'layout="torch" converts each array by the type of its layer, but {self.name} has no layers of a known '
+            "type. Convert the arrays yourself, and load the mapping without layout=."
+        )
 
     @abstractmethod
     def layout(self) -> Layout:

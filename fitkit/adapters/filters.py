@@ -24,6 +24,12 @@ def is_part_of(text: str, path: Path) -> bool:
     return f".{text}." in f".{dotted(path)}."
 
 
+def names_spelled_by(chosen: Filter, names: Collection[str]) -> set[str]:
+    """Return the dotted names of which a filter that is a text, or a list with texts, spells a part."""
+    texts = [part for part in (chosen if isinstance(chosen, list | tuple) else [chosen]) if isinstance(part, str)]
+    return {name for name in names if any(is_part_of(text, (name,)) for text in texts)}
+
+
 def no_match_error(what: str, chosen: Filter, param_paths: Sequence[Path]) -> ValueError:
     """Return the error for a filter that matches no parameter. It lists the paths that there are."""
     listed = short_list([dotted(path) for path in param_paths], _MOST_PATHS_TO_LIST)

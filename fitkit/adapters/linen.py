@@ -10,7 +10,7 @@ from os import PathLike
 import jax
 from flax import linen, nnx, traverse_util
 
-from fitkit.adapters import nnx_layers, nnx_modes
+from fitkit.adapters import flax_torch_layout, nnx_layers, nnx_modes
 from fitkit.adapters.base import (
     Blueprint,
     ForwardFunction,
@@ -35,6 +35,7 @@ from fitkit.adapters.linen_module import (
     variables_for,
 )
 from fitkit.adapters.nnx import NnxAdapter, NnxBlueprint, NnxCopy
+from fitkit.adapters.torch_layout import TorchLayout
 from fitkit.base.arguments import known_name
 from fitkit.base.trees import PyTree
 from fitkit.data.ragged.padding import without_padding_info
@@ -175,6 +176,12 @@ class LinenAdapter(NnxAdapter):
     def _path_of_params(self, layer: Path) -> Path:
         return ("params", *layer[1:]) if layer[:1] == ("batch_stats",) else layer
 
+    def added_names(self) -> set[str]:
+        return set()  # Calls add no variables to the wrapper. Those that it has gained, it was initialised with.
+
+    def torch_layout(self, row: PyTree | None) -> TorchLayout:
+        return flax_torch_layout.of_linen(self.module, self.named_weights(), row, self.forward)
+
     def layout(self) -> Layout:
         return {**super().layout(), **_structure_of(self.module)}
 
@@ -189,8 +196,7 @@ class LinenAdapter(NnxAdapter):
     ) -> LoadReport:
         if not self.is_initialized:
             _initialize_from_stored(self.module, stored, layout or {})
-        # Calls add no variables to the wrapper. Those that it has gained are the ones that it was initialised with.
-        report = super().restore(stored, source, layout=layout, strict=strict, excuse_added=False)
+        report = super().restore(stored, source, layout=layout, strict=strict, excuse_added=excuse_added)
         self._unseeded_arrays = None
         return report
 

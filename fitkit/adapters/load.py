@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 
 import jax
@@ -14,6 +14,7 @@ from fitkit.adapters.base import Leaf, LoadReport
 from fitkit.errors import ShapeError
 from fitkit.parallel.arrays import is_key, put, sharding_of
 from fitkit.storage.named_arrays import Layout, describe, dtype_of, owner_of, stream_names
+from fitkit.storage.stored_array import StoredArray
 
 _ATTENTION_CACHE = ("cached_key", "cached_value", "cache_index")
 _TUPLE_ITEM = re.compile(r"(.+?)(\.\d+)+", re.DOTALL)
@@ -52,20 +53,31 @@ def match_stored(
         ShapeError: If an array does not fit and `strict` is set, or if nothing that matters fits.
     """
     own = _with_starting_values(target)
-    target = replace(target, arrays=own)
-    fitting = {name for name in own if name in stored and _fits(stored[name], own[name])}
-    skipped = _reasons_to_skip(target, stored, layout, fitting)
+    fitting, skipped = compare(target, stored, layout)
     if skipped and (strict or fitting <= target.optional):
         raise _mismatch_error(source, skipped, strict)
+    arrays = [_converted(stored[name], leaf) if name in fitting else leaf for name, leaf in own.items()]
+    loaded = tuple(name for name in own if name in fitting)
+    return arrays, LoadReport(loaded, skipped)
 
+
+def compare(target: LoadTarget, stored: Mapping[str, Leaf], layout: Layout | None) -> tuple[set[str], dict[str, str]]:
+    """Return the names of the arrays that can be loaded, and what is wrong with each other one that matters."""
+    own = target.arrays
+    fitting = {name for name in own if name in stored and _fits(stored[name], own[name])}
+    skipped = _reasons_to_skip(target, stored, layout, fitting)
     # A cache's index means nothing without its keys, and neither does a stream's counter.
     for group in (target.transient, target.streams):
         misfit_owners = {owner_of(name) for name in group if name in stored and name not in fitting}
         fitting -= {name for name in group if owner_of(name) in misfit_owners}
+    return fitting, skipped
 
-    arrays = [_converted(stored[name], leaf) if name in fitting else leaf for name, leaf in own.items()]
-    loaded = tuple(name for name in own if name in fitting)
-    return arrays, LoadReport(loaded, skipped)
+
+def dispensable_names(target: LoadTarget, stored: Mapping[str, Leaf], layout: Layout | None) -> set[str]:
+    """Return the names of the stored arrays that a model need not have, such as random streams and sown values."""
+    if layout is None:
+        return _guess_dispensable(stored, target.arrays.keys() - target.optional)
+    return set(layout["gathered"])
 
 
 def is_abstract(leaf: Leaf) -> bool:
@@ -103,7 +115,7 @@ def _reasons_to_skip(
     """Return what is wrong with each array that matters, on either side, and has no counterpart that fits."""
     own = target.arrays
     optional = target.optional
-    dispensable = _guess_dispensable(stored, own.keys() - optional) if layout is None else set(layout["gathered"])
+    dispensable = dispensable_names(target, stored, layout)
     reasons = {}
     for name in {**own, **stored}:
         if name in fitting or name in optional:
@@ -139,6 +151,10 @@ def _mismatch_error(source: PathLike[str] | str, reasons: Mapping[str, str], str
 
 def _converted(stored: Leaf, own: Leaf) -> Leaf:
     """Return the stored value with the type, the dtype and the devices of the model's own."""
+    if isinstance(stored, StoredArray):
+        if not _is_on_default_device(own):
+            return _converted(stored.read(), own)
+        return jax.device_put(stored.read(own.dtype))  # Unlike `put`, this makes no second copy on the host.
     if is_key(stored):
         return stored
     if is_key(own):
@@ -152,6 +168,13 @@ def _converted(stored: Leaf, own: Leaf) -> Leaf:
     if not isinstance(own, jax.Array) and np.asarray(stored).dtype == np.asarray(own).dtype:
         return np.asarray(stored).item()  # A JAX array would hold only 32 bits of a Python number.
     return put(np.asarray(stored, dtype_of(own)), sharding_of(own))
+
+
+def _is_on_default_device(own: Leaf) -> bool:
+    """Return whether a leaf is, or is to become, a JAX array of numbers that nobody has placed."""
+    if is_abstract(own):
+        return _planned_sharding(own) is None
+    return isinstance(own, jax.Array) and not is_key(own) and sharding_of(own) is None
 
 
 def _planned_sharding(spec: jax.ShapeDtypeStruct) -> NamedSharding | None:

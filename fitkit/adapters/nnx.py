@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from fitkit import compat
-from fitkit.adapters import filters, load, nnx_layers, nnx_modes, nnx_state
+from fitkit.adapters import filters, flax_torch_layout, load, nnx_layers, nnx_modes, nnx_state
 from fitkit.adapters.base import (
     Blueprint,
     Filter,
@@ -35,6 +35,7 @@ from fitkit.adapters.base import (
     same_type,
     spec_of,
 )
+from fitkit.adapters.torch_layout import TorchLayout
 from fitkit.base.arguments import known_name
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
@@ -422,6 +423,20 @@ class NnxAdapter(ModelAdapter):
     def transient_names(self) -> set[str]:
         return nnx_state.transient_names(self.module)
 
+    def added_names(self) -> set[str]:
+        return nnx_state.unlearned_names(self.module, excluding=self._initial_paths)
+
+    def names_matching(self, what: str, chosen: Filter) -> set[str]:
+        variables = dict(nnx.to_flat_state(nnx.state(self.module, _NOT_RANDOM)))
+        paths = nnx_state.all_paths(self.module, variables)
+        found = {path for path, variable in variables.items() if nnx_state.matches(chosen, paths[path], variable)}
+        if not found:
+            raise filters.no_match_error(what, chosen, list(variables))
+        return set(nnx_state.named_leaves(self.module, lambda path, _: path in found))
+
+    def torch_layout(self, row: PyTree | None) -> TorchLayout:
+        return flax_torch_layout.of_nnx(self.module, self.named_weights())
+
     def layout(self) -> Layout:
         return {"gathered": sorted(nnx_state.unlearned_names(self.module))}
 
@@ -438,7 +453,7 @@ class NnxAdapter(ModelAdapter):
             arrays=self.named_arrays(),
             streams=set(nnx_state.named_leaves(self.module, nnx.RngState)),
             transient=self.transient_names(),
-            added=nnx_state.unlearned_names(self.module, excluding=self._initial_paths) if excuse_added else set(),
+            added=self.added_names() if excuse_added else set(),
         )
         arrays, report = load.match_stored(target, stored, source, layout, strict)
         structure = jax.tree.structure(nnx.state(self.module))

@@ -30,6 +30,7 @@ WARNING_NAMES = (
     "separate_sets",
     # Files.
     "other_architecture",
+    "converted_weights",
     "file_suffix",
 )
 

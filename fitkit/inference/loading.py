@@ -1,29 +1,110 @@
-"""What a model takes from a file besides the weights: the names of classes and columns, where they still hold."""
+"""Loading a compiled model: its weights, and the names of classes and columns where they still hold."""
 
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 
 from fitkit.adapters.base import LoadReport
+from fitkit.adapters.load_options import LoadOptions
+from fitkit.adapters.load_plan import carry_out, plan_load
+from fitkit.base.arguments import known_name
+from fitkit.data.earlier_names import remember_orders
 from fitkit.data.encoder import Vocabulary
-from fitkit.inference.probe import inputs_meet, repeats_probe, row_of, swaps_an_activation
+from fitkit.inference.probe import initialize_if_stored_shapes_differ, inputs_meet, repeats_probe, row_of
+from fitkit.parallel.choosing import devices_of
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.scale_inspection import restore_scales
 from fitkit.storage.saved_model import StoredModel
+from fitkit.storage.weight_sources import WeightSource, name_of, open_source
 
 
-def names_after_loading(parts: ModelParts, stored: StoredModel, report: LoadReport) -> Vocabulary:
-    """Return the model's names, now that it holds the stored weights that `report` lists.
+@dataclass(frozen=True)
+class Loaded:
+    """A load that has been done.
+
+    Attributes:
+        source: What to call the source in a message.
+        stored: What it holds.
+        report: What became of each array.
+        cautions: Sentences about what fits but is probably wrong.
+        is_whole: Whether every stored array was loaded, and the model lacked none that it was to take.
+    """
+
+    source: str
+    stored: StoredModel
+    report: LoadReport
+    cautions: list[str]
+    is_whole: bool
+
+
+def source_argument(source: WeightSource | None, path: WeightSource | None) -> WeightSource:
+    """Return the source of `load`, which the first release called `path`."""
+    if source is not None and path is not None:
+        raise TypeError("load got both source and path, which are two names for one argument. Leave path out.")
+    given = path if source is None else source
+    if given is None:
+        raise TypeError("load needs a source: the path of a file or a folder, or a mapping of arrays.")
+    return given
+
+
+def load_weights(parts: ModelParts, source: WeightSource, which: str | None, options: LoadOptions) -> Loaded:
+    """Put a source's arrays into the model, or raise and change nothing. `CompiledModel.load` has the arguments."""
+    stored = open_source(source, known_name("value of which", which, ("last", "best")) if which else None)
+    name = name_of(source)
+    adapter = parts.adapter
+    if not adapter.is_initialized and not adapter.named_weights():
+        report = _take_structure(parts, stored, name, options)
+        if not (stored.probe and initialize_if_stored_shapes_differ(on_own_devices(parts), stored.probe)):
+            return Loaded(name, stored, report, [], is_whole=not report.skipped)
+    plan = plan_load(adapter, stored, name, options, parts.last_row.specs)
+    carry_out(adapter, plan, name)
+    takes_all = options.only is None or (stored.only is not None and len(plan.arrays) == len(stored.weights))
+    return Loaded(name, stored, plan.report, plan.cautions, is_whole=takes_all and not plan.report.skipped)
+
+
+def _take_structure(parts: ModelParts, stored: StoredModel, source: str, options: LoadOptions) -> LoadReport:
+    """Give a model that has no arrays yet the stored ones, with nothing to compare them with."""
+    if options.is_torch or options.missing is not None or options.only is not None or stored.only is not None:
+        raise ValueError(
+            f"{parts.adapter.name} has no variables yet, so it can load only a whole model in its own layout. Call "
+            "predict once, or pass variables= to fk.compile, and then load."
+        )
+    names = options.stored_names(name for name in stored.weights if not options.is_unused(name))
+    arrays = {name: stored.weights[old].read() for name, old in names.items()}
+    return parts.adapter.restore(arrays, source, layout=stored.layout, strict=options.strict, excuse_added=True)
+
+
+def on_own_devices(parts: ModelParts) -> ModelParts:
+    """Return the parts on the devices that hold the weights."""
+    return parts.on(devices_of(parts.adapter.arrays()))
+
+
+def parts_after_loading(parts: ModelParts, loaded: Loaded) -> ModelParts:
+    """Return the model's parts with what the source knows besides weights, as far as that still holds."""
+    stored = loaded.stored
+    vocabulary = _names_after_loading(on_own_devices(parts), loaded)
+    remember_orders(parts.adapter.module, vocabulary.classes, vocabulary.columns)
+    parts.trained_steps.count = stored.step if loaded.is_whole else 0
+    restore_scales(parts, stored.scales if loaded.is_whole else {})
+    if stored.probe and loaded.is_whole and parts.last_row.specs is None:
+        parts.last_row.specs = row_of(stored.probe)  # So that the model can be probed when it is saved again.
+    own = None if loaded.is_whole else (parts.own_vocabulary or parts.vocabulary)
+    return replace(parts, vocabulary=vocabulary, own_vocabulary=own)
+
+
+def _names_after_loading(parts: ModelParts, loaded: Loaded) -> Vocabulary:
+    """Return the model's names, now that it holds the loaded weights.
 
     If some were skipped, the classes hold only if the model still gives the saved one's outputs, which one with a new
     head does not. The columns of the inputs hold if the layer that reads them was loaded.
     """
     known = parts.vocabulary
-    if not report.skipped or (stored.probe and repeats_probe(parts, stored.probe)):
+    stored = loaded.stored
+    if loaded.is_whole or (stored.probe and repeats_probe(parts, stored.probe)):
         return replace(known, classes=stored.classes or known.classes, columns=stored.columns or known.columns)
     columns = {name: names for name, names in stored.columns.items() if name.startswith("x")}
-    if columns and _still_reads_the_columns(parts, stored, report):
+    if columns and _still_reads_the_columns(parts, stored, loaded.report):
         return replace(known, columns={**known.columns, **columns})
     return known
 
@@ -36,26 +117,3 @@ def _still_reads_the_columns(parts: ModelParts, stored: StoredModel, report: Loa
     else:
         return True  # With several inputs and no probe, the model cannot be asked. A fit may still rename them.
     return inputs_meet(parts, row, set(report.loaded))
-
-
-def warn_of_another_architecture(parts: ModelParts, stored: StoredModel, report: LoadReport, path: Path) -> None:
-    """Warn if the model has taken every stored weight, and yet gives other outputs than the one that was saved."""
-    own_names = parts.adapter.named_weights().keys()
-    if (
-        report.skipped
-        or not own_names <= set(report.loaded)
-        or not parts.warner.is_due("other_architecture", str(path))
-    ):
-        return
-    if stored.probe:
-        differs = repeats_probe(parts, stored.probe) is False
-    else:
-        differs = stored.activations and swaps_an_activation(parts, stored.activations)
-    if differs:
-        parts.warner.warn(
-            "other_architecture",
-            f"The weights in {path} fit this model, but it computes other outputs with them than the model that saved "
-            "them. Something without weights differs, such as an activation, the order of the layers or a layer's "
-            "setting. Build the model as it was saved.",
-            subject=str(path),
-        )

@@ -8,7 +8,6 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fitkit.base.jsontext import JsonValue
-from fitkit.parallel.arrays import is_key
 
 # What loading needs to know beyond the named arrays, as JSON. docs/formats.md has the fields.
 Layout: TypeAlias = Mapping[str, JsonValue]
@@ -22,7 +21,7 @@ def dtype_of(leaf: ArrayLike) -> np.dtype:
 
 def describe(leaf: ArrayLike) -> str:
     """Return the dtype and the shape, as in "float32 (8, 3)". For a random key, they are those of its raw data."""
-    if is_key(leaf):
+    if hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):  # It may be abstract.
         leaf = jax.eval_shape(jax.random.key_data, leaf)
     return f"{dtype_of(leaf)} {np.shape(leaf)}"
 
@@ -30,6 +29,11 @@ def describe(leaf: ArrayLike) -> str:
 def owner_of(name: str) -> str:
     """Return the name of the layer that holds an array: "layers.0" for "layers.0.kernel"."""
     return name.rpartition(".")[0]
+
+
+def key_of(name: str) -> str:
+    """Return the name of an array within its layer: "kernel" for "layers.0.kernel"."""
+    return name.rpartition(".")[2]
 
 
 def stream_names(arrays: Mapping[str, ArrayLike]) -> set[str]:

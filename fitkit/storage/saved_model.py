@@ -26,7 +26,8 @@ from fitkit.storage import checkpoint_files, tensor_file
 from fitkit.storage.checkpoint_store import CheckpointStore, best_first
 from fitkit.storage.named_arrays import Layout, stream_names
 from fitkit.storage.run_directory import versions
-from fitkit.storage.suffixes import foreign_format
+from fitkit.storage.stored_array import StoredArray, in_memory
+from fitkit.storage.suffixes import HOW_TO_CONVERT_A_PICKLE, PICKLE_SUFFIXES, foreign_format
 from fitkit.storage.vocabulary_format import names_from, stored_names
 
 _VERSION = 1
@@ -40,7 +41,7 @@ class StoredModel:
     """What a saved model or a checkpoint holds about a model.
 
     Attributes:
-        weights: The model's arrays by dotted path.
+        weights: The model's arrays by dotted path. Those from a file are `StoredArray`s, which are read on demand.
         classes: The class names of each target array that has any.
         columns: The column names of each array that came from a data frame.
         layout: What loading needs to know beyond the arrays. The first release did not record it.
@@ -49,6 +50,7 @@ class StoredModel:
         scales: Four numbers for each array of the training data, which tell its scale.
         last_checkpoint: For a folder's saved model, a digest of the last checkpoint that was beside it at the time.
         step: The number of steps that the model's last trainer had taken.
+        only: For a saved model that holds only some of the arrays, the filter that chose them, as text.
     """
 
     weights: dict[str, Leaf]
@@ -60,6 +62,7 @@ class StoredModel:
     activations: JsonValue = None
     last_checkpoint: str | None = None
     step: int = 0
+    only: str | None = None
 
 
 class _Original(TypedDict):
@@ -92,10 +95,13 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         "scales": {name: list(numbers) for name, numbers in model.scales.items()},
         "step": model.step,
     }
+    if model.only is not None:
+        fields["only"] = model.only
     if _model_file(path).name == _FILE_IN_A_FOLDER:
         fields["last_checkpoint"] = _digest_of_last_checkpoint(_model_file(path).parent)
     text = jsontext.dump("model", _VERSION, fields)
-    metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, tensors)}
+    views = {name: in_memory(tensor) for name, tensor in tensors.items()}
+    metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, views)}
 
     def write(draft: Path) -> None:
         draft.write_bytes(save(tensors, metadata))
@@ -112,7 +118,7 @@ def load_model(path: Path, which: str | None) -> StoredModel:
             directory is preferred to the last checkpoint.
     """
     file = _model_file(path)
-    is_run = (path / SETTINGS).is_file() or bool(checkpoints_in(path / CHECKPOINTS))
+    is_run = _is_run(path)
     if is_run and (which or not file.is_file()):
         return _load_from_run(path, which or "last")
     if not file.is_file():
@@ -126,6 +132,15 @@ def load_model(path: Path, which: str | None) -> StoredModel:
             'newer weights, pass which="last". If you mean the saved model, pass the path of its file.'
         )
     return model
+
+
+def holds_a_model(folder: Path) -> bool:
+    """Return whether a folder has a "model.safetensors", or is a run's directory."""
+    return _model_file(folder).is_file() or _is_run(folder)
+
+
+def _is_run(path: Path) -> bool:
+    return (path / SETTINGS).is_file() or bool(checkpoints_in(path / CHECKPOINTS))
 
 
 def _digest_of_last_checkpoint(folder: Path) -> str:
@@ -145,7 +160,7 @@ def _has_run_gone_on(folder: Path, saved: StoredModel) -> bool:
     except CheckpointError:
         return False
     shared = [name for name in saved.weights if isinstance(last.get(name), np.ndarray)]
-    return not shared or any(saved.weights[name].tobytes() != last[name].tobytes() for name in shared)
+    return not shared or any(saved.weights[name].read().tobytes() != last[name].tobytes() for name in shared)
 
 
 def _model_file(path: Path) -> Path:
@@ -163,11 +178,12 @@ def _is_saved_model(path: Path) -> bool:
 
 def _load_from_file(path: Path) -> StoredModel:
     try:
-        with path.open("rb") as file:
-            metadata, tensors = tensor_file.read(file)
+        metadata, tensors = tensor_file.open_arrays(path)
     except ValueError as error:
         message = f"{path} is damaged, or is not a saved model ({error}). Use another copy."
-        if other := foreign_format(path, ".safetensors"):
+        if path.suffix.lower() in PICKLE_SUFFIXES:
+            message = f"{path} is not a whole safetensors file ({error}). {HOW_TO_CONVERT_A_PICKLE}"
+        elif other := foreign_format(path, ".safetensors"):
             message = (
                 f"{path} is not a whole safetensors file ({error}). If it is in the {other} format, as its name says, "
                 "load cannot read that. Write its arrays to a safetensors file, under this model's dotted paths."
@@ -221,14 +237,16 @@ def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> Stored
         activations=fields.get("activations"),
         last_checkpoint=fields.get("last_checkpoint"),
         step=fields.get("step", 0),
+        only=fields.get("only"),
     )
 
 
-def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:
+def _checksum(text: str, tensors: Mapping[str, StoredArray]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
-        digest.update(tensor.tobytes())
+        for piece in tensor.pieces():
+            digest.update(piece)
     return digest.hexdigest()
 
 
@@ -254,12 +272,12 @@ def _pack(weights: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dic
     return tensors, originals
 
 
-def _unpack(tensors: Mapping[str, np.ndarray], originals: Mapping[str, _Original]) -> dict[str, np.ndarray]:
+def _unpack(tensors: Mapping[str, StoredArray], originals: Mapping[str, _Original]) -> dict[str, StoredArray]:
     """Return the arrays that `_pack` was given, under their own names and with their own dtypes."""
     weights = {key: tensor for key, tensor in tensors.items() if key not in originals}
     for key, original in originals.items():
-        flat = tensors[key].reshape(-1).view(dtype_from(original["dtype"]))
-        weights[original["name"]] = flat.reshape(original["shape"])
+        flat = tensors[key].read().reshape(-1).view(dtype_from(original["dtype"]))
+        weights[original["name"]] = in_memory(flat.reshape(original["shape"]))
     return weights
 
 

@@ -28,6 +28,13 @@ _SUFFIXES_BY_FORMAT = {
 }
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES_BY_FORMAT.items() for suffix in suffixes.split()}
 
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
+HOW_TO_CONVERT_A_PICKLE = (
+    "load reads no pickles, such as PyTorch's own files, since opening one can run any code. Read it yourself, as in "
+    'model.load(torch.load(path, weights_only=True), layout="torch"), or convert it once with '
+    'safetensors.torch.save_file(torch.load(path, weights_only=True), "model.safetensors").'
+)
+
 
 def foreign_format(path: Path, own_suffix: str) -> str | None:
     """Return the format that a file's name promises, if it is a well-known one and not that of `own_suffix`."""

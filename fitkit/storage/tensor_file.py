@@ -7,12 +7,14 @@ dtype that is newer than the library.
 import json
 import math
 import os
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from fitkit.base.jsontext import JsonValue
+from fitkit.storage.stored_array import StoredArray, in_file
 
 METADATA = "__metadata__"
 DTYPES = {
@@ -61,13 +63,13 @@ def read_header(file: BinaryIO) -> tuple[dict[str, str], list[HeaderEntry]]:
     return metadata, entries
 
 
-def read(file: BinaryIO) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    """Return the metadata, and the arrays in the order of their names."""
-    metadata, entries = read_header(file)
-    arrays = {}
-    for entry in entries:
-        buffer = np.fromfile(file, np.uint8, entry.end - entry.start)
-        arrays[entry.name] = buffer.view(entry.dtype).reshape(entry.shape)
+def open_arrays(path: Path) -> tuple[dict[str, str], dict[str, StoredArray]]:
+    """Return the metadata, and the arrays in the order of their names. Only the header is read."""
+    with path.open("rb") as file:
+        metadata, entries = read_header(file)
+        seen = os.fstat(file.fileno())
+        data_start = file.tell()
+    arrays = {entry.name: in_file(path, seen, data_start + entry.start, entry.shape, entry.dtype) for entry in entries}
     return metadata, dict(sorted(arrays.items()))
 
 

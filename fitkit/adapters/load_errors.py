@@ -1,0 +1,129 @@
+"""The errors for a source that does not fit a model, with the near names and the likely fix."""
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from fitkit.adapters.load_options import LoadOptions
+from fitkit.base.text import printable, short_list
+from fitkit.errors import ShapeError
+from fitkit.storage.named_arrays import key_of, owner_of
+
+_MOST_LINES_PER_SIDE = 20
+# Flax's names for arrays, and PyTorch's for the same.
+_TORCH_KEYS = {
+    "kernel": "weight",
+    "embedding": "weight",
+    "scale": "weight",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+
+
+@dataclass(frozen=True)
+class Mismatches:
+    """How a source and a model differ.
+
+    Attributes:
+        source: What to call the source.
+        options: The user's arguments.
+        saved_only: The filter that the source was saved with, as text, if it holds only a part of a model.
+        unfilled: The reason for each array of the model that gets no value, and that `missing` does not excuse.
+        unplaced: The reason for each stored array that has no place, and that `unused` does not excuse.
+        absent: For each array of the model that was not found at all, the name that was looked for.
+        strays: The stored name of each array in `unplaced`, by its name after `rename`.
+        taken: The stored name of each array of the model that would be loaded.
+    """
+
+    source: str
+    options: LoadOptions
+    saved_only: str | None
+    unfilled: Mapping[str, str]
+    unplaced: Mapping[str, str]
+    absent: Mapping[str, str]
+    strays: Mapping[str, str]
+    taken: Mapping[str, str]
+
+
+def refuse_if_wrong(found: Mismatches, is_useless: bool) -> None:
+    """Raise a ShapeError for mismatches under `strict`, for a load that would do nothing, or for PyTorch's axes."""
+    if not found.options.is_torch:
+        _refuse_renamed_torch_kernels(found)
+    is_from_torch = not found.options.is_torch and _has_torch_names(found)
+    if is_useless or is_from_torch or (found.options.strict and (found.unfilled or found.unplaced)):
+        lines = _lines(found.unfilled, found.absent, found.strays, "the nearest stored name is")
+        new_names = {old: new for new, old in found.strays.items()}
+        own_names = {wanted: name for name, wanted in found.absent.items()}
+        lines += _lines(found.unplaced, new_names, own_names, "its nearest name is")
+        listed = "".join(f"\n  {printable(line)}" for line in lines)
+        advice = _advice(found, is_from_torch)
+        raise ShapeError(f"{found.source} does not fit the model, which is unchanged:{listed}\n{advice}")
+
+
+def refuse_abstract(source: str, names: Sequence[str]) -> None:
+    """Raise a ShapeError if `missing` has excused arrays that have no values of their own to keep."""
+    if names:
+        raise ShapeError(
+            f"{source} has no values for {short_list(names, 5)}, and neither has the model, which is unchanged: it "
+            "was built inside nnx.eval_shape. Give it real layers there before you load, as in "
+            "module.head = nnx.Linear(512, 10, rngs=rngs), or first load those arrays from their own file with only=."
+        )
+
+
+def _refuse_renamed_torch_kernels(found: Mismatches) -> None:
+    for name, stored_name in sorted(found.taken.items()):
+        if key_of(name) == "kernel" and key_of(stored_name) == "weight":
+            raise ShapeError(
+                f"rename turns {stored_name!r} into {name!r}, but PyTorch orders a weight's axes in another way, even "
+                'where the shape is the same. The model is unchanged. Pass layout="torch", and rename only the layers.'
+            )
+
+
+def _has_torch_names(found: Mismatches) -> bool:
+    """Return whether arrays that the model lacks are there under PyTorch's names, and no array has Flax's name."""
+    wanted = {_TORCH_KEYS.get(key_of(name)) for name in found.absent}
+    has_torch_keys = any(key_of(name) in wanted for name in found.strays)
+    return has_torch_keys and not any(key_of(name) in _TORCH_KEYS for name in (*found.taken, *found.strays))
+
+
+def _lines(reasons: Mapping[str, str], wanted: Mapping[str, str], others: Mapping[str, str], words: str) -> list[str]:
+    """Return a line for each of the first reasons. `others` has the names to suggest, by what to compare."""
+    lines = []
+    for name, reason in list(reasons.items())[:_MOST_LINES_PER_SIDE]:
+        near = _nearest(wanted[name], others) if name in wanted else None
+        lines.append(f"{name}: {reason}" if near is None else f"{name}: {reason}; {words} {others[near]}")
+    if len(reasons) > _MOST_LINES_PER_SIDE:
+        lines.append(f"and {len(reasons) - _MOST_LINES_PER_SIDE:,} more")
+    return lines
+
+
+def _nearest(name: str, others: Collection[str]) -> str | None:
+    """Return the most similar name, if possible among those for the same kind of array, such as a bias."""
+
+    def kind(of: str) -> str:
+        return _TORCH_KEYS.get(key_of(of), key_of(of))
+
+    def likeness(other: str) -> float:
+        return difflib.SequenceMatcher(None, owner_of(name), owner_of(other)).ratio()
+
+    if same_kind := [other for other in others if kind(other) == kind(name)]:
+        return max(same_kind, key=likeness)
+    return next(iter(difflib.get_close_matches(name, others, 1)), None)
+
+
+def _advice(found: Mismatches, is_from_torch: bool) -> str:
+    options = found.options
+    if is_from_torch:
+        return 'These are PyTorch\'s names. Pass layout="torch", which converts the names and the axes.'
+    if options.is_torch and any(key_of(name) == "kernel" for name in found.strays):
+        return 'layout="torch" looks for "weight", not "kernel". Rename only the layers, or leave layout out for Flax.'
+    if found.saved_only is not None and options.only is None:
+        return (
+            f"It holds only a part of a model, since it was saved with only={printable(found.saved_only)}. Load the "
+            "other weights first, and then this with the same only=."
+        )
+    alternative = ", or load what matches with strict=False" if options.strict else ""
+    return (
+        f"Build the model as it was saved{alternative}. To match other names, pass rename={{stored: own}}. To go "
+        "without some arrays, name the model's in missing= and the stored ones in unused=."
+    )

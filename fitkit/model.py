@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self, TypeAlias
 
 from fitkit.adapters import adapter_for
 from fitkit.adapters.base import Filter, ForwardFunction, LoadReport, Module
 from fitkit.adapters.filters import resolve_scales
+from fitkit.adapters.load_options import LoadOptions, Rename
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, seed_number, whole_number
@@ -34,18 +34,14 @@ from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
 from fitkit.inference.loading import load_weights, on_own_devices, parts_after_loading, source_argument
 from fitkit.inference.loading_checks import warn_of_doubts
-from fitkit.inference.saving import arrays_to_save, stored_model_of
-from fitkit.storage.weight_sources import WeightSource
-from fitkit.adapters.load_options import LoadOptions, Rename
 from fitkit.inference.predict import first_chunk, predict
-from fitkit.inference.probe import initialize_if_stored_shapes_differ, row_of, take_probe
+from fitkit.inference.saving import arrays_to_save, stored_model_of
 from fitkit.inference.summary import layer_table
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.stale_module import warn_if_stale
 from fitkit.metrics.names import MetricLike
 from fitkit.parallel.arrays import to_host
-from fitkit.parallel.choosing import devices_of
 from fitkit.records.config import Config
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, Scores, only_scores
@@ -54,7 +50,6 @@ from fitkit.runtime.describe import config_of
 from fitkit.runtime.parts import ModelParts, require_matching_filters
 from fitkit.runtime.preflight import initialize
 from fitkit.runtime.programs import ProgramCache
-from fitkit.runtime.scale_inspection import restore_scales
 from fitkit.step.arguments import refuse_beside_phases, resolve_objective, scheduled_optimizer
 from fitkit.step.augment import Augmentation, resolve_augment
 from fitkit.step.heads import LossesLike, LossWeights, MetricsLike
@@ -64,8 +59,9 @@ from fitkit.step.optimizers.optimizer import DEFAULT_LR, OptimizerLike, resolve_
 from fitkit.step.penalties import Penalties
 from fitkit.step.phases import Phase
 from fitkit.step.update import UpdateOptions
-from fitkit.storage.saved_model import StoredModel, load_model, save_model
+from fitkit.storage.saved_model import save_model
 from fitkit.storage.suffixes import describe_foreign_suffix
+from fitkit.storage.weight_sources import WeightSource
 from fitkit.tracing.precision import PRECISIONS
 
 _DEFAULT_BATCH_SIZE = 256

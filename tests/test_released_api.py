@@ -16,6 +16,12 @@ def public(parameters):
 def still_accepts(now, released):
     """Positional parameters keep their places, all keep their defaults, and each new one has a default."""
     positional = [[name for name, kind, _ in own if kind.startswith("POSITIONAL")] for own in (released, now)]
+    # One that has a new name keeps its place, as long as the old name is still taken as a keyword.
+    keywords = {name for name, kind, _ in now if kind == "KEYWORD_ONLY"}
+    known = {name for name, _, _ in released}
+    for index, (old, new) in enumerate(zip(*positional, strict=False)):
+        if old in keywords and new not in known:
+            positional[1][index] = old
     defaults = {name: default for name, _, default in now}
     added = [parameter for parameter in now if parameter[0] not in [name for name, _, _ in released]]
     return (

@@ -109,7 +109,7 @@ def _in_torch(layer: Any, key: str) -> tuple[str, View]:
 
 
 def _nnx_choices(holder: object, key: str) -> list[str]:
-    """Return how PyTorch may spell a key of a layer. It has no counterpart of those that only lead through a wrapper."""
+    """Return how PyTorch may spell a key of a layer. It has none of those that only lead through a wrapper."""
     is_passed_through = (isinstance(holder, nnx.Sequential) and key == "layers") or (
         isinstance(holder, nnx.LoRA) and key == "base_module"
     )

@@ -33,7 +33,7 @@ class LoadOptions:
     ) -> Self:
         """Return the options, or raise if an argument has the wrong form."""
         rename = {} if rename is None else rename
-        is_table = isinstance(rename, Mapping) and all(isinstance(part, str) for pair in rename.items() for part in pair)
+        is_table = isinstance(rename, Mapping) and _are_texts([*rename, *rename.values()])
         if not is_table and not callable(rename):
             raise TypeError(
                 f"rename is {rename!r}, but it must map parts of stored names to the model's, as "
@@ -41,7 +41,7 @@ class LoadOptions:
             )
         unused = () if unused is None else unused
         parts = tuple(unused) if isinstance(unused, Iterable) and not isinstance(unused, str) else (unused,)
-        if not all(isinstance(part, str) for part in parts):
+        if not _are_texts(parts):
             raise TypeError(f'unused is {unused!r}, but it must be a part of stored names, such as "fc", or a list.')
         is_torch = known_name("layout", layout, ("flax", "torch")) == "torch"
         is_empty = isinstance(missing, list | tuple) and not missing
@@ -63,6 +63,10 @@ class LoadOptions:
                 raise ValueError(f"rename gives both {found[new]!r} and {name!r} the name {new!r}. Keep them apart.")
             found[new] = name
         return found
+
+
+def _are_texts(values: Iterable[object]) -> bool:
+    return all(isinstance(value, str) for value in values)
 
 
 def _replacing(table: Mapping[str, str]) -> Callable[[str], str]:

@@ -170,9 +170,7 @@ def _strays_that_matter(
     telling_keys = set(map(key_of, chosen)) - set(map(key_of, target.arrays.keys() - chosen))
     meant = filters.names_spelled_by(options.only, strays)
     is_by_type = not filters.names_spelled_by(options.only, chosen)
-    return {
-        name: old for name, old in strays.items() if name in meant or (is_by_type and key_of(name) in telling_keys)
-    }
+    return {name: old for name, old in strays.items() if name in meant or (is_by_type and key_of(name) in telling_keys)}
 
 
 def _reversed_kernels(arrays: Mapping[str, StoredArray]) -> list[str]:

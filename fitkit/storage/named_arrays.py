@@ -5,21 +5,21 @@ from typing import TypeAlias
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from fitkit.base.jsontext import JsonValue
+from fitkit.base.trees import Leaf
 
 # What loading needs to know beyond the named arrays, as JSON. docs/formats.md has the fields.
 Layout: TypeAlias = Mapping[str, JsonValue]
 
 
-def dtype_of(leaf: ArrayLike) -> np.dtype:
+def dtype_of(leaf: Leaf) -> np.dtype:
     """Return the dtype in which JAX would compute with this array or Python number."""
     dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
-def describe(leaf: ArrayLike) -> str:
+def describe(leaf: Leaf) -> str:
     """Return the dtype and the shape, as in "float32 (8, 3)". For a random key, they are those of its raw data."""
     if hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):  # It may be abstract.
         leaf = jax.eval_shape(jax.random.key_data, leaf)
@@ -36,7 +36,7 @@ def key_of(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def stream_names(arrays: Mapping[str, ArrayLike]) -> set[str]:
+def stream_names(arrays: Mapping[str, Leaf]) -> set[str]:
     """Return the names that look like a random stream's: an unsigned "key" and "count" with one owner."""
 
     def is_unsigned(name: str) -> bool:

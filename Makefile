@@ -16,7 +16,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-checks bench-overhead bench-dashboard bench-gan bench-rules bench-streams
+.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-rules bench-streams
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -80,6 +80,10 @@ bench-rules: $(VENV)/.demo
 bench: $(VENV)/.demo $(VENV)-keras/ready .venv-torch/ready
 	$(BIN)/python -m benchmarks.compare --keras-python $(VENV)-keras/bin/python \
 		--torch-python .venv-torch/bin/python $(ARGS)
+
+bench-fine-tuning: $(VENV)/.test-slow
+	$(BIN)/python $(PIP_INSTALL) -c $(CONSTRAINTS) "$$(grep ^torch benchmarks/requirements-torch.txt)"
+	$(BIN)/python -m benchmarks.fine_tuning $(ARGS)
 
 bench-gan: $(VENV)-keras/ready
 	$(VENV)-keras/bin/python -m benchmarks.gan $(ARGS)

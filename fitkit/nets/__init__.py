@@ -1,3 +1,5 @@
 """Ready-made networks, as Flax NNX modules."""
 
-__all__: list[str] = []
+from fitkit.nets.resnet import ResNet
+
+__all__ = ["ResNet"]

@@ -6,7 +6,7 @@ import jax
 
 from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree, map_named
-from fitkit.checks import scale
+from fitkit.checks import pixels, scale
 from fitkit.checks.batch_graph import BatchGraph
 from fitkit.data.batch import Rows, describe
 from fitkit.feeds.source import Source
@@ -21,12 +21,14 @@ _LEAST_VALUES_IN_A_WIDE_ROW = 8
 def inspect_scale(parts: ModelParts, model: PureModel, weights: Weights, traced: BatchGraph, source: Source) -> None:
     """Warn of training rows that are far from unit scale, and of other rows that are far from the training rows."""
     rows = source.rows
-    samples = _input_samples(traced.batch.x, rows.x) + _target_samples(parts, traced.scored.outputs, rows)
+    what = describe(model.split_name, "data")
+    inputs = _input_samples(traced.batch.x, rows.x)
+    pixels.warn_of_pixel_range(traced.graph, inputs, what, parts.warner)
+    samples = inputs + _target_samples(parts, traced.scored.outputs, rows)
     # Of a stream there is only the first batch. If its rows are narrow and sorted, it does not stand for the rest.
     is_stream = isinstance(source, StreamSource)
     typical = [sample for sample in samples if not is_stream or sample.values[0].size >= _LEAST_VALUES_IN_A_WIDE_ROW]
     if not model.train:
-        what = describe(model.split_name, "data")
         scale.warn_of_another_scale(traced.graph, typical, parts.training_scales, what, parts.warner)
         return
     params = dict(zip(traced.weights.params, weights.params, strict=True))
@@ -38,6 +40,8 @@ def inspect_scale(parts: ModelParts, model: PureModel, weights: Weights, traced:
 
 def inspect_scale_of_inputs(parts: ModelParts, graph: Graph, nodes: PyTree, x: PyTree) -> None:
     """Warn of inputs to predict from that are far from the training rows. `nodes` has a node for each array."""
+    if pixels.takes_unit_pixels(graph):
+        pixels.warn_of_pixel_range(graph, _input_samples(nodes, x), "inputs", parts.warner)
     if parts.training_scales:
         scale.warn_of_another_scale(graph, _input_samples(nodes, x), parts.training_scales, "inputs", parts.warner)
 

@@ -1,6 +1,6 @@
 """The fit() that JAX lacks.
 
-`fk.compile` joins a Flax module to a loss, an optimizer and metrics, and `fk.Trainer` fits the result to data.
+`fk.compile` joins a JAX model to a loss, an optimizer and metrics, and `fk.Trainer` fits the result to data.
 
 `api.py` lists the public names. They are imported on first use, so that the `fitkit` command and the dashboard's
 process start without JAX.

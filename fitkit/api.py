@@ -4,6 +4,7 @@ from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX a
 
 # isort: split
 from fitkit import augment, losses, metrics, nets, schedules
+from fitkit.adapters.functional import Functional
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.interrupt import Interrupter
 from fitkit.callbacks.base import Callback
@@ -50,6 +51,7 @@ __all__ = [
     "EarlyStopping",
     "FitResult",
     "FitWarning",
+    "Functional",
     "History",
     "Interrupter",
     "MLflow",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn, Self, TypeAlias
 
 from fitkit.adapters import adapter_for
-from fitkit.adapters.base import Filter, ForwardFunction, LoadReport, Module
+from fitkit.adapters.base import Filter, ForwardFunction, LoadReport, Module, Variables
 from fitkit.adapters.filters import resolve_scales
 from fitkit.adapters.load_options import LoadOptions, Rename
 from fitkit.analysis.importance import Importance
@@ -93,16 +93,24 @@ class CompiledModel(WarnsOfForeignAttributes):
 
     @property
     def module(self) -> Module:
-        """The module that was passed, not a copy. A Linen module is wrapped in an NNX one that holds its variables."""
+        """The newest model, of the kind that was passed.
+
+        An NNX module, a Keras model or a `Functional` is the very object that was passed. A Linen module is wrapped in
+        an NNX one that holds its variables. An Equinox module is a new object after each update, and can be set.
+        """
         return self._parts.adapter.module
 
+    @module.setter
+    def module(self, module: Module) -> None:
+        self._parts.adapter.replace_module(module)
+
     @property
-    def variables(self) -> dict[str, PyTree]:
-        """A Linen module's variables, as its `apply` takes them. They can be set too. An NNX module has none."""
+    def variables(self) -> Variables:
+        """A Linen module's variables, or an Equinox module's `State`. They can be set too. Other kinds have none."""
         return self._parts.adapter.get_variables()
 
     @variables.setter
-    def variables(self, variables: Mapping[str, PyTree]) -> None:
+    def variables(self, variables: Variables) -> None:
         self._parts.adapter.set_variables(variables)
 
     @property
@@ -387,17 +395,18 @@ def compile(
     augment: Augmentation | Iterable[Augmentation] | None = None,
     forward: ForwardFunction | None = None,
     loss_weights: LossWeights | None = None,
-    variables: Mapping[str, PyTree] | None = None,
+    variables: Variables | None = None,
     rewrite_ops: bool = True,
     eval_params: EvalParams | None = None,
     allow: str | Iterable[str] = (),
 ) -> CompiledModel:
-    """Join a Flax module to what it minimises, an optimizer and metrics, and return what `fk.Trainer` trains.
+    """Join a model to what it minimises, an optimizer and metrics, and return what `fk.Trainer` trains.
 
     The arguments are checked now, but XLA compiles later, on first use. The module is not copied: training changes it.
+    An Equinox module cannot change, so read the trained one from `model.module`.
 
     Args:
-        module: An instance of `flax.nnx.Module` or `flax.linen.Module`.
+        module: A Flax NNX, Flax Linen or Equinox module, a Keras 3 model, or an `fk.Functional`.
         loss: A name such as "cross_entropy" or "mse", an object from `fk.losses`, or a function `(outputs, targets)`
             that returns a loss for each row. For a module with several outputs, a dict or a tuple of these.
         objective: In place of `loss`, a function `(module, batch)` that calls the module itself, and returns what a
@@ -417,7 +426,8 @@ def compile(
             a dynamic loss scale. The weights keep their own type.
         accumulate: The number of batches whose gradients are combined into one optimizer step, at most 100,000.
         trainable: A filter for the parameters that train: a part of a dotted path such as "head", an NNX filter such
-            as `nnx.LoRAParam`, or a list of these. The others are frozen. None trains all.
+            as `nnx.LoRAParam`, or a list of these. The others are frozen. None trains all. An Equinox module or a
+            `Functional` also takes a tree like its own of True and False.
         lr_scales: Factors of the learning rate by filter, such as `{"body": 0.1}`. The first that matches counts.
         ema: The decay of an exponential moving average of the weights, such as 0.999. The module gets the average, so
             evaluation and saving use it.
@@ -427,6 +437,7 @@ def compile(
             If it also names `mask`, it gets that of rows of different lengths.
         loss_weights: For several losses, the factor of each in the total, in the same form as `loss`. The default is 1.
         variables: A Linen module's variables. Without them, it is initialised from the first data that it meets.
+            For an Equinox module with stateful layers, its `eqx.nn.State`.
         rewrite_ops: Whether to replace convolutions and pooling on the CPU with equivalents that are often several
             times faster than XLA's own.
         eval_params: A function `(state, params)` of the optimizer's state and the parameters that train, which returns

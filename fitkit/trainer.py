@@ -51,7 +51,7 @@ from fitkit.metrics.names import MetricLike
 from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
 from fitkit.parallel.choosing import choose_devices
 from fitkit.parallel.consistency import SAME_SCRIPT
-from fitkit.records.events import Run
+from fitkit.records.events import HeldBy, Run
 from fitkit.records.results import Evaluation, FitResult, Scores, TrainerState, only_scores
 from fitkit.render.html import card, name_value_table
 from fitkit.runtime.learner import BodyScale, Learner, OptimizerState
@@ -639,7 +639,7 @@ class Trainer(WarnsOfForeignAttributes):
     def _new_run(self, settings: Settings) -> Run:
         adapter = parts_of(self._model).adapter
         return Run(
-            adapter.module,
+            HeldBy(adapter),
             model=adapter.description,
             label=self._label,
             directory=self.directory,

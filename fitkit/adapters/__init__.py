@@ -20,6 +20,8 @@ _KINDS = (
     _Kind("flax.linen.Module", "fitkit.adapters.linen.LinenAdapter"),
     _Kind("fitkit.adapters.linen_module.LinenModule", "fitkit.adapters.linen.LinenAdapter"),
     _Kind("flax.nnx.Module", "fitkit.adapters.nnx.NnxAdapter"),
+    _Kind("equinox.Module", "fitkit.adapters.equinox.EquinoxAdapter"),
+    _Kind("fitkit.adapters.functional.Functional", "fitkit.adapters.functional.FunctionalAdapter"),
 )
 
 _KNOWN = "a Flax NNX, Flax Linen or Equinox module, a Keras 3 model, or an fk.Functional"

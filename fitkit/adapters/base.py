@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
@@ -144,7 +145,10 @@ class ModelCopy(ABC):
 
     @abstractmethod
     def batch_norm_momenta(self) -> dict[Path, float]:
-        """Return the momentum of each BatchNorm. Some libraries know their layers only after a call."""
+        """Return the momentum of each BatchNorm, or 0 for one that keeps nothing of its initial statistics.
+
+        Some libraries know their layers only after a call.
+        """
 
     @abstractmethod
     def layers_with_modes(self) -> dict[Path, str]:
@@ -211,6 +215,10 @@ class Blueprint(ABC):
     def statistics_indices(self, batch_norm: Path) -> tuple[int, int]:
         """Return the indices in `Weights.variables` of a BatchNorm's running mean and variance."""
 
+    def statistics_factor(self, batch_norm: Path, variables: list[Leaf]) -> float:
+        """Return what a BatchNorm's mean and variance are multiplied by where these variables store them."""
+        return 1.0
+
     @abstractmethod
     def build(self, weights: Weights, train: bool, stream_keys: StreamKeys) -> ModelCopy:
         """Return a copy of the model that holds these arrays, in training mode or else in evaluation mode."""
@@ -244,6 +252,15 @@ class ModelAdapter(ABC):
     def has_outputs(self) -> bool:
         """Whether the model can be called on inputs. One that only an objective uses may have no `__call__`."""
         return self.forward is not None or callable(self.module)
+
+    @property
+    def python_state(self) -> object:
+        """What leads to the Python values that a trace of the model may read. New weights must not change it."""
+        return self
+
+    def replace_module(self, module: Module) -> None:
+        """Take an edited model in place of `module`, in a library whose models cannot be edited in place."""
+        raise AttributeError(f"The module cannot be replaced. Edit the {self.name} in place, or compile the new one.")
 
     @abstractmethod
     def param_sizes(self) -> dict[Path, int]:
@@ -419,6 +436,13 @@ def spec_of(value: Leaf) -> jax.ShapeDtypeStruct:
     """Return the shape and dtype that JAX gives a value, without its sharding or weak type."""
     abstract = jax.typeof(value)
     return jax.ShapeDtypeStruct(abstract.shape, abstract.dtype)
+
+
+def as_array(leaf: Leaf) -> jax.Array:
+    """Return a JAX array without a weak type, which would change after the first step and cause a second compile."""
+    if isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type:
+        return leaf
+    return jax.device_put(np.asarray(leaf, spec_of(leaf).dtype))
 
 
 def changed_among(variables: list[Leaf], before: list[Leaf]) -> dict[int, Leaf]:

@@ -31,6 +31,7 @@ from fitkit.adapters.base import (
     Sown,
     StreamKeys,
     Weights,
+    as_array,
     dotted,
     same_type,
     spec_of,
@@ -367,7 +368,7 @@ class NnxAdapter(ModelAdapter):
             left_in_evaluation=left_in_evaluation,
             forward=self.forward,
         )
-        weights = Weights([_as_array(leaf) for leaf in param_leaves], [_as_array(leaf) for leaf in variable_leaves])
+        weights = Weights([as_array(leaf) for leaf in param_leaves], [as_array(leaf) for leaf in variable_leaves])
         return blueprint, weights
 
     def _frozen_layers(self, trained: set[Path] | None) -> tuple[frozenset[Path], frozenset[Path]]:
@@ -483,13 +484,6 @@ def _is_differentiable(variable: object) -> bool:
     if not isinstance(variable, nnx.Param):
         return False
     return all(jnp.issubdtype(spec_of(leaf).dtype, jnp.inexact) for leaf in jax.tree.leaves(variable))
-
-
-def _as_array(leaf: Leaf) -> jax.Array:
-    """Return a JAX array without a weak type, which would change after the first step and cause a second compile."""
-    if isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type:
-        return leaf
-    return jax.device_put(np.asarray(leaf, spec_of(leaf).dtype))
 
 
 def _keys_like(spec: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:

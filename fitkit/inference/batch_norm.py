@@ -75,10 +75,10 @@ class Recalibrator:
         statistics, batch_sizes = self._measure_batches(weights, max_batches)
 
         variables = list(weights.variables)
-        for (mean_index, variance_index), (means, variances) in zip(self._variable_indices, statistics, strict=True):
-            mean, variance = _pool_batches(means, variances, batch_sizes)
-            variables[mean_index] = _put_like(mean, variables[mean_index])
-            variables[variance_index] = _put_like(variance, variables[variance_index])
+        for (path, indices), (means, variances) in zip(self._variable_indices.items(), statistics, strict=True):
+            factor = blueprint.statistics_factor(path, weights.variables)
+            for index, pooled in zip(indices, _pool_batches(means, variances, batch_sizes), strict=True):
+                variables[index] = _put_like(factor * pooled, variables[index])
         parts.adapter.write_back(blueprint, Weights(weights.params, variables))
 
     def _compile(self) -> None:
@@ -87,7 +87,7 @@ class Recalibrator:
         measuring_model = replace(preflight.model, measures_statistics=True)
         blueprint = preflight.model.blueprint
         self._compiled_blueprint = blueprint
-        self._variable_indices = [blueprint.statistics_indices(path) for path in preflight.momenta]
+        self._variable_indices = {path: blueprint.statistics_indices(path) for path in preflight.momenta}
 
         def measure_batch(weights: Weights, batch: Rows, keys: StepKeys) -> _Statistics:
             return self._statistics_among(preflight.objective.variables_after(measuring_model, weights, batch, keys))
@@ -97,7 +97,7 @@ class Recalibrator:
 
     def _statistics_among(self, variables: list[Leaf]) -> _Statistics:
         """Pick each BatchNorm's mean and variance out of the model's flat list of variables."""
-        return [(variables[mean], variables[variance]) for mean, variance in self._variable_indices]
+        return [(variables[mean], variables[variance]) for mean, variance in self._variable_indices.values()]
 
     def _measure_batches(self, weights: Weights, max_batches: int) -> tuple[_Statistics, list[int]]:
         """Run the pass. Return the statistics, whose first axis is over the batches, and the size of each batch."""

@@ -121,7 +121,10 @@ class FitControls:
 
     def _new_recalibrator(self) -> Callable[[int], None]:
         if not self._learner.preflight.model.momenta:
-            warn("RecalibrateBatchNorm finds no Flax BatchNorm in this model, so it does nothing.")
+            warn(
+                "RecalibrateBatchNorm finds no BatchNorm layer in this model, so it does nothing. It cannot measure "
+                "statistics that your own code keeps."
+            )
         if not self._learner.preflight.momenta:
             return lambda batches: None
         parts = self._learner.split.parts

@@ -96,6 +96,36 @@ class TrainingControls(Protocol):
     def batch_norm_recalibrator(self) -> Callable[[int], None]: ...
 
 
+class ModuleHolder(Protocol):
+    """Has the newest model. Where models are values, as in Equinox, that is another object after each update."""
+
+    module: Any
+
+    def replace_module(self, module: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class HeldBy:
+    """Given to a `Run` in place of its module, it makes `run.module` whichever model the holder has at the time."""
+
+    holder: ModuleHolder
+
+
+class _ModuleField:
+    """Reads and writes `Run.module`, through the holder if there is one."""
+
+    def __get__(self, run: "Run | None", owner: type) -> Any:
+        stored = None if run is None else vars(run)["module"]
+        return stored.holder.module if isinstance(stored, HeldBy) else stored
+
+    def __set__(self, run: "Run", module: Any) -> None:
+        stored = vars(run).get("module")
+        if not isinstance(stored, HeldBy):
+            vars(run)["module"] = module
+        elif module is not stored.holder.module:
+            stored.holder.replace_module(module)
+
+
 @dataclass(eq=False)
 class Run(WarnsOfForeignAttributes):
     """A fit or an evaluation in progress, as every hook of a callback gets it.
@@ -103,7 +133,8 @@ class Run(WarnsOfForeignAttributes):
     Epochs and steps count from 1, over all of a trainer's fits.
 
     Attributes:
-        module: The model. It is up to date in every hook but `on_steps`, and edits made to it take effect.
+        module: The model. It is up to date in every hook but `on_steps`, and edits made to it take effect. To edit
+            an Equinox module, assign the new one.
         model: A description of the model.
         label: The trainer's label.
         directory: The trainer's directory.
@@ -126,7 +157,7 @@ class Run(WarnsOfForeignAttributes):
         named_sets: The names of the validation sets, if the trainer was given a dict of them.
     """
 
-    module: Any = field(repr=False)
+    module: Any = field(default=_ModuleField(), repr=False)
     model: str = ""
     label: str | None = None
     directory: Path | None = None

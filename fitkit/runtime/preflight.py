@@ -161,7 +161,7 @@ class BoundSplit:
         )
 
         warn_of_argument_order(objective.heads, self.source.one_batch.y, parts.warner)  # It may explain an error below.
-        captured = CapturedState([objective, parts.update, parts.adapter], ignored=parts.adapter.arrays())
+        captured = CapturedState([objective, parts.update, parts.adapter.python_state], ignored=parts.adapter.arrays())
         with captured.ignoring_changes():
             traced, scored, changed = self._trace(objective, model, weights)
         graph = None if is_eager() else batch_graph(traced, blueprint.weights, self.source.one_batch, scored)

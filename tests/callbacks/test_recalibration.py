@@ -42,6 +42,6 @@ def test_the_restored_best_epoch_is_recalibrated_too():
 
 def test_a_model_without_batch_norm_warns_once_though_the_best_epoch_is_restored():
     model = fk.compile(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), loss="cross_entropy")
-    with pytest.warns(fk.FitWarning, match="finds no Flax BatchNorm") as caught:
+    with pytest.warns(fk.FitWarning, match="finds no BatchNorm layer") as caught:
         quiet(model, (X, Y)).fit(1, callbacks=[fk.RecalibrateBatchNorm(), fk.EarlyStopping(monitor="loss")])
     assert len(caught) == 1

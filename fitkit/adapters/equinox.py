@@ -211,15 +211,15 @@ class EquinoxCopy(PytreeCopy):
             if len(received) != axes + 1 or received[0] != layer.in_channels:
                 return ShapeError(
                     f"The {what} do not fit the model: {name} got a row of shape {received}, but expects "
-                    f"{layer.in_channels} channels first, and then {axes} more axes. Equinox puts the channels first: "
-                    "move them with np.moveaxis(x, -1, 1), or add a missing channel axis with x[:, None]."
+                    f"({layer.in_channels}{', *' * axes}), with the channels first. Move them there with "
+                    "np.moveaxis(x, -1, 1), or add a missing channel axis with x[:, None]."
                 )
         width = layer.in_features if isinstance(layer, eqx.nn.Linear) else None
         shape = None if received is None else (rows, *received)
         failed = shape_errors.FailedLayer(name, shape, width if isinstance(width, int) else None)
         clearer = shape_errors.explain(error, failed, what, x, rows)
-        if clearer is None:
-            return None
+        if clearer is None or (width is not None and len(received or ()) == 1):
+            return clearer
         return ShapeError(
             f"{clearer}\nAn Equinox module is called on one row at a time. For one that takes a whole batch, compile "
             "with forward=lambda module, x, train: module(x). Any other forward must use jax.vmap itself."
@@ -400,7 +400,7 @@ def _indices_of(module: eqx.Module) -> dict[Path, eqx.nn.StateIndex[PyTree]]:
     return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(module, _is_index) if _is_index(leaf)}
 
 
-def _copied(state: eqx.nn.State | None) -> eqx.nn.State | None:
+def _copied(state: Variables) -> Variables:
     """Return a State with the same arrays. A layer that updates a State makes the old object unusable."""
     return jax.tree.map(lambda array: array, state)
 

@@ -99,8 +99,8 @@ class Functional:
         return jax.random.key(0)
 
     def _checked(self, result: PyTree) -> tuple[PyTree, PyTree]:
-        expected = jax.tree.structure(self.state)
-        if not (isinstance(result, tuple) and len(result) == 2 and jax.tree.structure(result[1]) == expected):
+        expected: object = jax.tree.structure(self.state)
+        if not (isinstance(result, tuple) and len(result) == 2 and expected == jax.tree.structure(result[1])):
             raise _StateError(
                 f"{_name_of(self.apply)} returned {jax.tree.structure(result)}, but with a state it must return "
                 f"(outputs, state), where the state is built like the one that it was given: {expected}."

@@ -57,6 +57,20 @@ def store_frozen_run(folder):
         (folder / "losses.json").write_text(json.dumps(frozen_fit(scratch).history.steps["loss"].tolist()))
 
 
+def lora_model():
+    layer = nnx.LoRALinear(4, 3, lora_rank=2, rngs=nnx.Rngs(0))
+    layer.kernel[...] = (np.arange(12).reshape(4, 3) % 5 - 2) / np.float32(4)  # The same on every stack.
+    return fk.compile(layer, loss="cross_entropy", trainable=nnx.LoRAParam, lr=0.1)
+
+
+def store_adapter(folder):
+    folder.mkdir()
+    model = lora_model()
+    quiet(model, (X, Y), batch_size=4).fit(2)
+    model.save(folder / "adapter.safetensors", only=nnx.LoRAParam)
+    (folder / "outputs.json").write_text(json.dumps(model.predict(X).tolist()))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps local paths out of the export.
     folder = Path(__file__).parent / "stored" / f"{sys.argv[1]}-jax-{jax.__version__}"
@@ -77,3 +91,4 @@ if __name__ == "__main__":
         expected["three fits"] = three_fits(scratch).history.steps["loss"].tolist()
     (folder / "expected.json").write_text(json.dumps(expected))
     store_frozen_run(folder.with_name(f"frozen-{folder.name}"))
+    store_adapter(folder.with_name(f"adapter-{folder.name}"))

@@ -80,10 +80,13 @@ def _refuse_renamed_torch_kernels(found: Mismatches) -> None:
 
 
 def _has_torch_names(found: Mismatches) -> bool:
-    """Return whether arrays that the model lacks are there under PyTorch's names, and no array has Flax's name."""
-    wanted = {_TORCH_KEYS.get(key_of(name)) for name in found.absent}
-    has_torch_keys = any(key_of(name) in wanted for name in found.strays)
-    return has_torch_keys and not any(key_of(name) in _TORCH_KEYS for name in (*found.taken, *found.strays))
+    """Return whether arrays that the model lacks are there under PyTorch's names, in their own layers or in others."""
+    wanted = {(owner_of(name), _TORCH_KEYS.get(key_of(name))) for name in found.absent}
+    offered = {(owner_of(name), key_of(name)) for name in found.strays}
+    if wanted & offered:
+        return True
+    has_kernels = any(key_of(name) == "kernel" for name in (*found.taken, *found.strays))
+    return not has_kernels and bool({key for _, key in wanted} & {key for _, key in offered})
 
 
 def _lines(reasons: Mapping[str, str], wanted: Mapping[str, str], others: Mapping[str, str], words: str) -> list[str]:

@@ -10,6 +10,7 @@ from fitkit.adapters.base import LoadReport, ModelAdapter
 from fitkit.adapters.load_errors import Mismatches
 from fitkit.adapters.load_options import LoadOptions
 from fitkit.adapters.torch_layout import TorchArray, TorchLayout
+from fitkit.base.memory import release_freed_memory
 from fitkit.base.trees import PyTree
 from fitkit.storage.named_arrays import describe, key_of
 from fitkit.storage.saved_model import StoredModel
@@ -107,6 +108,8 @@ def plan_load(
 def carry_out(adapter: ModelAdapter, plan: LoadPlan, source: str) -> None:
     """Read the planned arrays into the model, a few at a time, so that it is never in memory twice."""
     for number, group in enumerate(_groups(plan)):
+        if number:
+            release_freed_memory()
         try:
             adapter.restore(group, source, layout={"gathered": []}, strict=False)
         except BaseException as error:

@@ -6,8 +6,9 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import ROOT
-from stored_formats import X, compiled, fit, three_fits
+from stored_formats import X, compiled, fit, lora_model, three_fits
 
 import fitkit as fk
 
@@ -33,6 +34,15 @@ def test_stored_weights_give_their_predictions(example, expected):
         predictions = model.get_preds(X)
         np.testing.assert_allclose(predictions.outputs, expected[key], atol=1e-5)
         assert set(predictions.decoded) <= {"ant", "bee", "cow"}
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "tests" / "stored").glob("adapter-*")), ids=lambda path: path.name)
+def test_a_stored_adapter_gives_its_predictions(folder):
+    model = lora_model()
+    model.load(folder / "adapter.safetensors", only=nnx.LoRAParam)
+    predictions = model.get_preds(X)
+    np.testing.assert_allclose(predictions.outputs, json.loads((folder / "outputs.json").read_text()), atol=1e-5)
+    assert predictions.classes == ("ant", "bee", "cow")
 
 
 def test_stored_predictions_open_whole(example, expected):

@@ -68,13 +68,13 @@ def test_a_sound_model_gives_no_warning(kind):
 
 @each_kind
 def test_dropout_differs_by_row_and_step_in_training_and_is_off_in_evaluation(kind):
-    def gap_to_first_row(outputs, targets):
-        return abs(outputs - outputs[0]).mean(-1), {"level": outputs.mean(-1)}
+    def gap(outputs, targets):
+        return abs(outputs[1] - outputs[0]).mean() + 0 * outputs.sum(-1)
 
-    model = kind.compile(0.5, loss=gap_to_first_row, optimizer="sgd", lr=1e-30, allow="batch_dependence")
+    model = kind.compile(0.5, loss=gap, optimizer="sgd", lr=1e-30, allow="batch_dependence")
     x = np.repeat(X[:2], [7, 1], axis=0)
-    history = quiet(model, (x, Y[:8]), batch_size=8, shuffle=False).fit(2).history
-    assert history["level"][0] != pytest.approx(history["level"][1], abs=1e-4)
+    first, second = quiet(model, (x, Y[:8]), batch_size=8, shuffle=False).fit(2).history["loss"]
+    assert min(first, second, abs(first - second)) > 1e-4
     assert_close(model.predict(x), kind.own_outputs(model, x))
 
 

@@ -31,6 +31,7 @@ from fitkit.adapters.base import (
     with_changes,
 )
 from fitkit.adapters.calling import is_axis_bound, keyword_names
+from fitkit.adapters.equinox_torch_layout import of_equinox
 from fitkit.adapters.pytree_calls import (
     KEY_NAMES,
     Arguments,
@@ -42,6 +43,7 @@ from fitkit.adapters.pytree_calls import (
     takes_a_key,
 )
 from fitkit.adapters.pytrees import PytreeAdapter, PytreeBlueprint, PytreeCopy, Skeleton, is_array, path_of
+from fitkit.adapters.torch_layout import TorchLayout
 from fitkit.base.arguments import known_name
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
@@ -371,6 +373,10 @@ class EquinoxAdapter(PytreeAdapter):
     def with_fresh_statistics(self, batch_norms: Collection[Path]) -> list[Path]:
         arrays = self.named_arrays()
         return [path for path in batch_norms if not np.any(local_parts(arrays[dotted((*path, "mean"))]))]
+
+    def torch_layout(self, row: PyTree | None) -> TorchLayout:
+        layers = {dotted(path): layer for path, layer in layers_of(self.module).items()}
+        return of_equinox(layers, self.named_weights())
 
     def get_variables(self) -> eqx.nn.State:
         if self._state is None:

@@ -40,7 +40,7 @@ def of_nnx(module: nnx.Module, arrays: Mapping[str, Leaf]) -> TorchLayout:
     layout = TorchLayout()
     for name in arrays:
         keys = name.split(".")
-        holders = [layers.get(".".join(keys[:length])) for length in range(len(keys))]
+        holders = torch_layout.holders_of(name, layers)
         choices = [_nnx_choices(holder, key) for holder, key in zip(holders, keys[:-1], strict=False)]
         _add(layout, name, holders, choices)
     _note_tanh_gelu(layout, layers, "")
@@ -55,7 +55,7 @@ def of_linen(
     layout = TorchLayout()
     for name, array in arrays.items():
         collection, *keys = name.split(".")
-        holders = [layers.get(".".join(keys[:length])) for length in range(len(keys))]
+        holders = torch_layout.holders_of(".".join(keys), layers)
         if holders[-1] is None:
             holders[-1] = _stand_in(collection, keys[-1], np.ndim(array))
         if holders[-1] is None and keys[-1] == "kernel":
@@ -69,9 +69,7 @@ def of_linen(
 def _add(layout: TorchLayout, name: str, holders: Sequence[Any], choices: list[list[str]]) -> None:
     """Record one array, given the layers on the way to it and the ways in which PyTorch may spell their keys."""
     if other := next((holder for holder in holders if isinstance(holder, _NOT_CONVERTED)), None):
-        layout.refusals[name] = (
-            f'layout="torch" does not convert {type(other).__name__}, so excuse it with missing= and set it yourself'
-        )
+        layout.refuse(name, type(other).__name__)
         return
     layer = holders[-1]
     *owner, key = name.split(".")
@@ -127,8 +125,7 @@ def _linen_choices(key: str) -> list[str]:
 def _pads_unevenly(layer: Any) -> bool:
     if not isinstance(layer, nnx.Conv | linen.Conv) or layer.padding != "SAME":
         return False
-    strides = np.asarray(layer.strides or 1)
-    return bool(np.any((strides > 1) & (np.asarray(layer.kernel_size) > strides)))
+    return torch_layout.same_padding_is_uneven(layer.kernel_size, layer.strides or 1)
 
 
 def _note_tanh_gelu(layout: TorchLayout, layers: Mapping[str, Any], collection: str) -> None:

@@ -10,11 +10,13 @@ from fitkit.errors import ShapeError
 from fitkit.storage.named_arrays import key_of, owner_of
 
 _MOST_LINES_PER_SIDE = 20
-# Flax's names for arrays, and PyTorch's for the same.
+# Flax's and Keras's names for arrays, and PyTorch's for the same.
 _TORCH_KEYS = {
     "kernel": "weight",
     "embedding": "weight",
+    "embeddings": "weight",
     "scale": "weight",
+    "gamma": "weight",
     "mean": "running_mean",
     "var": "running_var",
 }

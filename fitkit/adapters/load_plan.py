@@ -14,7 +14,7 @@ from fitkit.base.memory import release_freed_memory
 from fitkit.base.trees import PyTree
 from fitkit.storage.named_arrays import describe, key_of
 from fitkit.storage.saved_model import StoredModel
-from fitkit.storage.stored_array import StoredArray
+from fitkit.storage.stored_array import StoredArray, in_memory
 
 # The model's old arrays are let go after each group of new ones. A group is this share of all, or this many bytes.
 _SHARE_IN_A_GROUP = 1 / 16
@@ -134,17 +134,18 @@ def _offer_from_torch(
     target: load.LoadTarget, stored: StoredModel, names: Mapping[str, str], torch: TorchLayout
 ) -> _Offer:
     offer = _Offer(problems=dict(torch.refusals))
-    claimed: set[tuple[str, int]] = set()
+    unclaimed_parts: dict[str, set[int]] = {}
     for name, leaf in target.arrays.items():
-        if name in target.streams or name in torch.refusals:
+        if name in target.streams or name in torch.refusals or name in torch.implied:
             continue
         places = torch.places.get(name, [TorchArray(name)])
         offer.wanted[name] = places[0].name
-        place = next((at for at in places if at.name in names and (at.name, at.part) not in claimed), None)
+        free = (at for at in places if at.name in names and at.part in unclaimed_parts.get(at.name, [at.part]))
+        place = next(free, None)
         if place is None:
             offer.problems[name] = f"{describe(leaf)} in the model, but not stored as {places[0].name}"
             continue
-        claimed.add((place.name, place.part))
+        unclaimed_parts.setdefault(place.name, set(range(place.parts))).remove(place.part)
         offer.stored_names[name] = names[place.name]
         array = stored.weights[names[place.name]]
         needed = place.stored_shape(np.shape(leaf))
@@ -154,7 +155,11 @@ def _offer_from_torch(
             offer.problems[name] = (
                 f"{array.shape} stored as {names[place.name]}, but the model's {np.shape(leaf)} needs {needed} there"
             )
-    used = {name for name, _ in claimed}
+    for name, (companion, value) in torch.implied.items():
+        if companion in offer.arrays:
+            offer.arrays[name] = in_memory(np.full(np.shape(target.arrays[name]), value, target.arrays[name].dtype))
+            offer.stored_names[name] = offer.stored_names[companion]
+    used = {name for name, parts in unclaimed_parts.items() if not parts}
     offer.strays = {
         name: old for name, old in names.items() if name not in used and key_of(name) != "num_batches_tracked"
     }

@@ -6,9 +6,9 @@ through that view, so converting them takes no memory.
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -76,11 +76,29 @@ class TorchLayout:
         places: The places to look in, the likeliest first. An array with no entry has the same name and axes.
         refusals: For each array that cannot be converted, the reason.
         cautions: For an array whose layer probably computes something else than PyTorch's, a sentence that says so.
+        implied: For an array that PyTorch lacks, the array with which it is set, and the value that it then gets.
     """
 
     places: dict[str, list[TorchArray]] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
     cautions: dict[str, str] = field(default_factory=dict)
+    implied: dict[str, tuple[str, bool | int]] = field(default_factory=dict)
+
+    def refuse(self, name: str, layer: str) -> None:
+        """Record that an array belongs to a kind of layer that is not converted."""
+        self.refusals[name] = f'layout="torch" does not convert {layer}, so excuse it with missing= and set it yourself'
+
+
+def holders_of(name: str, layers: Mapping[str, Any]) -> list[Any]:
+    """Return the model and each layer on the way to an array. A container that is no layer, such as a list, is None."""
+    keys = name.split(".")
+    return [layers.get(".".join(keys[:length])) for length in range(len(keys))]
+
+
+def same_padding_is_uneven(window: Sequence[int] | int, strides: Sequence[int] | int) -> bool:
+    """Return whether a convolution's "same" padding may differ from any that PyTorch, which pads evenly, can have."""
+    steps = np.asarray(strides)
+    return bool(np.any((steps > 1) & (np.asarray(window) > steps)))
 
 
 def spellings(keys: Iterable[Sequence[str]]) -> list[str]:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from fitkit.adapters.base import LoadReport
+from fitkit.adapters.load import is_abstract
 from fitkit.adapters.load_options import LoadOptions
 from fitkit.adapters.load_plan import carry_out, plan_load
 from fitkit.base.arguments import known_name
@@ -53,7 +54,7 @@ def load_weights(parts: ModelParts, source: WeightSource, which: str | None, opt
     stored = open_source(source, known_name("value of which", which, ("last", "best")) if which else None)
     name = name_of(source)
     adapter = parts.adapter
-    if not adapter.is_initialized and not adapter.named_weights():
+    if not adapter.is_initialized and not any(map(is_abstract, adapter.named_arrays().values())):
         report = _take_structure(parts, stored, name, options)
         if not (stored.probe and initialize_if_stored_shapes_differ(on_own_devices(parts), stored.probe)):
             return Loaded(name, stored, report, [], is_whole=not report.skipped)
@@ -67,8 +68,8 @@ def _take_structure(parts: ModelParts, stored: StoredModel, source: str, options
     """Give a model that has no arrays yet the stored ones, with nothing to compare them with."""
     if options.is_torch or options.missing is not None or options.only is not None or stored.only is not None:
         raise ValueError(
-            f"{parts.adapter.name} has no variables yet, so it can load only a whole model in its own layout. Call "
-            "predict once, or pass variables= to fk.compile, and then load."
+            f"{parts.adapter.name} has no weights yet, so it can load only a whole model in its own layout. Call "
+            "predict once on a few rows, which makes them, and then load."
         )
     names = options.stored_names(name for name in stored.weights if not options.is_unused(name))
     arrays = {name: stored.weights[old].read() for name, old in names.items()}

@@ -102,6 +102,11 @@ def test_a_linen_module_without_variables_is_told_to_make_them():
         loaded(Named(), {"down.weight": counting(2, 2, 3)})
 
 
+def test_plain_functions_have_no_layers_to_convert_by():
+    with pytest.raises(ValueError, match="Convert the arrays yourself"):
+        loaded(fk.Functional(lambda params, x: x @ params["w"], {"w": counting(2, 2)}), {"w": counting(2, 2)})
+
+
 @pytest.mark.parametrize("options", [{}, {"strict": False}, {"rename": {"weight": "kernel"}}])
 def test_pytorchs_arrays_are_refused_without_the_layout(options):
     layer = nnx.Linear(2, 2, rngs=RNGS)

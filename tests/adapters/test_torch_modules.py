@@ -1,5 +1,6 @@
 """A layer that has loaded the `state_dict` of a real PyTorch layer gives the same outputs."""
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -99,6 +100,31 @@ def test_attention_gives_pytorchs_outputs(torch):
     for model in both_kinds(ours, linen.MultiHeadAttention(2), x.numpy()):
         model.load(theirs.state_dict(), layout="torch")
         np.testing.assert_allclose(model.predict(x.numpy()), theirs(x, x, x)[0].detach().numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+def test_an_equinox_module_gives_pytorchs_outputs(torch, mode):
+    nn = torch.nn
+    theirs = randomised(nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 4, 3, 2, 1)))
+    key = jax.random.key(0)
+    layers = [
+        eqx.nn.Conv2d(4, 4, 3, key=key),
+        eqx.nn.BatchNorm(4, "batch", mode=mode),
+        eqx.nn.ConvTranspose2d(4, 4, 3, stride=2, padding=1, key=key),
+    ]
+    module, state = eqx.nn.make_with_state(eqx.nn.Sequential)(layers)
+    model = fk.compile(module, variables=state, loss="mse")
+    model.load(theirs.state_dict(), layout="torch")
+    x = torch.randn(2, 4, 6, 6)
+    np.testing.assert_allclose(model.predict(x.numpy()), theirs(x).detach().numpy(), atol=1e-4, rtol=1e-4)
+
+
+def test_equinoxs_attention_gives_pytorchs_outputs(torch):
+    theirs = torch.nn.MultiheadAttention(8, 2, bias=False)
+    model = fk.compile(eqx.nn.MultiheadAttention(2, 8, key=jax.random.key(0)), loss="mse")
+    model.load(theirs.state_dict(), layout="torch")
+    x = torch.randn(5, 8)
+    np.testing.assert_allclose(model.module(*[x.numpy()] * 3), theirs(x, x, x)[0].detach().numpy(), atol=1e-5)
 
 
 def test_bfloat16_tensors_widen_exactly_from_a_mapping_and_from_a_file(torch, tmp_path):

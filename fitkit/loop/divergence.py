@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fitkit.errors import NonFiniteLossError
+from fitkit.errors import DataError, NonFiniteLossError
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.runtime.fused_step import Call
 from fitkit.runtime.learner import Learner
@@ -77,5 +77,7 @@ def _replay(learner: Learner, step: DispatchedStep) -> tuple[str | None, str]:
     try:
         batch = without_spare_rows(block.batch(step.offset), block.layout.specs())
         return learner.find_fault(batch, step.number, step.call.settings[step.offset])
+    except DataError as refusal:  # A layer that sees real values, as in a replay, can say what is wrong with them.
+        return None, str(refusal)
     except Exception as failure:  # The divergence is what the user must hear of.
         return None, f"A replay of the step failed ({type(failure).__name__})."

@@ -1,5 +1,6 @@
 """Ready-made networks, as Flax NNX modules."""
 
+from fitkit.nets.bert import Bert
 from fitkit.nets.resnet import ResNet
 
-__all__ = ["ResNet"]
+__all__ = ["Bert", "ResNet"]

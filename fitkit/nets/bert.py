@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
+from fitkit.adapters.base import Filter
 from fitkit.adapters.nnx_loading import load_into
 from fitkit.base.arguments import known_name, number_within, optional_count, positive_number, seed_number, whole_number
 from fitkit.errors import DataError, ShapeError
@@ -141,15 +142,10 @@ class Bert(nnx.Module):
             unused.append("pooler")
         if net.head is None or pooling != stored_pooling:
             unused.append("classifier")
-        missing = [nnx.LoRAParam] * (lora_rank is not None) + ["head"] * (classes is not None)
-        load_into(
-            net,
-            published.weights(),
-            layout="torch",
-            rename=bert_format.our_name,
-            missing=missing or None,
-            unused=unused,
-        )
+        new: list[Filter] = [] if classes is None else ["head"]
+        if lora_rank is not None:
+            new.append(nnx.LoRAParam)
+        load_into(net, published.weights(), layout="torch", rename=bert_format.our_name, missing=new, unused=unused)
         net.eval()
         return net
 

@@ -1,6 +1,7 @@
 """How transformers stores a BERT: the settings in its `config.json`, and the names of its arrays."""
 
 from fitkit.base.arguments import Unchecked
+from fitkit.base.jsontext import JsonValue
 from fitkit.nets.published import PublishedModel
 
 # For each argument of `Bert`: its name in a config, and its value where a config leaves it out.
@@ -19,7 +20,7 @@ _SETTINGS = {
 }
 
 # The options that change what the network computes, with the values that `Bert` implements. The first is the default.
-_OPTIONS = {
+_OPTIONS: dict[str, tuple[JsonValue, ...]] = {
     "hidden_act": ("gelu", "gelu_python"),
     "position_embedding_type": ("absolute",),
     "is_decoder": (False,),

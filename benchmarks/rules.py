@@ -40,6 +40,7 @@ CASES = {
     "3x3": conv(IMAGES, (3, 3), 32),
     "3x3 inside a scan": in_a_scan(*conv((8, 14, 14, 32), (3, 3), 32)),
     "4 groups inside a scan": in_a_scan(*conv((8, 14, 14, 32), (3, 3), 32, groups=4)),
+    "3x3 on 2 by 2": conv((32, 2, 2, 256), (3, 3), 256),
     "1x1": conv(IMAGES, (1, 1), 64),
     "strided": conv(IMAGES, (3, 3), 64, stride=2),
     "dilated": conv(IMAGES, (3, 3), 32, dilation=2),

@@ -87,6 +87,18 @@ def test_convolutions_are_exact(seed):
     check(whole_numbers(generator, x_shape, dtype, [np.nan, np.inf]), w)
 
 
+@pytest.mark.parametrize(("size", "stride"), [((2, 2), 1), ((1, 3), 2)])
+def test_an_image_smaller_than_the_kernel_is_convolved_by_a_matrix_product(size, stride):
+    def function(x, w):
+        return lax.conv_general_dilated(x, w, (stride, stride), [(1, 1)] * 2, None, None, ("NXYC", "XYIO", "NXYC"))
+
+    generator = np.random.default_rng(0)
+    x, w = whole_numbers(generator, (2, *size, 9)), whole_numbers(generator, (3, 3, 9, 5))
+    check, rewritten = comparer(function, x, w)
+    check(x, w)
+    assert len(operations(rewritten)) == 1  # The kernel's gradient.
+
+
 @pytest.mark.parametrize("seed", SEEDS[:9] + SEEDS[15:60])
 def test_max_pooling_is_exact_even_for_ties_or_non_finite_values(seed):
     generator = np.random.default_rng(seed)

@@ -17,6 +17,7 @@ from fitkit.tracing.jaxpr import ArrayType
 
 _MAX_DEPTHWISE_TAPS = 64
 _MAX_PATCH_WIDTH = 32
+_MAX_PATCH_TAPS = 64
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def convolution(
     elif is_kernel_gradient and _is_narrow(output_size, batch_size):
         views = geometry.views_by_output_position(layer_input, kernel_size, output_size)
         y = _kernel_gradient_as_product(views, output_gradient, output_size, precision)
-    elif feature_group_count == 1 and not is_kernel_gradient and _is_narrow(kernel_size, channels):
+    elif feature_group_count == 1 and not is_kernel_gradient and _suits_patches(x, kernel_size):
         patches = _patches(geometry.views_by_kernel_tap(x, kernel_size))
         y = jnp.dot(patches, w.reshape(-1, w.shape[-1]), precision=precision)
         y = y.reshape(batch_size, *output_size, -1)
@@ -123,6 +124,14 @@ def convolution(
 
     to_result_layout = np.argsort([out_batch_axis, *out_space_axes, out_feature_axis])
     return y.transpose(to_result_layout).astype(result_type.dtype)
+
+
+def _suits_patches(x: jax.Array, kernel_size: Sizes) -> bool:
+    """Return whether a convolution is faster as one matrix product of its patches."""
+    # XLA swaps an input with a kernel that has more positions, and then runs the convolution as a plain loop. The
+    # last stages of a deep network on small images have such inputs.
+    is_smaller_than_kernel = math.prod(x.shape[1:-1]) < math.prod(kernel_size) <= _MAX_PATCH_TAPS
+    return is_smaller_than_kernel or _is_narrow(kernel_size, x.shape[-1])
 
 
 def _is_narrow(window: Sizes, channels: int) -> bool:

@@ -1,15 +1,21 @@
 """The errors for a source that does not fit a model, with the near names and the likely fix."""
 
 import difflib
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from fitkit.adapters.base import Leaf
 from fitkit.adapters.load_options import LoadOptions
 from fitkit.base.text import printable, short_list
 from fitkit.errors import ShapeError
 from fitkit.storage.named_arrays import key_of, owner_of
 
 _MOST_LINES_PER_SIDE = 20
+_LEAST_SIMILARITY = 0.6
 # Flax's and Keras's names for arrays, and PyTorch's for the same.
 _TORCH_KEYS = {
     "kernel": "weight",
@@ -29,6 +35,9 @@ class Mismatches:
     Attributes:
         source: What to call the source.
         options: The user's arguments.
+        own: The model's arrays.
+        stored: The source's arrays.
+        narrowed: The names of the model's arrays for which floats of the same shape, but a wider type, are stored.
         saved_only: The filter that the source was saved with, as text, if it holds only a part of a model.
         unfilled: The reason for each array of the model that gets no value, and that `missing` does not excuse.
         unplaced: The reason for each stored array that has no place, and that `unused` does not excuse.
@@ -39,6 +48,9 @@ class Mismatches:
 
     source: str
     options: LoadOptions
+    own: Mapping[str, Leaf]
+    stored: Mapping[str, Leaf]
+    narrowed: Collection[str]
     saved_only: str | None
     unfilled: Mapping[str, str]
     unplaced: Mapping[str, str]
@@ -47,16 +59,28 @@ class Mismatches:
     taken: Mapping[str, str]
 
 
+class _Named(NamedTuple):
+    """An array with no counterpart: the name by which it was to be matched, and its number of values."""
+
+    name: str
+    size: int
+
+    @property
+    def kind(self) -> str:
+        """Its name within its layer, as PyTorch has it."""
+        return _TORCH_KEYS.get(key_of(self.name), key_of(self.name))
+
+
 def refuse_if_wrong(found: Mismatches, is_useless: bool) -> None:
     """Raise a ShapeError for mismatches under `strict`, for a load that would do nothing, or for PyTorch's axes."""
     if not found.options.is_torch:
         _refuse_renamed_torch_kernels(found)
     is_from_torch = not found.options.is_torch and _has_torch_names(found)
     if is_useless or is_from_torch or (found.options.strict and (found.unfilled or found.unplaced)):
-        lines = _lines(found.unfilled, found.absent, found.strays, "the nearest stored name is")
-        new_names = {old: new for new, old in found.strays.items()}
-        own_names = {wanted: name for name, wanted in found.absent.items()}
-        lines += _lines(found.unplaced, new_names, own_names, "its nearest name is")
+        own = {name: _Named(wanted, math.prod(np.shape(found.own[name]))) for name, wanted in found.absent.items()}
+        stored = {old: _Named(new, math.prod(found.stored[old].shape)) for new, old in found.strays.items()}
+        lines = _lines(found.unfilled, own, stored, "the nearest stored name is")
+        lines += _lines(found.unplaced, stored, own, "its nearest name is")
         listed = "".join(f"\n  {printable(line)}" for line in lines)
         advice = _advice(found, is_from_torch)
         raise ShapeError(f"{found.source} does not fit the model, which is unchanged:{listed}\n{advice}")
@@ -91,29 +115,32 @@ def _has_torch_names(found: Mismatches) -> bool:
     return not has_kernels and bool({key for _, key in wanted} & {key for _, key in offered})
 
 
-def _lines(reasons: Mapping[str, str], wanted: Mapping[str, str], others: Mapping[str, str], words: str) -> list[str]:
-    """Return a line for each of the first reasons. `others` has the names to suggest, by what to compare."""
+def _lines(
+    reasons: Mapping[str, str], these: Mapping[str, _Named], others: Mapping[str, _Named], words: str
+) -> list[str]:
+    """Return a line for each of the first reasons. For one of `these`, it suggests one of the `others`."""
     lines = []
     for name, reason in list(reasons.items())[:_MOST_LINES_PER_SIDE]:
-        near = _nearest(wanted[name], others) if name in wanted else None
-        lines.append(f"{name}: {reason}" if near is None else f"{name}: {reason}; {words} {others[near]}")
+        near = _nearest(these[name], others) if name in these else None
+        lines.append(f"{name}: {reason}" if near is None else f"{name}: {reason}; {words} {near}")
     if len(reasons) > _MOST_LINES_PER_SIDE:
         lines.append(f"and {len(reasons) - _MOST_LINES_PER_SIDE:,} more")
     return lines
 
 
-def _nearest(name: str, others: Collection[str]) -> str | None:
-    """Return the most similar name, if possible among those for the same kind of array, such as a bias."""
+def _nearest(array: _Named, others: Mapping[str, _Named]) -> str | None:
+    """Return the likeliest counterpart: one of the same kind, such as a bias, then of the same size, then by name."""
 
-    def kind(of: str) -> str:
-        return _TORCH_KEYS.get(key_of(of), key_of(of))
+    def likeness(name: str) -> tuple[bool, bool, float]:
+        other = others[name]
+        similarity = difflib.SequenceMatcher(None, array.name, other.name).ratio()
+        return other.kind == array.kind, other.size == array.size, similarity
 
-    def likeness(other: str) -> float:
-        return difflib.SequenceMatcher(None, owner_of(name), owner_of(other)).ratio()
-
-    if same_kind := [other for other in others if kind(other) == kind(name)]:
-        return max(same_kind, key=likeness)
-    return next(iter(difflib.get_close_matches(name, others, 1)), None)
+    nearest = max(others, key=likeness, default=None)
+    if nearest is None:
+        return None
+    is_same_kind, _, similarity = likeness(nearest)
+    return nearest if is_same_kind or similarity >= _LEAST_SIMILARITY else None
 
 
 def _advice(found: Mismatches, is_from_torch: bool) -> str:
@@ -127,6 +154,8 @@ def _advice(found: Mismatches, is_from_torch: bool) -> str:
             f"It holds only a part of a model, since it was saved with only={printable(found.saved_only)}. Load the "
             "other weights first, and then this with the same only=."
         )
+    if found.unfilled and not found.unplaced and all(name in found.narrowed for name in found.unfilled):
+        return "load does not round floats to a narrower type. Give the model the stored type, or cast the arrays."
     alternative = ", or load what matches with strict=False" if options.strict else ""
     return (
         f"Build the model as it was saved{alternative}. To match other names, pass rename={{stored: own}}. To go "

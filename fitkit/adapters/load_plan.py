@@ -3,16 +3,17 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+import jax.numpy as jnp
 import numpy as np
 
 from fitkit.adapters import filters, load, load_errors
-from fitkit.adapters.base import LoadReport, ModelAdapter
+from fitkit.adapters.base import Leaf, LoadReport, ModelAdapter
 from fitkit.adapters.load_errors import Mismatches
 from fitkit.adapters.load_options import LoadOptions
 from fitkit.adapters.torch_layout import TorchArray, TorchLayout
 from fitkit.base.memory import release_freed_memory
 from fitkit.base.trees import PyTree
-from fitkit.storage.named_arrays import describe, key_of
+from fitkit.storage.named_arrays import describe, dtype_of, key_of
 from fitkit.storage.saved_model import StoredModel
 from fitkit.storage.stored_array import StoredArray, in_memory
 
@@ -86,6 +87,11 @@ def plan_load(
     mismatches = Mismatches(
         source=source,
         options=options,
+        own=own,
+        stored=stored.weights,
+        narrowed={
+            name for name in unfilled if name in offer.arrays and _differ_only_in_floats(offer.arrays[name], own[name])
+        },
         saved_only=stored.only,
         unfilled={name: reason for name, reason in unfilled.items() if name not in excused},
         unplaced=unplaced,
@@ -179,6 +185,10 @@ def _strays_that_matter(
     meant = filters.names_spelled_by(options.only, strays)
     is_by_type = not filters.names_spelled_by(options.only, chosen)
     return {name: old for name, old in strays.items() if name in meant or (is_by_type and key_of(name) in telling_keys)}
+
+
+def _differ_only_in_floats(stored: StoredArray, own: Leaf) -> bool:
+    return stored.shape == np.shape(own) and all(jnp.issubdtype(dtype_of(each), jnp.floating) for each in (stored, own))
 
 
 def _reversed_kernels(arrays: Mapping[str, StoredArray]) -> list[str]:

@@ -51,6 +51,18 @@ def test_a_mismatch_lists_the_near_names_and_changes_nothing():
     assert same_bits(weights_of(model.module), before)
 
 
+def test_the_near_name_is_that_of_an_array_of_the_same_size():
+    stored = {"head.layers.9.bias": np.ones(7), "fc.bias": np.ones(2)}
+    with pytest.raises(fk.ShapeError, match=r"head\.layers\.1\.bias: .* the nearest stored name is fc\.bias"):
+        compiled().load(stored)
+
+
+def test_floats_that_would_be_rounded_are_refused_with_the_cause():
+    layer = nnx.Linear(1, 1, use_bias=False, param_dtype="bfloat16", rngs=nnx.Rngs(0))
+    with pytest.raises(fk.ShapeError, match="does not round floats"):
+        fk.compile(layer, loss="mse").load({"kernel": np.ones((1, 1), np.float32)})
+
+
 @pytest.mark.parametrize(
     "rename",
     [{"net.trunk": "body", "net": "other"}, {"net": "", "trunk": "body", "run": "x"}, lambda name: "body" + name[9:]],

@@ -5,6 +5,7 @@ import jax
 import matplotlib.pyplot as plt
 import pytest
 
+os.environ["KERAS_BACKEND"] = "jax"
 plt.switch_backend("agg")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with the signal ignored.
 _compiles = []

@@ -17,6 +17,7 @@ class _Kind(NamedTuple):
 
 # The first that fits is taken. The wrapper of a Linen module is an NNX module too.
 _KINDS = (
+    _Kind("keras.Layer", "fitkit.adapters.keras.KerasAdapter"),
     _Kind("flax.linen.Module", "fitkit.adapters.linen.LinenAdapter"),
     _Kind("fitkit.adapters.linen_module.LinenModule", "fitkit.adapters.linen.LinenAdapter"),
     _Kind("flax.nnx.Module", "fitkit.adapters.nnx.NnxAdapter"),

@@ -45,6 +45,8 @@ ForwardFunction: TypeAlias = Callable[..., PyTree]
 ModuleUse: TypeAlias = Callable[[Module, PyTree], object]
 # Returns the key of a random stream, given its number. Stream 0 is passed to the call; the model's own count from 1.
 StreamKeys: TypeAlias = Callable[[int], jax.Array]
+# Maps a parameter to the nearest value that it may have.
+Constraint: TypeAlias = Callable[[jax.Array], jax.Array]
 # Is told the path, the name of the type and the result of a layer that has been called.
 LayerObserver: TypeAlias = Callable[[Path, str, PyTree], None]
 
@@ -93,9 +95,11 @@ class ModelCopy(ABC):
 
     Attributes:
         module: The copy itself, of the same kind as `ModelAdapter.module`.
+        masks_its_outputs: Whether the library has marked some positions of the outputs of `call` as padding.
     """
 
     module: Module
+    masks_its_outputs = False
 
     @abstractmethod
     def call(self, x: PyTree, method: str | None = None) -> PyTree:
@@ -111,6 +115,10 @@ class ModelCopy(ABC):
     def sown(self) -> list[Sown]:
         """Return what has been sown since `start_gathering`, in a library that can sow."""
         return []
+
+    def own_loss(self) -> Leaf | None:
+        """Return the scalar that the layers add to the loss, as regularizers do, or None if they add nothing."""
+        return None
 
     @abstractmethod
     def variables(self) -> list[Leaf]:
@@ -191,6 +199,21 @@ class Blueprint(ABC):
     def bare_paths(self) -> set[Path]:
         """The paths of the variables that the user has not marked as anything, and so may have meant as weights."""
         return set()
+
+    @property
+    def may_have_own_loss(self) -> bool:
+        """Whether `ModelCopy.own_loss` can be anything but None."""
+        return False
+
+    @property
+    def constraints(self) -> dict[int, Constraint]:
+        """What is applied to a parameter after each update, by its index in `Weights.params`."""
+        return {}
+
+    @property
+    def computes_in_float16(self) -> bool:
+        """Whether a layer is itself set to compute in float16, so that training needs a loss scale."""
+        return False
 
     @property
     def names(self) -> list[str]:

@@ -70,7 +70,9 @@ def _check_columns_are_not_rows(jaxpr: core.Jaxpr, variables: Sequence[core.Var]
 def _embedding_sizes(jaxpr: core.Jaxpr, ids: core.Var) -> Iterator[int]:
     """Yield the length of each table whose rows `jnp.take` looks up by `ids`, as an embedding layer does."""
     for equation in jaxpr.eqns:
-        if equation.params.get("name") == "_take" and equation.invars[1] is ids:
+        if equation.primitive.name == "convert_element_type" and equation.invars[0] is ids:
+            yield from _embedding_sizes(jaxpr, equation.outvars[0])
+        elif equation.params.get("name") == "_take" and equation.invars[1] is ids:
             table_shape = shape_of(equation.invars[0])
             if shape_of(equation.outvars[0]) == (*shape_of(ids), *table_shape[1:]):
                 yield table_shape[0]

@@ -22,7 +22,7 @@ from fitkit.data.batch import Rows
 from fitkit.data.ragged.array import Ragged
 from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
-from fitkit.runtime.padding_inspection import inspect_padding, warn_of_batch_norm
+from fitkit.runtime.padding_inspection import inspect_padding, warn_of_batch_norm, warn_of_masked_outputs
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.scale_inspection import inspect_scale
 from fitkit.step.pure_model import PureModel, StepKeys
@@ -55,6 +55,8 @@ def inspect(parts: ModelParts, model: PureModel, weights: Weights, traced: Batch
     if source.lengths is not None:
         inspect_padding(parts, model, weights, source.rows, source.lengths, parts.objective)
         warn_of_batch_norm(parts, model, traced)
+    else:
+        warn_of_masked_outputs(parts, model)
     return has_pairs
 
 

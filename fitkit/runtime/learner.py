@@ -314,7 +314,7 @@ class Learner:
             lr_scales=self._lr_scales(),
             ema=self._options.ema,
             eval_params=self._options.eval_params,
-            scale_loss=self.split.parts.precision == "float16",
+            scale_loss=self.split.parts.precision == "float16" or self._blueprint.computes_in_float16,
             track_grad_norm=self._track_grad_norm,
         )
         blueprint = self._blueprint

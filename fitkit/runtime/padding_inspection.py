@@ -78,6 +78,19 @@ def inspect_padding(
         parts.longest_rows[name] = max(parts.longest_rows.get(name, 0), lengths.longest[axis])
 
 
+def warn_of_masked_outputs(parts: ModelParts, model: PureModel) -> None:
+    """Warn if the model marks positions of its outputs as padding, but a built-in loss counts all positions."""
+    counts_all = any(head.builtin_loss is not None and head.ignore_index is None for head in parts.objective.heads)
+    if counts_all and any(model.masked_calls):
+        parts.warner.warn(
+            _NAME,
+            "The model marks some positions of its outputs as padding, as an embedding with mask_zero does, but the "
+            "loss and the metrics count every position. Pass the rows unpadded, as lists of arrays; or give the "
+            "padding a label of its own, as in loss=fk.losses.CrossEntropy(ignore_index=-1).",
+            subject="masked outputs",
+        )
+
+
 def warn_of_batch_norm(parts: ModelParts, model: PureModel, traced: BatchGraph) -> None:
     """Warn if a step updates a BatchNorm's statistics from the positions of a padded batch, and with no mask."""
     padding = traced.batch.padding

@@ -15,7 +15,7 @@ from fitkit.losses.sums import accurate_sum, as_float, weighted_sum
 from fitkit.metrics.names import check_distinct
 from fitkit.step.objective import Objective, Scored, Sums, TotalWeight, product_of_weights, total_weight_of
 from fitkit.step.objective_batch import ObjectiveBatch, ObjectiveFunction, call_function
-from fitkit.step.penalties import compute_penalties, with_penalties
+from fitkit.step.penalties import compute_penalties, with_own_loss, with_penalties
 from fitkit.step.positions import weighted_by_position
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.tracing.dataflow import descendants, graph_of
@@ -44,7 +44,7 @@ class CustomObjective(Objective):
 
     def __call__(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> Scored:
         """Call the function and any penalties on a prepared batch."""
-        (values, penalties), variables = self._run(model, weights, batch, keys)
+        (values, penalties, own_loss), variables = self._run(model, weights, batch, keys)
         weighed = set() if batch.weights is None else self._values_that_use_row_weights(model, weights, batch, keys)
         for name, value in values.items():
             what = self.title if name == _LOSS else f"{self.title}, in the term {name!r},"
@@ -58,7 +58,8 @@ class CustomObjective(Objective):
             "term_weights": {name: term.weight for name, term in totals.items()},
             "metrics": {},
         }
-        return with_penalties(Scored(None, variables, [loss.total], [loss.weight], sums), penalties)
+        scored = Scored(None, variables, [loss.total], [loss.weight], sums)
+        return with_penalties(with_own_loss(scored, own_loss), penalties)
 
     def use_module(self, module: Module, rows: Rows) -> None:
         """Call the function once in training mode, for a model that makes its arrays as it is called."""
@@ -69,7 +70,7 @@ class CustomObjective(Objective):
         return [self.title, *super().loss_titles]
 
     def _run(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> tuple[PyTree, list[jax.Array]]:
-        """Return the loss and the terms by name, with the penalties by name; and the model's variables."""
+        """Return the loss and the terms by name, the penalties by name and the model's own loss; and its variables."""
 
         def run(copy: ModelCopy, inputs: tuple[Rows, StepKeys]) -> PyTree:
             rows, keys = inputs
@@ -81,7 +82,7 @@ class CustomObjective(Objective):
             values = {_LOSS: loss, **terms}
             for name, value in values.items():
                 self._require_numbers(name, value)
-            return values, compute_penalties(self.penalties, copy, rows, keys, train=model.train)
+            return values, compute_penalties(self.penalties, copy, rows, keys, train=model.train), copy.own_loss()
 
         return model.run(weights, keys, run, (batch, keys), gathers=bool(self.penalties))
 
@@ -90,7 +91,7 @@ class CustomObjective(Objective):
         unobserved = replace(model, lost=None, sown=None, observer=None)
 
         def values_for(row_weights: jax.Array) -> PyTree:
-            (values, _), _ = self._run(unobserved, weights, batch._replace(weights=row_weights), keys)
+            (values, _, _), _ = self._run(unobserved, weights, batch._replace(weights=row_weights), keys)
             return values
 
         with jax.disable_jit(False):

@@ -18,6 +18,8 @@ from fitkit.step.pure_model import StepKeys
 
 Penalties = Mapping[str, ObjectiveFunction]
 
+_OWN_LOSS = "regularization"
+
 
 def resolve_penalties(penalties: Penalties | None) -> dict[str, ObjectiveFunction]:
     """Check this argument of `fk.compile`."""
@@ -65,6 +67,15 @@ def with_penalties(scored: Scored, values: Mapping[str, jax.Array]) -> Scored:
         total_weights=[*scored.total_weights, *[weight] * len(totals)],
         sums={**sums, "loss": sum(totals.values(), sums["loss"])},
     )
+
+
+def with_own_loss(scored: Scored, value: jax.Array | None) -> Scored:
+    """Add what `ModelCopy.own_loss` returned to the first of a batch's losses, and report it as a penalty is."""
+    if value is None:
+        return scored
+    first, *others = scored.loss_sums
+    sums = with_penalties(scored, {_OWN_LOSS: value}).sums
+    return scored._replace(loss_sums=[first + value * scored.total_weights[0], *others], sums=sums)
 
 
 def _as_scalar(what: str, value: PyTree) -> jax.Array:

@@ -233,7 +233,8 @@ class PhasedUpdate(Update):
             params, old_state, gradients.grads, self._hyper_of(phase, hyper), gradients.loss, gradients.loss_fn
         )
         state = jax.tree.map(functools.partial(same_type, "A part of the optimizer's state"), state, old_state)
-        new_params = dict(zip(phase.indices, jax.tree.leaves(optax.apply_updates(params, updates)), strict=True))
+        params = self._constrained(optax.apply_updates(params, updates), phase.indices)
+        new_params = dict(zip(phase.indices, jax.tree.leaves(params), strict=True))
         totals = {
             index: before.updates[index] + update.astype(before.updates[index].dtype)
             for index, update in zip(phase.indices, jax.tree.leaves(updates), strict=True)

@@ -113,7 +113,7 @@ class Phased(Objective):
                 name = term if uses[term] == 1 else prefixed(phase, term)
                 check_distinct([*joined["terms"], name])
                 joined["terms"][name] = total
-                joined["term_weights"][name] = sums["term_weights"][term]
+                joined["term_weights"][name] = sums["term_weights"].get(term, sums["weight"])
         return joined
 
 

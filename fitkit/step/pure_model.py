@@ -160,6 +160,7 @@ class PureModel:
         weight_specs: The shapes and shardings of the stored weights. Those split by fsdp are gathered for use.
         momenta: The momentum of each BatchNorm. Calls in training mode fill it in.
         layers_with_modes: The kind of each Dropout and BatchNorm. Calls in training mode fill it in if `lost` is given.
+        masked_calls: For each call, whether the model marked positions of its outputs as padding.
         last_row: Where calls note the inputs that the model has taken.
         lost: If it is given, calls fill it in. That takes a walk over the model, so only the checks ask for it.
         sown: If it is given, calls add what they sow to it.
@@ -179,6 +180,7 @@ class PureModel:
     weight_specs: Weights | None = None
     momenta: dict[Path, float] = field(default_factory=dict)
     layers_with_modes: dict[Path, str] = field(default_factory=dict)
+    masked_calls: set[bool] = field(default_factory=set)
     last_row: LastRow | None = None
     lost: LostAssignments | None = None
     sown: list[Sown] | None = None
@@ -226,6 +228,7 @@ class PureModel:
             raise clearer from error
         if self.last_row is not None and self.method is None:
             self.last_row.note(x)
+        self.masked_calls.add(copy.masks_its_outputs)
         if padding is not None:
             self.extents.of(OUTPUTS, outputs, padding)
         return outputs

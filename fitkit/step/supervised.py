@@ -30,7 +30,7 @@ from fitkit.step.objective import (
     product_of_weights,
     total_weight_of,
 )
-from fitkit.step.penalties import compute_penalties, with_penalties
+from fitkit.step.penalties import compute_penalties, with_own_loss, with_penalties
 from fitkit.step.positions import (
     joined_into_rows,
     positions_as_rows,
@@ -53,17 +53,18 @@ class Supervised(Objective):
 
     def __call__(self, model: PureModel, weights: Weights, batch: Rows, keys: StepKeys) -> Scored:
         """Run the model on a prepared batch, and compute the losses and the metrics of its outputs."""
-        if not self.penalties:
+        if not self.penalties and (self.tta or not model.blueprint.may_have_own_loss):
             outputs, variables = self._outputs(model, weights, batch.inputs, keys)
             return self._score(model, outputs, variables, batch)
 
         def run(copy: ModelCopy, inputs: tuple[Rows, StepKeys]) -> PyTree:
             rows, keys = inputs
             outputs = checked_outputs(model.call(copy, rows.inputs), rows.x, model.split_name)
-            return outputs, compute_penalties(self.penalties, copy, rows, keys, train=model.train, outputs=outputs)
+            penalties = compute_penalties(self.penalties, copy, rows, keys, train=model.train, outputs=outputs)
+            return outputs, penalties, copy.own_loss()
 
-        (outputs, penalties), variables = model.run(weights, keys, run, (batch, keys), gathers=True)
-        return with_penalties(self._score(model, outputs, variables, batch), penalties)
+        (outputs, penalties, own_loss), variables = model.run(weights, keys, run, (batch, keys), gathers=True)
+        return with_penalties(with_own_loss(self._score(model, outputs, variables, batch), own_loss), penalties)
 
     @property
     def loss_titles(self) -> list[str]:

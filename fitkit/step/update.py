@@ -5,7 +5,7 @@ clips them (`clipping.py`), applies the optimizer (`optimizers/`), and updates t
 """
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
@@ -149,7 +149,8 @@ class Update:
         """Return a key that is equal only for rules that compute the same from the same model and objective."""
         if self.runs_users_code:
             return object()  # It may read a closure that has changed, so it is traced every time.
-        return tuple(getattr(self, option.name) for option in fields(self) if option.compare)
+        options = [getattr(self, option.name) for option in fields(self) if option.compare]
+        return (*options, *self.model.blueprint.constraints.items())
 
     def init(self, params: list[Leaf], hyper: Leaf) -> UpdateState:
         """Return the rule's state before the first step. `hyper` is that step's packed hyperparameters."""
@@ -291,11 +292,20 @@ class Update:
         updates, optimizer_state = rule.updates(
             named_params, state.optimizer, gradients.grads, hyper, gradients.loss, gradients.loss_fn
         )
-        named_params = optax.apply_updates(named_params, updates)
+        named_params = self._constrained(optax.apply_updates(named_params, updates), range(len(old.params)))
         state = self._with_published(state._replace(optimizer=optimizer_state), named_params)
         leaves = self._leaves_like(state, old.update_leaves)
         rounding = measure_rounding(old.params, jax.tree.leaves(updates))
         return Learned(jax.tree.leaves(named_params), leaves, gradients.changed, rounding)
+
+    def _constrained(self, params: PyTree, indices: Sequence[int]) -> PyTree:
+        """Apply the model's constraints to a tree of the parameters that have these indices in `Weights.params`."""
+        constraints = self.model.blueprint.constraints
+        leaves, structure = jax.tree.flatten(params)
+        for place, index in enumerate(indices):
+            if index in constraints:
+                leaves[place] = same_type("A constrained weight", constraints[index](leaves[place]), leaves[place])
+        return jax.tree.unflatten(structure, leaves)
 
     def _leaves_like(self, state: UpdateState, before: list[jax.Array]) -> list[jax.Array]:
         """Return the leaves of a new state, in the types that they had before the step."""

@@ -1,0 +1,286 @@
+import os
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import keras
+import numpy as np
+import optax
+import pytest
+from keras import constraints, layers, regularizers
+
+import fitkit as fk
+from fitkit.model import parts_of
+
+_random = np.random.default_rng(0)
+X = _random.standard_normal((16, 4), np.float32)
+Y = (X[:, 0] > 0).astype(np.int32) + (X[:, 1] > 0)
+VALUES = X[:, :1] * X[:, 1:2]
+LR = 0.1
+
+
+class Shrinking(layers.Layer):
+    def call(self, x):
+        self.add_loss(0.1 * keras.ops.mean(x**2))
+        return x
+
+
+class Noisy(layers.Layer):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def call(self, x, training=False):
+        return x + keras.random.normal(x.shape, seed=self.seed) if training else x
+
+
+class Pair(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body = keras.Sequential([layers.Dense(4, use_bias=False), layers.BatchNormalization(momentum=0.5)])
+        self.out = layers.Dense(1, name="head", kernel_regularizer="l2", kernel_constraint=constraints.NonNeg())
+
+    def call(self, x):
+        return self.out(self.body(x))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    keras.utils.set_random_seed(0)
+
+
+def small(*middle, outputs=3, **options):
+    head = layers.Dense(outputs, name="head", **options)
+    return keras.Sequential([keras.Input((4,)), layers.Dense(4), *middle, head])
+
+
+def fitted(net, data=(X, Y), epochs=1, **options):
+    if "phases" not in options:
+        options |= {"optimizer": optax.sgd, "lr": LR}
+    if not {"objective", "phases"} & options.keys():
+        options.setdefault("loss", "cross_entropy")
+    model = fk.compile(net, **options)
+    result = fk.Trainer(model, data, batch_size=8, shuffle=False, progress=False).fit(epochs)
+    return model, result.history
+
+
+def names_of(net):
+    return list(parts_of(fk.compile(net, loss="mse")).adapter.named_arrays())
+
+
+def assert_same_weights(net, other):
+    for ours, theirs in zip(net.get_weights(), other.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_fit_equals_keras_with_statistics_regularizers_constraints_and_frozen_layers():
+    def build():
+        keras.utils.set_random_seed(0)
+        return small(
+            layers.BatchNormalization(momentum=0.5),
+            layers.Dense(4, "tanh", activity_regularizer=regularizers.L2(0.01), kernel_constraint="unit_norm"),
+            Shrinking(),
+            layers.BatchNormalization(trainable=False),
+            layers.Dense(4, trainable=False, kernel_regularizer="l2"),
+            kernel_regularizer=regularizers.L1(0.02),
+        )
+
+    theirs = build()
+    theirs.compile(keras.optimizers.SGD(LR), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    expected = theirs.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0).history["loss"]
+    net = build()
+    model, history = fitted(net, epochs=2)
+    assert_same_weights(net, theirs)
+    np.testing.assert_allclose(history["loss"], expected, rtol=1e-5)
+    scores = model.evaluate((X, Y))
+    assert scores["loss"] == pytest.approx(theirs.evaluate(X, Y, verbose=0), rel=1e-5)
+    assert scores["regularization"] > 0
+
+
+def test_names_do_not_depend_on_the_models_built_before():
+    expected = ["head.bias", "head.kernel", "layers.0.bias", "layers.0.kernel"]
+    assert names_of(small()) == names_of(small()) == expected
+
+
+def test_a_filter_takes_an_attribute_a_name_a_position_or_a_layer():
+    net = Pair()
+    net(X)
+    adapter = parts_of(fk.compile(net, loss="mse")).adapter
+    for chosen in ("out", "head", net.out):
+        assert adapter.matching("trainable", chosen) == {("out", "kernel"), ("out", "bias")}
+    for chosen in ("body.layers.0", net.body.layers[0].name):
+        assert adapter.matching("trainable", chosen) == {("body", "layers", 0, "kernel")}
+
+
+def test_a_filter_of_layers_that_keras_freezes_is_refused():
+    with pytest.raises(ValueError, match="frozen in Keras"):
+        fitted(small(trainable=False), trainable="head")
+
+
+def test_trainable_is_read_anew_by_each_fit():
+    net = small()
+    net.layers[0].trainable = False
+    before = net.layers[0].kernel.numpy()
+    trainer = fk.Trainer(fk.compile(net, loss="cross_entropy", optimizer="sgd"), (X, Y))
+    trainer.fit(1)
+    assert np.array_equal(net.layers[0].kernel, before)
+    net.layers[0].trainable = True
+    trainer.fit(1)
+    assert not np.array_equal(net.layers[0].kernel, before)
+
+
+def test_a_filter_freezes_statistics_and_leaves_the_layers_as_they_were():
+    net = small(layers.BatchNormalization())
+    fitted(net, trainable="head")
+    norm = net.layers[1]
+    assert not np.any(norm.moving_mean.numpy())
+    assert type(norm) is layers.BatchNormalization
+    assert norm.trainable and len(norm.trainable_weights) == 2
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_a_last_activation_under_a_loss_of_logits_is_told(activation):
+    with pytest.raises(fk.FitWarning, match=f"ends in a {activation}"):
+        fitted(small(activation=activation))
+
+
+def test_masked_outputs_that_the_loss_would_count_are_told():
+    ids = np.arange(48).reshape(16, 3) % 3
+    net = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(3, 3, mask_zero=True)])
+    with pytest.raises(fk.FitWarning, match="marks some positions of its outputs as padding"):
+        fitted(net, (ids, ids))
+    fitted(net, (ids, ids), loss=fk.losses.CrossEntropy(ignore_index=0))
+
+
+def test_a_sequential_that_refused_its_first_data_takes_the_next():
+    net = keras.Sequential([layers.Conv1D(3, 4), layers.Flatten()])
+    model = fk.compile(net, loss="cross_entropy")
+    with pytest.raises(fk.ShapeError, match=r"layers.0 \(Conv1D\) got a batch"):
+        model.predict(X)
+    assert model.predict(X[..., None]).shape == (16, 3)
+
+
+def test_keras_says_what_to_do_about_its_global_seed_generator():
+    with pytest.raises(ValueError, match="create a `SeedGenerator`") as raised:
+        fitted(small(Noisy(None)))
+    assert not isinstance(raised.value, fk.ShapeError)
+
+
+def test_ids_beyond_an_embedding_are_refused_though_keras_makes_floats_of_them():
+    net = keras.Sequential([keras.Input((1,)), layers.Embedding(2, 3), layers.Flatten()])
+    with pytest.raises(fk.DataError, match="holds the ids 0 to 1"):
+        fitted(net, (Y[:, None], Y))
+
+
+def test_wrong_inputs_name_the_layer():
+    layer = layers.Dense(3)
+    layer.build((None, 5))
+    with pytest.raises(fk.ShapeError, match=r"Dense got a batch .* expects a last axis of 5"):
+        fitted(layer)
+
+
+def test_an_objective_that_reads_the_losses_counts_them_once():
+    def plain(module, batch):
+        return jnp.mean((module(batch.x) - batch.y) ** 2)
+
+    def adding(module, batch):
+        return plain(module, batch) + sum(module.losses)
+
+    net = small(Shrinking(), outputs=1, kernel_regularizer=regularizers.L2(1.0))
+    expected = float(np.mean((net(X) - VALUES) ** 2) + sum(net.losses))
+    for objective in (plain, adding):
+        assert fk.compile(net, objective=objective).evaluate((X, VALUES))["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_layer_that_only_a_lambda_holds_is_told():
+    hidden = layers.Dense(4)
+    hidden.build((None, 4))
+    with pytest.raises(fk.FitWarning, match="hidden"):
+        fitted(small(layers.Lambda(lambda x: hidden(x))))
+
+
+@pytest.mark.slow
+def test_phases_build_and_call_sublayers_in_training_mode_and_keep_constraints():
+    def error(module, batch):
+        module.body(batch.x, training=False)  # This must not decide the mode of the next call.
+        return (module.out(module.body(batch.x)) - batch.y) ** 2
+
+    net = Pair()
+    fitted(net, (X, VALUES), phases={name: fk.Phase(error, trainable=name) for name in ("body", "head")})
+    assert np.any(net.body.layers[1].moving_mean.numpy())
+    assert net.out.kernel.numpy().min() >= 0
+
+
+@pytest.mark.slow
+def test_named_inputs_and_outputs_train_as_in_keras():
+    def build():
+        keras.utils.set_random_seed(0)
+        inputs = [keras.Input((3,), name="wide"), keras.Input((1,), name="narrow")]
+        hidden = layers.Dense(4, kernel_regularizer="l2")(layers.Concatenate()(inputs))
+        return keras.Model(inputs, {"a": layers.Dense(1)(hidden), "b": layers.Dense(4)(hidden)})
+
+    data = ({"narrow": X[:, 3:], "wide": X[:, :3]}, {"a": VALUES, "b": X})
+    options = {"loss": {"a": "mse", "b": "mae"}, "loss_weights": {"a": 0.5, "b": 1.0}}
+    theirs = build()
+    theirs.compile(keras.optimizers.SGD(LR), **options)
+    expected = theirs.fit(*data, batch_size=8, shuffle=False, verbose=0).history["loss"]
+    net = build()
+    _, history = fitted(net, data, **options)
+    assert_same_weights(net, theirs)
+    np.testing.assert_allclose(history["loss"], expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [Pair, lambda: keras.Sequential([layers.Dense(1)]), lambda: layers.Dense(1)])
+def test_an_unbuilt_model_is_built_by_data_or_by_a_file(build, tmp_path):
+    model, _ = fitted(build(), (X, VALUES), loss="mse")
+    model.save(tmp_path / "model.safetensors")
+    other = fk.compile(build(), loss="mse")
+    other.load(tmp_path / "model.safetensors")
+    np.testing.assert_allclose(other.module(X), model.predict(X), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_keras_alone_saves_and_runs_the_trained_model(tmp_path):
+    net = small(layers.BatchNormalization(), layers.Dropout(0.2))
+    model, _ = fitted(net)
+    net.save(tmp_path / "net.keras")
+    loaded = keras.saving.load_model(tmp_path / "net.keras")
+    np.testing.assert_allclose(loaded.predict(X, verbose=0), model.predict(X), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_noise_follows_the_step_and_not_the_generators_seed():
+    nets = [small(Noisy(keras.random.SeedGenerator(seed))) for seed in (1, 2)]
+    nets[1].set_weights(nets[0].get_weights())
+    for net in nets:
+        fitted(net)
+    assert_same_weights(*nets)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Layer 'gru")  # Keras 3.16 says that it ignores the mask, though it uses it.
+def test_rows_of_different_lengths_are_masked():
+    rows = [_random.standard_normal((length, 2), np.float32) for length in (2, 5, 3, 7) * 4]
+    net = keras.Sequential([layers.GRU(3, recurrent_dropout=0.1), layers.Dense(3)])
+    model, _ = fitted(net, (rows, Y))
+    np.testing.assert_allclose(model.predict(rows)[:1], net(rows[0][None]), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_float16_policy_gets_a_loss_scale():
+    net = keras.Sequential([keras.Input((4,)), layers.Dense(1, dtype="mixed_float16", bias_initializer="zeros")])
+
+    def faint(outputs, targets):  # Without a scale, its gradients are 0 in float16.
+        return 1e-8 * (outputs.astype(jnp.float32) - targets - 3) ** 2
+
+    fitted(net, (X, VALUES), loss=faint)
+    assert net.layers[0].bias.numpy() > 0
+
+
+@pytest.mark.slow
+def test_another_back_end_is_refused_with_the_fix():
+    code = "import keras, fitkit as fk; fk.compile(keras.layers.Dense(1), loss='mse')"
+    environment = os.environ | {"KERAS_BACKEND": "numpy"}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert 'numpy back end, but fitkit needs the JAX one. Set os.environ["KERAS_BACKEND"]' in result.stderr

@@ -16,7 +16,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-rules bench-streams
+.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-keras-models bench-rules bench-streams
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -87,6 +87,9 @@ bench-fine-tuning: $(VENV)/.test-slow
 
 bench-gan: $(VENV)-keras/ready
 	$(VENV)-keras/bin/python -m benchmarks.gan $(ARGS)
+
+bench-keras-models: $(VENV)-keras/ready
+	$(VENV)-keras/bin/python -m benchmarks.keras_models $(ARGS)
 
 bench-streams: $(VENV)-keras/ready
 	$(BIN)/python -m benchmarks.streams $(VENV)-keras/bin/python

@@ -7,6 +7,7 @@ Nothing in a description but `compile` uses fitkit.
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 from flax import linen, nnx
@@ -227,4 +228,37 @@ class Functional(Kind):
         return module.params["head"]["w"]
 
 
-KINDS = {"nnx": Nnx(), "linen": Linen(), "equinox": Equinox(), "functional": Functional()}
+def in_keras(dropout=0.0):
+    layers = [
+        keras.layers.Dense(8, use_bias=False, kernel_initializer=keras.initializers.LecunNormal(0), name="body"),
+        keras.layers.BatchNormalization(momentum=MOMENTUM, name="norm"),
+        keras.layers.Activation("tanh"),
+        keras.layers.Dropout(dropout),
+        keras.layers.Dense(3, kernel_initializer=keras.initializers.LecunNormal(1), name="head"),
+    ]
+    return keras.Sequential([keras.Input((4,)), *layers])
+
+
+class Keras(Kind):
+    def compile(self, dropout=0.0, **options):
+        return fk.compile(in_keras(dropout), **options)
+
+    def plain_loop(self, optimizer, batches, x):
+        def loss_of(params, state, x, y):
+            logits, state = net.stateless_call(params, state, x, training=True)
+            return cross_entropy(logits, y).mean(), state
+
+        net = in_keras()
+        params = [variable.value for variable in net.trainable_variables]
+        state = [variable.value for variable in net.non_trainable_variables]
+        losses, params, state = optax_loop(loss_of, params, state, optimizer, batches)
+        return losses, net.stateless_call(params, state, x, training=False)[0]
+
+    def own_outputs(self, model, x):
+        return model.module(x)
+
+    def head_kernel(self, module):
+        return module.get_layer("head").kernel.value
+
+
+KINDS = {"nnx": Nnx(), "linen": Linen(), "equinox": Equinox(), "functional": Functional(), "keras": Keras()}

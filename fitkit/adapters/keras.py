@@ -24,7 +24,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from fitkit.adapters import filters, load, shape_errors
+from fitkit.adapters import filters, load, shape_errors, torch_layout
 from fitkit.adapters.base import (
     Blueprint,
     Constraint,
@@ -45,6 +45,7 @@ from fitkit.adapters.base import (
 )
 from fitkit.adapters.calling import keyword_names
 from fitkit.adapters.masks import mask_arguments
+from fitkit.adapters.torch_layout import TorchArray, TorchLayout, View
 from fitkit.base.arguments import known_name
 from fitkit.base.trees import PyTree, name_within
 from fitkit.data.ragged.padding import PaddedInputs, without_padding_info
@@ -56,6 +57,13 @@ _HAS_NO_VARIABLES = "A Keras model holds its own arrays. Use model.module.get_we
 _SEED_STATE = "seed_generator_state"
 # Keras's own lists of all that a layer holds. They say nothing of what each item is for.
 _BOOKKEEPING = {"_trainable_variables", "_non_trainable_variables", "_inbound_nodes", "_outbound_nodes"}
+
+_NORMS = (keras.layers.BatchNormalization, keras.layers.LayerNormalization, keras.layers.GroupNormalization)
+_TORCH_NORM_NAMES = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean", "moving_variance": "running_var"}
+_CONVOLUTIONS = (
+    *(keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D),
+    *(keras.layers.Conv1DTranspose, keras.layers.Conv2DTranspose, keras.layers.Conv3DTranspose),
+)
 
 # The copy whose call is running in this thread. The lock keeps other threads from changing the same layers meanwhile.
 _running: ContextVar["KerasCopy | None"] = ContextVar("running", default=None)
@@ -501,6 +509,26 @@ class KerasAdapter(ModelAdapter):
     def transient_names(self) -> set[str]:
         return set()
 
+    def torch_layout(self, row: PyTree | None) -> TorchLayout:
+        contents = _contents_of(self.module)
+        layout = TorchLayout()
+        for path in contents.weights:
+            owner = next(prefix for prefix in reversed(filters.prefixes(path)) if prefix in contents.layers)
+            layer = contents.layers[owner]
+            name = dotted(path)
+            if (in_torch := _in_torch(layer, dotted(path[len(owner) :]))) is None:
+                layout.refusals[name] = (
+                    f'layout="torch" does not convert {type(layer).__name__}, so excuse it with missing= and set it '
+                    "yourself"
+                )
+                continue
+            torch_key, view = in_torch
+            choices = [["", key] if key == "layers" else [str(key)] for key in owner]
+            layout.places[name] = [TorchArray(place, view) for place in torch_layout.spellings([*choices, [torch_key]])]
+            if caution := _difference_from_torch(layer):
+                layout.cautions[name] = f"The {_title_of(owner, layer)} {caution}"
+        return layout
+
     def layout(self) -> Layout:
         configs: dict[Path, object] = {}
         for path, layer in _contents_of(self.module).layers.items():
@@ -518,10 +546,10 @@ class KerasAdapter(ModelAdapter):
         strict: bool = True,
         excuse_added: bool = False,
     ) -> LoadReport:
-        configs = (layout or {}).get("build", {})
-        for path, layer in _contents_of(self.module).layers.items():
-            if not layer.built and dotted(path) in configs:
-                layer.build_from_config(configs[dotted(path)])
+        if configs := (layout or {}).get("build"):
+            for path, layer in _contents_of(self.module).layers.items():
+                if not layer.built and dotted(path) in configs:
+                    layer.build_from_config(configs[dotted(path)])
         self.require_initialized()
         target = load.LoadTarget(arrays=self.named_arrays(), streams=set(), transient=set(), added=set())
         arrays, report = load.match_stored(target, stored, source, layout, strict)
@@ -646,6 +674,47 @@ def _settings_of(contents: _Contents) -> tuple[object, ...]:
                 settings.append((name, value))
     settings += [(weight.trainable, weight.regularizer, weight.constraint) for weight in contents.weights.values()]
     return tuple(settings)
+
+
+# PyTorch's layout.
+
+
+def _in_torch(layer: keras.Layer, key: str) -> tuple[str, View] | None:
+    """Return the name and the layout that PyTorch gives to one array of a layer, or None if they are not known."""
+    if isinstance(layer, _NORMS):
+        return _TORCH_NORM_NAMES.get(key, key), torch_layout.as_it_is
+    if isinstance(layer, keras.layers.Embedding):
+        return "weight" if key == "embeddings" else key, torch_layout.as_it_is
+    view: View
+    if isinstance(layer, keras.layers.Dense):
+        view = np.transpose
+    elif isinstance(layer, _CONVOLUTIONS):
+        view = torch_layout.convolution
+    elif isinstance(layer, keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D):
+        view = _depthwise
+    else:
+        is_users_own = not type(layer).__module__.startswith("keras.")
+        return (key, torch_layout.as_it_is) if is_users_own else None
+    return ("weight", view) if key == "kernel" else (key, torch_layout.as_it_is)
+
+
+def _depthwise(kernel: np.ndarray) -> np.ndarray:
+    """Return the view from (*window, channels, multiplier) to (outputs, 1, *window)."""
+    return torch_layout.convolution(kernel.reshape(*kernel.shape[:-2], 1, -1))
+
+
+def _difference_from_torch(layer: keras.Layer) -> str | None:
+    """Return the end of a sentence on why a layer probably computes something else than PyTorch's does."""
+    if isinstance(layer, _NORMS) and layer.epsilon == 1e-3:
+        return "has Keras's default epsilon of 1e-3, but PyTorch's is 1e-5. Give it PyTorch's."
+    if getattr(layer, "padding", None) != "same" or not hasattr(layer, "kernel_size"):
+        return None
+    if any(1 < stride < size for stride, size in zip(layer.strides, layer.kernel_size, strict=True)):
+        return (
+            'has a stride and padding="same", which treats the two ends of an axis differently, but PyTorch treats '
+            'both alike. Use padding="valid", and pad or crop with a layer of its own.'
+        )
+    return None
 
 
 # Calling the layers.

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -11,6 +12,8 @@ from keras import constraints, layers, regularizers
 
 import fitkit as fk
 from fitkit.model import parts_of
+from fitkit.tracing.cpu import rewrite as cpu
+from fitkit.tracing.jaxpr import equations
 
 _random = np.random.default_rng(0)
 X = _random.standard_normal((16, 4), np.float32)
@@ -172,6 +175,25 @@ def test_ids_beyond_an_embedding_are_refused_though_keras_makes_floats_of_them()
         fitted(net, (Y[:, None], Y))
 
 
+def test_the_cpu_rewrites_reach_convolutions_and_pooling():
+    stack = [layers.Conv2D(4, 3), layers.MaxPooling2D(), layers.DepthwiseConv2D(3), layers.Flatten()]
+    net = keras.Sequential([keras.Input((12, 12, 1)), *stack])
+    blueprint, weights = parts_of(fk.compile(net, loss="mse")).adapter.split()
+
+    def total(weights, x):
+        return blueprint.build(weights, True, jax.random.key).call(x).sum()
+
+    traced = jax.make_jaxpr(jax.grad(total))(weights, np.zeros((8, 12, 12, 1), np.float32))
+    rewriter = cpu.rewriter()
+    slow = [equation for equation in equations(traced.jaxpr) if equation.primitive.name in rewriter.names]
+    assert {equation.primitive.name for equation in slow} == set(rewriter.names)
+    assert cpu.covers_all_convolutions(traced.jaxpr)
+    rewritten = rewriter.rewrite(traced)
+    left = [equation for equation in equations(rewritten.jaxpr) if equation.primitive.name in rewriter.names]
+    # Ordinary convolutions may stay as such, but none with groups, and no pooling.
+    assert all(equation.params.get("feature_group_count") == 1 for equation in left)
+
+
 def test_wrong_inputs_name_the_layer():
     layer = layers.Dense(3)
     layer.build((None, 5))
@@ -276,6 +298,37 @@ def test_a_float16_policy_gets_a_loss_scale():
 
     fitted(net, (X, VALUES), loss=faint)
     assert net.layers[0].bias.numpy() > 0
+
+
+@pytest.mark.slow
+def test_weights_in_pytorchs_layout_give_pytorchs_outputs():
+    import torch
+    from torch import nn
+
+    theirs = nn.Sequential(
+        nn.Conv2d(2, 2, 2),
+        nn.BatchNorm2d(2),
+        nn.Conv2d(2, 4, 2, groups=2),
+        nn.ConvTranspose2d(4, 4, 2),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(4, 4),
+    )
+    images = _random.standard_normal((3, 2, 5, 5), np.float32)
+    theirs(torch.tensor(images))  # This moves the statistics.
+    ours = [
+        layers.Conv2D(2, 2),
+        layers.BatchNormalization(epsilon=1e-5),
+        layers.DepthwiseConv2D(2, depth_multiplier=2),
+        layers.Conv2DTranspose(4, 2),
+        layers.GlobalAveragePooling2D(),
+        layers.Flatten(),
+        layers.Dense(4),
+    ]
+    model = fk.compile(keras.Sequential([keras.Input((5, 5, 2)), *ours]), loss="mse")
+    model.load(theirs.state_dict(), layout="torch")
+    expected = theirs.eval()(torch.tensor(images)).detach()
+    np.testing.assert_allclose(model.predict(np.moveaxis(images, 1, -1)), expected, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -119,7 +119,10 @@ class Learner:
         self._require_same_update()
         warn_of_optimizer(self.update, split.parts.warner)
         if not self._blueprint.weights.params:
-            warn("The module has no nnx.Param, so training cannot change it. Wrap its weights in nnx.Param.")
+            warn(
+                "The module has no nnx.Param or other parameter that trains, so training cannot change it. Wrap its "
+                "weights in nnx.Param, or unfreeze a layer."
+            )
 
     def compile(self) -> None:
         """Start compiling the step, or find the programs that were compiled before."""

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import optax
 import pytest
+from helpers import ROOT
 from keras import constraints, layers, regularizers
 
 import fitkit as fk
@@ -103,6 +104,13 @@ def test_fit_equals_keras_with_statistics_regularizers_constraints_and_frozen_la
 def test_names_do_not_depend_on_the_models_built_before():
     expected = ["head.bias", "head.kernel", "layers.0.bias", "layers.0.kernel"]
     assert names_of(small()) == names_of(small()) == expected
+
+
+def test_a_stored_model_builds_and_fills_a_new_one():
+    net = keras.Sequential([layers.Dense(2), layers.BatchNormalization(epsilon=1.0), layers.Dense(1, name="head")])
+    fk.compile(net, loss="mse").load(ROOT / "tests" / "stored" / "keras-v1" / "model.safetensors")
+    # The first layer gives (5, 6), the normalization (4, 2), and the head 4 + 10 * 2 + 0.5.
+    np.testing.assert_allclose(net(np.ones((1, 2))), [[24.5]], rtol=1e-6)
 
 
 def test_a_filter_takes_an_attribute_a_name_a_position_or_a_layer():

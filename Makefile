@@ -16,7 +16,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-keras-models bench-rules bench-streams
+.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-keras-models bench-rules bench-streams bench-kinds
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -72,6 +72,9 @@ bench-checks: $(VENV)/.demo
 
 bench-dashboard: $(VENV)/.dashboard
 	$(BIN)/python -m benchmarks.displays
+
+bench-kinds: $(VENV)/.equinox
+	$(BIN)/python -m benchmarks.kinds $(ARGS)
 
 bench-rules: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.rules

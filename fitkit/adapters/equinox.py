@@ -58,6 +58,7 @@ _BATCH_NORM_NAMES = {
     "batch_counter": ("count",),
     "batch_state_index": ("mean", "var"),
 }
+_MAP_IT_YOURSELF = "An Equinox module takes one row at a time. To call it on a batch, use jax.vmap(module)(x)."
 _HOW_TO_MAKE_A_STATE = (
     "Build both with module, state = eqx.nn.make_with_state(YourClass)(...), and compile with variables=state."
 )
@@ -65,13 +66,21 @@ _HOW_TO_MAKE_A_STATE = (
 
 @dataclass
 class _NewestState:
-    """The arrays of a State, as the calls within one step have left them."""
+    """The arrays of a State, as the calls within one step have left them, and whether any call has set them."""
 
     structure: PyTreeDef
     arrays: list[Leaf]
+    was_read: bool = False
+    was_set: bool = False
+
+    def set(self, arrays: list[Leaf]) -> None:
+        """Keep what a call has returned."""
+        self.arrays = arrays
+        self.was_set = True
 
     def read(self) -> eqx.nn.State:
         """Return the State. Equinox lets each such object be updated only once, so every reading makes another."""
+        self.was_read = True
         return jax.tree.unflatten(self.structure, self.arrays)
 
 
@@ -96,7 +105,7 @@ class WithState:
         arrays, structure = jax.tree.flatten(state)
         if structure != self._newest.structure:
             raise TypeError(f"module.state must be set to the State that a call returned, not to {structure}.")
-        self._newest.arrays = arrays
+        self._newest.set(arrays)
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._module(*args, **kwargs)  # type: ignore[operator]
@@ -171,13 +180,24 @@ class EquinoxCopy(PytreeCopy):
         rows = len(jax.tree.leaves(arguments)[0])
         keys = jax.random.split(self._make_key(), rows) if takes_a_key(function) else None
         outputs, changed = jax.vmap(call_on_row, out_axes=(0, None), axis_name=self._axis_name)(arguments, keys)
-        self._state.arrays = with_changes(before, changed)
+        self._state.set(with_changes(before, changed))
         return outputs
 
     def apply(self, function: Callable[[Module], PyTree]) -> PyTree:
-        return function(WithState(self.module, self._state) if self._has_state else self.module)
+        try:
+            return function(WithState(self.module, self._state) if self._has_state else self.module)
+        except (TypeError, ValueError) as error:
+            if self._innermost_call(error)[1] is not None:
+                error.add_note(_MAP_IT_YOURSELF)
+            raise
 
     def _state_arrays(self) -> list[Leaf]:
+        if self._state.was_read and not self._state.was_set and self._training(eqx.nn.BatchNorm):
+            raise ValueError(
+                "A function reads module.state in training, but never assigns the new State, so the BatchNorms would "
+                "learn no statistics. Write outputs, module.state = ...; or, to keep them as they are on purpose, "
+                "module.state = module.state."
+            )
         return self._state.arrays
 
     @contextmanager
@@ -203,6 +223,10 @@ class EquinoxCopy(PytreeCopy):
     def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:
         if isinstance(error, NameError) and "unbound axis name" in str(error):
             error.add_note(f"fitkit maps the module over the rows with the axis name {self._axis_name!r}.")
+        if isinstance(error, RuntimeError) and "requires a key" in str(error):
+            error.add_note("Give the module's __call__, or forward, a parameter named key, and pass it on.")
+        if self._blueprint.forward is not None:  # What a layer received may be a row or a batch.
+            return None
         if isinstance(error, _StateError) or not shape_errors.may_be_about_inputs(error, TypeError):
             return None
         path, received = self._innermost_call(error)
@@ -217,14 +241,14 @@ class EquinoxCopy(PytreeCopy):
                     "np.moveaxis(x, -1, 1), or add a missing channel axis with x[:, None]."
                 )
         width = layer.in_features if isinstance(layer, eqx.nn.Linear) else None
-        shape = None if received is None else (rows, *received)
+        shape = (rows, *received) if received else None
         failed = shape_errors.FailedLayer(name, shape, width if isinstance(width, int) else None)
         clearer = shape_errors.explain(error, failed, what, x, rows)
         if clearer is None or (width is not None and len(received or ()) == 1):
             return clearer
         return ShapeError(
             f"{clearer}\nAn Equinox module is called on one row at a time. For one that takes a whole batch, compile "
-            "with forward=lambda module, x, train: module(x). Any other forward must use jax.vmap itself."
+            "with forward=lambda module, x, train: module(x)."
         )
 
     def _innermost_call(self, error: Exception) -> tuple[Path, tuple[int, ...] | None]:

@@ -182,6 +182,7 @@ class FunctionalCopy(PytreeCopy):
     def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:
         if isinstance(error, _StateError) or not shape_errors.may_be_about_inputs(error, TypeError):
             return None
+        error.add_note("An fk.Functional calls apply(params, x), or with a state apply(params, state, x), on a batch.")
         return shape_errors.explain(error, shape_errors.FailedLayer(_name_of(self.module.apply)), what, x, rows)
 
     # A function has no layers that could be told apart.

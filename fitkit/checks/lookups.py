@@ -36,7 +36,7 @@ def warn_of_ids_out_of_range(graph: Graph, arrays: Mapping[Node, tuple[str, np.n
     # Code that compares its ids with a number above 0 masks the ones that are out of range.
     masked = {_unwrapped(node.inputs[0]) for node in comparisons if (node.inputs[1].scalar() or 0) > 0}
     for node in filter(_is_clamping_lookup, graph.nodes):
-        if (ids := _unwrapped(node.inputs[1])) in arrays and ids not in masked:
+        if (ids := _unwrapped(_first_indices(node))) in arrays and ids not in masked:
             _check_table(*arrays[ids], node.inputs[0].shape[0], warner)
 
 
@@ -136,7 +136,14 @@ def _ids_on_the_host(indices: Node, arrays: Mapping[Node, tuple[str, np.ndarray]
 def _is_clamping_lookup(node: Node) -> bool:
     if node.op != "gather" or node.calls or node.params["mode"] == GatherScatterMode.FILL_OR_DROP:
         return False
-    return bool(node.params["dimension_numbers"].start_index_map == (0,))
+    return bool(node.params["dimension_numbers"].start_index_map[:1] == (0,))
+
+
+def _first_indices(lookup: Node) -> Node:
+    """Return a lookup's indices along the table's first axis. Under `vmap`, `table[id]` has some for each axis."""
+    indices = lookup.inputs[1]
+    has_several_axes = len(lookup.params["dimension_numbers"].start_index_map) > 1
+    return indices.inputs[0] if has_several_axes and indices.op == "concatenate" else indices
 
 
 def _check_table(what: str, ids: np.ndarray, size: int, warner: Warner) -> None:

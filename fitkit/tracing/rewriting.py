@@ -34,10 +34,12 @@ class Rewriter:
     Attributes:
         names: The names of the primitives to replace. Each must have a single result.
         rule: The function that computes their results.
+        companions: The names of further primitives to replace, but only in a jaxpr that is rewritten anyway.
     """
 
     names: Collection[str]
     rule: Rule
+    companions: Collection[str] = ()
 
     def has_work(self, jaxpr: core.Jaxpr) -> bool:
         """Return whether a jaxpr has any of the primitives to replace, at any depth."""
@@ -71,7 +73,7 @@ class Rewriter:
 
     def _evaluate_equation(self, equation: core.JaxprEqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
         primitive = equation.primitive
-        if primitive.name in self.names:
+        if primitive.name in self.names or primitive.name in self.companions:
             replacement = self.rule(equation, operands)
             if replacement is not None:
                 return [replacement]

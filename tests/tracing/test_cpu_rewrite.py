@@ -205,3 +205,14 @@ def test_a_broken_rewrite_falls_back_with_one_warning(monkeypatch, table, key, w
         results = trained(width)
     assert len(caught) == 1
     np.testing.assert_allclose(results, trained(width, rewrite_ops=False), atol=1e-5)
+
+
+def test_a_sum_for_each_channel_beside_a_convolution_keeps_its_value():
+    def channel_means(x):
+        return jax.lax.conv(x, np.ones((4, 2, 1, 1), np.float32).cumsum(0), (1, 1), "VALID").sum((0, 2, 3)) / 8192
+
+    x = np.random.default_rng(0).random((8, 2, 32, 32), np.float32)
+    rewritten = cpu.rewriter().rewrite(jax.make_jaxpr(channel_means)(x))
+    assert "optimization_barrier" in str(rewritten)
+    (found,) = jax.jit(jax.extend.core.jaxpr_as_fun(rewritten))(x)
+    np.testing.assert_allclose(found, 2 * x.mean() * np.arange(1, 5), rtol=1e-4)

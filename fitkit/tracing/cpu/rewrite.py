@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from fitkit import compat
+from fitkit.tracing.cpu.channel_sums import channel_sums
 from fitkit.tracing.cpu.convolution import can_rewrite_convolution, convolution
 from fitkit.tracing.cpu.pooling import max_pool, max_pool_gradient
 from fitkit.tracing.jaxpr import ArrayType, equations, has_convolution, shape_of
@@ -22,6 +23,8 @@ _RULES: dict[str, Callable[..., jax.Array | None]] = {
     "reduce_window_max": max_pool,
     "select_and_scatter_add": max_pool_gradient,
 }
+# These rules pay off only beside the others, and on one device.
+_COMPANIONS: dict[str, Callable[..., jax.Array | None]] = {"reduce_sum": channel_sums}
 
 # XLA's options for rewritten programs. Other programs are compiled with its defaults.
 COMPILER_OPTIONS: dict[str, str | bool] = {
@@ -35,7 +38,7 @@ if compat.HAS_CPU_SCHEDULER_OPTION:
 
 def rewriter(*, is_sharded: bool = False) -> Rewriter:
     """Return a rewriter that applies the CPU rules. `is_sharded` says whether the program runs on several devices."""
-    return Rewriter(_RULES, functools.partial(_apply_rule, is_sharded=is_sharded))
+    return Rewriter(_RULES, functools.partial(_apply_rule, is_sharded=is_sharded), () if is_sharded else _COMPANIONS)
 
 
 def covers_all_convolutions(jaxpr: core.Jaxpr) -> bool:
@@ -64,7 +67,7 @@ def _apply_rule(equation: core.JaxprEqn, operands: list[jax.Array], is_sharded: 
 
     # A rule names every parameter. One that a later JAX adds is a TypeError here, and so is never ignored.
     arrays = [jnp.asarray(operand) for operand in operands]
-    result = _RULES[name](*arrays, **params)
+    result = (_RULES | _COMPANIONS)[name](*arrays, **params)
     if result is not None and (result.shape != expected.shape or result.dtype != expected.dtype):
         raise TypeError(f"the rule for {name} gave {jax.typeof(result)}, not {expected}")
     return result

@@ -1,10 +1,12 @@
 """A fine-tuning step of a pretrained network, in fitkit and in a plain PyTorch loop: its time and peak memory.
 
 Both start from the same published weights and a new head, and train all of them with AdamW in float32, on the CPU.
+With LoRA, they train only the head, and adapters on the query and value projections.
 Each trial is a process of its own, and the libraries take turns. The first steps of a trial are not timed.
 """
 
 import argparse
+import functools
 import json
 import os
 import resource
@@ -19,6 +21,7 @@ import numpy as np
 
 CLASSES, RATE, DECAY = 10, 1e-4, 0.01
 RESNET = "timm/resnet18.a1_in1k"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Workload(NamedTuple):
@@ -29,12 +32,14 @@ class Workload(NamedTuple):
         inputs: Returns `rows` inputs of a `size`, as an array or a dict of arrays, given `(generator, rows, size)`.
         in_fitkit: Returns the module.
         in_torch: Returns the parameters that train, and a function from a batch of inputs to logits.
+        trainable: The filter of the parameters that train in fitkit, or None for all.
     """
 
     size: int
     inputs: Callable
     in_fitkit: Callable
     in_torch: Callable
+    trainable: tuple[str, ...] | None = None
 
 
 def images(generator, rows, size):
@@ -63,8 +68,58 @@ def resnet_in_torch():
     return params, lambda x: resnet(weights, x, training=True)
 
 
+def texts(generator, rows, size):
+    mask = np.arange(size) < generator.integers(size // 2, size + 1, (rows, 1))
+    return {"input_ids": generator.integers(1000, 30000, (rows, size)) * mask, "attention_mask": mask.astype(np.int64)}
+
+
+def minilm_in_fitkit(lora_rank=None):
+    import fitkit as fk
+
+    return fk.nets.Bert.pretrained(MINILM, classes=CLASSES, lora_rank=lora_rank)
+
+
+def minilm_in_torch(lora_rank=None):
+    import torch
+    from transformers import BertModel
+
+    body = BertModel.from_pretrained(MINILM, add_pooling_layer=False).train().requires_grad_(lora_rank is None)
+    width = body.config.hidden_size
+    head = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(width, CLASSES))
+    trained = [head]
+    if lora_rank is None:
+        trained.append(body)
+    else:
+        for block in body.encoder.layer:
+            trained += [
+                attach_adapter(layer, lora_rank) for layer in (block.attention.self.query, block.attention.self.value)
+            ]
+
+    def forward(x):
+        mask = x["attention_mask"][..., None]
+        return head((body(**x).last_hidden_state * mask).sum(1) / mask.sum(1))
+
+    return [param for module in trained for param in module.parameters()], forward
+
+
+def attach_adapter(layer, rank):
+    """Add a low-rank term to the output of a PyTorch layer, and return the module that computes it."""
+    from torch import nn
+
+    adapter = nn.Sequential(
+        nn.Linear(layer.in_features, rank, bias=False), nn.Linear(rank, layer.out_features, bias=False)
+    )
+    nn.init.zeros_(adapter[1].weight)
+    layer.register_forward_hook(lambda _, inputs, output: output + adapter(inputs[0]))
+    return adapter
+
+
 WORKLOADS = {
     "resnet18": Workload(224, images, resnet_in_fitkit, resnet_in_torch),
+    "minilm": Workload(64, texts, minilm_in_fitkit, minilm_in_torch),
+    "minilm-lora": Workload(
+        64, texts, functools.partial(minilm_in_fitkit, 8), functools.partial(minilm_in_torch, 8), ("lora", "head")
+    ),
 }
 
 
@@ -76,7 +131,9 @@ def fitkit_step_seconds(workload, x, y, batch_size):
             ends.append(time.perf_counter())
 
     ends = []
-    model = fk.compile(workload.in_fitkit(), loss="cross_entropy", lr=RATE, weight_decay=DECAY)
+    model = fk.compile(
+        workload.in_fitkit(), loss="cross_entropy", lr=RATE, weight_decay=DECAY, trainable=workload.trainable
+    )
     fk.Trainer(model, (x, y), batch_size=batch_size, progress=False).fit(2, callbacks=[Clock()])
     return (ends[1] - ends[0]) * batch_size / len(y)
 

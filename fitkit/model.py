@@ -456,6 +456,12 @@ def compile(
     minimised, phase_options = resolve_objective(
         loss, objective, phases, penalties=penalties, metrics=metrics, loss_weights=loss_weights, warner=warner
     )
+    if loss is not None and (methods := adapter.own_training_methods):
+        warner.warn(
+            "own_training_step",
+            f"{adapter.name} has its own {' and '.join(methods)}, which fitkit does not call, so it trains on the loss "
+            "alone. Write what that method computes as objective=, penalties= or phases=.",
+        )
     if eval_params is not None and not callable(eval_params):
         raise TypeError(f"eval_params is a {type(eval_params).__name__}, but it must be a function (state, params).")
     if phase_options:

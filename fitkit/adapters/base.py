@@ -277,6 +277,11 @@ class ModelAdapter(ABC):
         return self.forward is not None or callable(self.module)
 
     @property
+    def own_training_methods(self) -> list[str]:
+        """The methods that the user has written for the library's own training loop, which fitkit never calls."""
+        return []
+
+    @property
     def python_state(self) -> object:
         """What leads to the Python values that a trace of the model may read. New weights must not change it."""
         return self

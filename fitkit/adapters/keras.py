@@ -352,6 +352,11 @@ class KerasAdapter(ModelAdapter):
     def has_outputs(self) -> bool:
         return self.forward is not None or type(self.module).call not in (keras.Layer.call, keras.Model.call)
 
+    @property
+    def own_training_methods(self) -> list[str]:
+        methods = {name: getattr(type(self.module), name, None) for name in ("train_step", "compute_loss")}
+        return [name for name, method in methods.items() if method not in (None, getattr(keras.Model, name))]
+
     def param_sizes(self) -> dict[Path, int]:
         contents = _contents_of(self.module)
         return {path: int(np.prod(contents.weights[path].shape)) for path in _param_paths(contents)}

@@ -14,6 +14,7 @@ WARNING_NAMES = (
     "state_in_evaluation",
     "untrained_weights",
     "sown_loss",
+    "own_training_step",
     # The loss.
     "squashed_outputs",
     "batch_dependence",

@@ -345,3 +345,11 @@ def test_another_back_end_is_refused_with_the_fix():
     environment = os.environ | {"KERAS_BACKEND": "numpy"}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert 'numpy back end, but fitkit needs the JAX one. Set os.environ["KERAS_BACKEND"]' in result.stderr
+
+
+@pytest.mark.parametrize("method", ["train_step", "compute_loss"])
+def test_a_method_for_the_fit_of_keras_is_not_passed_over_in_silence(method):
+    module = type("Own", (keras.Sequential,), {method: lambda self, *arguments: 0.0})([layers.Dense(1)])
+    with pytest.warns(fk.FitWarning, match=f"Own has its own {method}, which fitkit does not call"):
+        fk.compile(module, loss="mse")
+    fk.compile(module, loss="mse", allow="own_training_step")

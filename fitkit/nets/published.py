@@ -4,9 +4,10 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
-from fitkit.base.arguments import as_path, nearest_first
+from fitkit.base.arguments import as_path
 from fitkit.base.extras import import_optional
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.text import short_list
@@ -99,9 +100,8 @@ def _existing_folder(source: str | os.PathLike[str]) -> Path:
         raise NotADirectoryError(f"{folder} is a file. Give the folder that holds config.json and {_SINGLE_FILE}.")
 
     message = f"There is no folder {folder}."
-    neighbours = [path.name for path in folder.parent.glob("*/")]
-    if neighbours:
-        message += f" The nearest name beside it is {nearest_first(folder.name, neighbours).split(', ')[0]}."
+    if similar := get_close_matches(folder.name, [path.name for path in folder.parent.glob("*/")], n=1):
+        message += f" The nearest name beside it is {similar[0]!r}."
     if isinstance(source, str) and _HUB_NAME.fullmatch(source) and not source.endswith(_WEIGHT_SUFFIXES):
         message += (
             f" It was taken for a path because {source.partition('/')[0]!r} exists here. If it is a hub name, give "

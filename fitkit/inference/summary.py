@@ -41,8 +41,8 @@ def layer_table(parts: ModelParts, x: PyTree) -> Text:
     other_count = sum(array.size for array in weights.variables)
     megabytes = sum(array.nbytes for array in jax.tree.leaves(weights)) / 1e6
     trained_count = sum(array.size for array in parts.adapter.split(parts.update.trainable)[1].params)
-    params = f"{param_counts.total():,} parameters ({trained_count:,} trainable)"
-    totals = f"{params}, {other_count:,} other values, {megabytes:.3g} MB"
+    sizes = f"{param_counts.total():,} parameters, {other_count:,} other values, {megabytes:.3g} MB"
+    totals = f"{sizes}; {trained_count:,} trainable parameters"
     return Text(f"{table(_HEADER, rows, align='<<<>')}\n{totals}")
 
 

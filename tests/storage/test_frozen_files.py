@@ -98,7 +98,7 @@ def test_training_makes_no_copy_of_a_frozen_weight_and_no_state_for_it():
 
 
 def test_the_summary_counts_what_trains():
-    assert "2,051 parameters (771 trainable)" in frozen_model().summary(X)
+    assert frozen_model().summary(X).endswith("2,051 parameters, 0 other values, 0.0082 MB; 771 trainable parameters")
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("tests/stored/frozen-*")), ids=lambda path: path.name)

@@ -81,8 +81,9 @@ def minilm_in_fitkit(lora_rank=None):
 
 def minilm_in_torch(lora_rank=None):
     import torch
-    from transformers import BertModel
+    from transformers import BertModel, logging
 
+    logging.set_verbosity_error()  # It would report the pooler, which is left out on purpose.
     body = BertModel.from_pretrained(MINILM, add_pooling_layer=False).train().requires_grad_(lora_rank is None)
     width = body.config.hidden_size
     head = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(width, CLASSES))

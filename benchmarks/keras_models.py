@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import time
+import warnings
 
 os.environ["KERAS_BACKEND"] = "jax"
 
@@ -19,6 +20,7 @@ EPOCHS = 2
 
 
 def with_fitkit(workload):
+    warnings.filterwarnings("ignore", "The BatchNorm", fk.FitWarning)  # Its statistics are never used here.
     model = fk.compile(build(workload), loss="cross_entropy")
     trainer = fk.Trainer(model, workload.train, batch_size=workload.batch, shuffle=False, progress=False)
     return lambda: trainer.fit(EPOCHS).history["loss"][-1]

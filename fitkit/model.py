@@ -267,7 +267,7 @@ class CompiledModel(WarnsOfForeignAttributes):
         self._parts.adapter.require_initialized()
         path = as_path("path", path)
         self._warn_of_foreign_suffix("save", path, ".safetensors")
-        on_device = arrays_to_save(self._parts.adapter, only)
+        on_device = arrays_to_save(self._parts, only)
         with self._running() as parts, parts.devices.team.collectively("saving the model"):
             arrays = {name: to_host(array) for name, array in on_device.items()}
         save_model(path, stored_model_of(parts, arrays, only), self.config.to_json())

@@ -33,6 +33,7 @@ WARNING_NAMES = (
     "other_architecture",
     "converted_weights",
     "file_suffix",
+    "partial_save",
 )
 
 

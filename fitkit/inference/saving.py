@@ -2,19 +2,34 @@
 
 import numpy as np
 
-from fitkit.adapters.base import Filter, Leaf, ModelAdapter
+from fitkit.adapters.base import Filter, Leaf, dotted
+from fitkit.base.text import short_list
 from fitkit.inference.probe import take_probe
 from fitkit.runtime.parts import ModelParts
 from fitkit.storage.saved_model import StoredModel
 
 
-def arrays_to_save(adapter: ModelAdapter, only: Filter | None) -> dict[str, Leaf]:
+def arrays_to_save(parts: ModelParts, only: Filter | None) -> dict[str, Leaf]:
     """Return the model's arrays by name, or those that the filter `only` matches."""
-    arrays = adapter.named_arrays()
+    arrays = parts.adapter.named_arrays()
     if only is None:
         return arrays
-    chosen = adapter.names_matching("only", only)
+    chosen = parts.adapter.names_matching("only", only)
+    _warn_of_unsaved_training(parts, only, chosen)
     return {name: array for name, array in arrays.items() if name in chosen}
+
+
+def _warn_of_unsaved_training(parts: ModelParts, only: Filter, chosen: set[str]) -> None:
+    if not parts.trained_steps.count:
+        return
+    blueprint, _ = parts.adapter.split(parts.update.trainable)
+    if left_out := [name for name in map(dotted, blueprint.param_paths) if name not in chosen]:
+        parts.warner.warn(
+            "partial_save",
+            f"only={_as_written(only)} leaves out weights that this model trains: {short_list(left_out)}. So the file "
+            "and the weights from before training do not make up this model. Save those too, or freeze them with "
+            "fk.compile(trainable=...).",
+        )
 
 
 def stored_model_of(parts: ModelParts, arrays: dict[str, np.ndarray], only: Filter | None) -> StoredModel:

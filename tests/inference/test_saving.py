@@ -13,9 +13,7 @@ def trained_with_lora(trainable):
 
 
 def test_saving_an_adapter_warns_if_the_base_has_trained_too(tmp_path):
-    with pytest.warns(
-        fk.FitWarning, match="only=LoRAParam leaves out .*: 'bias', 'kernel'"
-    ):
+    with pytest.warns(fk.FitWarning, match="only=LoRAParam leaves out .*: 'bias', 'kernel'"):
         trained_with_lora(None).save(tmp_path / "adapter.safetensors", only=nnx.LoRAParam)
 
 

@@ -19,6 +19,7 @@ from fitkit.base import jsontext
 from fitkit.base.files import write_ours
 from fitkit.base.trees import PyTree, in_builtin_containers, map_leaves
 from fitkit.data.frames import RowLabels
+from fitkit.data.memmap import Selection
 from fitkit.data.ragged.array import Ragged
 from fitkit.errors import CheckpointError
 from fitkit.parallel.codec import decode, dtype_from, encode
@@ -47,7 +48,11 @@ _KEY_OF_FIELD = {
     "loss_weight": "loss_weight",
     "decoded_is_given": "has_own_decoded",
     "parts": "parts",
+    "quantiles": "quantiles",
+    "target_channels": "target_channels",
 }
+# These are stored only if they are set, so that earlier releases can open all other predictions.
+_OPTIONAL_KEYS = ("quantiles", "target_channels")
 _FIELD_OF_KEY = {key: field for field, key in _KEY_OF_FIELD.items()}
 
 # The first release wrote float8_e5m2 under a dtype code that NumPy cannot read back.
@@ -96,8 +101,9 @@ def load(path: Path) -> PredictionData:
 
 def _to_stored(data: PredictionData) -> dict[str, Any]:
     stored = {key: getattr(data, field) for field, key in _KEY_OF_FIELD.items()}
+    stored = {key: value for key, value in stored.items() if value is not None or key not in _OPTIONAL_KEYS}
     for field in ROW_FIELDS:
-        stored[_KEY_OF_FIELD[field]] = map_leaves(_ragged_as_dict, getattr(data, field))
+        stored[_KEY_OF_FIELD[field]] = map_leaves(_as_plain_arrays, getattr(data, field))
     stored["parts"] = {key: _to_stored(part) for key, part in data.parts.items()} if data.parts else None
     return stored
 
@@ -110,12 +116,14 @@ def _from_stored(stored: dict[str, Any], index: RowLabels | None) -> PredictionD
     return PredictionData(**fields, index=index)
 
 
-def _ragged_as_dict(array: np.ndarray | Ragged) -> PyTree:
+def _as_plain_arrays(array: np.ndarray | Ragged) -> PyTree:
+    if isinstance(array, Selection):
+        return np.asarray(array)
     return dict(zip(_RAGGED_KEYS, (array.values, array.lengths), strict=True)) if isinstance(array, Ragged) else array
 
 
 def _with_ragged_rows(stored: PyTree) -> PyTree:
-    """Undo `_ragged_as_dict` throughout a tree."""
+    """Return a tree with ragged rows in place of the dicts that `_as_plain_arrays` made of them."""
     if isinstance(stored, tuple | list):
         return type(stored)(map(_with_ragged_rows, stored))
     if not isinstance(stored, dict):

@@ -189,7 +189,7 @@ def with_checked_labels(data: PredictionData) -> PredictionData:
 
 
 def _check_label_field(data: PredictionData, field: LabelField, labels: np.ndarray) -> None:
-    shape = data.outputs.shape
+    shape = data.point_outputs.shape
     has_output_shape = labels.shape == shape
     expected = shape[:-1] if data.task == "multiclass" and not has_output_shape else shape
     if not same_but_for_trailing_ones(expected, labels.shape):

@@ -15,6 +15,7 @@ from fitkit.data.frames import RowLabels
 from fitkit.data.labels import class_indices
 from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, warn
+from fitkit.losses.quantile import median_of
 from fitkit.metrics.whole_set import WholeSet
 
 ClassName: TypeAlias = Hashable
@@ -62,6 +63,8 @@ class PredictionData:
         index: What identifies each row, as `Dataset.index` does. None stands for `indices`.
         positive_is_unclear: Whether the last of two classes is the positive one by accident. This is not saved.
         output_columns: The names of the outputs' columns, if they are known. This is not saved.
+        quantiles: The quantiles along the last axis of the outputs, if there are several.
+        target_channels: For the windows of a series, the channel of `x` that holds the past of each target.
     """
 
     outputs: np.ndarray
@@ -85,6 +88,13 @@ class PredictionData:
     index: RowLabels | None = None
     positive_is_unclear: bool = False
     output_columns: tuple[str, ...] | None = None
+    quantiles: tuple[float, ...] | None = None
+    target_channels: tuple[int, ...] | None = None
+
+    @property
+    def point_outputs(self) -> np.ndarray:
+        """The outputs; or, if they hold several quantiles, their median."""
+        return median_of(self.outputs, self.quantiles)
 
     @property
     def row_labels(self) -> RowLabels:

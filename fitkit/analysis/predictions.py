@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fitkit.analysis import archive, calibration, construction, curves, rescoring, tables, thresholds
 from fitkit.analysis.cases import Cases
+from fitkit.analysis.forecasts import forecast_in
 from fitkit.analysis.prediction_data import (
     CLASSIFICATION_TASKS,
     SINGLE_OUTPUT_TASKS,
@@ -32,6 +33,7 @@ from fitkit.render.plots import classes as class_plots
 from fitkit.render.plots import values as value_plots
 from fitkit.render.plots.canvas import label
 from fitkit.render.plots.examples import plot_examples
+from fitkit.render.plots.forecast import plot_forecast
 from fitkit.storage.suffixes import describe_foreign_suffix
 
 if TYPE_CHECKING:
@@ -114,7 +116,10 @@ class Predictions:
 
     @property
     def decoded(self) -> np.ndarray:
-        """The predicted labels in your own terms, or for regression the outputs in the shape of the targets."""
+        """The predicted labels in your own terms, or for regression the outputs in the shape of the targets.
+
+        Of outputs that hold several quantiles, it is the median.
+        """
         return self._data.decoded
 
     @property
@@ -194,7 +199,7 @@ class Predictions:
         """
         x = settle_lists({"x": x, "rows": range(len(self))})["x"]
         x = map_named(lambda name, values: construction.as_added_array(self._data, name, values), "x", x)
-        return self._wrap(replace(self._data, x=x, columns=None))
+        return self._wrap(replace(self._data, x=x, columns=None, target_channels=None))
 
     def with_losses(self, losses: ArrayLike) -> Self:
         """Return these predictions with losses, for `top_losses` and `score("loss")` to use.
@@ -454,11 +459,28 @@ class Predictions:
         actual, predicted = self._regression_values("plot_residuals", output)
         return value_plots.plot_residuals(ax, actual, predicted)
 
+    def plot_forecast(self, row: int = -1, *, target: str | int = 0, ax: "Axes | None" = None) -> "Axes":
+        """Draw one window of a series, the steps that followed it and their forecast, and return the axes.
+
+        Several quantiles are drawn as bands. The predictions need inputs, from `get_preds(..., with_x=True)`.
+
+        Args:
+            row: The position of the row among these predictions. The default is the last.
+            target: Which of several targets to draw, by its name or by its place among them.
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+        """
+        self._data.require("plot_forecast", allowed_tasks=("regression",), needs=("x",))
+        row = whole_number("row", row, least=-len(self), most=len(self) - 1)
+        name, past, truth, predicted, by_quantile = forecast_in(self._data, row, target)
+        title = f"window {self._data.row_labels[row]}"
+        return plot_forecast(ax, past, truth, predicted, by_quantile, title=title, name=name)
+
     def _regression_values(self, method: str, output: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the actual and the predicted values as flat arrays."""
         self._data.require(method, allowed_tasks=("regression",))
         data = self._data.by_position()
-        width = data.outputs.shape[-1] if data.outputs.ndim > 1 else 1
+        shape = data.point_outputs.shape
+        width = shape[-1] if len(shape) > 1 else 1
         columns = slice(None) if output is None else whole_number("output", output, least=0, most=width - 1)
         targets = construction.with_checked_labels(data).targets
         actual = np.asarray(targets, float).reshape(-1, width)

@@ -86,7 +86,8 @@ def _totals(data: PredictionData, metric: Metric) -> Totals:
     weights = None if rows.weights is None else rows.weights.astype(float)
     remainder = float32_remainder(rows.encoded) if traits_of(metric).needs_exact_targets else None
     predicted = None if rows.task == "regression" else data.encoded("decoded")
-    arrays = (rows.outputs, rows.encoded, weights, remainder, predicted)
+    outputs = data.point_outputs if data.quantiles and traits_of(metric).needs_arrays else rows.outputs
+    arrays = (outputs, rows.encoded, weights, remainder, predicted)
 
     @jax.jit
     def measure(block: list[Leaf]) -> dict[str, jax.Array]:

@@ -1,5 +1,6 @@
 """Predictions as tables: a pandas data frame of all rows, and short texts for previews and plot titles."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from fitkit.base.extras import import_optional
 from fitkit.base.text import abridged
 from fitkit.base.trees import named_leaves
 from fitkit.data.frames import pandas_index
-from fitkit.data.ragged.array import Ragged
+from fitkit.data.ragged.array import Ragged, map_values
 from fitkit.errors import DataError, warn
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def _by_position(data: PredictionData) -> "pd.DataFrame":
     arrays = {"decoded": data.decoded, "target": data.targets, "loss": data.losses, "weight": data.weights}
     if data.task != "regression":
         arrays["p"] = data.preds
+    for place, level in enumerate(data.quantiles or ()):
+        arrays[f"q{level:g}"] = map_values(functools.partial(np.take, indices=place, axis=-1), data.outputs)
     columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
         if array is not None:

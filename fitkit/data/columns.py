@@ -19,6 +19,7 @@ from fitkit.data.frames import (
     pandas_index,
     select_columns,
 )
+from fitkit.data.memmap import take_columns
 from fitkit.data.ragged.array import map_values, values_of
 from fitkit.errors import DataError, warn
 
@@ -161,7 +162,7 @@ def in_order(what: str, array: np.ndarray, found: Columns | None, expected: Colu
         )
     _require_columns(what, found, expected)
     order = [found.index(name) for name in expected]
-    return map_values(lambda values: values[..., order], array)
+    return map_values(lambda values: take_columns(values, order), array)
 
 
 def _require_columns(what: str, found: Columns, expected: Columns) -> None:

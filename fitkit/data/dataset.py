@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fitkit.base.arguments import flag, number_within, seed_number
+from fitkit.base.arguments import flag, number_within, optional_count, seed_number, whole_number
 from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, short_list
 from fitkit.base.trees import PyTree, map_leaves, map_named, name_within, named_arrays, named_leaves
@@ -32,11 +32,21 @@ from fitkit.data.frames import (
     is_frame,
     warn_of_choice_by_label,
 )
+from fitkit.data.groups import group_of_each_row
 from fitkit.data.labels import Classes, ClassesLike, classes_by_target, given_classes, needing_encoding
 from fitkit.data.memmap import Selection, is_read_on_demand
 from fitkit.data.ragged.array import Ragged, values_of
+from fitkit.data.series.reading import TargetLike, read_series
+from fitkit.data.series.windows import WindowSpec
 from fitkit.data.sets.sizes import are_named_sets, common_length
-from fitkit.data.splitting import stratified_tail, warn_of_classes_on_one_side
+from fitkit.data.splitting import (
+    as_slice_if_unbroken,
+    class_of_each_row,
+    is_within_reach,
+    last_rows,
+    random_rows,
+    warn_of_classes_on_one_side,
+)
 from fitkit.errors import DataError, ShapeError
 from fitkit.render.html import card, name_value_table
 
@@ -116,6 +126,38 @@ class Dataset:
 
         return SourceDataset(source, given_classes(classes), flag("allow_nan", allow_nan))
 
+    @staticmethod
+    def from_series(
+        series: ArrayLike, *, window: int, horizon: int | None = 1, stride: int = 1, target: TargetLike | None = None
+    ) -> "Dataset":
+        """Return the windows of a time series, each with the steps that follow it as its targets.
+
+        `x` is (rows, window, channels) and `y` is (rows, horizon, targets). They are views of one copy of the series,
+        and are gathered batch by batch. `index` is the step at which each window starts, counted from 0. `split` holds
+        out the last windows, with a gap so that no validation target is a training target.
+
+        Time stamps that are out of order or repeated are refused, as are NaN and text. Missing stamps give a warning.
+
+        Args:
+            series: An array of (time,) or (time, channels), a pandas series, or a frame with a column for each
+                channel. The time stamps may be in a pandas index or in one column, and are not a channel.
+            window: The number of time steps in the inputs.
+            horizon: The number of steps to forecast. None gives windows without targets, of which the last ends with
+                the series, and so forecasts what lies beyond it.
+            stride: The number of steps from the start of one window to that of the next.
+            target: The channel to forecast, by name or position, or a list of them. The default is all. The inputs
+                have all channels either way.
+
+        >>> data = Dataset.from_series(np.arange(10.0), window=3, horizon=2)
+        >>> data.x[0, :, 0].tolist(), data.y[0, :, 0].tolist()
+        ([0.0, 1.0, 2.0], [3.0, 4.0])
+        """
+        from fitkit.data.series.dataset import SeriesDataset  # It extends this class, so it imports this module.
+
+        sizes = whole_number("window", window), optional_count("horizon", horizon) or 0, whole_number("stride", stride)
+        checked = read_series(series)
+        return SeriesDataset(checked, WindowSpec(*sizes, checked.channels_of(target)))
+
     @property
     def x(self) -> PyTree:
         """The inputs, as NumPy arrays in the structure that was given."""
@@ -160,19 +202,33 @@ class Dataset:
         return subset
 
     def split(
-        self, fraction: float, *, seed: int = 0, stratify: bool = False, shuffle: bool = True
+        self,
+        fraction: float,
+        *,
+        seed: int = 0,
+        stratify: bool = False,
+        shuffle: bool = True,
+        groups: ArrayLike | None = None,
+        gap: int | None = None,
     ) -> tuple["Dataset", "Dataset"]:
         """Return a training set and a validation set. Each keeps the order of its rows.
+
+        The windows of `from_series` have other defaults: they split by time, with a gap that keeps the validation
+        targets out of training.
 
         Args:
             fraction: The share of the rows that goes to the validation set, between 0 and 1.
             seed: The seed of the random choice of rows.
             stratify: Whether each class keeps its share of the rows in both sets.
             shuffle: Whether the rows are chosen at random. False holds out the last rows, as time series need.
+            groups: A label for each row, such as its patient. Each group stays on one side, so the shares are only as
+                near to `fraction` as whole groups allow.
+            gap: The number of rows next to the validation set that neither set gets. They are taken from the training
+                set. With a gap the last rows are held out, as with `shuffle=False`.
 
-        >>> train, valid = Dataset(np.zeros((10, 3)), np.arange(10)).split(0.2, shuffle=False)
-        >>> len(train), valid.y.tolist()
-        (8, [8, 9])
+        >>> train, valid = Dataset(np.zeros((10, 3)), np.arange(10)).split(0.2, gap=3)
+        >>> train.y.tolist(), valid.y.tolist()
+        ([0, 1, 2, 3, 4], [8, 9])
         """
         valid_count = round(number_within("fraction", fraction, 0, 1) * len(self))
         if not 0 < valid_count < len(self):
@@ -181,19 +237,28 @@ class Dataset:
                 "with no rows. Choose a fraction that gives each side at least one."
             )
         generator = np.random.default_rng(seed_number(seed))
-        shuffle = flag("shuffle", shuffle)
+        shuffle = flag("shuffle", shuffle) and gap is None
         stratify = flag("stratify", stratify)
-        if not shuffle and not stratify:
-            warn_of_classes_on_one_side(self._y, len(self) - valid_count)
-            return self[:-valid_count], self[-valid_count:]
+        classes = class_of_each_row(self.y) if stratify else None
+        row_groups = None if groups is None else group_of_each_row(groups, self.index)
+        if shuffle:
+            is_valid = random_rows(generator, len(self), valid_count, classes, row_groups)
+            return self[~is_valid], self[is_valid]
 
-        order = generator.permutation(len(self)) if shuffle else np.arange(len(self))
-        is_valid = np.zeros(len(self), bool)
-        if stratify:
-            is_valid[stratified_tail(order, self.y, valid_count)] = True
+        order = self._natural_order()
+        is_valid = last_rows(order, valid_count, classes, row_groups)
+        if gap is None:
+            is_held_back = self._rows_in_default_gap(is_valid)
         else:
-            is_valid[order[-valid_count:]] = True
-        return self[~is_valid], self[is_valid]
+            is_held_back = is_within_reach(np.argsort(order), is_valid, whole_number("gap", gap, least=0))
+        if is_held_back.all():
+            raise DataError(
+                f"Of {len(self)} rows, {is_valid.sum()} are held out and the gap takes the other {(~is_valid).sum()}, "
+                "which leaves none for training. Choose a smaller fraction, or a shorter gap or horizon."
+            )
+        if not stratify and groups is None:
+            warn_of_classes_on_one_side(self._y, len(self) - valid_count)
+        return self[as_slice_if_unbroken(~is_held_back)], self[as_slice_if_unbroken(is_valid)]
 
     def __repr__(self) -> str:
         arrays = [f"{name}={array.dtype}{list(array.shape)}" for name, array in arrays_of(self).items()]
@@ -263,6 +328,14 @@ class Dataset:
         self._y = map_leaves(select, self._y)
         if self._weights is not None:
             self._weights = self._weights[rows]
+
+    def _natural_order(self) -> np.ndarray:
+        """Return the numbers of the rows from the earliest to the latest."""
+        return np.arange(len(self))
+
+    def _rows_in_default_gap(self, is_valid: np.ndarray) -> np.ndarray:
+        """Return a mask of the validation rows, and of any others that would give their targets away."""
+        return is_valid
 
     def _chosen_classes(self, target: str) -> Classes | None:
         return self._classes.get(target)

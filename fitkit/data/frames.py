@@ -213,7 +213,7 @@ def as_numbers(name: str, column: np.ndarray, location: str = "", columns: Colum
     """
     if column.dtype.kind in "biufc":
         return column
-    values = [None if _is_missing(value) else value for value in column.tolist()]
+    values = [None if is_missing(value) else value for value in column.tolist()]
     first = next((value for value in values if value is not None), None)
     if hasattr(first, "todense"):
         raise DataError(
@@ -236,7 +236,8 @@ def as_numbers(name: str, column: np.ndarray, location: str = "", columns: Colum
     return np.array([np.nan if value is None else value for value in values], float)
 
 
-def _is_missing(value: object) -> bool:
+def is_missing(value: object) -> bool:
+    """Return whether a cell is empty: None, NaN, or one of pandas' own marks."""
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return True
     return isinstance(value, float) and value != value

@@ -44,6 +44,10 @@ class Selection(np.lib.mixins.NDArrayOperatorsMixin):
         row_axes = [slice(None)] * rows.ndim
         return self._array[rows][(*row_axes, *other_keys)]
 
+    def with_columns(self, order: list[int]) -> "Selection":
+        """Return the same rows with these entries of the last axis."""
+        return Selection(take_columns(self._array, order), self._rows)
+
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
@@ -63,6 +67,26 @@ class Selection(np.lib.mixins.NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         origin = "a memory-mapped array" if self.is_on_disk else "sliding windows"
         return f"Selection({self.dtype}{list(self.shape)} of {origin})"
+
+
+def sliding_windows(series: np.ndarray, length: int, stride: int) -> np.ndarray:
+    """Return a read-only (windows, length, channels) view of a (time, channels) array."""
+    return np.lib.stride_tricks.sliding_window_view(series, length, axis=0)[::stride].swapaxes(1, 2)
+
+
+def take_columns(array: Any, order: list[int]) -> Any:
+    """Return `array[..., order]`. Of large sliding windows, only the series beneath them is copied."""
+    if isinstance(array, Selection) and not array.is_on_disk:
+        return array.with_columns(order)
+    if not _has_overlapping_rows(array) or array.ndim != 3 or min(array.strides[:2]) <= 0:
+        return array[..., order]
+    stride, misfit = divmod(array.strides[0], array.strides[1])
+    rows, length, channels = array.shape
+    if misfit or stride > length:
+        return array[..., order]
+    shape = ((rows - 1) * stride + length, channels)
+    series = np.lib.stride_tricks.as_strided(array, shape, array.strides[1:], writeable=False)
+    return sliding_windows(series.take(order, axis=1), length, stride)
 
 
 def is_on_disk(array: object) -> bool:

@@ -1,10 +1,11 @@
-"""The classes on each side of a split: keeping their shares, and noticing a side that lacks some."""
+"""The rows on each side of a split: choosing them, keeping a gap between them, and noticing a lack of classes."""
 
 import numpy as np
 
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree, is_tree, named_leaves
 from fitkit.data.arrays import find_first, is_text
+from fitkit.data.groups import groups_last_first, rows_of_fitting_groups, rows_of_last_groups
 from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, warn
 
@@ -16,9 +17,42 @@ _MIN_ROWS_TO_EXPECT_A_MIX = 8
 _SAMPLED_ROWS = 4096
 
 
-def stratified_tail(order: np.ndarray, y: PyTree, total: int) -> np.ndarray:
+def random_rows(
+    generator: np.random.Generator, count: int, total: int, classes: np.ndarray | None, groups: np.ndarray | None
+) -> np.ndarray:
+    """Return a mask of `total` random rows among `count`, with each class's share and whole groups if given."""
+    if groups is None:
+        return last_rows(generator.permutation(count), total, classes, None)
+    classes = np.zeros(count, int) if classes is None else classes
+    return rows_of_fitting_groups(groups, generator.permutation(groups.max() + 1), classes, total / count)
+
+
+def last_rows(order: np.ndarray, total: int, classes: np.ndarray | None, groups: np.ndarray | None) -> np.ndarray:
+    """Return a mask of the last `total` rows in `order`, with each class's share and whole groups if given."""
+    if groups is not None and classes is not None:
+        return rows_of_fitting_groups(groups, groups_last_first(groups, order), classes, total / len(order))
+    if groups is not None:
+        return rows_of_last_groups(groups, order, total)
+    is_chosen = np.zeros(len(order), bool)
+    is_chosen[order[-total:] if classes is None else _stratified_tail(order, classes, total)] = True
+    return is_chosen
+
+
+def is_within_reach(positions: np.ndarray, is_valid: np.ndarray, reach: int) -> np.ndarray:
+    """Return a mask of the rows whose position is at most `reach` from that of a validation row."""
+    held_out = np.sort(positions[is_valid])
+    reach = min(reach, int(positions.max()))
+    return np.searchsorted(held_out, positions - reach) < np.searchsorted(held_out, positions + reach, side="right")
+
+
+def as_slice_if_unbroken(mask: np.ndarray) -> slice | np.ndarray:
+    """Return the rows of a mask as a slice if they are one run, since a slice copies nothing."""
+    rows = np.flatnonzero(mask)
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else mask
+
+
+def _stratified_tail(order: np.ndarray, class_indices: np.ndarray, total: int) -> np.ndarray:
     """Return `total` row numbers: for each class its share, taken from its last rows in `order`."""
-    class_indices = _class_of_each_row(y)
     sizes = np.bincount(class_indices)
     shares, remainders = np.divmod(sizes * total, len(class_indices))
 
@@ -33,7 +67,7 @@ def stratified_tail(order: np.ndarray, y: PyTree, total: int) -> np.ndarray:
     return rows_by_class[is_in_tail]
 
 
-def _class_of_each_row(y: PyTree) -> np.ndarray:
+def class_of_each_row(y: PyTree) -> np.ndarray:
     """Return the class of each row as a number from 0. If a row has several labels, each combination is a class."""
     if isinstance(y, Ragged):
         raise DataError("stratify=True needs a class for each row, but the targets are sequences. Split without it.")

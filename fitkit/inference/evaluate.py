@@ -19,6 +19,7 @@ from fitkit.errors import ShapeError
 from fitkit.feeds.choose import BatchSpec, source_of
 from fitkit.inference.ragged_rows import in_the_datas_order, joined
 from fitkit.losses.base import FromFunction
+from fitkit.losses.quantile import median_of, several_quantiles
 from fitkit.losses.row_by_row import losses_alone
 from fitkit.losses.sums import count_of, for_every_row
 from fitkit.metrics.totals import Tally, pack, step_losses, unpack
@@ -251,6 +252,7 @@ class Evaluator:
         encoded = np.asarray(values_of(target))
         name = head.target_name(rows.y)
         was_encoded = encoded is not values_of(head.target(source.example.y)) and encoded.dtype == np.int32
+        quantiles = several_quantiles(head.loss)
         return WholeSet(
             outputs=head.as_logits(output),
             raw_outputs=output if head.squashing else None,
@@ -259,6 +261,7 @@ class Evaluator:
             weights=weights,
             task=head.task(output, encoded),
             classes=parts.vocabulary.classes.get(name),
+            given_decoded=median_of(output, quantiles).reshape(encoded.shape) if quantiles else None,
             ignore_index=head.ignore_index,
         )
 

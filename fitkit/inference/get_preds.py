@@ -14,6 +14,7 @@ from fitkit.base.trees import PyTree, map_leaves, map_named, name_within
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import columns_of
 from fitkit.data.ragged.array import copy_of
+from fitkit.data.series.dataset import inputs_to_keep, target_channels_of
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream
 from fitkit.errors import NoTargets
@@ -21,6 +22,7 @@ from fitkit.inference.evaluate import Evaluated, Evaluator, HeadLosses, PerRow, 
 from fitkit.inference.predict import input_chunks, outputs_for
 from fitkit.inference.ragged_rows import joined
 from fitkit.inference.single_row import explaining_a_single_row
+from fitkit.losses.quantile import median_of, several_quantiles
 from fitkit.losses.sums import count_of
 from fitkit.records.results import Scores
 from fitkit.runtime.parts import ModelParts
@@ -75,7 +77,7 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
 
 def _without_targets(parts: ModelParts, data: Data, batch_size: int, with_x: bool) -> Evaluated:
     x = None
-    if with_x:
+    if with_x and isinstance(data, Stream | SourceDataset):
         x = joined([map_leaves(copy_of, chunk) for chunk in input_chunks(parts, data, batch_size, as_given=True)])
     return Evaluated(Scores({}), outputs_for(parts, data, batch_size), rows=Rows(x))
 
@@ -94,11 +96,12 @@ def _undecoded(parts: ModelParts, data: Data, evaluated: Evaluated, with_x: bool
         preds=evaluated.outputs,
         decoded=evaluated.outputs,
         targets=map_leaves(copy_of, rows.y),
-        x=map_leaves(copy_of, rows.x if with_x else None),
+        x=inputs_to_keep(data, rows.x) if with_x else None,
         weights=map_leaves(copy_of, rows.weights),
         indices=np.arange(count_of(evaluated.outputs)),
         task="several",
         columns=columns,
+        target_channels=target_channels_of(data, parts.vocabulary.columns.get("y")),
         index=None if isinstance(data, Stream) else data.index,
     )
 
@@ -132,7 +135,8 @@ def _read_as_by_loss(parts: ModelParts, head: Head, own: PredictionData, name_in
     classes_from = target_name if target_name in known else "y"
     classes = None if task == "regression" else known.get(classes_from)
     preds = tasks.probabilities(task, outputs)
-    decoded = tasks.decode(task, outputs, classes, getattr(targets, "shape", None))
+    quantiles = several_quantiles(head.loss)
+    decoded = tasks.decode(task, median_of(outputs, quantiles), classes, getattr(targets, "shape", None))
     if classes and isinstance(classes[0], str) and targets is not None and targets.shape == decoded.shape:
         own = replace(own, targets=labels_of(parts, name_in_data, targets))
     if task != "regression" and getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape:
@@ -146,6 +150,7 @@ def _read_as_by_loss(parts: ModelParts, head: Head, own: PredictionData, name_in
         task=task,
         classes=classes,
         ignore_index=head.ignore_index,
+        quantiles=quantiles,
         output_columns=parts.vocabulary.columns.get(target_name),
         positive_is_unclear=task in SINGLE_LABEL_TASKS and classes_from in parts.vocabulary.with_unclear_positive,
     )

@@ -6,7 +6,8 @@ and any function of `(outputs, targets)` is a loss too. Each loss can also be ca
 """
 
 from fitkit.losses.classification import BinaryCrossEntropy, BinaryFocal, CrossEntropy, Focal
+from fitkit.losses.quantile import Quantile
 from fitkit.losses.regression import Huber
 from fitkit.losses.results import Weighted
 
-__all__ = ["BinaryCrossEntropy", "BinaryFocal", "CrossEntropy", "Focal", "Huber", "Weighted"]
+__all__ = ["BinaryCrossEntropy", "BinaryFocal", "CrossEntropy", "Focal", "Huber", "Quantile", "Weighted"]

@@ -3,12 +3,13 @@
 from fitkit.base.arguments import known_name
 from fitkit.losses.base import FromFunction, Loss
 from fitkit.losses.classification import BinaryCrossEntropy, BinaryFocal, CrossEntropy, Focal
+from fitkit.losses.quantile import Quantile
 from fitkit.losses.regression import AbsoluteError, Huber, SquaredError
 from fitkit.losses.rowwise import RowFunction
 
 LossLike = str | Loss | RowFunction
 
-_CLASSES = (CrossEntropy, BinaryCrossEntropy, SquaredError, AbsoluteError, Huber, Focal, BinaryFocal)
+_CLASSES = (CrossEntropy, BinaryCrossEntropy, SquaredError, AbsoluteError, Huber, Quantile, Focal, BinaryFocal)
 _CLASS_BY_NAME = {loss_class.plain_name: loss_class for loss_class in _CLASSES}
 
 

@@ -1,6 +1,7 @@
 """Ready-made networks, as Flax NNX modules."""
 
 from fitkit.nets.bert import Bert
+from fitkit.nets.inception_time import InceptionTime
 from fitkit.nets.resnet import ResNet
 
-__all__ = ["Bert", "ResNet"]
+__all__ = ["Bert", "InceptionTime", "ResNet"]

@@ -14,6 +14,7 @@ from fitkit.data.labels import check_labels
 from fitkit.data.ragged.outputs import OUTPUTS
 from fitkit.errors import DataError, NoTargets
 from fitkit.losses.base import FromFunction
+from fitkit.losses.quantile import median_of, several_quantiles
 from fitkit.losses.results import RowLosses, Weighted, read_result, split_result
 from fitkit.losses.sums import as_float, count_of, for_every_row, weighted_sum
 from fitkit.metrics.base import Batch, FromRows, Metric, by_position, traits_of
@@ -214,6 +215,8 @@ def _sums_of(metric: Metric, head: Head, outputs: PyTree, batch: Rows, model: Pu
         if (mask := shared_mask(batch, head.target_name(batch.y), extents)) is not None:
             output, target, remainder = positions_as_rows((output, target, remainder), mask)
             weights = weights_of_positions(weights, mask)
+    if traits_of(metric).needs_arrays:
+        output = median_of(output, several_quantiles(head.loss))
     task = head.task(output, target)
     tasks = traits_of(metric).tasks
     if task not in tasks:

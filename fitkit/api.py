@@ -32,6 +32,7 @@ from fitkit.errors import (
 )
 from fitkit.history import History
 from fitkit.model import CompiledModel, compile
+from fitkit.prepare.standardize import Standardize
 from fitkit.records.config import Config
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import FitResult, Scores, TrainerState
@@ -65,6 +66,7 @@ __all__ = [
     "Run",
     "Scores",
     "ShapeError",
+    "Standardize",
     "Steps",
     "Stream",
     "SyncError",

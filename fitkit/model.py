@@ -26,6 +26,7 @@ from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.data.dataset import Dataset
 from fitkit.data.earlier_names import orders_of, remember_orders
 from fitkit.data.encoder import Vocabulary
+from fitkit.data.frames import Frame
 from fitkit.data.sets.named import joining_each, joining_sets
 from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.inference.evaluate import Evaluator
@@ -42,6 +43,7 @@ from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.stale_module import warn_if_stale
 from fitkit.metrics.names import MetricLike
 from fitkit.parallel.arrays import to_host
+from fitkit.prepare.base import Preparation
 from fitkit.records.config import Config
 from fitkit.records.events import Run
 from fitkit.records.results import Evaluation, Scores, only_scores
@@ -49,6 +51,13 @@ from fitkit.render.html import card, name_value_table
 from fitkit.runtime.describe import config_of
 from fitkit.runtime.parts import ModelParts, require_matching_filters
 from fitkit.runtime.preflight import initialize
+from fitkit.runtime.prepared import (
+    checked_preparation,
+    each_prepared,
+    prepared,
+    prepared_with_targets,
+    with_preparation,
+)
 from fitkit.runtime.programs import ProgramCache
 from fitkit.step.arguments import refuse_beside_phases, resolve_objective, scheduled_optimizer
 from fitkit.step.augment import Augmentation, resolve_augment
@@ -68,8 +77,8 @@ _DEFAULT_BATCH_SIZE = 256
 _CACHED_PROGRAMS = 32
 _MOST_ACCUMULATED_BATCHES = 100_000
 
-# Data with targets: a `Dataset`, a `Stream` or a pair `(x, y)`.
-DataLike: TypeAlias = Data | tuple[PyTree, PyTree] | Mapping[str, PyTree]
+# Data with targets: a `Dataset`, a `Stream` or a pair `(x, y)`; or with an `fk.Table`, a frame or records.
+DataLike: TypeAlias = Data | tuple[PyTree, PyTree] | Mapping[str, PyTree] | Frame
 # Inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.
 InputsLike: TypeAlias = Data | PyTree
 
@@ -130,7 +139,8 @@ class CompiledModel(WarnsOfForeignAttributes):
         """Return the module's raw outputs, such as logits, as NumPy arrays with an entry for each row.
 
         An output for each position of rows that differ in length is a list of arrays, each as long as its row. For
-        probabilities and labels, use `get_preds`.
+        probabilities and labels, use `get_preds`. With `prepare`, `x` is raw data, and the outputs for a numeric target
+        are in its own units.
 
         Args:
             x: The inputs: an array, a data frame, a dict or a tuple of these, a `Dataset` or a `Stream`.
@@ -146,7 +156,7 @@ class CompiledModel(WarnsOfForeignAttributes):
         size = _batch_size(batch_size)
         seed = seed_number(seed)
         with self._running() as parts:
-            inputs = parts.vocabulary.narrowed(x)
+            inputs = parts.vocabulary.narrowed(prepared(parts, x, "x"))
             return with_either_reading(lambda x: predict(parts, _as_inputs(x), size, method, seed), inputs)
 
     @explains_arguments
@@ -167,7 +177,7 @@ class CompiledModel(WarnsOfForeignAttributes):
             with self._running() as parts:
                 return get_preds(parts, "", rows, _batch_size(batch_size), flag("with_x", with_x), tta)
 
-        return use_as_inputs(predictions_for, data, self._parts.vocabulary.narrowed)
+        return use_as_inputs(predictions_for, prepared(self._parts, data, "data"), self._parts.vocabulary.narrowed)
 
     @explains_arguments
     def evaluate(
@@ -186,7 +196,8 @@ class CompiledModel(WarnsOfForeignAttributes):
             callbacks: Callbacks that are told of the evaluation as it goes.
             progress: True for a progress bar, "dashboard", or a callback that takes over the display.
         """
-        named = {TEST: as_data("data", joining_sets(data, self._parts.takes_sets))}
+        rows = prepared_with_targets(self._parts, data, "data")
+        named = {TEST: as_data("data", joining_sets(rows, self._parts.takes_sets))}
         return only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
 
     @explains_arguments
@@ -206,7 +217,7 @@ class CompiledModel(WarnsOfForeignAttributes):
             callbacks: Callbacks that are told of the evaluation as it goes.
             progress: True for a progress bar, "dashboard", or a callback that takes over the display.
         """
-        sets = named_sets(joining_each(named, self._parts.takes_sets))
+        sets = named_sets(joining_each(each_prepared(self._parts, named), self._parts.takes_sets))
         shown = displays(progress)
         callbacks = checked_callbacks(callbacks)
         size = _batch_size(batch_size)
@@ -241,7 +252,7 @@ class CompiledModel(WarnsOfForeignAttributes):
             axis: The axis of the inputs that holds the features or channels.
             batch_size: The most rows that the module sees at a time. None means 256.
         """
-        data = as_data("data", data)
+        data = as_data("data", prepared_with_targets(self._parts, data, "data"))
         with self._running() as parts:
             return permutation_importance(parts, data, _batch_size(batch_size), metric, repeats, seed, axis)
 
@@ -251,11 +262,12 @@ class CompiledModel(WarnsOfForeignAttributes):
         Args:
             x: Example inputs, in a form that `predict` takes.
         """
-        return layer_table(self._on_own_devices(), self._example_inputs(x))
+        _, inputs = self._example_inputs(x)
+        return layer_table(self._on_own_devices(), inputs)
 
     @explains_arguments
     def save(self, path: str | os.PathLike[str], *, only: Filter | None = None) -> None:
-        """Write the weights, statistics, random keys, and class and column names to one safetensors file.
+        """Write the weights, statistics, random keys, class and column names and any `prepare` to a safetensors file.
 
         The write is atomic. It replaces a model that fitkit saved, and refuses to replace any other file. The
         optimizer's state is not saved; to go on with a fit later, give the `Trainer` a directory.
@@ -291,7 +303,7 @@ class CompiledModel(WarnsOfForeignAttributes):
         All names and shapes are compared before any array is read. A mismatch that is not excused raises a
         `ShapeError` and changes nothing. What a module gathers as it runs, such as sown values and caches, may differ.
         A model that takes all the weights but computes something else with them, as with another activation, is
-        warned of.
+        warned of. A model that takes all the weights also takes the stored `prepare`, in place of any of its own.
 
         Args:
             source: A model that `save` wrote, any safetensors file, a folder of shards, a run's directory, or a
@@ -318,7 +330,8 @@ class CompiledModel(WarnsOfForeignAttributes):
     def export(self, path: str | os.PathLike[str], x: InputsLike) -> None:
         """Write `predict` as a function that `jax.export.deserialize` reads. It needs the `export` extra.
 
-        The function takes any number of rows, and runs without fitkit and without the module's code.
+        The function takes any number of rows, and runs without fitkit and without the module's code. It does what an
+        `fk.Standardize` does. With an `fk.Table` it takes the prepared array. Its outputs are in the target's units.
 
         Args:
             path: The file to write. It replaces an export of fitkit's, and refuses to replace any other file.
@@ -327,7 +340,8 @@ class CompiledModel(WarnsOfForeignAttributes):
         path = as_path("path", path)
         self._warn_of_foreign_suffix("export", path, ".jax")
         with self._running() as parts, parts.devices.tracing():
-            export(parts, path, self._example_inputs(x))
+            unscaled_inputs, _ = self._example_inputs(x)
+            export(parts, path, unscaled_inputs)
 
     def __repr__(self) -> str:
         config = self.config
@@ -343,7 +357,7 @@ class CompiledModel(WarnsOfForeignAttributes):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         # Losses, metrics, optimizers and compiled programs keep no state of a fit, so the copy shares them.
         parts = self._parts
-        shared = ("objective", "update", "programs", "devices")
+        shared = ("objective", "update", "programs", "devices", "preparation")
         own = {name: value for name, value in vars(parts).items() if name not in shared}
         return type(self)(replace(parts, **copy.deepcopy(own, memo)))
 
@@ -368,10 +382,13 @@ class CompiledModel(WarnsOfForeignAttributes):
         with unchanged_if_refused(self), parts.devices.team.together():
             yield parts
 
-    def _example_inputs(self, x: InputsLike) -> PyTree:
-        inputs = self._parts.vocabulary.inputs("inputs", first_chunk(_as_inputs(x)))
+    def _example_inputs(self, x: InputsLike) -> tuple[PyTree, PyTree]:
+        """Return example rows in the model's order of columns, before `fk.Standardize` has rescaled them and after."""
+        vocabulary = self._parts.vocabulary
+        rows = first_chunk(_as_inputs(prepared(self._parts, x, "x")))
+        inputs = vocabulary.inputs("inputs", rows)
         initialize(self._parts, inputs)
-        return inputs
+        return vocabulary.raw_inputs("inputs", rows), inputs
 
 
 @explains_arguments
@@ -398,6 +415,7 @@ def compile(
     variables: Variables | None = None,
     rewrite_ops: bool = True,
     eval_params: EvalParams | None = None,
+    prepare: Preparation | None = None,
     allow: str | Iterable[str] = (),
 ) -> CompiledModel:
     """Join a model to what it minimises, an optimizer and metrics, and return what `fk.Trainer` trains.
@@ -443,6 +461,8 @@ def compile(
         eval_params: A function `(state, params)` of the optimizer's state and the parameters that train, which returns
             the weights to score and save. The module gets those, as with `ema`. None means the evaluation weights of
             a schedule-free optimizer, the slow ones of `optax.lookahead`, and else the parameters themselves.
+        prepare: An `fk.Table` or an `fk.Standardize`. The model and its trainers then take raw data. Scores and
+            predictions are in the target's own units, and what was learned is saved with the model.
         allow: The name of a warning that is not to be given because you mean what it is about, or a list of names.
             Each warning that can be allowed says its name.
 
@@ -491,6 +511,8 @@ def compile(
         vocabulary=Vocabulary(earlier_orders=orders_of(adapter.module)),
         warner=warner,
     )
+    if prepare is not None:
+        parts = with_preparation(parts, checked_preparation(prepare))
     if adapter.is_initialized:  # For a module with no arrays yet, the first fit does this.
         require_matching_filters(parts)
     return CompiledModel(parts)
@@ -534,6 +556,7 @@ def overview_of(model: CompiledModel) -> dict[str, object]:
     settings = {"rate": config.lr, "weight decay": config.weight_decay, "clipping at": config.grad_clip}
     optimizer = [config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)]
     return {
+        "prepared by": parts_of(model).preparation,
         "loss": config.loss,
         "penalties": ", ".join(config.penalties) or None,
         "optimizer": "; ".join(config.phases) or ", ".join(optimizer),

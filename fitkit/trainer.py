@@ -51,12 +51,20 @@ from fitkit.metrics.names import MetricLike
 from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
 from fitkit.parallel.choosing import choose_devices
 from fitkit.parallel.consistency import SAME_SCRIPT
+from fitkit.prepare.base import require_prepared_by
 from fitkit.records.events import HeldBy, Run
 from fitkit.records.results import Evaluation, FitResult, Scores, TrainerState, only_scores
 from fitkit.render.html import card, name_value_table
 from fitkit.runtime.learner import BodyScale, Learner, OptimizerState
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.preflight import BoundSplit
+from fitkit.runtime.prepared import (
+    each_prepared,
+    preparation_facts,
+    prepared,
+    prepared_validation_sets,
+    prepared_with_targets,
+)
 from fitkit.schedules import Constant, OneCycle, RelativeSchedule, Schedule, Sweep, known_length, resolve_schedule
 from fitkit.step.pure_model import TrainedSteps
 from fitkit.storage.run_directory import RunDirectory, versions
@@ -87,7 +95,8 @@ class Trainer(WarnsOfForeignAttributes):
     Args:
         model: What `fk.compile` returned.
         train: The training data: a `Dataset`, a `Stream` or a pair `(x, y)`. For `objective=` and `phases=` it may be a
-            dict of sets of different sizes, which the function gets as `batch.x[name]` and `batch.y[name]`.
+            dict of sets of different sizes, which the function gets as `batch.x[name]` and `batch.y[name]`. For a model
+            with an `fk.Table`, it is a raw frame that has the target's column.
         valid: The validation data, in the same forms; or a dict of sets by name, whose scores get keys such as
             "news_loss". "val_loss" then means the first set. A dict with the names of the training sets is one set.
         batch_size: The rows in a batch, over all devices together. A stream's batches are taken as they come.
@@ -147,10 +156,11 @@ class Trainer(WarnsOfForeignAttributes):
         self._seed = seed_number(seed)
         accumulate = parts_of(model).update.accumulate
         takes_sets = parts_of(model).takes_sets
-        rows = joining_sets(train, takes_sets)
+        rows = joining_sets(prepared_with_targets(parts_of(model), train, "train"), takes_sets)
         self._train = TrainingData(
             rows, self._team, shuffle=shuffle, drop_last=drop_last, seed=self._seed, accumulate=accumulate
         )
+        valid = prepared_validation_sets(parts_of(model), valid)
         self._valid = ValidationSets(joining_validation_sets(valid, self._train.data, takes_sets))
         self.batch_size = batch_size
 
@@ -436,7 +446,8 @@ class Trainer(WarnsOfForeignAttributes):
         if self._valid.is_meant_by(data):
             name, rows = self._valid.chosen(data)
             return predictions_for(rows, name)
-        return use_as_inputs(predictions_for, data, parts_of(self._model).vocabulary.narrowed)
+        parts = parts_of(self._model)
+        return use_as_inputs(predictions_for, prepared(parts, data, "data"), parts.vocabulary.narrowed)
 
     @explains_arguments
     def evaluate(self, data: DataLike | str | None = None) -> Scores:
@@ -445,8 +456,11 @@ class Trainer(WarnsOfForeignAttributes):
         Args:
             data: The set, or the name of a validation set. The default is the first validation set.
         """
-        rows = joining_sets(data, parts_of(self._model).takes_sets)
-        sets = dict([self._valid.chosen(rows)]) if self._valid.is_meant_by(rows) else {TEST: as_data("data", rows)}
+        if self._valid.is_meant_by(data):
+            sets = dict([self._valid.chosen(data)])
+        else:
+            parts = parts_of(self._model)
+            sets = {TEST: as_data("data", joining_sets(prepared_with_targets(parts, data, "data"), parts.takes_sets))}
         return only_scores(self._evaluate(sets, last_fit=None))
 
     def evaluate_all(self, named: Mapping[str, DataLike]) -> Evaluation:
@@ -455,7 +469,8 @@ class Trainer(WarnsOfForeignAttributes):
         Args:
             named: The sets by name.
         """
-        return self._evaluate(named_sets(joining_each(named, parts_of(self._model).takes_sets)), self._last_fit)
+        parts = parts_of(self._model)
+        return self._evaluate(named_sets(joining_each(each_prepared(parts, named), parts.takes_sets)), self._last_fit)
 
     def permutation_importance(
         self,
@@ -475,7 +490,10 @@ class Trainer(WarnsOfForeignAttributes):
             seed: Decides the shuffles.
             axis: The axis of the inputs along which the features or channels lie.
         """
-        rows = self._valid.chosen(data)[1] if self._valid.is_meant_by(data) else as_data("data", data)
+        if self._valid.is_meant_by(data):
+            _, rows = self._valid.chosen(data)
+        else:
+            rows = as_data("data", prepared_with_targets(parts_of(self._model), data, "data"))
         with unchanged_if_refused(self._model), self._team.together():
             return permutation_importance(self._informed_parts(), rows, self.batch_size, metric, repeats, seed, axis)
 
@@ -662,6 +680,7 @@ class Trainer(WarnsOfForeignAttributes):
     def _parts(self) -> ModelParts:
         """Return the compiled model's parts, on this trainer's devices and with its added metrics."""
         parts = parts_of(self._model).on(self._devices)
+        require_prepared_by(parts.preparation, self._train.data, "this trainer")
         for metrics in self._added_metrics:
             parts = parts.with_objective(parts.objective.with_metrics(metrics))
         return parts
@@ -715,6 +734,7 @@ class Trainer(WarnsOfForeignAttributes):
             **schedule.describe(),
             **versions(),
             **callback_facts(callbacks),
+            **preparation_facts(parts_of(self._model)),
             "epochs": length.epochs,
             "steps": length.steps if length.epochs is None else None,
             "validation sets": self._valid.names,

@@ -107,6 +107,11 @@ def in_builtin_containers(tree: PyTree) -> PyTree:
     return list(entries.values()) if isinstance(tree, list) else entries
 
 
+def with_entry(tree: PyTree, key: object, value: PyTree) -> PyTree:
+    """Return a container like `tree`, with another value under one of its keys or indices."""
+    return _with_entries(tree, {**_entries_of(tree), key: value})
+
+
 def _entries_of(tree: PyTree) -> Mapping[Any, PyTree]:
     """Return what a container holds, by key or index. A dataclass's settings, such as a number, are left out."""
     if isinstance(tree, tuple | list):

@@ -180,10 +180,16 @@ def warn_of_another_scale(
 
 def _fix_for(sample: Sample) -> str:
     if sample.is_target:
-        return "Standardize the targets, as (y - mean) / std, and undo that on the predictions."
+        return (
+            "Standardize the targets. With prepare=fk.Standardize(train), or for a frame prepare=fk.Table(train, "
+            "target=...), fk.compile does that, and undoes it on the predictions."
+        )
     if sample.looks_like_pixels():
         return "Divide the pixels by 255, in the data or in the model."
-    return "Standardize each column of the inputs, as (x - mean) / std."
+    return (
+        "Standardize each column of the inputs: give fk.compile prepare=fk.Standardize(train), or for a frame "
+        "prepare=fk.Table(train, target=...)."
+    )
 
 
 def _differs(sample: Sample, known: Scale) -> bool:

@@ -57,6 +57,13 @@ def warn_of_squashed_outputs(head: Head, output: Node, loss: Node, warner: Warne
             'softmax; for two classes, use loss="binary_cross_entropy".',
             subject=str(head.key),
         )
+    if head.scaling is not None and _cannot_go_below_the_center(output):
+        warner.warn(
+            "squashed_outputs",
+            f"{what} is never negative, as after a ReLU, a softplus or a sigmoid. But with prepare the module learns "
+            "the target less its centre, so it could predict no value below that. Remove the last activation.",
+            subject=str(head.key),
+        )
     activation = squashing_of(output)
     if head.loss.kind == "binary":
         activation = activation or next(
@@ -73,6 +80,16 @@ def warn_of_squashed_outputs(head: Head, output: Node, loss: Node, warner: Warne
             "model; get_preds gives probabilities without it.",
             subject=str(head.key),
         )
+
+
+def _cannot_go_below_the_center(output: Node) -> bool:
+    """Return whether in an output of the form `own * scale + center`, the module's `own` is never negative."""
+    total = output.source()
+    if total.op != "add" or (product := total.inputs[0].source()).op != "mul":
+        return False
+    own = product.inputs[0]
+    low, high = bounds_of(own)
+    return 0 <= low < high or "softplus" in own.source().calls
 
 
 def _described_by_its_range(output: Node, *, is_binary: bool) -> str | None:

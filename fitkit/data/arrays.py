@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.base.trees import PyTree, is_record, is_tree
-from fitkit.data.frames import Columns, as_numbers, frame_to_array, is_frame, without_arrow_dictionary
+from fitkit.data.frames import TABLE_ADVICE, Columns, as_numbers, frame_to_array, is_frame, without_arrow_dictionary
 from fitkit.data.memmap import Selection
 from fitkit.data.ragged.array import Ragged, values_of
 from fitkit.errors import DataError, warn
@@ -352,11 +352,12 @@ def _check_finite(name: str, array: np.ndarray, columns: Columns | None) -> None
         return
     is_table = bool(columns) or array.ndim == 1
     cause = _why_missing(np.asarray(values_of(array))) if is_table else ""
+    or_a_table = f" {TABLE_ADVICE}" if columns and name.startswith("x") else ""
     is_nan = bad.value != bad.value
     value = "NaN" if is_nan else f"an infinite value ({bad.value})"
     raise DataError(
         f"{name} has {value} at {bad.location}. {cause}Fill the missing value in, or drop the row. "
-        "Only if the model or the loss itself replaces such values, pass allow_nan=True."
+        f"Only if the model or the loss itself replaces such values, pass allow_nan=True.{or_a_table}"
     )
 
 

@@ -1,6 +1,6 @@
 """Turning a user's data into the rows that a step takes: columns in the model's order, and numbers for labels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,6 +44,7 @@ class Vocabulary:
         with_stray_labels: The targets among whose classes one seems to be a slip. This is not saved.
         with_unclear_positive: The targets of whose two classes the last is positive by accident. This is not saved.
         earlier_orders: The classes and columns that the module had under an earlier `fk.compile`. This is not saved.
+        rescale_inputs: What `fk.Standardize` does to inputs once their columns are in order. It is saved with that.
     """
 
     classes: Mapping[str, Classes] = field(default_factory=dict)
@@ -51,6 +52,7 @@ class Vocabulary:
     with_stray_labels: frozenset[str] = frozenset()
     with_unclear_positive: frozenset[str] = frozenset()
     earlier_orders: Orders = ()
+    rescale_inputs: Callable[[PyTree], PyTree] | None = None
 
     def earlier_order(self, names: tuple[object, ...] | None) -> tuple[Any, ...] | None:
         """Return the order in which the module has learned these very names before, or None if it has not."""
@@ -92,6 +94,11 @@ class Vocabulary:
         return map_named(lambda name, value: only_columns(value, self.columns.get(name)), "x", x, is_list_of_series)
 
     def inputs(self, what: str, data: Dataset) -> PyTree:
+        """Return the inputs of `data` as the module takes them. `what` names them in errors."""
+        x = self.raw_inputs(what, data)
+        return x if self.rescale_inputs is None else self.rescale_inputs(x)
+
+    def raw_inputs(self, what: str, data: Dataset) -> PyTree:
         """Return the inputs of `data` with their columns in the model's order. `what` names them in errors."""
         return self._in_order(what, "x", data.x, data)
 
@@ -158,7 +165,7 @@ class Encoder:
         new_columns = {name: known.earlier_order(names) or names for name, names in new_columns.items()}
         if data is not example:  # A dataset of arrays has looked at its own header.
             warn_of_misread_header(new_columns, arrays_of(example))
-        if "x" in new_columns and (leaked := target_column(example)):
+        if ("x" in new_columns or known.rescale_inputs) and (leaked := target_column(example)):
             warn(
                 f"The target {leaked!r} is also a column of x, so the model can read the answer off its inputs, and "
                 "the scores will mislead. Drop that column from x. If you mean this, pass y.to_numpy()."

@@ -38,6 +38,11 @@ _CAUSES_BY_PATTERN = {
     r"\W{1,4}\d[\d.,]*\W?|-?\d[\d.,]*\D{1,5}": "The number has a unit or a sign on it: strip that, and convert it.",
 }
 
+TABLE_ADVICE = (
+    "A frame with text, dates or gaps can be passed as it is to a model that is compiled with "
+    'prepare=fk.Table(train_frame, target="...").'
+)
+
 
 def is_frame(value: object) -> bool:
     """Return whether a value is a table with named columns."""
@@ -215,6 +220,7 @@ def as_numbers(name: str, column: np.ndarray, location: str = "", columns: Colum
         return column
     values = [None if is_missing(value) else value for value in column.tolist()]
     first = next((value for value in values if value is not None), None)
+    or_a_table = f" {TABLE_ADVICE}" if columns and name.startswith("x") else ""
     if hasattr(first, "todense"):
         raise DataError(
             f"{name} is sparse, but it must be dense. Convert it with .toarray() or .todense(), after joining any "
@@ -223,12 +229,12 @@ def as_numbers(name: str, column: np.ndarray, location: str = "", columns: Colum
     if column.dtype.kind in "Mm" or hasattr(first, "isoformat") or hasattr(first, "total_seconds"):
         raise DataError(
             f"{name} has dates or times, such as {column[0]} at row 0{location}, but it must hold numbers. Turn them "
-            "into numbers, such as days since a start, or drop them."
+            f"into numbers, such as days since a start, or drop them.{or_a_table}"
         )
     if not all(value is None or isinstance(value, numbers.Number | np.bool_) for value in values):
         row, cause = why_not_numbers(values, columns)
         text = str(values[row])[:80]
-        raise DataError(f"{name} has {text!r} at row {row}{location}, but it must hold numbers. {cause}")
+        raise DataError(f"{name} has {text!r} at row {row}{location}, but it must hold numbers. {cause}{or_a_table}")
 
     exact = np.array(values)
     if exact.dtype.kind in "biuf":

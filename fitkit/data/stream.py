@@ -11,6 +11,7 @@ from fitkit.base.lists import with_either_reading
 from fitkit.base.text import printable
 from fitkit.base.trees import PyTree, is_named_tuple
 from fitkit.data.dataset import Dataset, find_classes
+from fitkit.data.frames import TABLE_ADVICE, is_frame
 from fitkit.data.labels import Classes, given_classes
 from fitkit.data.loader_protocols import Batches, EpochHooks, is_read_by_index, iterate, length_of
 from fitkit.errors import DataError
@@ -182,9 +183,10 @@ def as_data(name: str, data: object) -> Data:
     found = type(data).__name__
     if isinstance(data, Iterator):
         found += ", which can be read only once, so a second epoch would be empty"
+    or_a_table = f" {TABLE_ADVICE}" if is_frame(data) else ""
     raise DataError(
         f"{name} is a {found}. Pass fk.Dataset(x, y) or an (x, y) tuple of whole arrays; or, for "
-        "ready batches, fk.Stream(loader) or fk.Stream(function_that_makes_them)."
+        f"ready batches, fk.Stream(loader) or fk.Stream(function_that_makes_them).{or_a_table}"
     )
 
 

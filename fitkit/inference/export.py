@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 
 from fitkit.base.extras import import_optional
-from fitkit.base.files import write_ours
 from fitkit.base.trees import PyTree, in_builtin_containers, map_named, named_leaves
 from fitkit.data.batch import Rows
 from fitkit.data.ragged.array import has_ragged
@@ -15,14 +14,18 @@ from fitkit.feeds.resident import specs_for
 from fitkit.losses.sums import count_of
 from fitkit.parallel.arrays import put
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.prepared import stored_preparation
 from fitkit.step.pure_model import StepKeys
+from fitkit.storage.export_file import MARK, write_export
 
-_MARK = "fitkit_export_v"
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
 def export(parts: ModelParts, path: Path, x: PyTree) -> None:
-    """Write the model, with its weights built in, as a function of any number of rows like those of `x`."""
+    """Write the model, with its weights built in, as a function of any number of rows like those of `x`.
+
+    `x` is not standardized yet, since the function does that itself.
+    """
     import_optional("flatbuffers", "export")
     if has_ragged(x):
         raise DataError(
@@ -38,6 +41,8 @@ def export(parts: ModelParts, path: Path, x: PyTree) -> None:
     def whole_batch(plain_batch: PyTree) -> PyTree:
         leaves = named_leaves("x", plain_batch)
         batch = map_named(lambda name, _: leaves[name], "x", x)
+        if parts.vocabulary.rescale_inputs is not None:
+            batch = parts.vocabulary.rescale_inputs(batch)
         outputs, _ = parts.objective.outputs(model, weights, batch, StepKeys())
         return outputs
 
@@ -53,17 +58,12 @@ def export(parts: ModelParts, path: Path, x: PyTree) -> None:
         exported = _for_any_number_of_rows(whole_batch, example)
     except Exception:  # The model needs the number of rows as a Python number, as len(x) does.
         exported = _for_any_number_of_rows(row_by_row, example)
-    data = exported.serialize()
-    write_ours(path, "an export of fitkit's", _is_an_export, lambda new: new.write_bytes(data))
+    write_export(path, bytes(exported.serialize()), stored_preparation(parts))
 
 
 def _for_any_number_of_rows(function: Callable[[PyTree], PyTree], example: PyTree) -> jax.export.Exported:
     # The file has no other place for a format version, or for the JAX that a reader must match or exceed.
-    function.__name__ = f"{_MARK}1_jax_{jax.__version__.replace('.', '_')}"
+    function.__name__ = f"{MARK}1_jax_{jax.__version__.replace('.', '_')}"
     rows = jax.export.symbolic_shape("rows")
     specs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape[1:]), leaf.dtype), example)
     return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(specs)
-
-
-def _is_an_export(path: Path) -> bool:
-    return _MARK.encode() in path.read_bytes()

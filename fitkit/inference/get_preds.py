@@ -24,6 +24,7 @@ from fitkit.inference.ragged_rows import joined
 from fitkit.inference.single_row import explaining_a_single_row
 from fitkit.losses.quantile import median_of, several_quantiles
 from fitkit.losses.sums import count_of
+from fitkit.prepare.base import inputs_as_given
 from fitkit.records.results import Scores
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.heads import Head
@@ -53,6 +54,9 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
         parts = evaluator.split.parts
     if evaluated is None:
         evaluated = _without_targets(parts, data, batch_size, with_x)
+    elif parts.preparation is not None and isinstance(data, Stream | SourceDataset):
+        x = inputs_as_given(parts.preparation, evaluated.rows.x)  # These inputs have come back from the devices.
+        evaluated = replace(evaluated, rows=evaluated.rows._replace(x=x))
 
     whole = _undecoded(parts, data, evaluated, with_x)
     heads = objective.heads

@@ -16,6 +16,7 @@ from fitkit.data.stream import Data
 from fitkit.errors import DataError
 from fitkit.inference.evaluate import Evaluator
 from fitkit.metrics.names import MetricLike
+from fitkit.prepare.base import column_groups_of
 from fitkit.runtime.parts import ModelParts
 
 _MOST_REPEATS = 100_000
@@ -51,14 +52,14 @@ def permutation_importance(
         return float(evaluated.scores[name])
 
     baseline = score()
-    features = _views_of_features(evaluator.split.parts.vocabulary, source.rows.x, axis)
+    features = _features(evaluator.split.parts, source.rows.x, axis)
     scores = np.empty((len(features), repeats))
-    for number, feature in enumerate(features.values()):
-        original = feature.copy()
+    for number, (array, columns) in enumerate(features.values()):
+        original = array[..., columns].copy()
         for repeat in range(repeats):
-            feature[:] = original[generator.permutation(len(feature))]
+            array[..., columns] = original[generator.permutation(len(array))]
             scores[number, repeat] = score()
-        feature[:] = original
+        array[..., columns] = original
     worsening = baseline - scores if higher_is_better else scores - baseline
     return Importance(name, baseline, list(features), worsening)
 
@@ -76,6 +77,14 @@ def _copy_in_memory(data: Data) -> Dataset:
     own_copy = data[:]
     copy_arrays_in_place(own_copy)
     return own_copy
+
+
+def _features(parts: ModelParts, x: PyTree, axis: int) -> dict[Hashable, tuple[np.ndarray, slice | list[int]]]:
+    """Return for each feature a writable array, and the entries of its last axis that are shuffled together."""
+    groups = None if parts.preparation is None else column_groups_of(parts.preparation)
+    if groups is not None:
+        return {name: (x, list(columns)) for name, columns in groups.items()}
+    return {name: (view, slice(None)) for name, view in _views_of_features(parts.vocabulary, x, axis).items()}
 
 
 def _views_of_features(vocabulary: Vocabulary, x: PyTree, axis: int) -> dict[Hashable, np.ndarray]:

@@ -12,9 +12,12 @@ from fitkit.adapters.load_plan import carry_out, plan_load
 from fitkit.base.arguments import known_name
 from fitkit.data.earlier_names import remember_orders
 from fitkit.data.encoder import Vocabulary
+from fitkit.errors import ShapeError
 from fitkit.inference.probe import initialize_if_stored_shapes_differ, inputs_meet, repeats_probe, row_of
 from fitkit.parallel.choosing import devices_of
+from fitkit.prepare.base import Preparation, from_json
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.prepared import how_to_rebuild, require_same_widths, with_preparation
 from fitkit.runtime.scale_inspection import restore_scales
 from fitkit.storage.saved_model import StoredModel
 from fitkit.storage.weight_sources import WeightSource, name_of, open_source
@@ -30,6 +33,7 @@ class Loaded:
         report: What became of each array.
         cautions: Sentences about what fits but is probably wrong.
         is_whole: Whether every stored array was loaded, and the model lacked none that it was to take.
+        preparation: The `prepare` of the model that was stored, if it had one.
     """
 
     source: str
@@ -37,6 +41,7 @@ class Loaded:
     report: LoadReport
     cautions: list[str]
     is_whole: bool
+    preparation: Preparation | None
 
 
 def source_argument(source: WeightSource | None, path: WeightSource | None) -> WeightSource:
@@ -54,14 +59,22 @@ def load_weights(parts: ModelParts, source: WeightSource, which: str | None, opt
     stored = open_source(source, known_name("value of which", which, ("last", "best")) if which else None)
     name = name_of(source)
     adapter = parts.adapter
+    preparation = None if stored.preparation is None else from_json(stored.preparation["learned"])
+    if preparation is not None and options.strict and options.missing is None and options.only is None:
+        require_same_widths(parts, preparation, name)
     if not adapter.is_initialized and not any(map(is_abstract, adapter.named_arrays().values())):
         report = _take_structure(parts, stored, name, options)
         if not (stored.probe and initialize_if_stored_shapes_differ(on_own_devices(parts), stored.probe)):
-            return Loaded(name, stored, report, [], is_whole=not report.skipped)
-    plan = plan_load(adapter, stored, name, options, parts.last_row.specs)
+            return Loaded(name, stored, report, [], not report.skipped, preparation)
+    try:
+        plan = plan_load(adapter, stored, name, options, parts.last_row.specs)
+    except ShapeError as error:
+        if preparation is not None:
+            error.add_note(how_to_rebuild(preparation))
+        raise
     carry_out(adapter, plan, name)
     takes_all = options.only is None or (stored.only is not None and len(plan.arrays) == len(stored.weights))
-    return Loaded(name, stored, plan.report, plan.cautions, is_whole=takes_all and not plan.report.skipped)
+    return Loaded(name, stored, plan.report, plan.cautions, takes_all and not plan.report.skipped, preparation)
 
 
 def _take_structure(parts: ModelParts, stored: StoredModel, source: str, options: LoadOptions) -> LoadReport:
@@ -84,6 +97,7 @@ def on_own_devices(parts: ModelParts) -> ModelParts:
 def parts_after_loading(parts: ModelParts, loaded: Loaded) -> ModelParts:
     """Return the model's parts with what the source knows besides weights, as far as that still holds."""
     stored = loaded.stored
+    parts = _with_stored_preparation(parts, loaded)
     vocabulary = _names_after_loading(on_own_devices(parts), loaded)
     remember_orders(parts.adapter.module, vocabulary.classes, vocabulary.columns)
     parts.trained_steps.count = stored.step if loaded.is_whole else 0
@@ -92,6 +106,25 @@ def parts_after_loading(parts: ModelParts, loaded: Loaded) -> ModelParts:
         parts.last_row.specs = row_of(stored.probe)  # So that the model can be probed when it is saved again.
     own = None if loaded.is_whole else (parts.own_vocabulary or parts.vocabulary)
     return replace(parts, vocabulary=vocabulary, own_vocabulary=own)
+
+
+def _with_stored_preparation(parts: ModelParts, loaded: Loaded) -> ModelParts:
+    """Return the parts with the source's preparation, unless only a part of its model was taken, for a new task."""
+    stored = loaded.stored
+    if loaded.preparation is None:
+        return parts
+    if loaded.is_whole or (stored.probe and repeats_probe(on_own_devices(parts), stored.probe)):
+        return with_preparation(parts, loaded.preparation, stored.preparation["scaled_outputs"])
+    if parts.preparation is None:
+        kind = type(loaded.preparation).__name__
+        parts.warner.warn(
+            "data_scale",
+            f"The weights in {loaded.source} were trained on data that a {kind} had prepared. Only some of them were "
+            f"loaded, so this model does not take that over, and it has no prepare= of its own. Give it one, such as "
+            f"fk.{kind}.load(path).",
+            subject="unprepared",
+        )
+    return parts
 
 
 def _names_after_loading(parts: ModelParts, loaded: Loaded) -> Vocabulary:

@@ -6,6 +6,7 @@ from fitkit.adapters.base import Filter, Leaf, dotted
 from fitkit.base.text import short_list
 from fitkit.inference.probe import take_probe
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.prepared import stored_preparation
 from fitkit.storage.saved_model import StoredModel
 
 
@@ -43,6 +44,7 @@ def stored_model_of(parts: ModelParts, arrays: dict[str, np.ndarray], only: Filt
         scales=parts.training_scales,
         step=parts.trained_steps.count,
         only=None if only is None else _as_written(only),
+        preparation=stored_preparation(parts),
     )
 
 

@@ -3,6 +3,7 @@
 The keys are a stored format: see docs/formats.md. The `storage` package writes the values, whatever they are.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -13,6 +14,7 @@ from fitkit.errors import warn
 from fitkit.history import count_steps, history_to_checkpoint, restore_history, slice_history
 from fitkit.inference.probe import stored_activations
 from fitkit.loop.fit import Fit
+from fitkit.runtime.prepared import stored_preparation
 from fitkit.storage.checkpoint_store import Loaded
 from fitkit.storage.earlier_fits import Counts, EarlierFits, RunPart
 from fitkit.storage.vocabulary_format import stored_names
@@ -28,7 +30,9 @@ def checkpoint_state(fit: Fit) -> dict[str, Any]:
     """
     vocabulary = fit.learner.split.parts.vocabulary
     callbacks = stateful_callbacks(fit.hooks.callbacks)
+    preparation = stored_preparation(fit.learner.split.parts)
     return {
+        **({} if preparation is None else {"prepare": json.dumps(preparation)}),
         "weights": fit.adapter.named_arrays(),
         "layout": fit.adapter.layout(),
         "classes": stored_names(vocabulary.classes, "y"),

@@ -21,6 +21,7 @@ from fitkit.base import jsontext
 from fitkit.callbacks.base import Callback
 from fitkit.loop.checkpoint_contents import FitRecord, stateful_callbacks
 from fitkit.loop.fit import Fit
+from fitkit.runtime.prepared import preparation_facts
 from fitkit.storage.named_arrays import describe
 from fitkit.storage.run_directory import versions
 from fitkit.storage.vocabulary_format import stored_names
@@ -50,6 +51,7 @@ _FACTS_THAT_CHANGE_THE_TRACE = (
     "augment",
     "penalties",
     "phases",
+    "prepare",
 )
 _CALLBACK = "callback "
 
@@ -64,6 +66,7 @@ def identity(fit: Fit, settings: Settings) -> FitRecord:
         "classes": stored_names(parts.vocabulary.classes, "y"),
         "64-bit mode": jax.dtypes.canonicalize_dtype(float) == np.float64,
     }
+    facts |= preparation_facts(parts)
     transient = fit.adapter.transient_names()
     for name, array in fit.adapter.named_arrays().items():
         if name not in transient:

@@ -1,14 +1,28 @@
 """What `fk.compile(prepare=...)` takes: something that has learned from the training rows how to prepare raw data."""
 
+import functools
+import hashlib
 import json
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from fitkit.base import jsontext
+from fitkit.base.arguments import as_path, known_name
 from fitkit.base.jsontext import JsonValue
+from fitkit.base.trees import PyTree
 from fitkit.base.warner import Warner
 from fitkit.data.dataset import Dataset
+from fitkit.data.frames import Columns
+from fitkit.errors import CheckpointError, DataError
+from fitkit.storage import export_file
+from fitkit.storage.saved_model import load_model
+
+# The attribute in which a prepared dataset, and any part of it, holds the description of what prepared it.
+_PREPARED_BY = "_prepared_by"
+_DIGEST_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -29,15 +43,34 @@ class Preparation(ABC):
     the targets for the gradient, and converts the module's outputs back.
 
     What it has learned is plain data, which `_to_fields` returns. Two preparations with equal fields act alike.
-    The class method `load(path)`, which reads one back from a saved model, is the same for all and belongs here.
     """
 
     # The stored form is a JSON document with "format": "fitkit.<_kind>" and "version": <_version>.
     _kind: ClassVar[str]
     _version: ClassVar[int]
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, which: str | None = None) -> Self:
+        """Return the one that a model was compiled with, from where the model is stored. No training rows are needed.
+
+        Args:
+            path: A saved model, a run's directory or an export.
+            which: For a run's directory, the "last" or the "best" checkpoint, as in the model's own `load`.
+        """
+        path = as_path("path", path)
+        stored = export_file.stored_preparation(path)
+        if stored is None and not export_file.is_an_export(path):
+            stored = load_model(path, which and known_name("value of which", which, ("last", "best"))).preparation
+        if stored is None:
+            raise CheckpointError(f"{path} holds no fk.{cls.__name__}: its model was compiled without prepare=.", path)
+        preparation = from_json(stored["learned"])
+        if not isinstance(preparation, cls):
+            found = type(preparation).__name__
+            raise CheckpointError(f"{path} holds a {found}, and no {cls.__name__}. Use fk.{found}.load.", path)
+        return preparation
+
     @abstractmethod
-    def _prepare(self, data: object, what: str, warner: Warner) -> Dataset:
+    def _prepare(self, data: object, what: str, warner: Warner) -> object:
         """Return raw data as the module takes it, with the rows' order, index and weights, and any classes.
 
         Args:
@@ -47,7 +80,8 @@ class Preparation(ABC):
             warner: Gives the warnings, such as that of an unseen category.
 
         Returns:
-            A dataset whose `y` is in the target's own units or labels, or is None if the data has no target.
+            A dataset whose `y` is in the target's own units or labels, or is None if the data has no target. A
+            preparation that has an `_input_rescaling` does its work there, and returns the data as it is.
         """
 
     @abstractmethod
@@ -75,10 +109,97 @@ class Preparation(ABC):
         """Return the columns of the prepared array that each raw column gave, or None if they are the same."""
         return None
 
+    def _input_rescaling(self) -> Callable[[PyTree], PyTree] | None:
+        """Return a function that is applied to the inputs as they are read, on the host or inside an export."""
+        return None
+
+    def _undo_rescaling(self, x: PyTree) -> PyTree:
+        """Return inputs as they were before `_input_rescaling`, but for rounding."""
+        return x
+
+    def _column_orders(self) -> dict[str, Columns]:
+        """Return, by the array's name, the order of columns that `_input_rescaling` and `_target_scales` rely on."""
+        return {}
+
+    @functools.cached_property
+    def _document(self) -> JsonValue:
+        return json.loads(jsontext.dump(self._kind, self._version, self._to_fields()))
+
+    @functools.cached_property
+    def _description(self) -> str:
+        digest = hashlib.sha256(json.dumps(self._document).encode()).hexdigest()
+        return f"{type(self).__name__} with checksum {digest[:_DIGEST_DIGITS]}"
+
+
+def prepare(preparation: Preparation, data: object, what: str, warner: Warner) -> object:
+    """Return raw data in a form that a model with no preparation takes. What is prepared already stays as it is."""
+    if isinstance(data, Dataset) and hasattr(data, _PREPARED_BY):
+        require_prepared_by(preparation, data, what)
+        return data
+    prepared = preparation._prepare(data, what, warner)
+    if isinstance(prepared, Dataset) and prepared is not data:
+        mark_as_prepared(preparation, prepared)
+    return prepared
+
+
+def mark_as_prepared(preparation: Preparation, data: Dataset) -> None:
+    """Note in a dataset what has prepared it, so that a model does not prepare it, or a part of it, again."""
+    setattr(data, _PREPARED_BY, describe(preparation))
+
+
+def require_prepared_by(preparation: Preparation | None, data: object, what: str) -> None:
+    """Refuse data that another preparation than this one has prepared."""
+    found = getattr(data, _PREPARED_BY, None)
+    if preparation is not None and found is not None and found != describe(preparation):
+        raise DataError(
+            f"The rows of {what} were prepared by a {found}, but the model now has a {describe(preparation)}, as it "
+            "does after loading a model that learned from other rows. Pass the raw rows, or give them to a new Trainer."
+        )
+
+
+def describe(preparation: Preparation) -> str:
+    """Return the kind of a preparation with a checksum of what it has learned. Checkpoints store this text."""
+    return preparation._description
+
+
+def widths_of(preparation: Preparation) -> dict[str, int]:
+    """Return the size of the last axis of each prepared input, by its array's name."""
+    return preparation._widths()
+
+
+def target_scales_of(preparation: Preparation) -> dict[str, TargetScale]:
+    """Return the scale of each numeric target, by its array's name."""
+    return preparation._target_scales()
+
+
+def target_classes_of(preparation: Preparation) -> tuple[JsonValue, ...] | None:
+    """Return the target's classes, if it is known to hold classes."""
+    return preparation._target_classes()
+
+
+def column_groups_of(preparation: Preparation) -> dict[str, tuple[int, ...]] | None:
+    """Return the columns of the prepared array that each raw column gave, or None if they are the same."""
+    return preparation._column_groups()
+
+
+def input_rescaling_of(preparation: Preparation) -> Callable[[PyTree], PyTree] | None:
+    """Return the function that is applied to the inputs as they are read, if there is one."""
+    return preparation._input_rescaling()
+
+
+def inputs_as_given(preparation: Preparation, x: PyTree) -> PyTree:
+    """Return inputs on the host as they were before they were rescaled, but for rounding."""
+    return preparation._undo_rescaling(x)
+
+
+def column_orders_of(preparation: Preparation) -> dict[str, Columns]:
+    """Return the order of columns that the preparation relies on, by the array's name."""
+    return preparation._column_orders()
+
 
 def to_json(preparation: Preparation) -> JsonValue:
     """Return the versioned document in which a preparation is stored, as JSON values."""
-    return json.loads(jsontext.dump(preparation._kind, preparation._version, preparation._to_fields()))
+    return preparation._document
 
 
 def from_json(document: JsonValue) -> Preparation:

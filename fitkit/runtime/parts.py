@@ -7,6 +7,7 @@ from fitkit.base.warner import Warner
 from fitkit.checks.scale import Scale
 from fitkit.data.encoder import Encoder, Vocabulary
 from fitkit.parallel.devices import Devices
+from fitkit.prepare.base import Preparation
 from fitkit.runtime.programs import ProgramCache
 from fitkit.step.objective import Objective
 from fitkit.step.pure_model import LastRow, PureModel, TrainedSteps
@@ -26,6 +27,7 @@ class ModelParts:
         precision: The type of matrix products and convolutions.
         rewrite_ops: Whether to replace convolutions and pooling on the CPU with faster equivalents.
         vocabulary: The names of the classes and columns.
+        preparation: What turns raw data into the module's inputs, if the model has a `prepare`.
         own_vocabulary: After a partial load, the names that the model had before. A fit on other data returns to them.
         last_row: The shapes of the inputs that the model last took. All copies share it.
         trained_steps: How far the model has been trained. All copies share it.
@@ -44,6 +46,7 @@ class ModelParts:
     precision: str = "float32"
     rewrite_ops: bool = True
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    preparation: Preparation | None = None
     own_vocabulary: Vocabulary | None = None
     last_row: LastRow = field(default_factory=LastRow)
     trained_steps: TrainedSteps = field(default_factory=TrainedSteps)

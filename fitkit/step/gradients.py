@@ -25,7 +25,7 @@ class Gradients(NamedTuple):
 
     Attributes:
         grads: The gradient of each trained parameter, by its path. Under a loss scale they are still scaled.
-        loss: The loss, which is never scaled.
+        loss: The loss, with no loss scale. Under accumulation it is the reported one, in the targets' own units.
         changed: The variables that the model assigned to, such as BatchNorm's statistics, by their index.
         sums: What is reported of the batch. Under accumulation each array has a first axis for the microbatches.
         loss_fn: The loss as a function of the parameters, for a line search. It is None under accumulation.
@@ -82,6 +82,8 @@ def batch_gradients(
         scored = target.objective(target.model, target.with_params(weights, params), batch, keys)
         loss = scored.loss(total_weights)
         scaled = loss if loss_scale is None else loss * loss_scale
+        if total_weights is not None and scored.reported_sums:
+            loss = scored.reported_loss(total_weights)
         return scaled, (loss, changed_among(scored.variables, weights.variables), scored.sums)
 
     def loss_fn(params: PyTree) -> jax.Array:

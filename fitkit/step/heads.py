@@ -7,13 +7,14 @@ from typing import Any, TypeAlias, TypeVar
 
 from fitkit.base.arguments import known_name, number_within
 from fitkit.base.tasks import Shape, Task, same_but_for_trailing_ones, yes_or_no_task
-from fitkit.base.trees import PyTree
+from fitkit.base.trees import PyTree, with_entry
 from fitkit.data.encoder import TargetSpec, entry_of
 from fitkit.errors import NoTargets, ShapeError
 from fitkit.losses.base import Loss
 from fitkit.losses.names import LossLike, resolve_loss
 from fitkit.metrics.base import Metric, traits_of
 from fitkit.metrics.names import MetricLike, resolve_metric
+from fitkit.prepare.output_scaling import OutputScaling
 
 # The name or the index of one of a model's outputs. None stands for all that the model returns.
 OutputKey: TypeAlias = str | int | None
@@ -48,6 +49,7 @@ class Head:
         weight: The factor of its loss in the total loss.
         metrics: Its metrics, whose names are already prefixed with the key.
         squashing: "sigmoid" or "softmax" if the output is known to hold the probabilities that one of these gives.
+        scaling: The way from the module's output to the target's units, if the module learns a scaled target.
     """
 
     key: OutputKey
@@ -55,6 +57,7 @@ class Head:
     weight: float = 1.0
     metrics: tuple[Metric, ...] = ()
     squashing: str | None = None
+    scaling: OutputScaling | None = None
 
     @property
     def loss_kind(self) -> str | None:
@@ -136,6 +139,16 @@ class Head:
                 )
         if self.builtin_loss is not None:
             self.builtin_loss.check_shapes(what, output.shape, target.shape)
+
+
+def in_target_units(heads: Iterable[Head], outputs: PyTree) -> PyTree:
+    """Return what a module returned, with each output that stands for a scaled target in that target's own units."""
+    for head in heads:
+        if head.scaling is None:
+            continue
+        converted = head.scaling.in_target_units(head.output(outputs))
+        outputs = converted if head.key is None else with_entry(outputs, head.key, converted)
+    return outputs
 
 
 def _classification_task(outputs: Shape, targets: Shape) -> Task:

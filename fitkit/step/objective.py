@@ -24,7 +24,7 @@ from fitkit.metrics.base import Metric
 from fitkit.metrics.names import check_distinct
 from fitkit.metrics.whole_set import WholeSetMetric
 from fitkit.step.augment import Augmentation, augment_batch, average_over_augmentations
-from fitkit.step.heads import Head, MetricsLike
+from fitkit.step.heads import Head, MetricsLike, in_target_units
 from fitkit.step.objective_batch import ObjectiveFunction
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.tracing.eager import is_eager
@@ -47,6 +47,7 @@ class Scored(NamedTuple):
         loss_sums: For each loss, its sum over the batch, multiplied by its factor from `loss_weights`.
         total_weights: For each loss, what that sum is divided by.
         sums: What is reported of the batch.
+        reported_sums: If a target is scaled, the first of `loss_sums` as they are reported, in the targets' units.
     """
 
     outputs: PyTree
@@ -54,10 +55,15 @@ class Scored(NamedTuple):
     loss_sums: list[jax.Array]
     total_weights: list[TotalWeight]
     sums: Sums
+    reported_sums: Sequence[jax.Array] = ()
 
     def loss(self, total_weights: Sequence[TotalWeight] | None = None) -> jax.Array:
         """Return the loss to minimise. Given the total weights of several batches, return this one's share of it."""
         return mean_loss(self.loss_sums, total_weights or self.total_weights)
+
+    def reported_loss(self, total_weights: Sequence[TotalWeight]) -> jax.Array:
+        """Return this batch's share of the loss that is reported for several batches with these total weights."""
+        return mean_loss([*self.reported_sums, *self.loss_sums[len(self.reported_sums) :]], total_weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +171,8 @@ class Objective(ABC):
 
         def call(x: PyTree) -> tuple[PyTree, list[jax.Array]]:
             outputs, variables = model(weights, x, keys)
-            return checked_outputs(outputs, x, model.split_name), variables
+            outputs = checked_outputs(outputs, x, model.split_name)
+            return (in_target_units(self.heads, outputs) if model.method is None else outputs), variables
 
         if not self.tta:
             return call(x)

@@ -75,7 +75,9 @@ def with_own_loss(scored: Scored, value: jax.Array | None) -> Scored:
         return scored
     first, *others = scored.loss_sums
     sums = with_penalties(scored, {_OWN_LOSS: value}).sums
-    return scored._replace(loss_sums=[first + value * scored.total_weights[0], *others], sums=sums)
+    total = value * scored.total_weights[0]
+    reported = [own + total if number == 0 else own for number, own in enumerate(scored.reported_sums)]
+    return scored._replace(loss_sums=[first + total, *others], sums=sums, reported_sums=reported)
 
 
 def _as_scalar(what: str, value: PyTree) -> jax.Array:

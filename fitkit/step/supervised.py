@@ -20,7 +20,7 @@ from fitkit.losses.sums import as_float, count_of, for_every_row, weighted_sum
 from fitkit.metrics.base import Batch, FromRows, Metric, by_position, traits_of
 from fitkit.metrics.totals import for_each_metric
 from fitkit.metrics.whole_set import WholeSetMetric
-from fitkit.step.heads import Head, MetricsLike, prefixed, with_metrics
+from fitkit.step.heads import Head, MetricsLike, in_target_units, prefixed, with_metrics
 from fitkit.step.objective import (
     Objective,
     Scored,
@@ -61,6 +61,7 @@ class Supervised(Objective):
         def run(copy: ModelCopy, inputs: tuple[Rows, StepKeys]) -> PyTree:
             rows, keys = inputs
             outputs = checked_outputs(model.call(copy, rows.inputs), rows.x, model.split_name)
+            outputs = in_target_units(self.heads, outputs)
             penalties = compute_penalties(self.penalties, copy, rows, keys, train=model.train, outputs=outputs)
             return outputs, penalties, copy.own_loss()
 
@@ -90,8 +91,10 @@ class Supervised(Objective):
         scored = self._score(model, zeros, weights.variables, batch)
         return with_penalties(scored, dict.fromkeys(self.penalties, jnp.zeros(()))).total_weights
 
-    def row_losses(self, head: Head, outputs: PyTree, batch: Rows, model: PureModel) -> RowLosses:
-        """Return one head's loss for each row, given all of the outputs."""
+    def row_losses(
+        self, head: Head, outputs: PyTree, batch: Rows, model: PureModel, *, of_scaled_target: bool = False
+    ) -> RowLosses:
+        """Return one head's loss for each row, given all of the outputs. It is the reported one by default."""
         assert head.loss is not None
         y = batch.y
         labels = (self.columns if head.loss_kind == "binary" else self.classes).get(head.target_name(y))
@@ -99,6 +102,8 @@ class Supervised(Objective):
             if batch.padding is not None and isinstance(head.loss, FromFunction):
                 return _users_losses_without_padding(head, head.loss, outputs, batch, model)
             arrays = (output_of(head, outputs), head.target(y))
+            if head.scaling is not None and (of_scaled_target or not head.scaling.reports_target_units):
+                arrays = head.scaling.scaled(*arrays)
             if (mask := target_mask(batch, head.target_name(y))) is not None:
                 output, target = positions_as_rows(arrays, mask)
                 return joined_into_rows(head.loss.row_losses(output, target, labels), mask)
@@ -132,6 +137,7 @@ class Supervised(Objective):
     def _score(self, model: PureModel, outputs: PyTree, variables: list[jax.Array], batch: Rows) -> Scored:
         count = count_of(batch.x)
         loss_sums: list[jax.Array] = []
+        reported_sums: list[jax.Array] = []
         total_weights: list[TotalWeight] = []
         terms: dict[str, jax.Array] = {}
         term_weights: dict[str, TotalWeight] = {}
@@ -145,7 +151,8 @@ class Supervised(Objective):
             total = weighted_sum(f"The loss {head.loss.name}", losses, row_weights, count)
             share = total if head.weight == 1 else head.weight * total
             total_weight = total_weight_of(row_weights, count)
-            loss_sums.append(share)
+            reported_sums.append(share)
+            loss_sums.append(self._minimised(head, share, outputs, batch, model))
             total_weights.append(total_weight)
             for name, term in own_terms.items():
                 key = prefixed(head.key, name)
@@ -160,14 +167,25 @@ class Supervised(Objective):
         sums: Sums
         if by_head:
             weight = total_weight_of(batch.weights, count)
-            sums = {"heads": by_head, "weight": weight, "loss": mean_loss(loss_sums, total_weights) * weight}
+            sums = {"heads": by_head, "weight": weight, "loss": mean_loss(reported_sums, total_weights) * weight}
         else:
-            sums = {"weight": total_weights[0], "loss": loss_sums[0]}
+            sums = {"weight": total_weights[0], "loss": reported_sums[0]}
         sums["terms"] = terms
         if term_weights:
             sums["term_weights"] = term_weights
         sums["metrics"] = self._measure(model, jax.lax.stop_gradient(outputs), batch)
-        return Scored(outputs, variables, loss_sums, total_weights, sums)
+        scored = Scored(outputs, variables, loss_sums, total_weights, sums)
+        return scored._replace(reported_sums=reported_sums) if any(head.scaling for head in self.heads) else scored
+
+    def _minimised(self, head: Head, reported: jax.Array, outputs: PyTree, batch: Rows, model: PureModel) -> jax.Array:
+        """Return a head's entry in `Scored.loss_sums`, given the reported one. They differ if its target is scaled."""
+        if head.scaling is None or not head.scaling.reports_target_units:
+            return reported
+        if head.scaling.loss_unit is not None:
+            return reported / head.scaling.loss_unit
+        losses, own_weights, _ = self.row_losses(head, outputs, batch, model, of_scaled_target=True)
+        row_weights = product_of_weights(own_weights, batch.weights)
+        return head.weight * weighted_sum(f"The loss {head.loss}", losses, row_weights, count_of(batch.x))
 
     def _measure(self, model: PureModel, outputs: PyTree, batch: Rows) -> dict[str, dict[str, jax.Array]]:
         """Return each metric's sums for this batch, by the metric's name."""

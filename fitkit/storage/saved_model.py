@@ -30,7 +30,9 @@ from fitkit.storage.stored_array import StoredArray, in_memory
 from fitkit.storage.suffixes import HOW_TO_CONVERT_A_PICKLE, PICKLE_SUFFIXES, foreign_format
 from fitkit.storage.vocabulary_format import names_from, stored_names
 
-_VERSION = 1
+# Only a model with a preparation is written as version 2, so that a release which would ignore that refuses the file.
+_VERSION = 2
+_VERSION_WITHOUT_PREPARATION = 1
 _FILE_IN_A_FOLDER = "model.safetensors"
 _FIELDS_KEY = "fitkit"
 _CHECKSUM_KEY = "fitkit_checksum"
@@ -51,6 +53,7 @@ class StoredModel:
         last_checkpoint: For a folder's saved model, a digest of the last checkpoint that was beside it at the time.
         step: The number of steps that the model's last trainer had taken.
         only: For a saved model that holds only some of the arrays, the filter that chose them, as text.
+        preparation: For a model with a `prepare`, what that has `learned`, and the `scaled_outputs`, as JSON.
     """
 
     weights: dict[str, Leaf]
@@ -63,6 +66,7 @@ class StoredModel:
     last_checkpoint: str | None = None
     step: int = 0
     only: str | None = None
+    preparation: JsonValue = None
 
 
 class _Original(TypedDict):
@@ -97,9 +101,11 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
     }
     if model.only is not None:
         fields["only"] = model.only
+    if model.preparation is not None:
+        fields["prepare"] = model.preparation
     if _model_file(path).name == _FILE_IN_A_FOLDER:
         fields["last_checkpoint"] = _digest_of_last_checkpoint(_model_file(path).parent)
-    text = jsontext.dump("model", _VERSION, fields)
+    text = jsontext.dump("model", _VERSION if "prepare" in fields else _VERSION_WITHOUT_PREPARATION, fields)
     views = {name: in_memory(tensor) for name, tensor in tensors.items()}
     metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, views)}
 
@@ -227,6 +233,7 @@ def _best_checkpoints(store: CheckpointStore) -> list[Path]:
 
 def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> StoredModel:
     """Build the result from a saved model's fields or a checkpoint's state, which use the same keys."""
+    preparation = fields.get("prepare")  # A checkpoint holds it as text, which is quicker to write.
     return StoredModel(
         weights=weights,
         classes=names_from(fields["classes"], "y"),
@@ -238,6 +245,7 @@ def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> Stored
         last_checkpoint=fields.get("last_checkpoint"),
         step=fields.get("step", 0),
         only=fields.get("only"),
+        preparation=json.loads(preparation) if isinstance(preparation, str) else preparation,
     )
 
 

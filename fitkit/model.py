@@ -553,10 +553,11 @@ def unchanged_if_refused(model: CompiledModel, has_trained: Callable[[], bool] =
 def overview_of(model: CompiledModel) -> dict[str, object]:
     """Return the model's main settings in words, as a notebook shows them."""
     config = model.config
+    preparation = parts_of(model).preparation
     settings = {"rate": config.lr, "weight decay": config.weight_decay, "clipping at": config.grad_clip}
     optimizer = [config.optimizer, *(f"{name} {value:g}" for name, value in settings.items() if value)]
     return {
-        "prepared by": parts_of(model).preparation,
+        "prepared by": None if preparation is None else type(preparation).__name__,
         "loss": config.loss,
         "penalties": ", ".join(config.penalties) or None,
         "optimizer": "; ".join(config.phases) or ", ".join(optimizer),

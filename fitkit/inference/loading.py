@@ -112,6 +112,13 @@ def _with_stored_preparation(parts: ModelParts, loaded: Loaded) -> ModelParts:
     """Return the parts with the source's preparation, unless only a part of its model was taken, for a new task."""
     stored = loaded.stored
     if loaded.preparation is None:
+        if parts.preparation is not None and loaded.is_whole and stored.scales:  # Only a trained model has scales.
+            parts.warner.warn(
+                "data_scale",
+                f"The weights in {loaded.source} were trained with no prepare=, but this model has one, so they now "
+                "get other inputs than they were trained on. To predict as the saved model did, leave prepare out.",
+                subject="prepared",
+            )
         return parts
     if loaded.is_whole or (stored.probe and repeats_probe(on_own_devices(parts), stored.probe)):
         return with_preparation(parts, loaded.preparation, stored.preparation["scaled_outputs"])
@@ -120,7 +127,7 @@ def _with_stored_preparation(parts: ModelParts, loaded: Loaded) -> ModelParts:
         parts.warner.warn(
             "data_scale",
             f"The weights in {loaded.source} were trained on data that a {kind} had prepared. Only some of them were "
-            f"loaded, so this model does not take that over, and it has no prepare= of its own. Give it one, such as "
+            "loaded, so this model does not take that over, and it has no prepare= of its own. Give it one, such as "
             f"fk.{kind}.load(path).",
             subject="unprepared",
         )

@@ -48,6 +48,8 @@ class Preparation(ABC):
     # The stored form is a JSON document with "format": "fitkit.<_kind>" and "version": <_version>.
     _kind: ClassVar[str]
     _version: ClassVar[int]
+    # Whether a target that has a scale may yet hold class numbers, which only the loss can tell.
+    _may_scale_classes: ClassVar[bool] = False
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, which: str | None = None) -> Self:
@@ -175,6 +177,11 @@ def target_scales_of(preparation: Preparation) -> dict[str, TargetScale]:
 def target_classes_of(preparation: Preparation) -> tuple[JsonValue, ...] | None:
     """Return the target's classes, if it is known to hold classes."""
     return preparation._target_classes()
+
+
+def has_quantity_as_target(preparation: Preparation) -> bool:
+    """Return whether the target is known not to hold classes."""
+    return bool(preparation._target_scales()) and not preparation._may_scale_classes
 
 
 def column_groups_of(preparation: Preparation) -> dict[str, tuple[int, ...]] | None:

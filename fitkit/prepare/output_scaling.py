@@ -14,13 +14,14 @@ import numpy as np
 from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 from fitkit.losses.base import FromFunction, Loss
+from fitkit.losses.quantile import several_quantiles
 from fitkit.losses.sums import as_float
 from fitkit.prepare.base import TargetScale
 
 # Scaling the errors only multiplies these losses by a constant, so they mean the same in any units.
 _SAME_IN_ANY_UNITS = ("mse", "mae", "quantile")
 # These have a threshold, which is in standard deviations of the target.
-_WITH_A_THRESHOLD = ("huber", "log_cosh")
+_WITH_A_THRESHOLD = ("huber",)
 _TRIAL_ROWS = 4
 
 
@@ -81,7 +82,7 @@ def scaling_for(loss: Loss, target: TargetScale) -> OutputScaling | None:
     if loss.classifies:
         return None
     if not isinstance(loss, FromFunction) and loss.plain_name in (*_SAME_IN_ANY_UNITS, *_WITH_A_THRESHOLD):
-        return OutputScaling(target, loss.plain_name == "quantile", loss.plain_name in _SAME_IN_ANY_UNITS)
+        return OutputScaling(target, bool(several_quantiles(loss)), loss.plain_name in _SAME_IN_ANY_UNITS)
     # The numbers in a user's function are in the target's units, so it is never given scaled values.
     unit = _loss_of_one_deviation(loss.function if isinstance(loss, FromFunction) else loss, target)
     return None if unit is None else OutputScaling(target, loss_unit=unit)

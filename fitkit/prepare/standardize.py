@@ -45,6 +45,7 @@ class Standardize(Preparation):
 
     _kind = "standardize"
     _version = 1
+    _may_scale_classes = True
 
     def __init__(self, train: Data | PyTree, targets: bool = True) -> None:
         targets = flag("targets", targets)

@@ -42,7 +42,7 @@ def with_preparation(
     scales = base.target_scales_of(preparation)
     heads = tuple(_with_scaling(head, scales, scaled_outputs) for head in parts.objective.heads)
     if scaled_outputs is None:
-        _refuse_regression_on_classes(heads, preparation)
+        _refuse_losses_for_another_target(heads, preparation)
         _warn_of_unscaled_targets(parts, heads, scales)
     elif lost := set(scaled_outputs) - {head.key for head in heads if head.scaling}:
         parts.warner.warn(
@@ -73,7 +73,7 @@ def prepared_with_targets(parts: ModelParts, data: Any, what: str) -> Any:
     if needs_targets and rows is not data and isinstance(rows, Dataset) and rows.y is None:
         raise DataError(
             f"There is no target in {what}, so there is nothing to compare the outputs with. Keep the target's column "
-            f"in the frame, and name it in fk.Table(frame, target=...). The model's prepare is {parts.preparation!r}."
+            "in the frame, under the name that fk.Table was given as target=, or pass a pair (frame, targets)."
         )
     return rows
 
@@ -143,13 +143,18 @@ def _with_scaling(head: Head, scales: Mapping[str, TargetScale], scaled_outputs:
     return replace(head, scaling=scaling_for(head.loss, scale) or OutputScaling(scale, loss_unit=1.0))
 
 
-def _refuse_regression_on_classes(heads: tuple[Head, ...], preparation: Preparation) -> None:
+def _refuse_losses_for_another_target(heads: tuple[Head, ...], preparation: Preparation) -> None:
     classes = base.target_classes_of(preparation)
     for head in heads:
         if classes and head.loss_kind == "regression":
             raise ValueError(
                 f"The target of prepare holds the classes [{short_list(classes)}], but {head.loss!s} is a regression "
                 'loss. Use loss="cross_entropy". If the target is a quantity, make its column floats.'
+            )
+        if head.loss_kind == "multiclass" and base.has_quantity_as_target(preparation):
+            raise ValueError(
+                f'The target of prepare is a quantity, but {head.loss!s} is a loss for classes. Use loss="mse". If the '
+                "numbers stand for classes, name the target in fk.Table(..., categorical=[...])."
             )
 
 

@@ -90,3 +90,14 @@ def test_a_module_that_is_never_negative_is_warned_of(activation):
     model = fk.compile(nnx.Sequential(linear(2), activation), loss="mse", prepare=fk.Standardize((X, Y)))
     with pytest.raises(fk.FitWarning, match="never negative"):
         quiet(model, (X, Y)).fit(1)
+
+
+@pytest.mark.parametrize("levels", [0.9, [0.1, 0.9]])
+def test_each_quantile_is_in_the_units_of_its_own_target(levels):
+    shape = (2, 2) if isinstance(levels, list) else (2,)
+    module = fk.Functional(lambda w, x: jnp.ones((len(x), *shape)) * w["w"], {"w": np.ones(1, "f4")})
+    loss = fk.losses.Quantile(levels)
+    model = fk.compile(module, loss=loss, prepare=fk.Standardize((X, Y)))
+    outputs = model.predict(X)
+    np.testing.assert_allclose(outputs[0].T, np.broadcast_to(Y.mean(0) + Y.std(0), shape), rtol=1e-5)
+    assert model.evaluate((X, Y))["loss"] == pytest.approx(float(loss(outputs, Y).mean()), rel=1e-4)

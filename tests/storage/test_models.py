@@ -129,7 +129,7 @@ def test_a_model_that_is_cut_off_is_refused(saved_file):
 
 def test_a_newer_model_is_refused(saved_file):
     whole = saved_file.read_bytes()
-    saved_file.write_bytes(whole.replace(rb"version\": 1, \"classes", rb"version\": 2, \"classes"))
+    saved_file.write_bytes(whole.replace(rb"version\": 1, \"classes", rb"version\": 3, \"classes"))
     with pytest.raises(fk.CheckpointError, match="Upgrade"):
         fresh().load(saved_file)
 

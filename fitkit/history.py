@@ -9,7 +9,7 @@ import math
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -149,6 +149,10 @@ class History(Mapping[str, list[ScoreValue]]):
     def __repr__(self) -> str:
         return f"History(epochs={len(self.epochs)}, steps={count_steps(self)}, keys={list(self)})"
 
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        # pandas asks this of a mapping that is not a dict. Without it, it would make a column of the keys.
+        raise TypeError("A history is a mapping, and no array. For a frame of epochs by scores, call .to_pandas().")
+
     def _repr_html_(self) -> str:
         best = self._best()
         remark = f"{counted(len(self.epochs), 'epoch')}, {counted(count_steps(self), 'step')}"
@@ -224,6 +228,29 @@ class History(Mapping[str, list[ScoreValue]]):
             return None
         _, number = min(candidates)
         return number
+
+
+class FinishedHistory(History, dict[str, list[ScoreValue]]):  # type: ignore[misc]
+    """The history of a fit that has ended. It is also a dict, as `pandas.DataFrame` and `json.dump` need.
+
+    Args:
+        history: The history whose attributes it shares. Its scores must not change any more.
+    """
+
+    def __init__(self, history: History) -> None:
+        self.__dict__ = vars(history)
+        dict.update(self, history)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[type[History], tuple[()], dict[str, Any]]:
+        return History, (), dict(vars(self))  # A pickle holds the plain class.
+
+    def _refuse_change(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A history is read-only. Change a copy: dict(history).")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_change
 
 
 def _has_text(column: Sequence[object]) -> bool:

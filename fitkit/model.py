@@ -15,7 +15,7 @@ from fitkit.adapters.load_options import LoadOptions, Rename
 from fitkit.analysis.importance import Importance
 from fitkit.analysis.predictions import Predictions
 from fitkit.base.arguments import as_path, flag, known_name, number_within, seed_number, whole_number
-from fitkit.base.foreign_arguments import WarnsOfForeignAttributes, explains_arguments
+from fitkit.base.foreign_arguments import ExplainsForeignMethods, WarnsOfForeignAttributes, explains_arguments
 from fitkit.base.lists import with_either_reading
 from fitkit.base.scores import TEST
 from fitkit.base.text import printable, short_list
@@ -38,6 +38,9 @@ from fitkit.inference.loading_checks import warn_of_doubts
 from fitkit.inference.predict import first_chunk, predict
 from fitkit.inference.saving import arrays_to_save, stored_model_of
 from fitkit.inference.summary import layer_table
+from fitkit.keras_style.fit_method import HasFit
+from fitkit.keras_style.scores import ScoresByPosition
+from fitkit.keras_style.sets import one_set
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.stale_module import warn_if_stale
@@ -83,12 +86,12 @@ DataLike: TypeAlias = Data | tuple[PyTree, PyTree] | Mapping[str, PyTree] | Fram
 InputsLike: TypeAlias = Data | PyTree
 
 
-class CompiledModel(WarnsOfForeignAttributes):
+class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
     """A module together with its loss, optimizer and metrics. `fk.compile` makes one, and `fk.Trainer` trains it.
 
     Its methods run the module in evaluation mode, on the devices where its weights are. Each compiles on its first
-    call with a new shape of batch. Of the methods only `load` changes the module, except that a Linen module with no
-    variables yet gets them from the first data that it meets. A call that is refused changes nothing.
+    call with a new shape of batch. Of the methods only `fit` and `load` change the module, except that a Linen module
+    with no variables yet gets them from the first data that it meets. A call that is refused changes nothing.
 
     `copy.deepcopy` gives a model with a module of its own, which trains independently.
 
@@ -182,20 +185,33 @@ class CompiledModel(WarnsOfForeignAttributes):
     @explains_arguments
     def evaluate(
         self,
-        data: DataLike,
+        x: DataLike | PyTree = None,
+        y: PyTree = None,
         *,
         batch_size: int | None = None,
         callbacks: Iterable[Callback] = (),
         progress: bool | str | Callback = False,
+        data: DataLike | None = None,
     ) -> Scores:
         """Return the loss and the metrics of the whole set, by name. They are not means of the batches' scores.
 
         Args:
-            data: A `Dataset`, a `Stream`, or a pair `(x, y)`. An objective also takes a dict of sets.
+            x: The inputs. Without `y`, the whole set: a `Dataset`, a `Stream`, or a pair `(x, y)`. An objective also
+                takes a dict of sets.
+            y: The targets.
             batch_size: The most rows that the module sees at a time. None means 256.
             callbacks: Callbacks that are told of the evaluation as it goes.
             progress: True for a progress bar, "dashboard", or a callback that takes over the display.
+            data: Another name for a whole set.
         """
+        if (x is None) == (data is None):
+            raise TypeError("evaluate needs one set of data. Write evaluate(x, y), or evaluate(data).")
+        data = x if data is None else data
+        if y is not None:
+            scores = self.evaluate(
+                one_set(self._parts, data, y), batch_size=batch_size, callbacks=callbacks, progress=progress
+            )
+            return ScoresByPosition(scores, scores.stop_reason)
         rows = prepared_with_targets(self._parts, data, "data")
         named = {TEST: as_data("data", joining_sets(rows, self._parts.takes_sets))}
         return only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
@@ -256,6 +272,7 @@ class CompiledModel(WarnsOfForeignAttributes):
         with self._running() as parts:
             return permutation_importance(parts, data, _batch_size(batch_size), metric, repeats, seed, axis)
 
+    @explains_arguments
     def summary(self, x: InputsLike) -> str:
         """Return a table of the layers, with their output shapes and their numbers of parameters. Nothing is computed.
 

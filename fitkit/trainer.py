@@ -36,6 +36,7 @@ from fitkit.history import History, slice_history
 from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
+from fitkit.keras_style.fit_method import EarlierFits, set_trainer_class
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.fit import Fit
@@ -47,6 +48,7 @@ from fitkit.loop.schedule_checks import ScheduleUse, warn_of_schedule
 from fitkit.loop.splits.training import TrainingData
 from fitkit.loop.splits.validation import ValidationSets, require_distinct_keys
 from fitkit.loop.stale_module import warn_if_stale
+from fitkit.losses.classification import WeightsByClass
 from fitkit.metrics.names import MetricLike
 from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
 from fitkit.parallel.choosing import choose_devices
@@ -746,6 +748,25 @@ class Trainer(WarnsOfForeignAttributes):
             "checkpoints": [vars(callback) for callback in callbacks if isinstance(callback, Checkpoint)],
         }
         self._team.require_same("their settings", settings, SAME_SCRIPT, ValueError)
+
+
+class _TrainerOfOneFit(Trainer):
+    """The trainer of one call of `model.fit`. It goes on from the `earlier` ones, and adds to what they have left."""
+
+    def __init__(
+        self, *arguments: Any, earlier: EarlierFits, class_weight: WeightsByClass | None, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self._state = earlier.state
+        self._optimizer_state = earlier.optimizer_state
+        self._class_weight = class_weight
+
+    def _parts(self) -> ModelParts:
+        parts = super()._parts()
+        return parts.with_objective(replace(parts.objective, class_weight=self._class_weight))
+
+
+set_trainer_class(_TrainerOfOneFit)
 
 
 def _size(data: Data) -> str:

@@ -52,6 +52,8 @@ _ADVICE = {
     "num_it": "Write lr_find(steps=...).",
     "patience": "Write trainer.fit_with_early_stopping(epochs, patience).",
     "restore_best_weights": "Write restore_best.",
+    "start_from_epoch": "Train those first epochs in a fit of their own. The next fit goes on from it.",
+    "baseline": "Leave it out, or write a callback that calls run.stop() in on_epoch_end.",
     "save_best_only save_top_k": 'Write fk.Checkpoint(keep_best=...), and later model.load(directory, which="best").',
     "save_freq": "Write fk.Checkpoint(every_steps=...) or fk.Checkpoint(every_epochs=...).",
     "skip_mismatch": "Write model.load(path, strict=False).",
@@ -62,6 +64,37 @@ _ADVICE = {
 }
 _ADVICE_BY_NAME = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
 
+_PRINTS_NOTHING = "Leave it out: it prints nothing."
+_FROM_A_TRAINER = "Train with fk.Trainer(model, (x, y)).fit(epochs, lr=...), or give lr to fk.compile."
+# This advice comes first, since the general one would mislead for these functions.
+_ADVICE_BY_FUNCTION = {
+    ("CompiledModel.predict", "verbose"): _PRINTS_NOTHING,
+    ("CompiledModel.evaluate", "verbose"): "Leave it out. For a progress bar, write progress=True.",
+    ("CompiledModel.fit", "initial_epoch"): (
+        "Each fit goes on from the last one, so leave it out, and give as epochs the number of further ones. To resume "
+        'in a new process, write fk.Trainer(..., directory=, if_exists="resume").'
+    ),
+    ("CompiledModel.fit", "lr"): _FROM_A_TRAINER,
+    ("CompiledModel.fit", "progress"): "Write verbose=0 to turn the display off.",
+    ("EarlyStopping", "verbose"): "Leave it out: the fit's display says when and why it stopped.",
+    ("ReduceLROnPlateau", "verbose"): 'Leave it out: history["lr"] has the learning rate of each epoch.',
+}
+
+_METHOD_ADVICE = {
+    "compile": "It is compiled already. For other settings, write model = fk.compile(model.module, loss=...).",
+    "save_weights": 'Write model.save("model.safetensors").',
+    "load_weights": "Write model.load(path).",
+    "predict_proba": "Write model.get_preds(x).preds.",
+    "predict_classes": "Write model.get_preds(x).decoded.",
+    "predict_on_batch": "Write model.predict(x).",
+    "test_on_batch": "Write model.evaluate(x, y).",
+    "train_on_batch fit_generator": "Write model.fit(fk.Stream(batches)).",
+    "history": "Keep what the fit returns: model.fit(x, y).history.",
+    "metrics_names": "The scores of model.evaluate(x, y) are a mapping, whose keys are the names.",
+    "layers weights get_layer get_weights set_weights count_params": "Your own network is model.module.",
+    "fit_one_cycle fit_with_early_stopping fine_tune lr_find": "It is a method of fk.Trainer(model, train, valid).",
+}
+_METHOD_ADVICE_BY_NAME = {name: advice for names, advice in _METHOD_ADVICE.items() for name in names.split()}
 
 _ATTRIBUTE_ADVICE = {
     "lr learning_rate": "Pass lr to the fit. In a callback, call run.scale_lr(factor).",
@@ -87,10 +120,21 @@ class WarnsOfForeignAttributes:
             super().__setattr__(name, value)
 
 
+class ExplainsForeignMethods:
+    """A base class that says what to write in place of a method of Keras's models, such as `save_weights`."""
+
+    if not TYPE_CHECKING:  # A type checker would take this method as leave to read any attribute.
+
+        def __getattr__(self, name: str) -> object:
+            if name in _METHOD_ADVICE_BY_NAME:
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}. {_METHOD_ADVICE_BY_NAME[name]}")
+            return super().__getattribute__(name)  # This raises the error that Python, or a property, has for it.
+
+
 def explains_arguments(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Make a public function answer a call that does not fit its signature with a TypeError that says what to write."""
     signature = inspect.signature(function)
-    title = function.__qualname__.removesuffix(".__init__")
+    title = function.__qualname__.removesuffix(".__init__").replace("HasFit.", "CompiledModel.")
     parameters = [parameter for name, parameter in signature.parameters.items() if name != "self"]
 
     @functools.wraps(function)
@@ -111,7 +155,8 @@ def _explanation(title: str, parameters: list[inspect.Parameter], keywords: list
     lines = []
     for keyword in keywords:
         if keyword not in names:
-            advice = _ADVICE_BY_NAME.get(keyword) or f"Its arguments, nearest first: {nearest_first(keyword, names)}."
+            advice = _ADVICE_BY_FUNCTION.get((title, keyword)) or _ADVICE_BY_NAME.get(keyword)
+            advice = advice or f"Its arguments, nearest first: {nearest_first(keyword, names)}."
             lines.append(f"{title} has no argument {keyword!r}. {advice}")
     if lines:
         return "\n".join(lines)
@@ -120,6 +165,8 @@ def _explanation(title: str, parameters: list[inspect.Parameter], keywords: list
     message = f"{title}: {error}. By position it takes ({', '.join(positional)}), and any other argument by name."
     if positional[:1] == ["epochs"]:
         message += " The data goes to the trainer: fk.Trainer(model, (x, y))."
+    elif title == "CompiledModel.summary":
+        message += " It needs example inputs: model.summary(x)."
     elif positional[:1] == ["data"]:
         message += " Inputs and targets are one argument, the pair (x, y)."
     return message

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from fitkit.base.arguments import nearest_first, whole_number
+from fitkit.base.keras_objects import CALLBACK_ADVICE, describe_keras_object, keras_class_of
 from fitkit.errors import NonFiniteLossError
 from fitkit.records.events import Run, Steps
 from fitkit.records.logbook import Logged
@@ -121,6 +122,9 @@ def checked_callback(callback: object) -> Callback:
             f"A callback must be an fk.Callback object, but got {callback!r}. "
             f"Pass an instance: {callback.__name__}(...)."
         )
+    if not isinstance(callback, Callback) and (keras_class := keras_class_of(callback)):
+        advice = CALLBACK_ADVICE.get(keras_class, CALLBACK_ADVICE["LambdaCallback"])
+        raise TypeError(f"{describe_keras_object('callback', callback)} {advice}")
     if not isinstance(callback, Callback):
         raise TypeError(f"A callback must be an fk.Callback object, but got {callback!r}. Subclass fk.Callback.")
     owner = type(callback).__name__

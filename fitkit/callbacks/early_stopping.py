@@ -32,7 +32,8 @@ class EarlyStopping(ScoreWatcher):
         min_delta: A score must beat the best so far by more than this to count as an improvement.
         restore_best: Whether to put the best epoch's weights and statistics back when the fit returns, whether or not
             it was stopped early.
-        mode: "min" or "max". It is needed only for a score that declares no direction.
+        mode: "min" or "max". It is needed only for a score that declares no direction. "auto" means None.
+        restore_best_weights: Keras's name for `restore_best`, which it overrides.
     """
 
     resume_settings = ("patience", "monitor", "min_delta", "restore_best", "mode")
@@ -46,11 +47,14 @@ class EarlyStopping(ScoreWatcher):
         min_delta: float = _MIN_DELTA,
         restore_best: bool = True,
         mode: str | None = None,
+        restore_best_weights: bool | None = None,
     ) -> None:
         self.patience = whole_number("patience", patience)
         self.monitor = monitor
         self.min_delta = number_within("min_delta", min_delta, 0)
         self.restore_best = flag("restore_best", restore_best)
+        if restore_best_weights is not None:
+            self.restore_best = flag("restore_best_weights", restore_best_weights)
         self.mode = checked_mode(mode)
 
     def on_fit_begin(self, run: Run) -> None:

@@ -20,7 +20,7 @@ _UNJUDGED_HOOKS = ("on_fit_begin", "set_state", "on_divergence", "on_restore", "
 
 
 def checked_mode(mode: str | None) -> str | None:
-    return None if mode is None else known_name("mode", mode, ("min", "max"))
+    return None if mode in (None, "auto") else known_name("mode", mode, ("min", "max"))
 
 
 class ScoreWatcher(Callback):
@@ -78,7 +78,7 @@ class Monitor:
         if isinstance(key, str) and key.startswith(VALID_PREFIX) and not (run.validation_sets or self.is_logged):
             raise ValueError(
                 f"The monitor {key!r} needs a validation set, and this trainer has none. "
-                'Use fk.Trainer(model, train, valid), or monitor="loss".'
+                'Use fk.Trainer(model, train, valid), or monitor="loss". model.fit takes validation_split=.'
             )
         if not (self.is_logged or (isinstance(key, str) and key in run.scores)):
             raise ValueError(

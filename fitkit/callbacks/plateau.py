@@ -24,7 +24,7 @@ class ReduceLROnPlateau(ScoreWatcher):
         min_delta: A score must beat the best so far by more than this to count as an improvement.
         cooldown: How many epochs after a reduction do not count towards the next.
         min_lr: No learning rate is lowered below this.
-        mode: "min" or "max". It is needed only for a score that declares no direction.
+        mode: "min" or "max". It is needed only for a score that declares no direction. "auto" means None.
     """
 
     resume_settings = ("factor", "patience", "monitor", "min_delta", "cooldown", "min_lr", "mode")

@@ -64,6 +64,8 @@ def warn_of_squashed_outputs(head: Head, output: Node, loss: Node, warner: Warne
             "the target less its centre, so it could predict no value below that. Remove the last activation.",
             subject=str(head.key),
         )
+    if head.loss.accepts_probabilities and head.squashing:
+        return
     activation = squashing_of(output)
     if head.loss.kind == "binary":
         activation = activation or next(

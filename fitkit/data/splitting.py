@@ -84,14 +84,20 @@ def _has_fractions(array: np.ndarray) -> bool:
 
 def warn_of_classes_on_one_side(y: PyTree, train_count: int) -> None:
     """Warn if cutting the rows after the first `train_count` leaves a side without the classes of the other."""
+    if finding := classes_on_one_side(y, train_count):
+        warn(
+            f"With shuffle=False, {finding}, so the validation scores will mislead. Pass stratify=True, "
+            f"or shuffle. If you mean this, slice the data: data[:{train_count}], data[{train_count}:]."
+        )
+
+
+def classes_on_one_side(y: PyTree, train_count: int) -> str | None:
+    """Return a clause on the side of such a cut that lacks classes, or None if neither does."""
     for name, target in named_leaves("y", y).items():
         labels = _one_label_per_row(target)
         if labels is not None and (finding := _lack_of_classes(labels, train_count)):
-            warn(
-                f"With shuffle=False, {finding} in {name}, so the validation scores will mislead. Pass stratify=True, "
-                f"or shuffle. If you mean this, slice the data: data[:{train_count}], data[{train_count}:]."
-            )
-            return
+            return f"{finding} in {name}"
+    return None
 
 
 def _one_label_per_row(target: np.ndarray) -> np.ndarray | None:

@@ -27,6 +27,7 @@ from fitkit.losses.sums import count_of
 from fitkit.prepare.base import inputs_as_given
 from fitkit.records.results import Scores
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.probability_outputs import with_probability_outputs
 from fitkit.step.heads import Head
 
 _MOST_AUGMENTED_COPIES = 10_000
@@ -59,7 +60,7 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
         evaluated = replace(evaluated, rows=evaluated.rows._replace(x=x))
 
     whole = _undecoded(parts, data, evaluated, with_x)
-    heads = objective.heads
+    heads = with_probability_outputs(objective, parts.squashings).heads
     losses = evaluated.losses or [HeadLosses()] * len(heads)
     by_head = {head.key: _decoded(parts, head, whole, own) for head, own in zip(heads, losses, strict=True)}
     if None in by_head:
@@ -138,9 +139,10 @@ def _read_as_by_loss(parts: ModelParts, head: Head, own: PredictionData, name_in
     known = parts.vocabulary.classes
     classes_from = target_name if target_name in known else "y"
     classes = None if task == "regression" else known.get(classes_from)
-    preds = tasks.probabilities(task, outputs)
+    logits = head.for_loss(outputs)
+    preds = tasks.probabilities(task, logits)
     quantiles = several_quantiles(head.loss)
-    decoded = tasks.decode(task, median_of(outputs, quantiles), classes, getattr(targets, "shape", None))
+    decoded = tasks.decode(task, median_of(logits, quantiles), classes, getattr(targets, "shape", None))
     if classes and isinstance(classes[0], str) and targets is not None and targets.shape == decoded.shape:
         own = replace(own, targets=labels_of(parts, name_in_data, targets))
     if task != "regression" and getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape:
@@ -152,6 +154,7 @@ def _read_as_by_loss(parts: ModelParts, head: Head, own: PredictionData, name_in
         preds=preds,
         decoded=decoded,
         task=task,
+        from_logits=head.squashing is None,
         classes=classes,
         ignore_index=head.ignore_index,
         quantiles=quantiles,

@@ -30,11 +30,14 @@ class Loss:
         plain_name: The name without settings, which users can pass as `loss=`.
         kind: What the loss takes the outputs to be. It is "custom" for a user's function.
         ignore_index: The label of the positions that do not count, if there is one.
+        accepts_probabilities: Whether the model may end in a softmax or a sigmoid, as under Keras's names for the
+            cross-entropies. The step then turns its outputs back into logits.
     """
 
     plain_name: str
     kind: LossKind
     ignore_index: int | None = None
+    accepts_probabilities: bool = False
 
     @property
     def name(self) -> str:

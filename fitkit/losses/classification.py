@@ -21,6 +21,8 @@ from fitkit.losses.sums import as_float
 
 Label = Any  # A class as the user names it: a number or text.
 ClassWeights = Mapping[Label, float] | Iterable[float]
+# The same once checked.
+WeightsByClass = list[float] | dict[Label, float]
 
 # The name, in a trace, of the targets of a cross-entropy that the user's own code calls. The checks look for it.
 CALLED_TARGETS = "fitkit_called_targets"
@@ -72,7 +74,7 @@ class CrossEntropy(Loss):
         self, *, label_smoothing: float = 0.0, class_weight: ClassWeights | None = None, ignore_index: int | None = None
     ) -> None:
         self.label_smoothing = number_within("label_smoothing", label_smoothing, 0, 1)
-        self.class_weight = _checked_class_weight(class_weight)
+        self.class_weight = checked_class_weight(class_weight)
         self.ignore_index = _checked_ignore_index(ignore_index)
 
     def check_shapes(self, what: str, outputs: Shape, targets: Shape) -> None:
@@ -242,6 +244,28 @@ class BinaryFocal(BinaryCrossEntropy):
         return balance * _focal_factor(error_probs, self.gamma) * super()._elementwise(logits, targets, labels)
 
 
+def weights_of_rows(
+    class_weight: WeightsByClass, output_shape: Shape, targets: jax.Array, classes: Classes | None, *, is_binary: bool
+) -> jax.Array:
+    """Return the weight of each row's class, under any loss. The keys of a dict may be labels or class numbers."""
+    rows = output_shape[0]
+    has_one_output = same_but_for_trailing_ones(output_shape, (rows,))
+    if len(output_shape) > 2 or (is_binary and not has_one_output):
+        raise ShapeError(
+            f"class_weight needs one class for each row, but the outputs of shape {output_shape} hold several answers "
+            "a row. Use fk.losses.CrossEntropy(class_weight=...) for positions, or "
+            "fk.losses.BinaryCrossEntropy(pos_weight=...) for several labels."
+        )
+    if classes and isinstance(classes[0], str) and isinstance(class_weight, dict):
+        classes = classes if any(isinstance(label, str) for label in class_weight) else None
+    if not has_one_output:
+        weights = jnp.asarray(_in_class_order(class_weight, output_shape[-1], classes))
+        return _select_target(weights, targets, output_shape)
+    of_no, of_yes = _in_class_order(class_weight, 2, classes)[:2]
+    is_yes = as_float(targets).reshape(rows)
+    return is_yes * of_yes + (1 - is_yes) * of_no
+
+
 def _select_target(class_values: jax.Array, targets: jax.Array, logits_shape: Shape) -> jax.Array:
     """Return each position's value for its target class, or the values' mean under its target probabilities."""
     if targets.shape == logits_shape:
@@ -257,9 +281,7 @@ def _focal_factor(error_probs: jax.Array, gamma: float) -> jax.Array:
     return jnp.maximum(error_probs, jnp.finfo(error_probs.dtype).eps) ** gamma
 
 
-def _in_class_order(
-    class_weight: list[float] | dict[Label, float], num_classes: int, classes: Classes | None
-) -> list[float]:
+def _in_class_order(class_weight: WeightsByClass, num_classes: int, classes: Classes | None) -> list[float]:
     """Return one weight for each of the model's classes."""
     labels = classes or range(num_classes)
     if isinstance(class_weight, list):
@@ -274,14 +296,14 @@ def _in_class_order(
     return [class_weight.get(label, 1.0) for label in labels]
 
 
-def _checked_class_weight(class_weight: ClassWeights | None) -> list[float] | dict[Label, float] | None:
+def checked_class_weight(class_weight: ClassWeights | None) -> WeightsByClass | None:
     """Return the weights, and their labels, as plain Python values, whose repr is the same in every NumPy."""
     if class_weight is None:
         return None
     if isinstance(class_weight, str):
         raise ValueError(
             f"class_weight is {class_weight!r}, but it must be a list or a dict of numbers. To balance the classes, "
-            "give each the inverse of its share of the rows."
+            'give each the inverse of its share of the rows, or use model.fit(x, y, class_weight="balanced").'
         )
     if isinstance(class_weight, Mapping):
         return {

@@ -6,10 +6,12 @@ from functools import partial
 
 from fitkit import metrics
 from fitkit.base.arguments import known_name
+from fitkit.base.keras_objects import describe_keras_object, keras_class_of
 from fitkit.base.scores import VALID_PREFIX
 from fitkit.losses.rowwise import RowFunction
 from fitkit.metrics.base import Metric, from_rows
 from fitkit.metrics.confusion import AVERAGES
+from fitkit.metrics.keras_names import KERAS_METRIC_ADVICE, KERAS_METRICS
 from fitkit.metrics.whole_set import is_from_sklearn
 
 MetricLike = str | Metric | RowFunction
@@ -49,14 +51,26 @@ def resolve_metric(metric: MetricLike) -> Metric:
     if isinstance(metric, Metric):
         _check_attributes(metric)
         return metric
+    if keras_class := keras_class_of(metric):
+        raise TypeError(f"{describe_keras_object('metric', metric)} {_advice_for_keras_class(keras_class)}")
     if callable(metric):
         if is_from_sklearn(metric):
             raise TypeError(f"scikit-learn's functions cannot be traced. Wrap it: fk.metrics.from_numpy({metric!r}).")
         return from_rows(metric)
     if isinstance(metric, str) and (match := _TOP_K_NAME.fullmatch(metric)):
         return metrics.TopK(int(match["k"]), name=metric)
+    if isinstance(metric, str) and metric in KERAS_METRICS:
+        return KERAS_METRICS[metric]()
+    if isinstance(metric, str) and metric in KERAS_METRIC_ADVICE:
+        raise ValueError(f"Unknown metric {metric!r}. {KERAS_METRIC_ADVICE[metric]}")
     name = known_name("metric", metric, _CONSTRUCTORS)
     return _CONSTRUCTORS[name]()
+
+
+def _advice_for_keras_class(name: str) -> str:
+    if name in KERAS_METRICS:
+        return f'Write metrics=["{name}"]. To give it a name or settings, take its equal from fk.metrics.'
+    return KERAS_METRIC_ADVICE.get(name, "Take one from fk.metrics, or pass a function (outputs, targets).")
 
 
 def check_distinct(names: Iterable[str]) -> None:

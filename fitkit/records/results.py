@@ -11,7 +11,16 @@ from fitkit.base import jsontext
 from fitkit.base.arguments import nearest_first
 from fitkit.base.scores import TRAIN, ScoreInfo, ScoreValue, format_scores, split_and_name
 from fitkit.base.text import counted, printable
-from fitkit.history import History, ScoreRows, count_steps, history_from_json, history_to_json, mark_best, shown_rows
+from fitkit.history import (
+    FinishedHistory,
+    History,
+    ScoreRows,
+    count_steps,
+    history_from_json,
+    history_to_json,
+    mark_best,
+    shown_rows,
+)
 from fitkit.records.summary import Summary, summarize
 from fitkit.render.html import card, html_table
 
@@ -149,7 +158,13 @@ def new_fit_result(
 ) -> FitResult:
     """Return a result whose summary has the heading `model`, and shows scores as `definitions` says."""
     return FitResult(
-        history, stop_reason, best_epoch, error, _model=model, _definitions=definitions, best_step=best_step
+        FinishedHistory(history),
+        stop_reason,
+        best_epoch,
+        error,
+        _model=model,
+        _definitions=definitions,
+        best_step=best_step,
     )
 
 

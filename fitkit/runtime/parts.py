@@ -9,6 +9,7 @@ from fitkit.data.encoder import Encoder, Vocabulary
 from fitkit.parallel.devices import Devices
 from fitkit.prepare.base import Preparation
 from fitkit.runtime.programs import ProgramCache
+from fitkit.step.heads import OutputKey
 from fitkit.step.objective import Objective
 from fitkit.step.pure_model import LastRow, PureModel, TrainedSteps
 from fitkit.step.update import UpdateOptions
@@ -37,6 +38,7 @@ class ModelParts:
         training_scales: The scale of each array of the data that it was last trained on. All copies share it.
         longest_rows: For each array whose rows differ in length, the longest that it has taken. All copies share it.
         padding_checks: Which of "outputs" and "loss" have been tried with and without padding. All copies share it.
+        squashings: What the last checks have found of the outputs that may be probabilities. All copies share it.
     """
 
     adapter: ModelAdapter
@@ -56,6 +58,7 @@ class ModelParts:
     training_scales: dict[str, Scale] = field(default_factory=dict)
     longest_rows: dict[str, int] = field(default_factory=dict)
     padding_checks: set[str] = field(default_factory=set)
+    squashings: dict[OutputKey, str | None] = field(default_factory=dict)
 
     @property
     def encoder(self) -> Encoder:

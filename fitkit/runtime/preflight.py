@@ -31,6 +31,7 @@ from fitkit.records.events import SplitInfo
 from fitkit.runtime.inspection import inspect
 from fitkit.runtime.padding_inspection import trace_at_another_length
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.probability_outputs import squashings_of, with_probability_outputs
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import LostAssignments, PureModel, StepKeys
 from fitkit.tracing.closures import CapturedState
@@ -163,6 +164,8 @@ class BoundSplit:
         warn_of_argument_order(objective.heads, self.source.one_batch.y, parts.warner)  # It may explain an error below.
         captured = CapturedState([objective, parts.update, parts.adapter.python_state], ignored=parts.adapter.arrays())
         with captured.ignoring_changes():
+            parts.squashings.update(squashings_of(objective, model, blueprint.weights, self.source.one_batch))
+            objective = with_probability_outputs(objective, parts.squashings)
             traced, scored, changed = self._trace(objective, model, weights)
         graph = None if is_eager() else batch_graph(traced, blueprint.weights, self.source.one_batch, scored)
         if graph and (adjusted := with_squashings(objective, graph.scored.outputs)) is not objective:

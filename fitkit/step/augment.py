@@ -83,7 +83,7 @@ def average_over_augmentations(
 
     of_copies = jax.lax.map(predict_copy, jax.random.split(key, copies))
     stacked = jax.tree.map(lambda plain, more: jnp.concatenate([plain[None], more]), predict(x), of_copies)
-    loss_kinds = {id(head.output(stacked)): head.loss.kind for head in heads if head.loss}
+    loss_kinds = {id(head.output(stacked)): head.loss.kind for head in heads if head.loss and not head.squashing}
 
     def mean(outputs: jax.Array) -> jax.Array:
         if outputs.ndim > 3 or any(getattr(one, "moves_targets", False) for one in usable):

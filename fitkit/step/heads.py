@@ -30,6 +30,7 @@ MetricsLike: TypeAlias = (
 _Value = TypeVar("_Value")
 
 _LEAST_PROBABILITY = 1e-37  # Its logarithm is still finite in float32.
+_LEAST_COMPLEMENT = 2.0**-25  # A float32 probability that is nearer to 1 than this has been rounded to 1.
 
 
 def prefixed(key: OutputKey, name: str) -> str:
@@ -99,8 +100,12 @@ class Head:
         probabilities = output.astype("float32")
         logits = numpy.log(numpy.maximum(probabilities, _LEAST_PROBABILITY))
         if self.squashing == "sigmoid":
-            logits -= numpy.log(numpy.maximum(1 - probabilities, _LEAST_PROBABILITY))
+            logits -= numpy.log(numpy.maximum(1 - probabilities, _LEAST_COMPLEMENT))
         return logits
+
+    def for_loss(self, output: PyTree) -> PyTree:
+        """Return this head's output as its loss takes it. A user's own function gets it as it is."""
+        return output if self.builtin_loss is None else self.as_logits(output)
 
     def target(self, y: PyTree) -> PyTree:
         """Return this head's part of the targets. If they are one array, it serves every head."""

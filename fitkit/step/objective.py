@@ -19,6 +19,7 @@ from fitkit.data.batch import Rows, describe
 from fitkit.data.labels import Classes
 from fitkit.data.ragged.padding import PaddedInputs, without_padding_info
 from fitkit.errors import ShapeError
+from fitkit.losses.classification import WeightsByClass
 from fitkit.losses.sums import accurate_sum, count_of, for_every_row
 from fitkit.metrics.base import Metric
 from fitkit.metrics.names import check_distinct
@@ -78,6 +79,7 @@ class Objective(ABC):
         reserved_terms: The names of terms that are reported as 0, for the update rule to fill in.
         tta: For test-time augmentation, the number of augmented copies whose outputs are averaged with the plain ones.
         penalties: The functions whose values are added to the loss, by name.
+        class_weight: How much each class counts in the training loss, as `model.fit` was told.
     """
 
     heads: tuple[Head, ...] = ()
@@ -87,6 +89,7 @@ class Objective(ABC):
     reserved_terms: tuple[str, ...] = ()
     tta: int = 0
     penalties: Mapping[str, ObjectiveFunction] = field(default_factory=dict)
+    class_weight: WeightsByClass | None = None
 
     def __post_init__(self) -> None:
         check_distinct([*(metric.name for metric in self.metrics), *self.penalties])

@@ -14,6 +14,7 @@ from fitkit.data.labels import check_labels
 from fitkit.data.ragged.outputs import OUTPUTS
 from fitkit.errors import DataError, NoTargets
 from fitkit.losses.base import FromFunction
+from fitkit.losses.classification import weights_of_rows
 from fitkit.losses.quantile import median_of, several_quantiles
 from fitkit.losses.results import RowLosses, Weighted, read_result, split_result
 from fitkit.losses.sums import as_float, count_of, for_every_row, weighted_sum
@@ -101,7 +102,7 @@ class Supervised(Objective):
         try:
             if batch.padding is not None and isinstance(head.loss, FromFunction):
                 return _users_losses_without_padding(head, head.loss, outputs, batch, model)
-            arrays = (output_of(head, outputs), head.target(y))
+            arrays = (head.for_loss(output_of(head, outputs)), head.target(y))
             if head.scaling is not None and (of_scaled_target or not head.scaling.reports_target_units):
                 arrays = head.scaling.scaled(*arrays)
             if (mask := target_mask(batch, head.target_name(y))) is not None:
@@ -147,6 +148,8 @@ class Supervised(Objective):
             if head.loss is None:
                 continue
             losses, own_weights, own_terms = self.row_losses(head, outputs, batch, model)
+            if model.train:
+                own_weights = product_of_weights(own_weights, self._weights_by_class(head, outputs, batch))
             row_weights = product_of_weights(own_weights, batch.weights)
             total = weighted_sum(f"The loss {head.loss.name}", losses, row_weights, count)
             share = total if head.weight == 1 else head.weight * total
@@ -186,6 +189,17 @@ class Supervised(Objective):
         losses, own_weights, _ = self.row_losses(head, outputs, batch, model, of_scaled_target=True)
         row_weights = product_of_weights(own_weights, batch.weights)
         return head.weight * weighted_sum(f"The loss {head.loss}", losses, row_weights, count_of(batch.x))
+
+    def _weights_by_class(self, head: Head, outputs: PyTree, batch: Rows) -> jax.Array | None:
+        """Return the weight that `class_weight` gives each row, or None if there is none."""
+        if self.class_weight is None:
+            return None
+        output = output_of(head, outputs)
+        target = head.target(batch.y)
+        if not (hasattr(output, "shape") and hasattr(target, "shape")):
+            raise DataError("class_weight needs outputs and targets that are one array each. Use sample_weight.")
+        classes = self.classes.get(head.target_name(batch.y))
+        return weights_of_rows(self.class_weight, output.shape, target, classes, is_binary=head.loss_kind == "binary")
 
     def _measure(self, model: PureModel, outputs: PyTree, batch: Rows) -> dict[str, dict[str, jax.Array]]:
         """Return each metric's sums for this batch, by the metric's name."""

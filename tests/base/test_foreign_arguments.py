@@ -18,10 +18,10 @@ MISTAKES = {
     "The data goes to the trainer": lambda trainer: trainer.fit(X, Y, epochs=3),
     "max_lr in fit_one_cycle": lambda trainer: trainer.fit_one_cycle(1, lr_max=0.1),
     "head_epochs=": lambda trainer: trainer.fine_tune(1, "head", freeze_epochs=1),
-    "the pair (x, y)": lambda trainer: trainer.model.evaluate(X, Y),
+    "the pair (x, y)": lambda trainer: trainer.evaluate(X, Y),
     "jax.disable_jit()": lambda _: fk.compile(Level(), loss="mse", run_eagerly=True),
     "Write fk.compile(module, loss=...)": lambda _: fk.compile(Level(), loss_func="mse"),
-    "Write restore_best": lambda _: fk.EarlyStopping(restore_best_weights=True),
+    "Write restore_best": lambda trainer: trainer.fit_with_early_stopping(1, restore_best_weights=True),
 }
 
 

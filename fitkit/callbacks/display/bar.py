@@ -28,12 +28,13 @@ class Bar:
     """A progress bar that stands in for `sys.stdout` until it is closed, so that what is printed goes above it.
 
     Attributes:
-        is_live: False if the output is a file or a pipe, or if another bar has the line. The bar then does nothing.
+        is_live: False if it is not wanted, if the output is a file or a pipe, or if another bar has the line. The bar
+            then does nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_wanted: bool = True) -> None:
         self._stream = sys.stdout
-        self.is_live = _can_redraw(self._stream) and not isinstance(self._stream, Bar)
+        self.is_live = is_wanted and _can_redraw(self._stream) and not isinstance(self._stream, Bar)
         self._is_drawn = False
         self._is_mid_line = False  # The program has printed part of a line, which the bar must not overwrite.
         if self.is_live:

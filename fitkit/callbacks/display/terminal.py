@@ -24,7 +24,10 @@ def plain_display() -> Callback:
 
 
 class Progress(Callback):
-    """Prints the progress of a fit or an evaluation as text. One bar spans the whole run."""
+    """Prints the progress of a fit or an evaluation as text. One bar spans the whole run, unless it is turned off."""
+
+    def __init__(self, *, with_bar: bool = True) -> None:
+        self._with_bar = with_bar
 
     def on_fit_begin(self, run: Run) -> None:
         if run.label:
@@ -34,7 +37,7 @@ class Progress(Callback):
         self._next_draw_at = 0.0
         self._row_began_at = time.perf_counter()
         self._logged = LoggedLines(self._print)
-        self._bar = Bar()
+        self._bar = Bar(is_wanted=self._with_bar)
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)

@@ -13,6 +13,7 @@ import optax
 from jax.typing import ArrayLike
 
 from fitkit.base.arguments import known_name, number_within, positive_number
+from fitkit.base.keras_objects import describe_keras_object, keras_class_of
 from fitkit.base.trees import PyTree
 from fitkit.base.warner import Warner
 from fitkit.losses.rowwise import name_of
@@ -52,6 +53,8 @@ _NAMED: dict[str, Builder] = {
     "adagrad": lambda lr, _: optax.adagrad(lr),
     "adafactor": lambda lr, _: optax.adafactor(lr),
 }
+# Keras's "AdamW" is not among them, since it decays the biases too, and at another default strength.
+_KERAS_SPELLINGS = ("Adam", "SGD", "RMSprop", "Adagrad")
 
 
 @dataclass(frozen=True)
@@ -169,6 +172,14 @@ def _add_weight_decay(updates: PyTree, params: PyTree, is_decayed: Sequence[bool
     return jax.tree.map(decayed, updates, params, jax.tree.unflatten(jax.tree.structure(params), is_decayed))
 
 
+def _advice_for_keras_class(keras_class: str) -> str:
+    name = keras_class.lower() if keras_class.lower() in _NAMED else "adam"
+    return (
+        f'Give a name and the learning rate: optimizer="{name}", lr=1e-3. For other settings, pass a function of the '
+        "learning rate, such as optimizer=lambda lr: optax.sgd(lr, momentum=0.9)."
+    )
+
+
 def resolve_optimizer(
     optimizer: OptimizerLike, lr: float, weight_decay: float | None, grad_clip: float | None, warner: Warner
 ) -> Optimizer:
@@ -181,8 +192,10 @@ def resolve_optimizer(
         grad_clip = number_within("grad_clip", grad_clip, 0)
     if weight_decay is not None:
         weight_decay = number_within("weight_decay", weight_decay, 0)
+    if keras_class := keras_class_of(optimizer):
+        raise TypeError(f"{describe_keras_object('optimizer', optimizer)} {_advice_for_keras_class(keras_class)}")
     if not callable(optimizer) and not is_transformation(optimizer):
-        name = known_name("optimizer", optimizer, _NAMED)
+        name = str(optimizer).lower() if optimizer in _KERAS_SPELLINGS else known_name("optimizer", optimizer, _NAMED)
         if weight_decay is None:
             weight_decay = _DEFAULT_WEIGHT_DECAY.get(name, 0.0)
         return Optimizer(name, "named", _NAMED[name], lr, weight_decay, grad_clip)

@@ -15,9 +15,10 @@ from fitkit.base.trees import PyTree
 from fitkit.errors import ShapeError
 from fitkit.losses.sums import along_rows, as_float
 
-__all__ = ["crop", "cutmix", "flip", "mixup", "noise"]
+__all__ = ["brightness", "crop", "cutmix", "flip", "mixup", "noise", "rotate", "zoom"]
 
 _MOST_PADDING = 1_000_000
+_MOST_ZOOM = 0.9
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Augmentation:
         mixes: Whether it blends rows, and so needs targets that can be averaged.
         moves_targets: Whether it moves the targets' positions along with the inputs'.
         flipped_axis: The axis that it reverses, if any.
-        pads: Whether it shifts the rows' positions, and fills the gaps with zeros.
+        pads: Whether it shifts, turns or scales the rows' positions, and fills the gaps with zeros.
     """
 
     name: str
@@ -120,6 +121,65 @@ def crop(padding: int = 4, *, targets: bool = False) -> Augmentation:
     return Augmentation(f"crop(padding={padding})", apply, min_ndim=3, moves_targets=moves_targets, pads=True)
 
 
+def rotate(degrees: float = 15, *, targets: bool = False) -> Augmentation:
+    """Return an augmentation that turns each image about its centre by a random angle.
+
+    It takes images of shape (rows, height, width, channels), interpolates linearly, and fills the corners with zeros.
+
+    Args:
+        degrees: The largest angle in either direction, up to 180.
+        targets: Whether to turn the targets too, as segmentation masks need. Each of their pixels takes the nearest
+            value, and their corners are filled as those of `crop` are.
+
+    >>> rotate(10)
+    rotate(degrees=10)
+    """
+    degrees = number_within("degrees", degrees, 0, 180)
+
+    def draw(key: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
+        angles = jnp.deg2rad(jax.random.uniform(key, (num_rows,), minval=-degrees, maxval=degrees))
+        return angles, jnp.ones(num_rows)
+
+    return _warping(f"rotate(degrees={degrees:g})", draw, flag("targets", targets))
+
+
+def zoom(amount: float = 0.1, *, targets: bool = False) -> Augmentation:
+    """Return an augmentation that enlarges or shrinks each image about its centre, within the same frame.
+
+    It takes images of shape (rows, height, width, channels), interpolates linearly, and fills any border with zeros.
+
+    Args:
+        amount: The largest change, up to 0.9. Each image's factor is drawn from `1 - amount` to `1 + amount`.
+        targets: Whether to scale the targets too, as for `rotate`.
+    """
+    amount = number_within("amount", amount, 0, _MOST_ZOOM)
+
+    def draw(key: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros(num_rows), _draw_factors(key, amount, num_rows)
+
+    return _warping(f"zoom(amount={amount:g})", draw, flag("targets", targets))
+
+
+def brightness(amount: float = 0.2) -> Augmentation:
+    """Return an augmentation that multiplies each row by a random factor.
+
+    A row of floats that lies within 0 to 1 stays within it, and integers stay within the range of their type.
+
+    Args:
+        amount: The largest change, up to 1. Each row's factor is drawn from `1 - amount` to `1 + amount`.
+    """
+    amount = number_within("amount", amount, 0, 1)
+
+    def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:
+        scaled = x * along_rows(_draw_factors(key, amount, len(x)), x)
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            is_unit_range = ((x >= 0) & (x <= 1)).reshape(len(x), -1).all(1)
+            scaled = jnp.minimum(scaled, along_rows(jnp.where(is_unit_range, 1, jnp.inf), x))
+        return _in_dtype(scaled, x.dtype), y
+
+    return Augmentation(f"brightness(amount={amount:g})", apply)
+
+
 def noise(std: float = 0.1) -> Augmentation:
     """Return an augmentation that adds Gaussian noise to the inputs.
 
@@ -194,6 +254,79 @@ def _move_masks(move: Callable[[jax.Array], jax.Array], y: PyTree, min_ndim: int
             "If they are labels of whole rows, leave targets=True out."
         )
     return jax.tree.map(lambda leaf: move(leaf) if jnp.ndim(leaf) >= min_ndim else leaf, y)
+
+
+def _draw_factors(key: jax.Array, amount: float, num_rows: int) -> jax.Array:
+    return jax.random.uniform(key, (num_rows,), minval=1 - amount, maxval=1 + amount)
+
+
+def _in_dtype(values: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Return floats in the type of the inputs, by which a network may tell pixels up to 255 from those up to 1."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return values.astype(dtype)
+    rounded = jnp.round(values)
+    if jnp.issubdtype(dtype, jnp.integer):
+        rounded = jnp.clip(rounded, float(jnp.iinfo(dtype).min), float(jnp.iinfo(dtype).max))
+    return rounded.astype(dtype)
+
+
+def _warping(
+    name: str, draw: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]], moves_targets: bool
+) -> Augmentation:
+    """Return an augmentation that turns and scales each image. `draw` gives each row's angle and factor."""
+
+    def apply(key: jax.Array, x: jax.Array, y: PyTree) -> tuple[jax.Array, PyTree]:
+        if x.ndim > 4:
+            raise ShapeError(
+                f"{name} takes images of shape (rows, height, width, channels), but the inputs are {x.shape}. Reshape "
+                "them, or call it from a function of your own."
+            )
+        angles, factors = draw(key, len(x))
+        x = jax.vmap(_warp_image)(x, angles, factors)
+        if moves_targets:
+            y = _move_masks(lambda masks: jax.vmap(_warp_mask)(masks, angles, factors), y, min_ndim=3)
+        return x, y
+
+    return Augmentation(name, apply, min_ndim=4, moves_targets=moves_targets, pads=True)
+
+
+def _source_positions(image: jax.Array, angle: jax.Array, factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the line and the column of an image from which each pixel of its turned and scaled copy comes."""
+    height, width = image.shape[:2]
+    middle_line = (height - 1) / 2
+    middle_column = (width - 1) / 2
+    down = (jnp.arange(height)[:, None] - middle_line) / factor
+    across = (jnp.arange(width) - middle_column) / factor
+    cosine = jnp.cos(angle)
+    sine = jnp.sin(angle)
+    return middle_line + cosine * down + sine * across, middle_column - sine * down + cosine * across
+
+
+def _pixels_at(image: jax.Array, lines: jax.Array, columns: jax.Array) -> jax.Array:
+    """Return an image's pixels at whole-numbered positions, with zeros for those outside it."""
+    height, width = image.shape[:2]
+    is_inside = (lines >= 0) & (lines < height) & (columns >= 0) & (columns < width)
+    numbers = lines.astype(jnp.int32) * width + columns.astype(jnp.int32)
+    pixels = jnp.take(image.reshape(height * width, -1), numbers, axis=0, mode="clip")
+    return jnp.where(is_inside[..., None], pixels, jnp.zeros((), image.dtype)).reshape(image.shape)
+
+
+def _warp_image(image: jax.Array, angle: jax.Array, factor: jax.Array) -> jax.Array:
+    lines, columns = _source_positions(image, angle, factor)
+    top = jnp.floor(lines)
+    left = jnp.floor(columns)
+    lower_share = (lines - top)[..., None]
+    right_share = (columns - left)[..., None]
+
+    def blend_along(line: jax.Array) -> jax.Array:
+        return (1 - right_share) * _pixels_at(image, line, left) + right_share * _pixels_at(image, line, left + 1)
+
+    return _in_dtype((1 - lower_share) * blend_along(top) + lower_share * blend_along(top + 1), image.dtype)
+
+
+def _warp_mask(mask: jax.Array, angle: jax.Array, factor: jax.Array) -> jax.Array:
+    lines, columns = _source_positions(mask, angle, factor)
+    return _pixels_at(mask, jnp.round(lines), jnp.round(columns))
 
 
 def _draw_partners(key: jax.Array, alpha: float, num_rows: int) -> tuple[jax.Array, jax.Array]:

@@ -4,6 +4,8 @@ import jax
 import numpy as np
 import pytest
 from helpers import Identity, quiet
+from PIL import Image, ImageEnhance
+from scipy import ndimage
 from scipy.special import softmax
 
 import fitkit as fk
@@ -31,17 +33,77 @@ def test_a_crop_moves_each_mask_with_its_image():
     assert (x[..., 0] == y).all()
 
 
+PHOTOS = np.random.default_rng(0).random((12, 9, 14, 3), np.float32)
+MASKS = np.random.default_rng(1).integers(1, 9, PHOTOS.shape[:-1])
+
+
+def warped_by_scipy(name, image, slope, order):
+    """`slope` is the cosine and the sine of the angle, over the factor."""
+    if name == "rotate":
+        degrees = np.rad2deg(np.arctan2(slope[1], slope[0]))
+        return ndimage.rotate(image, degrees, reshape=False, order=order, mode="grid-constant")
+    scales = np.array([slope[0], slope[0], 1])[: image.ndim]
+    centre = (np.array(image.shape) - 1) / 2
+    return ndimage.affine_transform(image, np.diag(scales), centre * (1 - scales), order=order, mode="grid-constant")
+
+
+@pytest.mark.parametrize(("name", "most"), [("rotate", 40), ("zoom", 0.3)])
+def test_images_and_masks_are_warped_as_scipy_does(name, most):
+    warp = jax.jit(getattr(fk.augment, name)(most, targets=True))
+    # An image whose pixels are their own positions shows each row's draw.
+    positions = np.zeros_like(PHOTOS)
+    positions[..., :2] = np.moveaxis(np.indices(PHOTOS.shape[1:3]), 0, -1)
+    moved, _ = warp(KEY, positions, MASKS)
+    slopes = np.asarray(moved[:, 4, 8, 1::-1] - moved[:, 4, 5, 1::-1]) / 3
+    draws = np.rad2deg(np.arctan2(slopes[:, 1], slopes[:, 0])) if name == "rotate" else 1 / slopes[:, 0] - 1
+    assert -most <= draws.min() < -most / 3 < most / 3 < draws.max() <= most
+
+    for photo, mask, slope, x, y in zip(PHOTOS, MASKS, slopes, *warp(KEY, PHOTOS, MASKS), strict=True):
+        np.testing.assert_allclose(x, warped_by_scipy(name, photo, slope, order=1), atol=1e-4)
+        assert (y == warped_by_scipy(name, mask, slope, order=0)).all()
+
+
+def test_brightness_is_pillows_for_floats_and_for_bytes():
+    brighten = jax.jit(fk.augment.brightness(0.5))
+    factors = np.asarray(brighten(KEY, np.full_like(PHOTOS, -2))[0][:, 0, 0, 0]) / -2
+    assert 0.5 <= factors.min() < 0.8 < 1.2 < factors.max() <= 1.5
+    photos = (PHOTOS * 255).astype(np.uint8)
+    enhancers = [ImageEnhance.Brightness(Image.fromarray(photo)) for photo in photos]
+    expected = np.array([one.enhance(factor) for one, factor in zip(enhancers, factors, strict=True)], float)
+    np.testing.assert_allclose(brighten(KEY, photos)[0], expected, atol=1)
+    np.testing.assert_allclose(brighten(KEY, photos / 255)[0] * 255, expected, atol=1.01)
+
+
+@pytest.mark.parametrize("change", [fk.augment.rotate(), fk.augment.zoom(), fk.augment.brightness()], ids=repr)
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+def test_pixels_keep_their_type(change, dtype):
+    x, _ = jax.eval_shape(change, KEY, PHOTOS.astype(dtype))
+    assert (x.shape, x.dtype) == (PHOTOS.shape, dtype)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 4), (2, 4, 4, 4, 1)])
+def test_only_images_can_be_rotated(shape):
+    with pytest.raises(fk.ShapeError, match=r"rotate.*channels"):
+        fk.augment.rotate()(KEY, np.zeros(shape))
+
+
 class AlwaysClassOne(Identity):
     def __call__(self, x):
         return super().__call__(0 * x + np.array([0, 1], np.float32))
 
 
-@pytest.mark.parametrize("ignore_index", [255, -1])
-def test_the_padding_of_a_cropped_mask_is_ignored(ignore_index):
+@pytest.mark.parametrize(
+    ("move", "ignore_index"),
+    [
+        (fk.augment.crop(2, targets=True), 255),
+        (fk.augment.crop(2, targets=True), -1),
+        pytest.param(fk.augment.rotate(45, targets=True), -1, marks=pytest.mark.slow),
+    ],
+    ids=repr,
+)
+def test_the_padding_of_a_moved_mask_is_ignored(move, ignore_index):
     loss = fk.losses.CrossEntropy(ignore_index=ignore_index)
-    model = fk.compile(
-        AlwaysClassOne(), loss=loss, augment=[fk.augment.crop(2, targets=True), fk.augment.flip(targets=True)]
-    )
+    model = fk.compile(AlwaysClassOne(), loss=loss, augment=[move, fk.augment.flip(targets=True)])
     history = quiet(model, (IMAGES / IMAGES.max(), np.ones((64, 4, 4), np.uint8)), batch_size=64).fit(1).history
     assert history["accuracy"] == [1]
     assert history["loss"] == pytest.approx([np.log1p(np.exp(-1))], 1e-5)
@@ -54,7 +116,7 @@ def test_a_label_beside_a_mask_stays_as_it_is(move):
     assert (y["label"] == np.arange(64)).all()
 
 
-@pytest.mark.parametrize("move", [fk.augment.flip(), fk.augment.crop(1)], ids=repr)
+@pytest.mark.parametrize("move", [fk.augment.flip(), fk.augment.crop(1), fk.augment.zoom()], ids=repr)
 def test_moving_images_without_their_masks_is_told(move):
     images = IMAGES / IMAGES.max()
     with pytest.raises(fk.FitWarning, match="targets=True"):

@@ -12,6 +12,7 @@ from fitkit.base.trees import map_leaves
 from fitkit.data.arrays import is_text
 from fitkit.data.class_names import positive_class_doubt
 from fitkit.data.frames import RowLabels
+from fitkit.data.images.decoding import ImageShape
 from fitkit.data.labels import class_indices
 from fitkit.data.ragged.array import Ragged
 from fitkit.errors import DataError, warn
@@ -65,6 +66,7 @@ class PredictionData:
         output_columns: The names of the outputs' columns, if they are known. This is not saved.
         quantiles: The quantiles along the last axis of the outputs, if there are several.
         target_channels: For the windows of a series, the channel of `x` that holds the past of each target.
+        image_shape: If `index` holds the paths of images, the shape to which they were decoded. This is not saved.
     """
 
     outputs: np.ndarray
@@ -90,6 +92,7 @@ class PredictionData:
     output_columns: tuple[str, ...] | None = None
     quantiles: tuple[float, ...] | None = None
     target_channels: tuple[int, ...] | None = None
+    image_shape: ImageShape | None = None
 
     @property
     def point_outputs(self) -> np.ndarray:

@@ -22,10 +22,11 @@ from fitkit.analysis.report import Report
 from fitkit.analysis.rescoring import MetricLike
 from fitkit.base.arguments import as_path, flag, positive_number, whole_number
 from fitkit.base.lists import settle_lists
-from fitkit.base.text import counted, table
+from fitkit.base.text import counted, shortened, table
 from fitkit.base.trees import PyTree, is_tree, map_named
 from fitkit.data.arrays import row_selection
 from fitkit.data.frames import RowLabels, warn_of_choice_by_label
+from fitkit.data.images.decoding import read_images
 from fitkit.data.ragged.array import Ragged, map_values
 from fitkit.errors import DataError, warn
 from fitkit.render.html import card, html_table
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 _MAX_EXAMPLES_DRAWN = 100
 _MAX_LABEL_LENGTH_IN_A_TITLE = 16
+_MAX_FILE_NAME_LENGTH_IN_A_TITLE = 24
 
 
 class Predictions:
@@ -149,7 +151,7 @@ class Predictions:
 
     @property
     def index(self) -> RowLabels:
-        """Each row's entry in the data's `index`: a pandas index, or else its position before any split."""
+        """Each row's entry in the data's `index`: a pandas index, an image's path, or its place before any split."""
         return self._data.row_labels.copy()
 
     @property
@@ -393,17 +395,20 @@ class Predictions:
     ) -> np.ndarray:
         """Draw the inputs of the rows with the highest loss, and return an array of the axes.
 
-        The predictions need inputs, from `get_preds(..., with_x=True)` or from `with_x`.
+        The predictions need inputs, from `get_preds(..., with_x=True)` or from `with_x`. Those of a folder of
+        images need none, since the files are read again.
 
         Args:
             k: The number of rows to draw, at most 100.
             kind: "image", "series" or "bars". By default it follows from the shape of the inputs.
             ax: Matplotlib axes to draw on, one for each row. By default a new figure is made.
         """
-        self._data.require("plot_top_losses", needs=("losses", "x"))
+        self._data.require("plot_top_losses", needs=("losses",) if self._data.image_shape else ("losses", "x"))
         if is_tree(self.x):
             raise DataError("plot_top_losses draws one input, but there are several. Choose it: p.with_x(p.x[key]).")
         worst = self.top_losses(whole_number("k", k, most=_MAX_EXAMPLES_DRAWN))._data
+        if worst.x is None and worst.image_shape:
+            worst = replace(worst, x=read_images(worst.row_labels.tolist(), worst.image_shape))
         titles = [_example_title(worst, row) for row in range(worst.num_rows)]
         if isinstance(worst.x, Ragged):  # NaN is not drawn.
             x = map_values(lambda values: values.astype(float), worst.x).padded(worst.x.lengths.max(), fill=np.nan)
@@ -512,6 +517,9 @@ def predictions_from(data: PredictionData) -> Predictions:
 def _example_title(data: PredictionData, row: int) -> str:
     cells = tables.describe_row(data, row)
     lines = [f"row {cells['row']}, loss {cells['loss']}"]
+    if data.image_shape:
+        file_name = os.path.basename(data.row_labels[row])
+        lines.insert(0, shortened(file_name, _MAX_FILE_NAME_LENGTH_IN_A_TITLE, keep_end=True))
     for key in ("predicted", "actual"):
         if key in cells:
             lines.append(f"{key}: {label(cells[key], _MAX_LABEL_LENGTH_IN_A_TITLE)}")

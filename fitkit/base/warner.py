@@ -25,6 +25,7 @@ WARNING_NAMES = (
     "training_weights",
     # The data.
     "data_scale",
+    "image_shape",
     "padding",
     "stray_labels",
     "positive_class",

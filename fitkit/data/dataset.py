@@ -1,12 +1,13 @@
 """Datasets: rows of inputs with optional targets and weights, held as arrays or read by index."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from fitkit.base.arguments import flag, number_within, optional_count, seed_number, whole_number
+from fitkit.base.arguments import as_path, flag, number_within, optional_count, seed_number, whole_number
 from fitkit.base.lists import settle_lists
 from fitkit.base.text import counted, short_list
 from fitkit.base.trees import PyTree, map_leaves, map_named, name_within, named_arrays, named_leaves
@@ -157,6 +158,31 @@ class Dataset:
         sizes = whole_number("window", window), optional_count("horizon", horizon) or 0, whole_number("stride", stride)
         checked = read_series(series)
         return SeriesDataset(checked, WindowSpec(*sizes, checked.channels_of(target)))
+
+    @staticmethod
+    def from_folder(
+        path: str | os.PathLike[str],
+        *,
+        size: int | tuple[int, int] | None = None,
+        mode: str = "RGB",
+        classes: Sequence[str] | None = None,
+    ) -> "Dataset":
+        """Return the images of a folder that has a folder for each class. It needs the `images` extra.
+
+        `x` is upright float32 images from 0 to 1, of shape (rows, height, width, channels). They are decoded when they
+        are needed, ahead of the step. `y` is the name of each image's folder, and `index` is its path. The rows are
+        sorted by path, and hidden files are skipped. A file that is no image, or is cut short, is refused by its path.
+
+        Args:
+            path: The folder of the classes. Or a folder of images alone, to predict from; `y` is then None.
+            size: The (height, width) to which every image is stretched, or one number for both. None keeps the
+                images' size, and refuses a mix of sizes.
+            mode: "RGB", "L" for one grey channel, or "RGBA". Every image is converted to it.
+            classes: The folders' names in the order of the model's outputs. By default they are sorted.
+        """
+        from fitkit.data.images.folder_dataset import FolderDataset  # It extends this class.
+
+        return FolderDataset(as_path("path", path), size, mode, given_classes(classes))
 
     @property
     def x(self) -> PyTree:

@@ -41,6 +41,7 @@ class Vocabulary:
     Attributes:
         classes: The class labels of each target, in the order of the model's outputs.
         columns: The column names of each table, in the order in which the model takes them.
+        image_shape: The height, width and channels of the images, if the model was last trained on a folder of them.
         with_stray_labels: The targets among whose classes one seems to be a slip. This is not saved.
         with_unclear_positive: The targets of whose two classes the last is positive by accident. This is not saved.
         earlier_orders: The classes and columns that the module had under an earlier `fk.compile`. This is not saved.
@@ -49,6 +50,7 @@ class Vocabulary:
 
     classes: Mapping[str, Classes] = field(default_factory=dict)
     columns: Mapping[str, Columns] = field(default_factory=dict)
+    image_shape: tuple[int, ...] | None = None
     with_stray_labels: frozenset[str] = frozenset()
     with_unclear_positive: frozenset[str] = frozenset()
     earlier_orders: Orders = ()

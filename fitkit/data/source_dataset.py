@@ -101,6 +101,10 @@ class SourceDataset(Dataset):
         names = self._ragged_names or {next(iter(lengths))}
         return RowLengths.by_name({name: own[self.row_numbers] for name, own in lengths.items() if name in names})
 
+    def facts(self) -> dict[str, str]:
+        """Return what is known of the rows besides their numbers, and must be the same on resuming."""
+        return {}
+
     def __repr__(self) -> str:
         return f"Dataset({self._describe()})"
 

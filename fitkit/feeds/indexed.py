@@ -162,7 +162,8 @@ class OnDemandSource(IndexedSource):
     def facts(self) -> dict[str, str]:
         # The values may be random, as with augmentation, so only the choice of rows and their shapes count.
         chosen = describe_array(self._data.row_numbers)
-        return {f"{self.name} data": f"{chosen}, in batches of {self.layouts[0].leaves}"}
+        own = {f"{self.name} data {subject}": fact for subject, fact in self._data.facts().items()}
+        return {f"{self.name} data": f"{chosen}, in batches of {self.layouts[0].leaves}", **own}
 
     def require_same_everywhere(self) -> None:
         """Run the base class's checks, and check that all processes read the same sample of rows.

@@ -10,6 +10,7 @@ import numpy as np
 from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree, map_named
 from fitkit.checks.batch_dependence import FunctionChecks
+from fitkit.checks.image_shapes import warn_of_another_image_shape
 from fitkit.data.batch import Rows
 from fitkit.data.ragged.array import Ragged, map_values, values_of
 from fitkit.data.ragged.outputs import OUTPUTS, cut_back
@@ -94,6 +95,7 @@ class Evaluator:
         keep: Sequence[PerRow] = (),
         is_default_size: bool = False,
     ) -> None:
+        warn_of_another_image_shape(data, parts.vocabulary, parts.warner)
         spec = BatchSpec(batch_size, is_evaluation=True)
         self.split = BoundSplit(parts, source_of(parts.encoder, parts.devices, name, data, spec))
         self.preflight = self.split.preflight(train=False)

@@ -13,6 +13,7 @@ from fitkit.base.arguments import whole_number
 from fitkit.base.trees import PyTree, map_leaves, map_named, name_within
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import columns_of
+from fitkit.data.images.folder_dataset import image_shape_of
 from fitkit.data.ragged.array import copy_of
 from fitkit.data.series.dataset import inputs_to_keep, target_channels_of
 from fitkit.data.source_dataset import SourceDataset
@@ -108,6 +109,7 @@ def _undecoded(parts: ModelParts, data: Data, evaluated: Evaluated, with_x: bool
         columns=columns,
         target_channels=target_channels_of(data, parts.vocabulary.columns.get("y")),
         index=None if isinstance(data, Stream) else data.index,
+        image_shape=image_shape_of(data),
     )
 
 

@@ -99,6 +99,8 @@ def parts_after_loading(parts: ModelParts, loaded: Loaded) -> ModelParts:
     stored = loaded.stored
     parts = _with_stored_preparation(parts, loaded)
     vocabulary = _names_after_loading(on_own_devices(parts), loaded)
+    if loaded.is_whole:
+        vocabulary = replace(vocabulary, image_shape=stored.image_shape)
     remember_orders(parts.adapter.module, vocabulary.classes, vocabulary.columns)
     parts.trained_steps.count = stored.step if loaded.is_whole else 0
     restore_scales(parts, stored.scales if loaded.is_whole else {})

@@ -15,6 +15,7 @@ from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
 from fitkit.checks.assignments import check_assignments
 from fitkit.checks.batch_dependence import check_model
+from fitkit.checks.image_shapes import warn_of_another_image_shape
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.randomness import warn_of_dropout
 from fitkit.data.batch import Rows
@@ -145,6 +146,7 @@ def outputs_for(
     last batch is filled up by repeating its rows, unless the model's trace shows that this would change the others.
     """
     method_name = None if method is None else parts.adapter.method_name(method)
+    warn_of_another_image_shape(data, parts.vocabulary, parts.warner)
     team = parts.devices.team
     require_same_weights(team, parts.adapter.named_weights)
     outputs: list[PyTree] = []

@@ -39,6 +39,7 @@ def stored_model_of(parts: ModelParts, arrays: dict[str, np.ndarray], only: Filt
         weights=arrays,
         classes=parts.vocabulary.classes,
         columns=parts.vocabulary.columns,
+        image_shape=parts.vocabulary.image_shape,
         layout=parts.adapter.layout(),
         probe=take_probe(parts),
         scales=parts.training_scales,

@@ -22,15 +22,18 @@ def explaining_a_single_row(parts: ModelParts, x: PyTree, method: str | None) ->
         yield
     except ShapeError as error:
         if _fits_as_a_row(parts, x, (), method):
-            fix = "Add an axis of rows: x[None]. From a frame, take frame.iloc[[i]]."
-        elif getattr(x, "ndim", None) == 2 and _fits_as_a_row(parts, x, (1,), method):
-            fix = "Add an axis of rows and one of channels: x[None, ..., None]."
-        else:
-            raise
-        shapes = jax.tree.map(lambda array: array.shape, x)
-        raise ShapeError(
-            f"The inputs have shape {shapes}, which fits the model as a single row, but it takes a batch. {fix}"
-        ) from error
+            shapes = jax.tree.map(lambda array: array.shape, x)
+            raise ShapeError(
+                f"The inputs have shape {shapes}, which fits the model as a single row, but it takes a batch. Add an "
+                "axis of rows: x[None]. From a frame, take frame.iloc[[i]]."
+            ) from error
+        if getattr(x, "ndim", None) == 2 and _fits_as_a_row(parts, x, (1,), method):
+            # A batch of flattened images has two axes too, so the model's own advice stays.
+            raise ShapeError(
+                f"{error}\nIf the inputs are a single row, such as one grey image, add an axis of rows and one of "
+                "channels instead: x[None, ..., None]."
+            ) from error
+        raise
 
 
 def _fits_as_a_row(parts: ModelParts, x: PyTree, added_axes: tuple[int, ...], method: str | None) -> bool:

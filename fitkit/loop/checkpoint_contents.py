@@ -37,6 +37,7 @@ def checkpoint_state(fit: Fit) -> dict[str, Any]:
         "layout": fit.adapter.layout(),
         "classes": stored_names(vocabulary.classes, "y"),
         "columns": stored_names(vocabulary.columns, "x"),
+        "image_shape": vocabulary.image_shape and list(vocabulary.image_shape),
         "scales": {name: list(scale) for name, scale in fit.learner.split.parts.training_scales.items()},
         "activations": stored_activations(fit.learner.split.parts, fit.learner.preflight.activations),
         "optimizer": fit.learner.get_optimizer_state(),

@@ -46,6 +46,7 @@ class StoredModel:
         weights: The model's arrays by dotted path. Those from a file are `StoredArray`s, which are read on demand.
         classes: The class names of each target array that has any.
         columns: The column names of each array that came from a data frame.
+        image_shape: The height, width and channels of the images, if the model was trained on a folder of them.
         layout: What loading needs to know beyond the arrays. The first release did not record it.
         probe: Some outputs for made-up inputs, as JSON. Only a saved model can have one.
         activations: The nonlinear operations that the model applied in training. Only a checkpoint can have them.
@@ -67,6 +68,7 @@ class StoredModel:
     step: int = 0
     only: str | None = None
     preparation: JsonValue = None
+    image_shape: tuple[int, ...] | None = None
 
 
 class _Original(TypedDict):
@@ -99,6 +101,8 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         "scales": {name: list(numbers) for name, numbers in model.scales.items()},
         "step": model.step,
     }
+    if model.image_shape is not None:
+        fields["image_shape"] = list(model.image_shape)
     if model.only is not None:
         fields["only"] = model.only
     if model.preparation is not None:
@@ -246,6 +250,7 @@ def _stored_model(weights: dict[str, Leaf], fields: Mapping[str, Any]) -> Stored
         step=fields.get("step", 0),
         only=fields.get("only"),
         preparation=json.loads(preparation) if isinstance(preparation, str) else preparation,
+        image_shape=tuple(fields.get("image_shape") or ()) or None,
     )
 
 

@@ -26,3 +26,9 @@ MLP = nnx.Sequential(lambda x: x.reshape(len(x), -1), nnx.Linear(36, 2, rngs=RNG
 def test_the_advice_names_the_axis_that_is_missing(method, module, shape, fix):
     with pytest.raises(fk.ShapeError, match=fix.replace("[", r"\[")):
         getattr(fk.compile(module, loss="mse"), method)(np.zeros(shape))
+
+
+def test_flattened_images_get_the_networks_own_advice():
+    model = fk.compile(fk.nets.ResNet(2, depth=(1,), widths=(4,), stem_width=4), loss="cross_entropy")
+    with pytest.raises(fk.ShapeError, match="Reshape them"):
+        model.predict(np.zeros((5, 784)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fitkit.base.arguments import flag, whole_number
 from fitkit.base.scores import TRAIN
+from fitkit.data.images.folder_dataset import image_shape_of
 from fitkit.data.stream import Data, Stream, as_data
 from fitkit.data.stream_reader import StreamReader, second_reader, training_reader
 from fitkit.errors import DataError
@@ -103,6 +104,7 @@ class TrainingData:
         return twin
 
     def _bind(self, parts: ModelParts, data: Data | StreamReader, epoch: int) -> BoundSplit:
+        parts = replace(parts, vocabulary=replace(parts.vocabulary, image_shape=image_shape_of(data)))
         try:
             source = source_of(parts.encoder, parts.devices, TRAIN, data, self.spec, epoch)
         except DataError:

@@ -16,7 +16,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-keras-models bench-rules bench-streams bench-kinds
+.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-keras-models bench-rules bench-streams bench-kinds bench-tables
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -75,6 +75,10 @@ bench-dashboard: $(VENV)/.dashboard
 
 bench-kinds: $(VENV)/.equinox
 	$(BIN)/python -m benchmarks.kinds $(ARGS)
+
+# For example: make bench-tables ARGS=scores
+bench-tables: $(VENV)/.test-slow
+	$(BIN)/python -m benchmarks.tables $(ARGS)
 
 bench-rules: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.rules

@@ -33,6 +33,7 @@ from fitkit.errors import (
 from fitkit.history import History
 from fitkit.model import CompiledModel, compile
 from fitkit.prepare.standardize import Standardize
+from fitkit.prepare.tables.table import Table
 from fitkit.records.config import Config
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import FitResult, Scores, TrainerState
@@ -70,6 +71,7 @@ __all__ = [
     "Steps",
     "Stream",
     "SyncError",
+    "Table",
     "TensorBoard",
     "TimeLimit",
     "Trainer",

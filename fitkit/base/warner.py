@@ -30,6 +30,12 @@ WARNING_NAMES = (
     "stray_labels",
     "positive_class",
     "separate_sets",
+    # Tables.
+    "unseen_category",
+    "new_missing_values",
+    "numbers_as_text",
+    "identifier_column",
+    "target_leak",
     # Files.
     "other_architecture",
     "converted_weights",
@@ -43,9 +49,11 @@ class Warner:
 
     Args:
         allow: One of `WARNING_NAMES`, or several.
+        allowed_in: The call whose argument `allow` is.
     """
 
-    def __init__(self, allow: str | Iterable[str] = ()) -> None:
+    def __init__(self, allow: str | Iterable[str] = (), allowed_in: str = "fk.compile") -> None:
+        self._allowed_in = allowed_in
         names = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable) else allow
         self._allowed = {known_name("name in allow", name, WARNING_NAMES) for name in names}
         self._given: set[tuple[str, str]] = set()
@@ -64,6 +72,6 @@ class Warner:
             subject: Tells apart several findings that share a name. Each is told once.
         """
         if self.is_due(name, subject):
-            warn(f'{message} If you mean this, pass allow="{name}" to fk.compile.')
+            warn(f'{message} If you mean this, pass allow="{name}" to {self._allowed_in}.')
             # A filter may have turned the warning into an error. It is then raised again at the next try.
             self._given.add((name, subject))

@@ -416,6 +416,12 @@ def side_by_side(sets: Mapping[str, Dataset]) -> Dataset:
     return joined
 
 
+def with_index(data: Dataset, index: RowLabels | None) -> Dataset:
+    """Give a new dataset the index of the rows that it was made from, and return it."""
+    data._index = index
+    return data
+
+
 def has_sets(data: Dataset) -> bool:
     """Return whether a dataset's arrays are sets of different sizes."""
     return data._has_sets

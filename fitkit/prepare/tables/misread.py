@@ -1,0 +1,86 @@
+"""Signs that a file was not read as it was meant, and the errors for columns that cannot be found."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fitkit.base.arguments import nearest_first
+from fitkit.base.text import short_list, shortened
+from fitkit.errors import DataError
+from fitkit.prepare.tables.cells import Cells
+from fitkit.prepare.tables.number_text import plain_number
+from fitkit.prepare.tables.rows import Rows
+
+_SEPARATORS = ";\t|,"
+# What pandas and Polars call a column whose place in the header is empty.
+_UNNAMED = re.compile(r"Unnamed: \d+|_duplicated_\d+|")
+_HEADER_ROWS = 10
+_LEAST_ROWS_OF_TOTAL = 5
+
+
+def find_columns(rows: Rows, wanted: Sequence[str], role: str) -> list[str]:
+    """Return what `rows` calls these columns, or raise a DataError. `role` says who wants them, as "ignore= names"."""
+    found = [rows.find(name) for name in wanted]
+    absent = [name for name, own in zip(wanted, found, strict=True) if own is None]
+    if absent:
+        columns = "column" if len(absent) == 1 else "columns"
+        raise DataError(
+            f"{rows.source} has no {columns} {short_list(absent)}, which {role}. {_why_absent(rows, absent[0])}"
+        )
+    return [own for own in found if own is not None]
+
+
+def _why_absent(rows: Rows, name: str) -> str:
+    if rows.names[:1] and rows.names[0].lower().startswith("sep="):
+        return f"The file starts with the line {rows.names[0]!r}: read it with that separator and skiprows=1."
+    for own in rows.names:
+        for separator in _SEPARATORS + " ":
+            parts = [part.strip(" \"'\ufeff") for part in own.split(separator)]
+            if len(parts) > 1 and name in parts and (separator != " " or len(rows.names) == 1):
+                return (
+                    f"Its column {shortened(own, 60)!r} holds several names, so the file has another separator: read "
+                    f"it with sep={separator!r}."
+                )
+    if rows.index is not None and name in rows.index.names:
+        return "It is the frame's index: make it a column with .reset_index()."
+    if _has_header_among_rows(rows, name) or sum(bool(_UNNAMED.fullmatch(own)) for own in rows.names) > 1:
+        return "A title or blank rows seem to stand above the header: read the file with skiprows=."
+    if sum(plain_number(own) is not None for own in rows.names) > 1:
+        return f"Its columns are {short_list(rows.names)}, so the file may have no header: read it with names=."
+    return f"Its columns are, nearest first: {shortened(nearest_first(name, rows.names), 300)}."
+
+
+def _has_header_among_rows(rows: Rows, name: str) -> bool:
+    # Under a title of one cell, pandas takes all columns but the last for the index.
+    first_values = [] if rows.index is None else [str(rows.index[:_HEADER_ROWS].tolist())]
+    for own in rows.names:
+        try:
+            first_values += (rows.cells(own).distinct or [])[:_HEADER_ROWS]
+        except DataError:
+            continue  # A column of lists holds no header.
+    whole_name = re.compile(rf"(^|[{_SEPARATORS}'\"])\s*{re.escape(name)}\s*($|[{_SEPARATORS}'\"])")
+    return any(whole_name.search(value) for value in first_values if isinstance(value, str))
+
+
+def refuse_blank_rows(rows: Rows, target: Cells) -> None:
+    """Raise a DataError if some of the rows that have no target have nothing else either."""
+    is_blank = target.gaps()
+    for name in rows.names:
+        if not is_blank.any():
+            return
+        is_blank &= rows.cells(name).gaps()
+    if is_blank.any():
+        raise DataError(
+            f"{rows.source} has blank rows, {is_blank.sum():,} of {rows.count:,}, first at row {is_blank.argmax()}. "
+            'Drop them, as with frame.dropna(how="all") in pandas or frame.drop_nulls(target) in Polars.'
+        )
+
+
+def refuse_total_row(cells: Cells, values: np.ndarray) -> None:
+    """Raise a DataError if the last of the training targets is the sum of all the others."""
+    others = values[:-1]
+    is_outlier = np.count_nonzero(others) >= _LEAST_ROWS_OF_TOTAL and abs(values[-1]) > 2 * abs(others).max()
+    if is_outlier and np.isclose(values[-1], others.sum(), rtol=1e-6):
+        is_last = np.arange(len(values)) == len(others)
+        cells.refuse(is_last, "which is the sum of the rows above it. This seems to be a row of totals: drop it.")

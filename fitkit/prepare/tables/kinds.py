@@ -99,9 +99,9 @@ def number_style(cells: Cells, warner: Warner) -> NumberStyle | None:
         problem = f"but most of the column is numbers. {why_no_number(cells, strays[0])} {other_fix}"
         cells.refuse(cells.array == cells.distinct.index(strays[0]), problem)
     if len(units) > 1:
-        example = next(text for text, parts in written.items() if parts.unit == units[-1])
+        odd = next(text for text, parts in written.items() if parts.unit == units[-1])
         problem = f"and the column's numbers are in several units: {short_list(units)}. Convert them to one."
-        cells.refuse(cells.array == cells.distinct.index(example), f"{problem} {other_fix}")
+        cells.refuse(cells.array == cells.distinct.index(odd), f"{problem} {other_fix}")
 
     unit = units[0] if units else ""
     marks = fitting_marks(written.values())
@@ -112,7 +112,7 @@ def number_style(cells: Cells, warner: Warner) -> NumberStyle | None:
         style = NumberStyle(marks[0], unit)
     else:
         doubt = (
-            "whose comma may be a decimal mark or may part thousands" if marks else "but other rows have other marks"
+            "whose comma may be a decimal mark or may part thousands" if marks else "but other rows' marks differ"
         )
         fix = 'Read the file with decimal="," or thousands=",", or write the numbers plainly.'
         cells.refuse(cells.array == cells.distinct.index(example), f"{doubt}. {fix} {other_fix}")

@@ -116,7 +116,7 @@ def test_a_few_labels_with_digits_are_categories(texts):
     ("texts", "cause"),
     [
         (["1,234", "5,678"], "may be a decimal mark or may part thousands"),
-        (["1,5", "2.5"], "other rows have other marks"),
+        (["1,5", "2.5"], "other rows' marks differ"),
         (["$5", "6 €"], "several units"),
         (["kg", *"123456789"], "a row of units"),
     ],

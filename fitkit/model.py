@@ -58,6 +58,7 @@ from fitkit.runtime.prepared import (
     checked_preparation,
     each_prepared,
     prepared,
+    prepared_inputs,
     prepared_with_targets,
     with_preparation,
 )
@@ -159,7 +160,7 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         size = _batch_size(batch_size)
         seed = seed_number(seed)
         with self._running() as parts:
-            inputs = parts.vocabulary.narrowed(prepared(parts, x, "x"))
+            inputs = parts.vocabulary.narrowed(prepared_inputs(parts, x))
             return with_either_reading(lambda x: predict(parts, _as_inputs(x), size, method, seed), inputs)
 
     @explains_arguments
@@ -348,7 +349,7 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         """Write `predict` as a function that `jax.export.deserialize` reads. It needs the `export` extra.
 
         The function takes any number of rows, and runs without fitkit and without the module's code. It does what an
-        `fk.Standardize` does. With an `fk.Table` it takes the prepared array. Its outputs are in the target's units.
+        `fk.Standardize` does. With an `fk.Table` it takes `table.transform(rows)`. It returns the target's units.
 
         Args:
             path: The file to write. It replaces an export of fitkit's, and refuses to replace any other file.
@@ -402,7 +403,7 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
     def _example_inputs(self, x: InputsLike) -> tuple[PyTree, PyTree]:
         """Return example rows in the model's order of columns, before `fk.Standardize` has rescaled them and after."""
         vocabulary = self._parts.vocabulary
-        rows = first_chunk(_as_inputs(prepared(self._parts, x, "x")))
+        rows = first_chunk(_as_inputs(prepared_inputs(self._parts, x)))
         inputs = vocabulary.inputs("inputs", rows)
         initialize(self._parts, inputs)
         return vocabulary.raw_inputs("inputs", rows), inputs

@@ -86,6 +86,10 @@ class Preparation(ABC):
             preparation that has an `_input_rescaling` does its work there, and returns the data as it is.
         """
 
+    def _prepare_inputs(self, data: object, what: str, warner: Warner) -> object:
+        """Return what `_prepare` does, for a use that needs no targets. Any that the data has may be unusable."""
+        return self._prepare(data, what, warner)
+
     @abstractmethod
     def _to_fields(self) -> dict[str, JsonValue]:
         """Return all that was learned as JSON values. The same training rows give the same values, bit for bit."""
@@ -133,20 +137,16 @@ class Preparation(ABC):
         return f"{type(self).__name__} with checksum {digest[:_DIGEST_DIGITS]}"
 
 
-def prepare(preparation: Preparation, data: object, what: str, warner: Warner) -> object:
+def prepare(preparation: Preparation, data: object, what: str, warner: Warner, *, inputs_only: bool = False) -> object:
     """Return raw data in a form that a model with no preparation takes. What is prepared already stays as it is."""
     if isinstance(data, Dataset) and hasattr(data, _PREPARED_BY):
         require_prepared_by(preparation, data, what)
         return data
-    prepared = preparation._prepare(data, what, warner)
+    method = preparation._prepare_inputs if inputs_only else preparation._prepare
+    prepared = method(data, what, warner)
     if isinstance(prepared, Dataset) and prepared is not data:
-        mark_as_prepared(preparation, prepared)
+        setattr(prepared, _PREPARED_BY, describe(preparation))
     return prepared
-
-
-def mark_as_prepared(preparation: Preparation, data: Dataset) -> None:
-    """Note in a dataset what has prepared it, so that a model does not prepare it, or a part of it, again."""
-    setattr(data, _PREPARED_BY, describe(preparation))
 
 
 def require_prepared_by(preparation: Preparation | None, data: object, what: str) -> None:

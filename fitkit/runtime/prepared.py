@@ -66,6 +66,11 @@ def prepared(parts: ModelParts, data: Any, what: str) -> Any:
     return data if parts.preparation is None else base.prepare(parts.preparation, data, what, parts.warner)
 
 
+def prepared_inputs(parts: ModelParts, x: Any) -> Any:
+    """Return what `prepared` does, for a use that needs no targets."""
+    return x if parts.preparation is None else base.prepare(parts.preparation, x, "x", parts.warner, inputs_only=True)
+
+
 def prepared_with_targets(parts: ModelParts, data: Any, what: str) -> Any:
     """Return what `prepared` does, for a use that compares the outputs with the targets."""
     rows = prepared(parts, data, what)

@@ -125,6 +125,14 @@ class Table(Preparation):
         """How many outputs the module needs: 1 for a quantity, and one for each class, under "cross_entropy"."""
         return 1 if self.classes is None else len(self.classes)
 
+    def transform(self, rows: Frame) -> np.ndarray:
+        """Return raw rows as the array of floats that the module and its export take.
+
+        Args:
+            rows: A frame or records. They need not have the target's column.
+        """
+        return self._floats(read_rows(rows, "rows"), Warner())
+
     def __repr__(self) -> str:
         kind = "a quantity" if self.classes is None else f"the classes {text.short_list(self.classes)}"
         lines = [[column.name, column.width, _describe(column)] for column in self._columns]
@@ -135,17 +143,25 @@ class Table(Preparation):
     def _prepare(self, data: object, what: str, warner: Warner) -> Dataset:
         weights = data.weights if isinstance(data, Dataset) else None
         rows, target_cells = self._rows_and_targets(data, what)
-        names = find_columns(rows, self.columns, "the table learned from")
+        find_columns(rows, self.columns, "the table learned from")  # An absent column is told before a bad target.
         y = None
         if target_cells is not None:
             refuse_blank_rows(rows, target_cells)
             y = self._target.read(target_cells)
 
+        prepared = Dataset(self._floats(rows, warner), y, weights=weights, classes=None if y is None else self.classes)
+        return with_index(prepared, data.index if isinstance(data, Dataset) else rows.index)
+
+    def _prepare_inputs(self, data: object, what: str, warner: Warner) -> Dataset:
+        rows, _ = self._rows_and_targets(data, what)
+        return Dataset(self._floats(rows, warner))
+
+    def _floats(self, rows: Rows, warner: Warner) -> np.ndarray:
+        names = find_columns(rows, self.columns, "the table learned from")
         x = np.zeros((rows.count, self.width), np.float32)
         for (column, start), name in zip(layout(self), names, strict=True):
             column.write(rows.cells(name), x[:, start : start + column.width], warner)
-        prepared = Dataset(x, y, weights=weights, classes=None if y is None else self.classes)
-        return with_index(prepared, data.index if isinstance(data, Dataset) else rows.index)
+        return x
 
     def _rows_and_targets(self, data: Any, what: str) -> tuple[Rows, Cells | None]:
         """Return the rows, and their targets if they have any."""

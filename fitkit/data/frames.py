@@ -98,7 +98,16 @@ def column_values(frame: Frame, number: int) -> np.ndarray:
     if is_arrow(frame):
         return np.asarray(without_arrow_dictionary(frame.column(number)))
     series = frame.iloc[:, number] if hasattr(frame, "iloc") else frame[:, number]
+    if type(series.dtype).__name__ in ("Date", "Datetime", "Duration"):
+        return _polars_times(series)
     return np.asarray(series.to_numpy())
+
+
+def _polars_times(series: Series) -> np.ndarray:
+    """Return what `to_numpy` would. Under NumPy 2, that call ends the process in Polars 1.0."""
+    kind = "timedelta64" if type(series.dtype).__name__ == "Duration" else "datetime64"
+    ticks = series.to_physical().cast(int).fill_null(np.iinfo(np.int64).min)  # The least integer stands for NaT.
+    return ticks.to_numpy().view(f"{kind}[{getattr(series.dtype, 'time_unit', 'D')}]")
 
 
 def pandas_index(value: object) -> PandasIndex | None:

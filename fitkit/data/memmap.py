@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,9 +44,10 @@ class Selection(np.lib.mixins.NDArrayOperatorsMixin):
         row_axes = [slice(None)] * rows.ndim
         return self._array[rows][(*row_axes, *other_keys)]
 
-    def with_columns(self, order: list[int]) -> "Selection":
-        """Return the same rows with these entries of the last axis."""
-        return Selection(take_columns(self._array, order), self._rows)
+    def as_windows(self) -> "Windows | None":
+        """Return the parts of these rows if they are sliding windows, and hold more values than their series."""
+        whole = as_windows(self._array)
+        return whole._replace(rows=self._rows) if whole and self.size > whole.series.size else None
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -74,19 +75,53 @@ def sliding_windows(series: np.ndarray, length: int, stride: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(series, length, axis=0)[::stride].swapaxes(1, 2)
 
 
-def take_columns(array: Any, order: list[int]) -> Any:
-    """Return `array[..., order]`. Of large sliding windows, only the series beneath them is copied."""
-    if isinstance(array, Selection) and not array.is_on_disk:
-        return array.with_columns(order)
-    if not _has_overlapping_rows(array) or array.ndim != 3 or min(array.strides[:2]) <= 0:
-        return array[..., order]
-    stride, misfit = divmod(array.strides[0], array.strides[1])
+class Windows(NamedTuple):
+    """Large sliding windows, taken apart. Work on their series reads each value once, and not once for each window.
+
+    Attributes:
+        series: The (time, channels) values that the windows show.
+        length: The number of steps in a window.
+        stride: The number of steps from one window to the next.
+        rows: The numbers of the windows that a `Selection` has chosen, or None for all.
+    """
+
+    series: np.ndarray
+    length: int
+    stride: int
+    rows: np.ndarray | None = None
+
+    def over(self, series: np.ndarray) -> np.ndarray | Selection:
+        """Return the same windows of another series, which has as many steps."""
+        view = sliding_windows(series, self.length, self.stride)
+        return view if self.rows is None else Selection(view, self.rows)
+
+    def step_counts(self) -> np.ndarray:
+        """Return, for each step of the series, the number of windows that it is in."""
+        rows = np.arange((len(self.series) - self.length) // self.stride + 1) if self.rows is None else self.rows
+        size = len(self.series) + 1
+        starts = rows * self.stride
+        return np.cumsum(np.bincount(starts, minlength=size) - np.bincount(starts + self.length, minlength=size))[:-1]
+
+
+def as_windows(array: object) -> Windows | None:
+    """Return the parts of large (rows, length, channels) windows of a series in memory, or None for any other array."""
+    if isinstance(array, Selection):
+        return array.as_windows()
+    if not isinstance(array, np.ndarray) or array.ndim != 3 or not _has_overlapping_rows(array) or is_on_disk(array):
+        return None
     rows, length, channels = array.shape
-    if misfit or stride > length:
-        return array[..., order]
+    bytes_per_row, bytes_per_step, _ = array.strides
+    if not 0 < bytes_per_row <= length * bytes_per_step or bytes_per_row % bytes_per_step:
+        return None
+    stride = bytes_per_row // bytes_per_step
     shape = ((rows - 1) * stride + length, channels)
-    series = np.lib.stride_tricks.as_strided(array, shape, array.strides[1:], writeable=False)
-    return sliding_windows(series.take(order, axis=1), length, stride)
+    return Windows(np.lib.stride_tricks.as_strided(array, shape, array.strides[1:], writeable=False), length, stride)
+
+
+def take_columns(array: np.ndarray, order: list[int]) -> Any:
+    """Return `array[..., order]`. Of large sliding windows, only the series beneath them is copied."""
+    windows = as_windows(array)
+    return windows.over(windows.series.take(order, axis=1)) if windows else array[..., order]
 
 
 def is_on_disk(array: object) -> bool:

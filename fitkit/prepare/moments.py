@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fitkit.data.memmap import as_windows
 from fitkit.data.ragged.array import Ragged
 
 _VALUES_PER_BLOCK = 1 << 18
@@ -29,12 +30,17 @@ class Moments:
         if isinstance(array, Ragged):
             weights = None if weights is None else np.repeat(weights, array.lengths)
             array = array.values
+        repeats = None
+        if weights is None and (windows := as_windows(array)):
+            array = windows.series
+            repeats = windows.step_counts()
         rows_per_block = max(1, _VALUES_PER_BLOCK * len(array) // max(1, array.size))
         for start in range(0, len(array), rows_per_block):
             block = np.asarray(array[start : start + rows_per_block], np.float64)
             if weights is not None:
                 block = block[weights[start : start + rows_per_block] > 0]
-            self._add_block(block.reshape(-1, self.width))
+            own_repeats = None if repeats is None else repeats[start : start + rows_per_block]
+            self._add_block(block.reshape(-1, self.width), own_repeats)
 
     def center_and_scale(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Return each channel's mean and standard deviation. A constant or empty channel gets the scale 1."""
@@ -42,13 +48,20 @@ class Moments:
         scale = np.where(deviation > _ROUNDING_NOISE * abs(self._mean), deviation, 1.0)
         return tuple(self._mean.tolist()), tuple(scale.tolist())
 
-    def _add_block(self, block: np.ndarray) -> None:
-        """Merge a block's mean and its deviations from that. Unlike sums of squares, these survive a large mean."""
+    def _add_block(self, block: np.ndarray, repeats: np.ndarray | None) -> None:
+        """Merge a block's mean and its deviations from that. Unlike sums of squares, these survive a large mean.
+
+        `repeats` says how often each of the block's rows counts. None stands for once.
+        """
         channels = np.ascontiguousarray(block.T)  # NumPy sums a contiguous axis pairwise, which rounds less.
         is_finite = np.isfinite(channels)
-        count = is_finite.sum(1)
-        mean = np.where(is_finite, channels, 0).sum(1) / np.maximum(count, 1)
-        squared_deviations = np.square(np.where(is_finite, channels - mean[:, None], 0)).sum(1)
+
+        def total(values: np.ndarray) -> np.ndarray:
+            return (values if repeats is None else values * repeats).sum(1)
+
+        count = total(is_finite)
+        mean = total(np.where(is_finite, channels, 0)) / np.maximum(count, 1)
+        squared_deviations = total(np.square(np.where(is_finite, channels - mean[:, None], 0)))
 
         share = count / np.maximum(self._count + count, 1)
         shift = mean - self._mean

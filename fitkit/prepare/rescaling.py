@@ -5,18 +5,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.data.arrays import aligned_empty
-from fitkit.data.memmap import Selection, is_on_disk, is_read_on_demand
+from fitkit.data.memmap import Selection, as_windows, is_on_disk, is_read_on_demand
 from fitkit.data.ragged.array import Ragged
 
 _VALUES_PER_BLOCK = 1 << 18
 
 
 def rescaled(array: np.ndarray, center: np.ndarray, scale: np.ndarray) -> np.ndarray | jax.Array | Ragged | Selection:
-    """Return `(array - center) / scale` as the step's floats. A memory map or large windows stay unread."""
+    """Return `(array - center) / scale` as the step's floats. A memory map stays unread, and windows stay views."""
     if isinstance(array, jax.Array):
         return (array.astype(float) - jnp.asarray(center)) / jnp.asarray(scale)
     if isinstance(array, Ragged):
         return Ragged(_in_memory(array.values, center, scale), array.lengths)
+    if windows := as_windows(array):
+        return windows.over(_in_memory(windows.series, center, scale))
     if not is_read_on_demand(array):
         return _in_memory(array, center, scale)
     lazy = Selection(_RescaledOnRead(array, center, scale), np.arange(len(array)))  # type: ignore[arg-type]

@@ -74,6 +74,17 @@ def test_a_median_that_is_not_among_the_quantiles_is_interpolated(levels, median
     assert frame.iloc[0].to_dict() == {"decoded": median, "target": 0, f"q{levels[0]}": 4, f"q{levels[1]}": 8}
 
 
+@pytest.mark.parametrize("levels", [0.8, [0.2, 0.8]], ids=["one", "two"])
+def test_standardized_targets_come_back_in_their_own_units_for_each_quantile(levels):
+    y = np.tile([[[10.0, 1000.0]], [[30.0, 5000.0]]], (2, 1, 1))
+    x = np.ones(y.shape + np.shape(levels), bool)  # Booleans are not rescaled, so each output is one deviation.
+    model = fk.compile(Identity(), loss=Quantile(levels), metrics=["mae"], prepare=fk.Standardize((x, y)))
+    predictions = model.get_preds((x, y))
+    assert predictions.decoded.tolist() == [[[30, 5000]]] * 4
+    assert model.evaluate((x, y))["mae"] == pytest.approx(1005)
+    assert predictions.score("loss") == pytest.approx(1005 * (1 - np.mean(levels)))
+
+
 def test_outputs_without_an_axis_of_quantiles_are_refused():
     with pytest.raises(fk.ShapeError, match=r"quantiles last: \(12, 4, 3\)"):
         Quantile(LEVELS)(OUTPUTS.reshape(12, 12), TARGETS)

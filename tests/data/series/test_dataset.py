@@ -145,14 +145,25 @@ def test_large_windows_are_matched_by_column_name_without_a_copy():
         assert peak < data.x.nbytes / 4
 
 
+def test_standardized_windows_equal_those_of_a_copy():
+    series = np.random.default_rng(0).normal([5, -300], [2, 40], (4000, 2)).cumsum(0)
+    data = fk.Dataset.from_series(series, window=1000, stride=2, horizon=None)
+    for windows in (data[:1200], data[np.arange(1500, 300, -1)]):
+        copied = np.array(windows.x)
+        model = fk.compile(Identity(), loss="mse", prepare=fk.Standardize(windows))
+        np.testing.assert_allclose(
+            model.predict(windows), (copied - copied.mean((0, 1))) / copied.std((0, 1)), atol=1e-5
+        )
+
+
 @pytest.mark.slow
 def test_a_resumed_fit_on_gathered_windows_is_exact(tmp_path):
-    series = np.random.default_rng(0).normal(size=(3000, 2))
-    train, valid = fk.Dataset.from_series(series, window=600, horizon=3, target=0).split(0.1)
+    series = np.random.default_rng(0).normal(size=(3400, 2))
+    train, valid = fk.Dataset.from_series(series, window=1200, horizon=3, target=0).split(0.1)
 
     def fit(directory, *callbacks):
-        net = nnx.LinearGeneral((600, 2), (3, 2), axis=(1, 2), rngs=nnx.Rngs(0))
-        model = fk.compile(net, loss=fk.losses.Quantile([0.2, 0.8]), metrics=["mae"])
+        net = nnx.LinearGeneral((1200, 2), (3, 2), axis=(1, 2), rngs=nnx.Rngs(0))
+        model = fk.compile(net, loss=fk.losses.Quantile([0.2, 0.8]), metrics=["mae"], prepare=fk.Standardize(train))
         trainer = quiet(model, train, valid, batch_size=128, directory=directory, if_exists="resume")
         history = trainer.fit_one_cycle(2, callbacks=callbacks).history
         return weights_of(net), history
@@ -170,13 +181,13 @@ def test_nothing_from_the_series_to_the_predictions_copies_the_windows():
     try:
         data = fk.Dataset.from_series(series, window=1000, target=0)
         train, valid = data.split(0.5)
-        model = fk.compile(Repeat(), loss="mse", metrics=["mae"])
+        model = fk.compile(Repeat(), loss="mse", metrics=["mae"], prepare=fk.Standardize(train))
         history = quiet(model, train, valid, batch_size=64).fit(1).history
         model.predict(data)
         worst = model.get_preds(valid, with_x=True).top_losses(1)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert history["val_mae"] == [pytest.approx(abs(valid.x[:, -1, 0] - valid.y[:, 0, 0]).mean(), rel=1e-5)]
+    assert history["val_mae"] == [pytest.approx(abs(valid.x[:, -1, 0] - valid.y[:, 0, 0]).mean(), rel=1e-3)]
     assert worst.x[0].tolist() == series[worst.index[0] :][:1000].tolist()
     assert peak < data.x.nbytes / 10

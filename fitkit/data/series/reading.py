@@ -1,12 +1,13 @@
 """Reading a user's series into one checked array of time steps by channels."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from fitkit.base.arguments import known_name, whole_number
-from fitkit.base.text import short_list
+from fitkit.base.text import short_list, shortened
 from fitkit.data.arrays import ArrayLike, as_array, check_values
 from fitkit.data.columns import warn_of_misread_header
 from fitkit.data.frames import Columns, Frame, column_names, column_values, is_frame, pandas_index, select_columns
@@ -58,6 +59,7 @@ class Series(NamedTuple):
 
 def read_series(series: ArrayLike) -> Series:
     """Return the values of an array, a series or a frame, once they and any time stamps have passed their checks."""
+    _check_column_names(column_names(series) or ())
     stamps = _stamps_in_index(series)
     if is_frame(series) and len(series):
         series, stamps = _without_time_column(series, stamps)
@@ -78,12 +80,23 @@ def read_series(series: ArrayLike) -> Series:
         columns = None
 
     _check_no_gaps(values, columns, stamps)
-    check_values("series", values, allow_nan=False, columns=columns)
+    check_values("series", values, allow_nan=True, columns=columns)
     if columns:
         warn_of_misread_header({"series": columns}, {"series": values})
         if stamps is None:
             _warn_of_time_as_channel(values, columns)
     return Series(values, columns)
+
+
+def _check_column_names(names: Columns) -> None:
+    # With decimal commas, pandas makes an index of the start of each line, and a column of numbers of its end.
+    if len(names) == 1 and re.search(r"[;\t|]", names[0]):
+        raise DataError(
+            f"series has the one column {shortened(names[0], 80)!r}. The file seems to have another separator: read it "
+            'with sep=";", or whichever it is, and with decimal="," if it has decimal commas.'
+        )
+    if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+        raise DataError(f"series has the column {repeated[0]!r} twice. Rename or drop one.")
 
 
 def _stamps_in_index(series: ArrayLike) -> TimeStamps | None:
@@ -105,8 +118,6 @@ def _is_name_of_time(name: object) -> bool:
 def _without_time_column(frame: Frame, in_index: TimeStamps | None) -> tuple[Frame, TimeStamps | None]:
     """Return a frame's other columns, and the time stamps that are in one of its columns or else in its index."""
     names = column_names(frame) or ()
-    if repeated := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
-        raise DataError(f"series has the column {repeated[0]!r} twice. Rename or drop one.")
     found = {
         name: stamps
         for number, name in enumerate(names)
@@ -135,19 +146,20 @@ def _column_of(frame: Frame, number: int) -> ArrayLike:
 
 
 def _check_no_gaps(values: np.ndarray, columns: Columns | None, stamps: TimeStamps | None) -> None:
-    if values.dtype.kind != "f" or not np.isnan(values.min()):
+    is_missing = ~np.isfinite(values)
+    if not is_missing.any():
         return
-    is_missing = np.isnan(values)
     row, channel = divmod(int(is_missing.argmax()), values.shape[1])
+    value = "NaN" if np.isnan(values[row, channel]) else "an infinite value"
     location = stamps.describe(row) if stamps else f"row {row}"
     if columns or values.shape[1] > 1:
         location += f", column {columns[channel] if columns else channel!r}"
-    if is_missing[:, channel].all():
-        raise DataError(f"series has NaN at {location}, and that whole column is empty. Drop it.")
+    if np.isnan(values[:, channel]).all():
+        raise DataError(f"series has {value} at {location}, and that whole column is empty. Drop it.")
     raise DataError(
-        f"series has NaN at {location}, and lacks {is_missing.sum():,} of its values in all. Fill the gaps, as with "
-        ".ffill() or .interpolate() in pandas, and cut off any at the start. Dropping rows in the middle would put "
-        "the windows out of step."
+        f"series has {value} at {location}, and lacks {is_missing.sum():,} of its values in all. Fill the gaps, as "
+        "with .ffill() or .interpolate() in pandas, and cut off any at the start. Dropping rows in the middle would "
+        "put the windows out of step."
     )
 
 

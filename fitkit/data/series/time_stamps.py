@@ -55,16 +55,11 @@ def as_time_stamps(name: str, values: Any) -> TimeStamps | None:
     if array.dtype.kind not in "OUT":
         return None
     first = next((value for value in array if not is_missing(value)), None)
-    is_date_text = isinstance(first, str) and _LOOKS_LIKE_A_DATE.fullmatch(first.strip()) and not _is_whole_line(first)
+    is_date_text = isinstance(first, str) and _LOOKS_LIKE_A_DATE.fullmatch(first.strip())
     if not (is_date_text or isinstance(first, datetime.date) or hasattr(first, "start_time")):
         return None
     moments = [_as_moment(name, row, value) for row, value in enumerate(array.tolist())]
     return TimeStamps(name, np.array(moments, "datetime64[us]"), values)
-
-
-def _is_whole_line(text: str) -> bool:
-    """Return whether a text seems to be all cells of a row, from a file that was read with the wrong separator."""
-    return bool(re.search(r"[;\t|]", text))
 
 
 def _as_moment(name: str, row: int, value: Any) -> datetime.date | None:

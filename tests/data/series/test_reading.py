@@ -109,7 +109,7 @@ def test_a_number_that_is_the_time_is_told():
         (FRAME.assign(note=np.nan), "column 'note', and that whole column is empty"),
         (FRAME.assign(shop="north"), "'north' at row 0, column 'shop'"),
         (pd.read_csv(io.StringIO(FRAME.to_csv(index=False, sep=";"))), "another separator"),
-        (pd.read_csv(io.StringIO(FRAME.set_index("day").to_csv(sep=";"))), "another separator"),
+        (pd.read_csv(io.StringIO(FRAME.set_index("day").to_csv(sep=";", decimal=","))), "another separator"),
         (pd.read_csv(io.StringIO(FRAME.to_csv(index=False, sep=";", decimal=",")), sep=";"), "decimal comma"),
         ([1.0, 2.0, np.inf, 4.0, 5.0], "infinite value"),
     ],

@@ -207,15 +207,13 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         """
         if (x is None) == (data is None):
             raise TypeError("evaluate needs one set of data. Write evaluate(x, y), or evaluate(data).")
-        data = x if data is None else data
+        rows = x if data is None else data
         if y is not None:
-            scores = self.evaluate(
-                one_set(self._parts, data, y), batch_size=batch_size, callbacks=callbacks, progress=progress
-            )
-            return ScoresByPosition(scores, scores.stop_reason)
-        rows = prepared_with_targets(self._parts, data, "data")
+            rows = one_set(self._parts, "data", rows, y)
+        rows = prepared_with_targets(self._parts, rows, "data")
         named = {TEST: as_data("data", joining_sets(rows, self._parts.takes_sets))}
-        return only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
+        scores = only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
+        return scores if y is None else ScoresByPosition(scores, scores.stop_reason)
 
     @explains_arguments
     def evaluate_all(

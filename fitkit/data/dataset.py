@@ -31,6 +31,7 @@ from fitkit.data.frames import (
     first_pandas_index,
     is_categorical,
     is_frame,
+    warn_if_in_another_order,
     warn_of_choice_by_label,
 )
 from fitkit.data.groups import group_of_each_row
@@ -420,6 +421,14 @@ def with_index(data: Dataset, index: RowLabels | None) -> Dataset:
     """Give a new dataset the index of the rows that it was made from, and return it."""
     data._index = index
     return data
+
+
+def with_weights(data: Dataset, weights: ArrayLike) -> Dataset:
+    """Return a dataset that is in memory with these row weights, and with all else that it knows."""
+    warn_if_in_another_order("sample_weight", weights, data.index)
+    weighted = copy.copy(data)
+    weighted._weights = Dataset(data.x, weights=weights, allow_nan=True).weights
+    return weighted
 
 
 def has_sets(data: Dataset) -> bool:

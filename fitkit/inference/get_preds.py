@@ -54,6 +54,7 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
         evaluator = Evaluator(parts, name, data, batch_size, keep=keep)
         evaluated = evaluator.run()
         parts = evaluator.split.parts
+    parts = parts.with_objective(with_probability_outputs(objective, parts.squashings))
     if evaluated is None:
         evaluated = _without_targets(parts, data, batch_size, with_x)
     elif parts.preparation is not None and isinstance(data, Stream | SourceDataset):
@@ -61,7 +62,7 @@ def get_preds(parts: ModelParts, name: str, data: Data, batch_size: int, with_x:
         evaluated = replace(evaluated, rows=evaluated.rows._replace(x=x))
 
     whole = _undecoded(parts, data, evaluated, with_x)
-    heads = with_probability_outputs(objective, parts.squashings).heads
+    heads = parts.objective.heads
     losses = evaluated.losses or [HeadLosses()] * len(heads)
     by_head = {head.key: _decoded(parts, head, whole, own) for head, own in zip(heads, losses, strict=True)}
     if None in by_head:

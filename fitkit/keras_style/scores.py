@@ -11,10 +11,18 @@ _UNPACKING = (dis.opmap["UNPACK_SEQUENCE"], dis.opmap["UNPACK_EX"])
 
 
 class ScoresByPosition(Scores):
-    """`Scores` that a position can index too, as in `scores[0]` for the loss."""
+    """`Scores` that a position can index too, as in `scores[0]` for the loss. A loss alone is also a number."""
 
     def __getitem__(self, name: str | int) -> ScoreValue:
         return list(self.values())[name] if isinstance(name, int) else super().__getitem__(name)
+
+    def __float__(self) -> float:
+        if len(self) != 1:
+            raise TypeError(f'The scores are a mapping with the names {list(self)}. Choose one: scores["loss"].')
+        return float(self["loss"])
+
+    def __format__(self, specification: str) -> str:
+        return format(float(self), specification) if specification else repr(self)
 
     def __contains__(self, name: object) -> bool:
         return name in self._values

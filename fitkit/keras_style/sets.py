@@ -1,17 +1,19 @@
 """The arguments of `model.fit` that are about data, as a training set and a validation set."""
 
 import math
+from collections.abc import Mapping
 
 from numpy.typing import ArrayLike
 
 from fitkit.base.arguments import number_within
 from fitkit.base.trees import PyTree
-from fitkit.data.dataset import Dataset
+from fitkit.data.dataset import Dataset, with_weights
 from fitkit.data.sets.named import joining_sets
 from fitkit.data.splitting import classes_on_one_side
 from fitkit.data.stream import Data, Stream, as_data
 from fitkit.errors import DataError, warn
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.prepared import prepared_with_targets
 
 
 def training_and_validation(
@@ -23,28 +25,32 @@ def training_and_validation(
     validation_data: Data | PyTree,
 ) -> tuple[Data, Data | PyTree]:
     """Return a trainer's `train` and `valid`."""
-    train = one_set(parts, x, y, sample_weight)
-    if isinstance(validation_data, tuple | list):
+    train = one_set(parts, "train", x, y, sample_weight)
+    are_records = isinstance(validation_data, list) and all(isinstance(entry, Mapping) for entry in validation_data)
+    if isinstance(validation_data, tuple | list) and not (are_records and parts.preparation):
         if len(validation_data) not in (2, 3):
             raise DataError(
                 f"validation_data has {len(validation_data)} entries, but it must be (x, y) or (x, y, weights)."
             )
-        return train, one_set(parts, *validation_data)
+        return train, one_set(parts, "validation_data", *validation_data)
     if validation_data is not None or validation_split is None:
         return train, validation_data
     fraction = number_within("validation_split", validation_split, 0, 1)
     return _split_off_last_rows(train, fraction) if fraction else (train, None)
 
 
-def one_set(parts: ModelParts, x: Data | PyTree, y: PyTree = None, weights: ArrayLike | None = None) -> Data:
-    """Return inputs, targets and row weights as one set."""
+def one_set(parts: ModelParts, what: str, x: Data | PyTree, y: PyTree = None, weights: ArrayLike | None = None) -> Data:
+    """Return inputs, targets and row weights as one set, which is prepared. `what` names it in errors."""
     if isinstance(x, Dataset | Stream):
         if y is not None or weights is not None:
             raise DataError(
                 f"x is a {type(x).__name__}, which brings its own targets and weights, so y and sample_weight must be "
                 "left out. Give weights to fk.Dataset(x, y, weights=...), or in batches (x, y, weights)."
             )
-        return x
+        return prepared_with_targets(parts, x, what)
+    rows = prepared_with_targets(parts, x if y is None else (x, y), what)
+    if isinstance(rows, Dataset):
+        return rows if weights is None else with_weights(rows, weights)
     if y is None and weights is None:
         x = joining_sets(x, parts.takes_sets)
         if isinstance(x, Dataset) or (isinstance(x, tuple) and len(x) == 2):

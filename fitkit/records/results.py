@@ -6,6 +6,7 @@ Users only read these. The plain functions beside the classes are how fitkit bui
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from fitkit.base import jsontext
 from fitkit.base.arguments import nearest_first
@@ -110,6 +111,13 @@ class FitResult:
         """
         best = self._best_among(shown_rows(self.history))
         return summarize(self._model, self.history, best, self._tests, self._definitions)
+
+    if not TYPE_CHECKING:  # A type checker would take this method as leave to read any attribute.
+
+        def __getattr__(self, name: str) -> object:
+            if name == "epoch":
+                raise AttributeError("FitResult has no attribute 'epoch'. Write result.history.epochs, from 1.")
+            return super().__getattribute__(name)
 
     def __repr__(self) -> str:
         return f"FitResult({'; '.join(self._highlights())})"

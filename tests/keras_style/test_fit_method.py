@@ -100,6 +100,7 @@ MISTAKES = {
     "model.load(path)": lambda model: model.load_weights,
     "object has no attribute 'other'": lambda model: model.other,
     'which="best"': lambda _: fk.callbacks.ModelCheckpoint,
+    "result.history.epochs": lambda _: fk.FitResult(fk.History()).epoch,
     "to_csv": lambda _: fk.callbacks.CSVLogger,
 }
 
@@ -118,6 +119,13 @@ def test_evaluate_takes_its_data_in_each_form_and_does_not_unpack_to_names():
     assert scores[1] == scores["accuracy"] == 0.75
     with pytest.raises(TypeError, match=re.escape(".values()")):
         _, _ = scores
+    with pytest.raises(TypeError, match="Choose one"):
+        float(scores)
+
+
+def test_a_loss_alone_is_also_a_number(level):
+    scores = level.evaluate(*zeros(4))
+    assert f"{scores:.2f}" == f"{scores['loss']:.2f}"
 
 
 @pytest.fixture(scope="module")

@@ -99,7 +99,8 @@ def test_each_metric_has_the_value_that_keras_gives(name):
 @pytest.mark.parametrize("optimizer", ["Adam", "SGD", "RMSprop", "Adagrad"])
 def test_two_fits_of_a_softmax_model_end_with_the_weights_that_keras_reaches(optimizer):
     theirs, net = (keras.Sequential([keras.Input((7,)), keras.layers.Dense(7, "softmax")]) for _ in range(2))
-    net.set_weights(theirs.get_weights())
+    for each in (theirs, net):
+        each.set_weights([LOGITS[:7] / 4, np.zeros(7)])
     their_optimizer = keras.optimizers.get({"class_name": optimizer, "config": {"learning_rate": 0.01}})
     theirs.compile(their_optimizer, "categorical_crossentropy", metrics=["acc"])
     ours = fk.compile(net, optimizer=optimizer, lr=0.01, loss="categorical_crossentropy", metrics=["acc"])

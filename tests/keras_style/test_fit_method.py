@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 from helpers import Identity, Level, Net, blobs, mean_output, quiet, same_bits, weights_of, zeros
 
 import fitkit as fk
@@ -157,3 +158,20 @@ def test_the_history_of_a_result_makes_a_frame_and_json_and_stays_a_history(leve
         history["loss"] = []
     with pytest.raises(TypeError, match="to_pandas"):
         pd.DataFrame(fk.History())
+
+
+@pytest.mark.slow
+def test_a_raw_frame_is_prepared_split_and_balanced():
+    frame = pd.DataFrame({"size": np.arange(40.0) % 7, "colour": ["red", "blue"] * 20, "sold": list("nnny") * 10})
+    table = fk.Table(frame[:32], target="sold")
+
+    def compiled(loss):
+        return fk.compile(nnx.Linear(table.width, 2, rngs=nnx.Rngs(0)), loss=loss, prepare=table)
+
+    result = compiled("cross_entropy").fit(frame, validation_split=0.2, class_weight="balanced", verbose=0)
+    by_hand = quiet(compiled(fk.losses.CrossEntropy(class_weight=[1, 3])), frame[:32]).fit(1)
+    assert result.history["loss"] == pytest.approx(by_hand.history["loss"])
+    model = compiled("cross_entropy")
+    inputs = frame.drop(columns="sold")
+    model.fit(inputs, frame["sold"], sample_weight=np.ones(40), validation_data=frame, verbose=0)
+    assert model.evaluate(inputs, frame["sold"]) == model.evaluate(frame)

@@ -101,7 +101,8 @@ def test_two_fits_of_a_softmax_model_end_with_the_weights_that_keras_reaches(opt
     theirs, net = (keras.Sequential([keras.Input((7,)), keras.layers.Dense(7, "softmax")]) for _ in range(2))
     for each in (theirs, net):
         each.set_weights([LOGITS[:7] / 4, np.zeros(7)])
-    their_optimizer = keras.optimizers.get({"class_name": optimizer, "config": {"learning_rate": 0.01}})
+    settings = {"learning_rate": 0.01} | ({"epsilon": 1e-8} if optimizer == "RMSprop" else {})  # That is Optax's.
+    their_optimizer = keras.optimizers.get({"class_name": optimizer, "config": settings})
     theirs.compile(their_optimizer, "categorical_crossentropy", metrics=["acc"])
     ours = fk.compile(net, optimizer=optimizer, lr=0.01, loss="categorical_crossentropy", metrics=["acc"])
     for _ in range(2):

@@ -108,7 +108,7 @@ def test_a_resumed_table_net_gives_the_same_labels_in_a_new_process(tmp_path):
         import sys, pandas as pd, fitkit as fk
         model = fk.compile(fk.nets.TableNet(fk.Table.load(sys.argv[1]), hidden=(8,)), loss="cross_entropy")
         model.load(sys.argv[1])
-        predictions = model.get_preds(pd.read_csv(sys.argv[2], float_precision="round_trip"))
+        predictions = model.get_preds(pd.read_csv(sys.argv[2]))
         print(*predictions.decoded, *predictions.outputs.ravel().tolist())
     """
     printed = output_of(script, str(tmp_path / "run"), str(tmp_path / "rows")).split()

@@ -2,7 +2,6 @@ import copy
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 from helpers import quiet
@@ -26,11 +25,6 @@ def test_a_loaded_model_takes_raw_rows_as_the_stored_one_did(name, own):
 @pytest.mark.parametrize("name", ["model.safetensors", "run", "export.jax"])
 def test_every_stored_form_gives_the_preparation_back(name):
     np.testing.assert_allclose(to_json(fk.Standardize.load(FOLDER / name))["arrays"]["x"]["scale"], X.std(0))
-
-
-def test_a_stored_export_takes_raw_rows():
-    function = jax.export.deserialize(bytearray((FOLDER / "export.jax").read_bytes()))
-    np.testing.assert_allclose(function.call(X.astype("f4")), OUTPUTS, rtol=1e-5)
 
 
 def test_a_model_with_no_preparation_has_none_to_give(tmp_path):

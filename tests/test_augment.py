@@ -167,3 +167,11 @@ def test_mixup_refuses_whole_number_targets_under_a_users_loss():
     model = fk.compile(Identity(), loss=lambda outputs, targets: outputs[:, 0], augment=fk.augment.mixup())
     with pytest.raises(fk.DataError, match="mixup"):
         quiet(model, (np.eye(2), [0, 1])).fit(1)
+
+
+@pytest.mark.slow
+def test_pixels_up_to_255_are_still_told_after_augmentation():
+    net = fk.nets.ResNet(2, depth=(1,), widths=(4,), stem_width=4)
+    model = fk.compile(net, loss="cross_entropy", augment=[fk.augment.rotate(), fk.augment.brightness()])
+    with pytest.raises(fk.FitWarning, match="pixels from 0 to 1"):
+        quiet(model, (255 * PHOTOS, np.arange(12) % 2)).fit(1)

@@ -10,9 +10,9 @@ from fitkit.data.stream import Data
 def warn_of_another_image_shape(data: Data, vocabulary: Vocabulary, warner: Warner) -> None:
     """Warn of another size or mode than in training, which a network that pools would take without complaint."""
     shape = image_shape_of(data)
-    if shape is None or vocabulary.image_shape in (None, shape):
+    if shape is None or vocabulary.image_shape is None or vocabulary.image_shape == shape:
         return
-    trained = ImageShape(*vocabulary.image_shape or ())
+    trained = ImageShape(*vocabulary.image_shape)
     warner.warn(
         "image_shape",
         f"The model was trained on images read with {trained.as_arguments()}, but these are read with "

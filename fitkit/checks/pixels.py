@@ -40,6 +40,6 @@ def _is_unit_pixels(node: Node) -> bool:
 
 
 def _keeps_the_scale(node: Node) -> bool:
-    """Return whether an operation moves, resizes or blends images, as augmentation does."""
-    is_blend = node.op in ("add", "mul") and all(operand.source().op != "constant" for operand in node.inputs)
+    """Return whether an operation moves, resizes, brightens or blends images, as augmentation does."""
+    is_blend = node.op in ("add", "mul", "min") and all(operand.source().op != "constant" for operand in node.inputs)
     return node.op in _MOVES or "_resize" in node.calls or is_blend

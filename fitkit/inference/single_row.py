@@ -30,8 +30,8 @@ def explaining_a_single_row(parts: ModelParts, x: PyTree, method: str | None) ->
         if getattr(x, "ndim", None) == 2 and _fits_as_a_row(parts, x, (1,), method):
             # A batch of flattened images has two axes too, so the model's own advice stays.
             raise ShapeError(
-                f"{error}\nIf the inputs are a single row, such as one grey image, add an axis of rows and one of "
-                "channels instead: x[None, ..., None]."
+                f"{error}\nIf the inputs, of shape {x.shape}, are a single row, such as one grey image, add an axis "
+                "of rows and one of channels instead: x[None, ..., None]."
             ) from error
         raise
 

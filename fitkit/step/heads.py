@@ -133,7 +133,8 @@ class Head:
         if target is None:
             raise NoTargets(
                 f"There are no {what} to compare the outputs with. Use fk.Dataset(x, y), batches (x, y), or for an "
-                "autoencoder fk.Dataset(x, x). Only a loss function of your own can do without."
+                "autoencoder fk.Dataset(x, x); a folder of images needs a folder for each class. Only a loss function "
+                "of your own can do without."
             )
         for subject, value in (("model returns", output), (f"{what} are", target)):
             if not hasattr(value, "shape"):

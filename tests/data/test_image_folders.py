@@ -6,7 +6,7 @@ import unicodedata
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import hook, output_of, quiet, same_bits, weights_of
+from helpers import ROOT, hook, output_of, quiet, same_bits, weights_of
 from PIL import Image
 
 import fitkit as fk
@@ -239,6 +239,15 @@ def test_a_loaded_model_tells_of_another_size(trained, source, use):
     model.load(root / source)
     with pytest.raises(fk.FitWarning, match=r'size=8, mode="RGB".* Pass size=4, mode="RGB"'):
         getattr(model, use)(from_folder(root / "images", size=8))
+
+
+def test_the_stored_model_still_knows_its_classes_and_size(trained):
+    model = colour_model()
+    model.load(ROOT / "tests/stored/images-v1/model.safetensors")
+    folder = trained[1] / "images/lime"
+    assert model.get_preds(from_folder(folder)).decoded.tolist() == ["lime"] * 8
+    with pytest.raises(fk.FitWarning, match="Pass size=4"):
+        model.predict(from_folder(folder, size=2))
 
 
 def test_another_mode_in_validation_is_told(trained):

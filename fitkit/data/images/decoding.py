@@ -70,9 +70,9 @@ def read_header(path: str) -> Header:
             file.seek(max(0, length - _BYTES_IN_A_CHECKSUM))
             tail = file.read()
             image = open_image(file, formats=_FORMATS)
-            size = _upright_size(image)
             if _may_be_cut_short(image, tail):
                 image.load()
+            size = _upright_size(image)
     except Exception as error:  # Pillow's decoders raise errors of many kinds.
         return Header(fault=_reason(error))
     return Header(size, zlib.crc32(tail, length % 2**32))
@@ -120,7 +120,7 @@ def _may_be_cut_short(image: "Image", tail: bytes) -> bool:
 
 
 def _upright_size(image: "Image") -> tuple[int, int]:
-    # Pillow gives a TIFF's size upright already, and would decode a PNG to look for a tag that its header lacks.
+    # Pillow turns a TIFF as it loads it. It would decode a PNG to look for a tag that its header lacks.
     may_be_turned = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
     if may_be_turned and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS_ORIENTATIONS:
         return image.width, image.height

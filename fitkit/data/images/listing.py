@@ -17,6 +17,8 @@ _SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", "
 _SYSTEM_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"})
 _TRAINING_WORDS = frozenset({"train", "training"})
 _HELD_OUT_WORDS = frozenset({"test", "testing", "val", "valid", "validation", "dev", "eval"})
+# Among many folders, such words belong to classes, as in "freight train" and "test tube".
+_MOST_FOLDERS_BESIDE_SPLITS = 8
 _FILES_SHOWN = 3
 
 
@@ -108,7 +110,7 @@ def _refuse_a_folder_too_high(root: Path, classes: Classes, names: list[str]) ->
 
     training = named_with(_TRAINING_WORDS)
     held_out = named_with(_HELD_OUT_WORDS)
-    if training and held_out and training != held_out:
+    if training and held_out and training != held_out and len(classes) <= _MOST_FOLDERS_BESIDE_SPLITS:
         finding = f"the folders {training[0]!r} and {held_out[0]!r}, which seem to be splits of the data"
         inner = root / training[0]
     elif len(classes) == 1 and all(name.count("/") > 1 for name in names):

@@ -3,5 +3,5 @@
 - `fit_method`: the method `fit`, as a few lines over a trainer.
 - `sets`: its arguments about data, as a training set and a validation set.
 - `class_weights`: its argument `class_weight`.
-- `scores`: what `evaluate(x, y)` returns.
+- `scores`: what `evaluate` returns.
 """

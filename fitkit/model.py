@@ -213,7 +213,7 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         rows = prepared_with_targets(self._parts, rows, "data")
         named = {TEST: as_data("data", joining_sets(rows, self._parts.takes_sets))}
         scores = only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
-        return ScoresByPosition(scores, scores.stop_reason)
+        return scores if y is None else ScoresByPosition(scores, scores.stop_reason)
 
     @explains_arguments
     def evaluate_all(

@@ -1,4 +1,4 @@
-"""The scores of `model.evaluate`, which a program written for Keras takes for a list."""
+"""The scores of `model.evaluate(x, y)`, which a program written for Keras takes for a list."""
 
 import dis
 import sys

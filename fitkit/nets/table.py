@@ -5,6 +5,7 @@ on Holzmüller, Grinsztajn and Steinwart, "Better by Default" (2024).
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +19,22 @@ from fitkit.prepare.tables.table import Table, layout
 _FREQUENCIES = 16
 _PERIODIC_WIDTH = 4
 _CATEGORY_WIDTH = 8
-_FREQUENCY_SPREAD = 0.3
-_FREQUENCY_PACE = 1.0
+# A parameter that is stored divided by its pace learns that many times as fast, under an optimizer such as Adam.
 _GATE_PACE = 10.0
-_CATEGORY_PACE = 1.0
-_MIX_PACE = 1.0
-_ACT = nnx.gelu
+
+
+class _Defaults(NamedTuple):
+    """The settings that depend on the kind of target."""
+
+    dropout: float
+    feature_dropout_ratio: float
+    frequency_spread: float
+    mixture_pace: float
+
+
+# A quantity needs fine detail, which noise in the features would blur. A classifier soon grows too sure of itself.
+_FOR_QUANTITY = _Defaults(dropout=0.15, feature_dropout_ratio=0.0, frequency_spread=1.0, mixture_pace=5.0)
+_FOR_CLASSES = _Defaults(dropout=0.3, feature_dropout_ratio=0.5, frequency_spread=0.3, mixture_pace=1.0)
 
 
 class TableNet(nnx.Module):
@@ -36,7 +47,8 @@ class TableNet(nnx.Module):
     Args:
         table: The `fk.Table` whose rows it takes. Pass the same one to `fk.compile(prepare=...)`.
         hidden: The width of each hidden layer.
-        dropout: The share of the hidden units that is dropped in training.
+        dropout: The share of the hidden units that is dropped in training. The default is 0.15 for a quantity and 0.3
+            for classes. For classes, half of that share of the features is dropped too.
         outputs: The number of outputs, in place of `table.outputs`. "binary_cross_entropy" needs 1.
         rngs: The source of the initial weights and of the dropout. The default is `nnx.Rngs(0)`.
 
@@ -51,7 +63,7 @@ class TableNet(nnx.Module):
         table: Table,
         *,
         hidden: Sequence[int] = (256, 256),
-        dropout: float = 0.15,
+        dropout: float | None = None,
         outputs: int | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
@@ -63,11 +75,12 @@ class TableNet(nnx.Module):
         if not isinstance(hidden, Sequence):
             raise ValueError(f"hidden is {hidden!r}, but it must list the width of each layer, as (256, 256) does.")
         widths = [whole_number("a width in hidden", width) for width in hidden]
-        dropout = number_within("dropout", dropout, 0, 0.99)
+        defaults = _FOR_QUANTITY if table.classes is None else _FOR_CLASSES
+        dropout = defaults.dropout if dropout is None else number_within("dropout", dropout, 0, 0.99)
         outputs = table.outputs if outputs is None else whole_number("outputs", outputs)
         rngs = nnx.Rngs(0) if rngs is None else rngs
 
-        self.features = Features(table, rngs=rngs)
+        self.features = Features(table, defaults, rngs=rngs)
         width = self.features.width
         self.gates = nnx.Param(jnp.zeros(width))
         self.layers: nnx.List[nnx.Linear] = nnx.List()
@@ -75,19 +88,21 @@ class TableNet(nnx.Module):
             self.layers.append(nnx.Linear(width, next_width, rngs=rngs))
             width = next_width
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.feature_dropout = nnx.Dropout(dropout * defaults.feature_dropout_ratio, rngs=rngs)
         self.head = nnx.Linear(width, outputs, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.features(x) * (1 + _GATE_PACE * self.gates[...])
+        x = self.feature_dropout(x)
         for layer in self.layers:
-            x = self.dropout(_ACT(layer(x)))
+            x = self.dropout(nnx.gelu(layer(x)))
         return self.head(x)
 
 
 class Features(nnx.Module):
     """A table's floats, with periodic features of its quantities, and embeddings in place of its categories' codes."""
 
-    def __init__(self, table: Table, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, table: Table, defaults: _Defaults, *, rngs: nnx.Rngs) -> None:
         plain: list[int] = []
         continuous: list[int] = []
         self.embeddings: nnx.List[CategoryEmbedding] = nnx.List()
@@ -102,7 +117,7 @@ class Features(nnx.Module):
         self.table_width = table.width
         self.plain = tuple(plain)
         self.continuous = tuple(continuous)
-        self.periodic = Periodic(len(continuous), rngs=rngs) if continuous else None
+        self.periodic = Periodic(len(continuous), defaults, rngs=rngs) if continuous else None
         self.width = len(plain) + _PERIODIC_WIDTH * len(continuous) + _CATEGORY_WIDTH * len(self.embeddings)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -120,17 +135,17 @@ class Features(nnx.Module):
 class Periodic(nnx.Module):
     """Turns each quantity into a few learned mixtures of waves, whose frequencies and phases are learned too."""
 
-    def __init__(self, count: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, count: int, defaults: _Defaults, *, rngs: nnx.Rngs) -> None:
         shape = (count, _FREQUENCIES)
-        self.frequencies = nnx.Param(jax.random.normal(rngs.params(), shape) * _FREQUENCY_SPREAD / _FREQUENCY_PACE)
+        self.pace = defaults.mixture_pace
+        self.frequencies = nnx.Param(jax.random.normal(rngs.params(), shape) * defaults.frequency_spread)
         self.phases = nnx.Param(jax.random.uniform(rngs.params(), shape))
-        self.mixtures = nnx.Param(
-            jax.random.normal(rngs.params(), (*shape, _PERIODIC_WIDTH)) / _FREQUENCIES / _MIX_PACE
-        )
+        mixtures = jax.random.normal(rngs.params(), (*shape, _PERIODIC_WIDTH)) / _FREQUENCIES
+        self.mixtures = nnx.Param(mixtures / self.pace)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        waves = jnp.cos(2 * np.pi * (x[..., None] * (_FREQUENCY_PACE * self.frequencies[...]) + self.phases[...]))
-        mixed = jnp.einsum("...cf,cfw->...cw", waves, _MIX_PACE * self.mixtures[...])
+        waves = jnp.cos(2 * np.pi * (x[..., None] * self.frequencies[...] + self.phases[...]))
+        mixed = jnp.einsum("...cf,cfw->...cw", waves, self.pace * self.mixtures[...])
         return mixed.reshape(*x.shape[:-1], -1)
 
 
@@ -149,4 +164,4 @@ class CategoryEmbedding(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         is_set = x[..., self.start : self.start + self.bits] > 0
         numbers = (is_set * (1 << np.arange(self.bits, dtype=np.int32))).sum(-1)
-        return _CATEGORY_PACE * self.vectors(numbers)
+        return self.vectors(numbers)

@@ -152,9 +152,11 @@ def _refuse_losses_for_another_target(heads: tuple[Head, ...], preparation: Prep
     classes = base.target_classes_of(preparation)
     for head in heads:
         if classes and head.loss_kind == "regression":
+            may_be_quantity = len(classes) > 2 and not isinstance(classes[0], str)
+            other_fix = " If the target is a quantity, make its column floats." if may_be_quantity else ""
             raise ValueError(
                 f"The target of prepare holds the classes [{short_list(classes)}], but {head.loss!s} is a regression "
-                'loss. Use loss="cross_entropy". If the target is a quantity, make its column floats.'
+                f'loss. Use loss="cross_entropy".{other_fix}'
             )
         if head.loss_kind == "multiclass" and base.has_quantity_as_target(preparation):
             raise ValueError(

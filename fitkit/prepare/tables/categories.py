@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -21,6 +22,8 @@ MISSING = ""
 # Among more categories than get a column each, one with fewer rows than this is too rare to learn from.
 _LEAST_ROWS = 3
 _SIGNS = 16
+# A boolean column with gaps arrives as numbers.
+_TRUTHS = {"true": "1", "false": "0"}
 _DECIMAL = re.compile(r"(-?)0*(\d+)(?:(\.\d*[1-9])0*|\.0*)?", re.ASCII)
 
 
@@ -29,6 +32,8 @@ def spelling_of(value: Cell) -> str:
     if isinstance(value, float):
         # With 7 digits, float32 and float64 give the same text.
         return str(int(value)) if value.is_integer() else f"{value:.7g}"
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
     return MISSING if value is None else str(value)
 
 
@@ -37,7 +42,7 @@ def key_of(spelling: str) -> str:
     key = " ".join(spelling.lower().split()) if spelling.isascii() else plain_spelling(spelling)
     if number := _DECIMAL.fullmatch(key):
         return "".join(number.groups(""))
-    return MISSING if key in MISSING_MARKS else key
+    return MISSING if key in MISSING_MARKS else _TRUTHS.get(key, key)
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,9 @@ class CategoryColumn:
     def write(self, cells: Cells, out: np.ndarray, warner: Warner) -> None:
         """Write the rows' floats into `out`, which is (rows, width) and holds zeros."""
         numbers = self.numbers_of(cells)
-        out[:] = self.codebook.take(numbers, axis=0, mode="clip")
+        known = np.maximum(numbers, 0).astype(np.intp)
+        for position, floats in enumerate(self.codebook.T):
+            floats.take(known, out=out[:, position], mode="clip")
         flag_gaps(cells, numbers == -2, None, warner)
 
         unseen = np.flatnonzero(numbers == -1)

@@ -65,6 +65,8 @@ class Cells:
         if self.distinct is not None:
             return self.distinct, self.array
         distinct, codes = np.unique(self.array, return_inverse=True)
+        if self.is_time:
+            distinct = distinct.astype("datetime64[s]")
         return [_plain(value) for value in distinct.tolist()], codes
 
     def counts(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Deciding from the training rows whether a column holds numbers, dates or categories."""
 
+import re
 from typing import TypeAlias
 
 import numpy as np
@@ -28,6 +29,8 @@ KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (NumberColumn, Dat
 _SAMPLED_ROWS = 1000
 # A column is of a kind if this share of its rows is. The other rows are then mistakes.
 _MOST_ROWS = 0.85
+# Postcodes and account numbers keep their leading zeros. Quantities have none.
+_PADDED_CODE = re.compile(r"0\d{3,}")
 
 
 def learn_column(cells: Cells, is_categorical: bool, warner: Warner) -> tuple[Column, np.ndarray] | None:
@@ -82,6 +85,8 @@ def number_style(cells: Cells, warner: Warner) -> NumberStyle | None:
     texts = [value for value in values if isinstance(value, str) and truth_value(value) is None]
     if not texts:
         return NumberStyle() if all(map(_is_number, values)) else None
+    if any(_PADDED_CODE.fullmatch(text) for text in texts):
+        return None
     written = {text: parts for text in texts if (parts := take_apart(text))}
     units = sorted({parts.unit for parts in written.values()} - {""})
     strays = [value for value in values if value not in written and not _is_number(value)]

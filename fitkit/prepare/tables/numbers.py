@@ -57,7 +57,7 @@ class NumberColumn:
 def flag_gaps(cells: Cells, gaps: np.ndarray, out: np.ndarray | None, warner: Warner) -> None:
     """Mark the gaps in the last column of `out`. None means that training had no gaps, so that there is no flag."""
     if out is not None:
-        out[gaps, -1] = 1
+        out[:, -1] = gaps
     elif gaps.mean() > _USUAL_SHARE_OF_NEW_GAPS:
         message = (
             f"{cells.source} has no value in the column {cells.name!r} in {gaps.sum():,} of {len(gaps):,} rows, but "

@@ -8,7 +8,7 @@ import numpy as np
 
 from fitkit.base.text import plain_spelling, short_list
 from fitkit.data.dataset import Dataset, columns_of
-from fitkit.data.frames import Frame, RowLabels, Series, is_frame, pandas_index
+from fitkit.data.frames import Frame, RowLabels, Series, is_arrow, is_frame, pandas_index
 from fitkit.errors import DataError
 from fitkit.prepare.tables.cells import Cells
 
@@ -47,6 +47,8 @@ def read_rows(data: Any, source: str) -> Rows:
         rows = _of_columns(dict(zip(columns_of(data)["x"], np.asarray(data.x).T, strict=True)), source)
     elif isinstance(data, np.ndarray) and is_frame(data):
         rows = _of_columns({name: data[name] for name in data.dtype.names or ()}, source)
+    elif is_arrow(data) and not hasattr(data, "to_batches"):  # A record batch, which narwhals does not take.
+        rows = _of_columns(dict(zip(data.column_names, data.columns, strict=True)), source)
     elif is_frame(data):
         rows = _of_frame(data, source)
     elif isinstance(data, Mapping) and data and all(map(_is_column, data.values())):

@@ -22,6 +22,7 @@ _IDENTIFIER_NAME = re.compile(r"(?i:(.*[\W_])?(id|uid|key|index|idx|rownames|row
 
 # A column gives the target away if it leaves less than this share of the target's variation unexplained.
 _UNEXPLAINED_OF_QUANTITY = 0.002
+_UNEXPLAINED_OF_QUANTITY_BY_CATEGORIES = 0.005  # Categories are coarser than numbers.
 _UNEXPLAINED_OF_CLASSES = 0.02
 # By chance, neighbours must be expected to differ in class at least this often, or their agreement shows nothing.
 _LEAST_EXPECTED_CHANGES = 15
@@ -98,7 +99,8 @@ class Suspects:
             # Along a number, even a perfect order must pass from each class to the next.
             changes = np.count_nonzero(steps) - (0 if are_categories else np.count_nonzero(shares) - 1)
             return bool(expected >= _LEAST_EXPECTED_CHANGES and changes <= _UNEXPLAINED_OF_CLASSES * expected)
-        if np.square(steps).mean() < _UNEXPLAINED_OF_QUANTITY * 2 * targets.var():
+        limit = _UNEXPLAINED_OF_QUANTITY_BY_CATEGORIES if are_categories else _UNEXPLAINED_OF_QUANTITY
+        if np.square(steps).mean() < limit * 2 * targets.var():
             return True
         # Few rows are far from their neighbours in any case, so their ranks are compared too.
         ranks = _ranks(values)

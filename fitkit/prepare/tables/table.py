@@ -25,6 +25,8 @@ from fitkit.prepare.tables.target import TARGET_KINDS, Labels, Quantity, Target,
 # The name of a column, or several.
 ColumnNames: TypeAlias = str | Iterable[str]
 
+_GATHERED_FLOATS = 24
+
 
 class Table(Preparation):
     """Learns from the training rows how to turn a raw table into one array of floats. Pass it to `compile(prepare=)`.
@@ -158,9 +160,20 @@ class Table(Preparation):
 
     def _floats(self, rows: Rows, warner: Warner) -> np.ndarray:
         names = find_columns(rows, self.columns, "the table learned from")
-        x = np.zeros((rows.count, self.width), np.float32)
-        for (column, start), name in zip(layout(self), names, strict=True):
-            column.write(rows.cells(name), x[:, start : start + column.width], warner)
+        x = np.empty((rows.count, self.width), np.float32)
+        # Writing one column into long rows misses the cache at every row. So several are gathered side by side first.
+        most = max(_GATHERED_FLOATS, *(column.width for column in self._columns))
+        gathered = np.zeros((rows.count, most), np.float32, order="F")
+        written = used = 0
+        for column, name in zip(self._columns, names, strict=True):
+            if used + column.width > most:
+                x[:, written : written + used] = gathered[:, :used]
+                gathered[:, :used] = 0
+                written += used
+                used = 0
+            column.write(rows.cells(name), gathered[:, used : used + column.width], warner)
+            used += column.width
+        x[:, written:] = gathered[:, :used]
         return x
 
     def _rows_and_targets(self, data: Any, what: str) -> tuple[Rows, Cells | None]:

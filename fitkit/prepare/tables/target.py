@@ -11,7 +11,7 @@ from fitkit.errors import DataError
 from fitkit.prepare.tables.categories import key_of, spelling_of
 from fitkit.prepare.tables.cells import Cell, Cells
 from fitkit.prepare.tables.kinds import number_style
-from fitkit.prepare.tables.number_text import NumberStyle, truth_value
+from fitkit.prepare.tables.number_text import NumberStyle
 from fitkit.prepare.tables.numbers import read_numbers
 
 # Integers that count up from 0 or 1 with none left out are classes, up to this many.
@@ -70,8 +70,7 @@ TARGET_KINDS: dict[str, type[Target]] = {kind.kind: kind for kind in (Quantity, 
 
 def _label_key(label: Cell) -> str:
     """Return what all spellings of a label share. Unlike a category, "none" is a label like any other."""
-    truth = truth_value(str(label))
-    spelling = spelling_of(label if truth is None else truth)
+    spelling = spelling_of(label)
     # As single characters, "a" and "A" are different classes.
     if len(spelling.strip()) == 1:
         return spelling.strip()

@@ -42,6 +42,7 @@ FORMS = {
         HOMES_CSV.encode(), schema_overrides={"town": pl.Categorical, "sold": pl.Date, "area": pl.Decimal(9, 2)}
     ),
     "Arrow": arrow,
+    "Arrow batch": lambda: arrow().to_batches()[0],
     "Arrow dictionaries": lambda: arrow(auto_dict_encode=True, strings_can_be_null=True),
     "case and spaces": lambda: homes(HOMES_CSV.replace("3,Ely", "3, ELY ").replace("St Ives,T", "st  ives,T")),
     "spaces in the header": lambda: homes(HOMES_CSV.replace("area,rooms", "\ufeffArea , rooms")),
@@ -107,7 +108,9 @@ def test_numbers_as_text_are_told_and_read(texts, numbers):
     assert prepared(table, {"a": numbers}).x.tolist() == expected
 
 
-@pytest.mark.parametrize("texts", [["1", "2", "3+"], ["36 months", "60 months"], ["A1", "A2"], ["1-5", "6-10"]])
+@pytest.mark.parametrize(
+    "texts", [["1", "2", "3+"], ["36 months", "60 months"], ["A1", "A2"], ["1-5", "6-10"], ["02134", "94110"]]
+)
 def test_a_few_labels_with_digits_are_categories(texts):
     assert fk.Table(with_target(a=texts * 4), "y").width == len(texts)
 

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import ROOT
 from tables import floats_of, homes, prepared, with_target
 
 import fitkit as fk
@@ -80,6 +81,21 @@ def test_the_inputs_do_not_depend_on_the_target():
 def test_a_numbered_category_is_the_same_in_any_type(three):
     table = fk.Table(with_target(a=[3, 3, 7]), "y", categorical="a")
     assert prepared(table, {"a": three}).x.tolist() == [[1, 0]]
+
+
+def test_dates_and_booleans_as_categories_are_the_same_in_any_type():
+    table = fk.Table(homes(parse_dates=["sold"]).convert_dtypes(), "price", categorical=["sold", "garden"])
+    other = homes().astype({"garden": float})
+    assert (prepared(table, other).x == prepared(table, homes(parse_dates=["sold"])).x).all()
+
+
+def test_the_stored_example_gives_the_floats_of_the_documented_format():
+    table = from_json(json.loads((ROOT / "tests" / "stored" / "table-v1" / "table.json").read_text()))
+    record = {"area": "1,5 m", "sold": "02/01/1970", "town": "Rye", "street": "s0"}
+    signs = [(1 + ((0x9E3779B97F4A7C15 >> 32) << 5)) >> bit & 1 for bit in range(16)]
+    week = 2 * np.pi / 7
+    expected = [clipped(-1), 0, clipped(1), np.sin(week), np.cos(week), 0, 1, 1, *np.subtract(signs, 0.5)]
+    np.testing.assert_allclose(prepared(table, record).x[0], expected, atol=1e-6)
 
 
 def test_a_date_gives_its_trend_and_its_place_in_the_year_the_week_and_the_day():

@@ -1,6 +1,8 @@
 """The values of one raw column, in a form that does not depend on the library that they came from."""
 
+import itertools
 import numbers
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -47,14 +49,14 @@ class Cells:
     @classmethod
     def of_values(cls, name: str, source: str, values: Sequence[Cell], *, is_categorical: bool = False) -> Self:
         """Return the column of a list of Python values."""
+        positions: dict[Cell, int] = defaultdict(itertools.count().__next__)
         try:
-            positions = {value: position for position, value in enumerate(dict.fromkeys(values))}
+            codes = np.fromiter(map(positions.__getitem__, values), np.int32, len(values))
         except TypeError:
             raise DataError(
                 f"{source} has several values in a cell of the column {name!r}, but a cell must hold one number, text "
                 f"or date. Spread them over columns of their own, or pass ignore=[{name!r}] to fk.Table."
             ) from None
-        codes = np.fromiter(map(positions.__getitem__, values), np.int32, len(values))
         return cls(name, source, codes, [_plain(value) for value in positions], is_categorical=is_categorical)
 
     def __len__(self) -> int:
@@ -68,10 +70,6 @@ class Cells:
         if self.is_time:
             distinct = distinct.astype("datetime64[s]")
         return [_plain(value) for value in distinct.tolist()], codes
-
-    def counts(self) -> np.ndarray:
-        """Return how many rows have each of the `distinct` values."""
-        return np.bincount(self.array, minlength=len(self.distinct or ()))
 
     def floats(self, read: Callable[[Cell], float | None], problem: Callable[[Cell], str]) -> np.ndarray:
         """Return each row as a float64, with NaN for a gap.

@@ -1,7 +1,7 @@
 """Frames and records, read one column at a time. Every library's frames go through narwhals."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -144,4 +144,12 @@ def _of_series(series: Series, name: str, source: str) -> Cells:
     if dtype in (nw.Datetime, nw.Date):
         seconds = np.floor(series.dt.timestamp("us").cast(nw.Float64).to_numpy() / _MICROSECONDS)
         return Cells(name, source, seconds, is_time=True, has_zone=getattr(dtype, "time_zone", None) is not None)
-    return Cells.of_values(name, source, series.to_list(), is_categorical=dtype in (nw.Categorical, nw.Enum))
+
+    is_categorical = dtype in (nw.Categorical, nw.Enum)
+    native = series.to_native()
+    if series.implementation.is_pandas() and (native.dtype == "category" or (dtype == nw.String and native.dtype != object)):
+        # narwhals has no such call. It is several times as fast as making a Python string for each row.
+        codes, distinct = native.factorize(use_na_sentinel=False)
+        cells = Cells.of_values(name, source, distinct.tolist(), is_categorical=is_categorical)
+        return replace(cells, array=cells.array[codes])
+    return Cells.of_values(name, source, series.to_list(), is_categorical=is_categorical)

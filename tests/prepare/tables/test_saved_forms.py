@@ -42,6 +42,9 @@ FORMS = {
         HOMES_CSV.encode(), schema_overrides={"town": pl.Categorical, "sold": pl.Date, "area": pl.Decimal(9, 2)}
     ),
     "Arrow": arrow,
+    "Arrow dictionaries in pandas": lambda: arrow(auto_dict_encode=True, strings_can_be_null=True).to_pandas(
+        types_mapper=pd.ArrowDtype
+    ),
     "Arrow batch": lambda: arrow().to_batches()[0],
     "Arrow dictionaries": lambda: arrow(auto_dict_encode=True, strings_can_be_null=True),
     "case and spaces": lambda: homes(HOMES_CSV.replace("3,Ely", "3, ELY ").replace("St Ives,T", "st  ives,T")),

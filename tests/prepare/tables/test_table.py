@@ -55,6 +55,11 @@ def test_few_categories_are_one_hot_with_one_for_the_gaps():
     assert prepared(table, {"a": ["b", "c", None, " C "]}).x.tolist() == [[1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 1, 0]]
 
 
+def test_categories_that_only_the_type_lists_are_not_learned():
+    frame = homes().astype({"town": "category"})[:3]
+    assert floats_of(fk.Table(frame, "price"), frame, "town").tolist() == [[1, 0], [0, 1], [1, 0]]
+
+
 def test_an_unseen_category_gets_zeros_and_warns_once():
     table, warner = fk.Table(with_target(a=["b", "c"]), "y"), Warner()
     with pytest.warns(fk.FitWarning, match="'a' that no training row had, in 1 of 2 rows: 'd'"):

@@ -147,7 +147,8 @@ def _of_series(series: Series, name: str, source: str) -> Cells:
 
     is_categorical = dtype in (nw.Categorical, nw.Enum)
     native = series.to_native()
-    if series.implementation.is_pandas() and (native.dtype == "category" or (dtype == nw.String and native.dtype != object)):
+    is_pandas = series.implementation.is_pandas()
+    if is_pandas and (native.dtype == "category" or (dtype == nw.String and native.dtype != object)):
         # narwhals has no such call. It is several times as fast as making a Python string for each row.
         codes, distinct = native.factorize(use_na_sentinel=False)
         cells = Cells.of_values(name, source, distinct.tolist(), is_categorical=is_categorical)

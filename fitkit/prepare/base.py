@@ -50,6 +50,8 @@ class Preparation(ABC):
     _version: ClassVar[int]
     # Whether a target that has a scale may yet hold class numbers, which only the loss can tell.
     _may_scale_classes: ClassVar[bool] = False
+    # Whether the target is one value for each row, of shape (rows,).
+    _has_flat_target: ClassVar[bool] = False
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, which: str | None = None) -> Self:
@@ -182,6 +184,11 @@ def target_classes_of(preparation: Preparation) -> tuple[JsonValue, ...] | None:
 def has_quantity_as_target(preparation: Preparation) -> bool:
     """Return whether the target is known not to hold classes."""
     return bool(preparation._target_scales()) and not preparation._may_scale_classes
+
+
+def has_flat_target(preparation: Preparation | None) -> bool:
+    """Return whether the target is known to be of shape (rows,), even for rows that come without it."""
+    return preparation is not None and preparation._has_flat_target
 
 
 def column_groups_of(preparation: Preparation) -> dict[str, tuple[int, ...]] | None:

@@ -29,6 +29,12 @@ def test_each_category_looks_up_its_own_vector_in_any_precision(dtype):
     np.testing.assert_allclose(found / found[1], np.arange(1001), rtol=1e-5)
 
 
+def test_rows_without_a_target_get_one_decoded_value_each():
+    table = fk.Table(homes(), "price")
+    model = fk.compile(fk.nets.TableNet(table, hidden=()), loss="mse", prepare=table)
+    assert model.get_preds(homes().drop(columns="price")).decoded.shape == (8,)
+
+
 def test_anything_but_a_table_is_refused():
     with pytest.raises(TypeError, match=r"needs an fk\.Table, but got a DataFrame"):
         fk.nets.TableNet(homes())

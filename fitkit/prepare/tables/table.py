@@ -56,6 +56,7 @@ class Table(Preparation):
 
     _kind = "table"
     _version = 1
+    _has_flat_target = True
 
     def __init__(
         self,

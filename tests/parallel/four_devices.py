@@ -155,7 +155,7 @@ class Convolutional(nnx.Module):
 )
 def test_each_device_computes_a_quarter_of_the_batch_and_gradients_are_reduced(compiled_texts, kind, shard, accumulate):
     x, y = blobs(4 * 92)
-    x = x if kind == "dense" else np.tile(x[:, None, :, None], (1, 4, 1, 1))
+    x = x if kind == "dense" else np.tile(x[:, None, :, None], (1, 6, 2, 1))
     build = Convolutional if kind == "conv" else lambda: Net(0.3, width=400)
     options = {"compiled": {"accumulate": accumulate, "optimizer": "sgd"}, "batch_size": 92}
     many = fitted((x, y), None, net=build(), shard=shard, **options)
@@ -169,7 +169,7 @@ def test_each_device_computes_a_quarter_of_the_batch_and_gradients_are_reduced(c
     # On jax 0.10, a depthwise kernel's gradient is summed from each device's partial sums, which are gathered.
     gathered = set(re.findall(r"= (\S+?)(?:\{\S*)? all-gather\(", text))
     assert bool(gathered) == ("all-gather" in text)
-    assert shard == "fsdp" or gathered <= {"f32[4,2,2,20,1]"}
+    assert shard == "fsdp" or gathered <= {"f32[4,3,4,20,1]"}
     assert_alike(many, fitted((x, y), None, net=build(), devices=1, **options))
 
 

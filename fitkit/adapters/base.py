@@ -206,6 +206,11 @@ class Blueprint(ABC):
         return False
 
     @property
+    def advice_on_assigning(self) -> str:
+        """What to tell a user whose model assigns to a parameter that trains."""
+        return "Hold what the model updates itself in an nnx.Variable, or leave it out of trainable=."
+
+    @property
     def constraints(self) -> dict[int, Constraint]:
         """What is applied to a parameter after each update, by its index in `Weights.params`."""
         return {}
@@ -413,11 +418,21 @@ class ModelAdapter(ABC):
         return set()
 
     def names_matching(self, what: str, chosen: Filter) -> set[str]:
-        """Return the names of the parameters that `matching` finds, and of the other arrays of their layers."""
-        params = set(map(dotted, self.matching(what, chosen)))
+        """Return the names of the arrays that a filter matches, with the other arrays of their layers."""
+        found = self.arrays_spelled_by(chosen)
+        try:
+            params = set(map(dotted, self.matching(what, chosen)))
+        except ValueError:
+            if found:  # They are all statistics, or the like.
+                return found
+            raise
         others = self.named_params().keys() - params
         whole_layers = set(map(owner_of, params)) - set(map(owner_of, others))
-        return params | {name for name in self.named_weights() if owner_of(name) in whole_layers}
+        return found | params | {name for name in self.named_weights() if owner_of(name) in whole_layers}
+
+    def arrays_spelled_by(self, chosen: Filter) -> set[str]:
+        """Return the names of the arrays, be they parameters or not, that a filter names or that lie in its layers."""
+        return set()
 
     def torch_layout(self, row: PyTree | None) -> TorchLayout:
         """Return where PyTorch would hold the model's arrays. `row` has the shapes of its inputs, if they are known."""

@@ -238,7 +238,8 @@ class EquinoxCopy(PytreeCopy):
                 return ShapeError(
                     f"The {what} do not fit the model: {name} got a row of shape {received}, but expects "
                     f"({layer.in_channels}{', *' * axes}), with the channels first. Move them there with "
-                    "np.moveaxis(x, -1, 1), or add a missing channel axis with x[:, None]."
+                    "np.moveaxis(x, -1, 1), or add a missing channel axis with x[:, None]. For a folder of images, "
+                    "begin the module with jnp.moveaxis(x, -1, 0)."
                 )
         width = layer.in_features if isinstance(layer, eqx.nn.Linear) else None
         shape = (rows, *received) if received else None

@@ -246,6 +246,11 @@ class KerasCopy(ModelCopy):
                         _set_for_now(undo, layer, "momentum", 0.0)
                 elif isinstance(layer, keras.layers.Dropout) and self._measures_statistics:
                     _set_for_now(undo, layer, "rate", 0.0)
+                elif _adapts(layer):
+                    for name, weight in (("mean", layer.adapt_mean), ("variance", layer.adapt_variance)):
+                        derived = getattr(layer, name)
+                        value: Any = self._scope.get_current_value(weight)
+                        _set_for_now(undo, layer, name, jnp.reshape(value, derived.shape).astype(derived.dtype))
             yield
 
 
@@ -287,6 +292,14 @@ class KerasBlueprint(Blueprint):
     @property
     def may_have_own_loss(self) -> bool:
         return True
+
+    @property
+    def advice_on_assigning(self) -> str:
+        return (
+            "Keras's own fit on JAX loses them too, so evaluation uses the kernel of a SpectralNormalization as it is, "
+            "and not normalized. Use a kernel_constraint instead. In a layer of your own, hold what it updates itself "
+            "in add_weight(trainable=False)."
+        )
 
     @property
     def constraints(self) -> dict[int, Constraint]:
@@ -343,6 +356,12 @@ class KerasAdapter(ModelAdapter):
             raise TypeError(f"variables is not for a Keras model. {_HAS_NO_VARIABLES}")
         self.module = module
         self.forward = forward
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        _copy_of(self.module, memo)  # It is in `memo` from here on.
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     @property
     def name(self) -> str:
@@ -491,6 +510,10 @@ class KerasAdapter(ModelAdapter):
             return found
         raise filters.no_match_error(what, chosen, params)
 
+    def arrays_spelled_by(self, chosen: Filter) -> set[str]:
+        contents = _contents_of(self.module)
+        return set(map(dotted, _matching_among(list(contents.weights), chosen, contents)))
+
     def intersect(self, first: Filter, second: Filter) -> Filter:
         return _Both(first, second)
 
@@ -569,9 +592,43 @@ class KerasAdapter(ModelAdapter):
         if self._own_arrays is not None:
             self._own_arrays.update(arrays)
             return
-        weights = _contents_of(self.module).weights
+        contents = _contents_of(self.module)
         for path, array in arrays.items():
-            weights[path].assign(array)
+            contents.weights[path].assign(array)
+        for layer in filter(_adapts, contents.layers.values()):
+            layer.finalize_state()
+
+
+def _adapts(layer: keras.Layer) -> bool:
+    """Return whether this is a Normalization with weights. It computes with copies of them, which go stale."""
+    return isinstance(layer, keras.layers.Normalization) and bool(layer.weights)
+
+
+def _copy_of(model: keras.Layer, memo: dict[int, Any]) -> keras.Layer:
+    """Return a model with layers of its own. Keras makes it from the arguments that the first was made with."""
+    layers = _contents_of(model).layers
+    parts = [part for layer in layers.values() for part in (layer, *vars(layer).values())]
+    classes = {type(part) for part in parts if hasattr(type(part), "get_config")}
+    own_classes = {each.__name__: each for each in classes if not each.__module__.startswith("keras.")}
+    try:
+        with keras.saving.custom_object_scope(own_classes):
+            twin = copy.deepcopy(model, memo)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"Keras copies a model by saving and loading it, and cannot do so with this {type(model).__name__}. A "
+            "class of your own must pass **kwargs on to super().__init__, and a function must be registered with "
+            "Keras. Or build and compile a second model, and fill it with first.save(path) and second.load(path)."
+        ) from error
+    for path, copied in _contents_of(twin).layers.items():  # The outermost come first, and pass their flag on.
+        if path in layers:
+            copied.trainable = layers[path].trainable
+            for name, value in _plain_attributes(layers[path]).items():
+                if not inspect.isfunction(value):  # A function may hold the first model.
+                    setattr(copied, name, value)
+    weights = _contents_of(model).weights
+    for path, weight in _contents_of(twin).weights.items():
+        weight.trainable = weights[path].trainable
+    return twin
 
 
 # Naming the layers and the weights.
@@ -672,13 +729,18 @@ def _settings_of(contents: _Contents) -> tuple[object, ...]:
     """Return values that differ once the user has changed a plain attribute of a layer or a weight."""
     settings: list[object] = []
     for layer in contents.layers.values():
-        settings += [id(layer), layer.compute_dtype]
-        for name, value in vars(layer).items():
-            is_plain = isinstance(value, int | float | str) or inspect.isfunction(value)
-            if is_plain and not name.startswith("_") and name != "built":
-                settings.append((name, value))
+        settings += [id(layer), layer.compute_dtype, *_plain_attributes(layer).items()]
     settings += [(weight.trainable, weight.regularizer, weight.constraint) for weight in contents.weights.values()]
     return tuple(settings)
+
+
+def _plain_attributes(layer: keras.Layer) -> dict[str, object]:
+    public = {name: value for name, value in vars(layer).items() if not name.startswith("_") and name != "built"}
+    return {
+        name: value
+        for name, value in public.items()
+        if isinstance(value, int | float | str) or inspect.isfunction(value)
+    }
 
 
 # PyTorch's layout.

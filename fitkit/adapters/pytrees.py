@@ -254,6 +254,9 @@ class PytreeAdapter(ModelAdapter):
             raise filters.no_match_error(what, chosen, list(params))
         return found
 
+    def arrays_spelled_by(self, chosen: Filter) -> set[str]:
+        return filters.names_spelled_by(chosen, self.named_weights())
+
     def intersect(self, first: Filter, second: Filter) -> Filter:
         return _Both(first, second)
 

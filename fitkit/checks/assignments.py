@@ -96,8 +96,8 @@ def _check_params(model: PureModel, call: _Call, warner: Warner) -> None:
         warner.warn(
             "untrained_weights",
             f"The model assigns to the parameters {short_list(names, _MOST_NAMES)} when it is called, but only the "
-            "optimizer changes those that train, so the new values are lost after each call. Hold what the model "
-            "updates itself in an nnx.Variable, or leave it out of trainable=.",
+            "optimizer changes those that train, so the new values are lost after each call. "
+            + model.blueprint.advice_on_assigning,
             subject="assigned",
         )
 

@@ -59,7 +59,8 @@ def warn_of_fixed_noise(
         warner: Gives the warning.
     """
     rows = batch[0].shape[0]
-    draws = {node for node in ancestors(losses) if node.op == "random_bits" and node.shape[:1] == (rows,)}
+    used = ancestors(losses)
+    draws = {node for node in used if node.op == "random_bits"}
     if not draws or rows == 1:
         return
     from_the_batch = descendants(graph, batch)
@@ -70,13 +71,25 @@ def warn_of_fixed_noise(
         return node.op not in PRODUCTS or node not in from_the_batch
 
     fixed = draws - from_the_batch - descendants(graph, changing)
-    if descendants(graph, fixed, through=keeps_the_first_axis) & from_the_batch:
+    by_row = {node for node in fixed if node.shape[:1] == (rows,)}
+    # Under `jax.vmap`, a constant key gives one mask for all rows, which has no axis for them.
+    masks = descendants(graph, fixed, through=lambda node: node not in from_the_batch) - descendants(graph, changing)
+    drops = any(_is_dropout(node, from_the_batch) and node.inputs[0] in masks for node in used)
+    if drops or descendants(graph, by_row, through=keeps_the_first_axis) & from_the_batch:
         warner.warn(
             "fixed_noise",
             "Every training step draws the same random numbers, since their key is a constant such as "
             "jax.random.key(0). Take keys from an nnx.Rngs that the module holds, from self.make_rng in Linen, or "
-            "in an augmentation from its key argument.",
+            "from the argument key of an Equinox module, a plain function or an augmentation.",
         )
+
+
+def _is_dropout(node: Node, from_the_batch: set[Node]) -> bool:
+    """Return whether a value is `where(mask, x / rate, 0)`."""
+    if node.op != "select_n" or len(node.inputs) != 3:
+        return False
+    _, dropped, kept = node.inputs
+    return dropped.scalar() == 0 and kept in from_the_batch and kept.source().op == "div"
 
 
 def _makes_a_mask(node: Node) -> bool:

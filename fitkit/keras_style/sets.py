@@ -36,7 +36,8 @@ def training_and_validation(
     if validation_data is not None or validation_split is None:
         return train, validation_data
     fraction = number_within("validation_split", validation_split, 0, 1)
-    return _split_off_last_rows(train, fraction) if fraction else (train, None)
+    as_written = "data" if isinstance(x, Dataset) else "fk.Dataset(x, y)"
+    return _split_off_last_rows(train, fraction, as_written) if fraction else (train, None)
 
 
 def one_set(parts: ModelParts, what: str, x: Data | PyTree, y: PyTree = None, weights: ArrayLike | None = None) -> Data:
@@ -58,7 +59,7 @@ def one_set(parts: ModelParts, what: str, x: Data | PyTree, y: PyTree = None, we
     return Dataset(x, y, weights=weights)
 
 
-def _split_off_last_rows(data: Data, fraction: float) -> tuple[Dataset, Dataset]:
+def _split_off_last_rows(data: Data, fraction: float, as_written: str) -> tuple[Dataset, Dataset]:
     if isinstance(data, Stream):
         raise DataError("validation_split needs rows, but x is a Stream. Pass a second one as validation_data.")
     train_count = math.floor(len(data) * (1 - fraction))  # Keras rounds in this way.
@@ -70,7 +71,7 @@ def _split_off_last_rows(data: Data, fraction: float) -> tuple[Dataset, Dataset]
     if finding := classes_on_one_side(data.y, train_count):
         warn(
             f"validation_split takes the last rows, and {finding}, so the validation scores will mislead. The rows "
-            "seem to be sorted. Shuffle them first, or write train, valid = fk.Dataset(x, y).split("
+            f"seem to be sorted. Shuffle them first, or write train, valid = {as_written}.split("
             f"{fraction}, stratify=True) and model.fit(train, validation_data=valid)."
         )
         return data[:train_count], data[train_count:]

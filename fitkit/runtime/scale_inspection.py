@@ -31,6 +31,7 @@ def inspect_scale(parts: ModelParts, model: PureModel, weights: Weights, traced:
     if not model.train:
         scale.warn_of_another_scale(traced.graph, typical, parts.training_scales, what, parts.warner)
         return
+    pixels.warn_of_second_division(traced.graph, inputs, parts.warner)
     params = dict(zip(traced.weights.params, weights.params, strict=True))
     is_plain_descent = parts.update.optimizer.name == "sgd"
     scale.warn_if_far_from_unit_scale(traced.graph, samples, params, is_plain_descent, parts.warner)

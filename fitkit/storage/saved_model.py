@@ -198,6 +198,8 @@ def _load_from_file(path: Path) -> StoredModel:
                 f"{path} is not a whole safetensors file ({error}). If it is in the {other} format, as its name says, "
                 "load cannot read that. Write its arrays to a safetensors file, under this model's dotted paths."
             )
+            if other in ("Keras", "HDF5"):
+                message += " A Keras model reads such a file itself: model.module.load_weights(path)."
         raise CheckpointError(message, path) from error
     is_foreign = _FIELDS_KEY not in metadata and _CHECKSUM_KEY not in metadata
     if is_foreign:

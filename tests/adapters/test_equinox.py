@@ -150,3 +150,15 @@ def test_a_module_without_values_takes_them_from_a_file(tmp_path):
         model.predict(X)
     model.load(tmp_path)
     assert eqx.tree_equal(model.module, linear())
+
+
+def test_dropout_with_a_constant_key_is_told():
+    class Fixed(eqx.Module):
+        layer: eqx.nn.Linear
+        dropout: eqx.nn.Dropout
+
+        def __call__(self, x):
+            return self.layer(self.dropout(x, key=jax.random.key(0)))
+
+    (message,) = warnings_before_step_1(fk.compile(Fixed(linear(), eqx.nn.Dropout(0.5)), loss="cross_entropy"), (X, Y))
+    assert "draws the same random numbers" in message

@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import keras
 import numpy as np
 import optax
 import pytest
-from helpers import ROOT
+from helpers import ROOT, warnings_before_step_1
 from keras import constraints, layers, regularizers
 
 import fitkit as fk
@@ -39,8 +40,8 @@ class Noisy(layers.Layer):
 
 
 class Pair(keras.Model):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
         self.body = keras.Sequential([layers.Dense(4, use_bias=False), layers.BatchNormalization(momentum=0.5)])
         self.out = layers.Dense(1, name="head", kernel_regularizer="l2", kernel_constraint=constraints.NonNeg())
 
@@ -353,3 +354,54 @@ def test_a_method_for_the_fit_of_keras_is_not_passed_over_in_silence(method):
     with pytest.warns(fk.FitWarning, match=f"Own has its own {method}, which fitkit does not call"):
         fk.compile(module, loss="mse")
     fk.compile(module, loss="mse", allow="own_training_step")
+
+
+def test_a_normalization_computes_with_the_statistics_that_were_loaded_or_adapted_last():
+    net = keras.Sequential([keras.Input((4,)), layers.Normalization(name="norm")])
+    model = fk.compile(net, loss="mse")
+    model.predict(X)
+    model.load({"norm.adapt_mean": np.ones(4, "f"), "norm.adapt_variance": np.full(4, 4, "f")}, missing="count")
+    np.testing.assert_allclose(model.predict(X), (X - 1) / 2, atol=1e-6)
+    np.testing.assert_allclose(net(X), (X - 1) / 2, atol=1e-6)
+    net.layers[0].adapt(X)
+    np.testing.assert_allclose(model.predict(X), (X - X.mean(0)) / X.std(0), atol=1e-5)
+
+
+def test_a_copy_of_a_subclassed_model_has_its_weights_and_what_was_set_since_it_was_made():
+    net = Pair()
+    net(X)
+    net.body.trainable = False
+    net.body.layers[1].momentum = 0.25
+    twin = copy.deepcopy(fk.compile(net, loss="mse")).module
+    assert twin.out is not net.out
+    assert (len(twin.trainable_weights), twin.body.layers[1].momentum) == (2, 0.25)
+    np.testing.assert_equal(twin.get_weights(), net.get_weights())
+
+
+def test_a_copy_that_keras_cannot_make_is_refused_with_another_way():
+    def doubled(x):
+        return 2 * x
+
+    with pytest.raises(TypeError, match=r"cannot do so with this Sequential.*second\.load"):
+        copy.deepcopy(fk.compile(small(activation=doubled), loss="mse"))
+
+
+def test_a_spectral_normalization_is_told_in_the_words_of_keras():
+    model = fk.compile(small(layers.SpectralNormalization(layers.Dense(4))), loss="cross_entropy")
+    (message,) = warnings_before_step_1(model, (X, Y))
+    assert "kernel_constraint" in message
+    assert "nnx" not in message
+
+
+@pytest.mark.parametrize(("white", "count"), [(1, 1), (255, 0)])
+def test_rescaling_is_told_if_the_images_already_run_from_0_to_1(white, count):
+    images = white * np.random.default_rng(0).random((16, 4, 4, 3), np.float32)
+    net = keras.Sequential([keras.Input((4, 4, 3)), layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(3)])
+    messages = warnings_before_step_1(fk.compile(net, loss="cross_entropy"), (images, Y))
+    assert ["divides x by 255" in message for message in messages] == [True] * count
+
+
+def test_only_takes_a_layer_that_has_no_parameters_along_with_the_part_that_holds_it():
+    body = keras.Sequential([layers.Normalization(name="norm"), layers.Dense(4)], name="body")
+    model = fk.compile(small(body), loss="cross_entropy")
+    assert "body.norm.adapt_mean" in model.load(parts_of(model).adapter.named_arrays(), only=body).loaded

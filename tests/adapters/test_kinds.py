@@ -1,12 +1,13 @@
 """Every kind of model in `kinds.py` has every feature, and equals its own library's plain loop."""
 
 import functools
+import signal
 
 import jax
 import numpy as np
 import optax
 import pytest
-from helpers import blobs, hook, output_of, quiet, warnings_before_step_1
+from helpers import blobs, hook, output_of, python, quiet, warnings_before_step_1
 from kinds import KINDS, cross_entropy
 
 import fitkit as fk
@@ -94,6 +95,13 @@ def test_summary_shows_the_layers_and_counts_the_parameters(kind):
     assert head.endswith(" 27")
     assert "(24, 3)" in (head if kind.has_layers else lines[-2])
     assert lines[-1].startswith("75 parameters")
+
+
+@each_kind
+def test_only_takes_the_statistics_of_the_part_that_it_names(kind):
+    model = kind.compile(loss="cross_entropy")
+    stored = {name: array + 1 for name, array in arrays_of(model).items()}
+    assert set(model.load(stored, only="norm").loaded) == {name for name in stored if "norm" in name}
 
 
 @each_kind
@@ -205,6 +213,41 @@ def test_a_broken_run_resumes_bit_for_bit(kind, tmp_path):
 
     with pytest.raises(OSError, match="power"):
         fit(fk.Checkpoint(every_steps=4), hook(7, on_interval=crash), directory=tmp_path)
+    starts = []
+    noting = hook(on_fit_begin=lambda run: starts.append(run.step))
+    resumed = fit(fk.Checkpoint(every_steps=4), noting, directory=tmp_path, if_exists="resume")
+    assert 0 < starts[0] < 9
+    np.testing.assert_equal(resumed, fit())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["equinox", "keras"])
+def test_a_killed_run_resumes_bit_for_bit_in_another_process(name, tmp_path):
+    script = """
+        import os, signal, sys, time
+        from pathlib import Path
+        import fitkit as fk
+        from helpers import blobs, hook, quiet
+        from kinds import KINDS
+
+        def kill(run):
+            while not list(Path(sys.argv[2]).glob("checkpoints/0*/state.json")):  # A thread may still be writing it.
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        model = KINDS[sys.argv[1]].compile(0.5, loss="cross_entropy", lr=0.1)
+        trainer = quiet(model, blobs(24), batch_size=8, directory=sys.argv[2])
+        trainer.fit(3, callbacks=[fk.Checkpoint(every_steps=4), hook(7, on_interval=kill)])
+    """
+
+    def fit(*callbacks, **options):
+        model = KINDS[name].compile(0.5, loss="cross_entropy", lr=LR)
+        history = trainer_for(model, shuffle=True, **options).fit(3, callbacks=callbacks).history
+        return arrays_of(model), dict(history)
+
+    process = python(script, name, tmp_path)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == -signal.SIGKILL, output
     starts = []
     noting = hook(on_fit_begin=lambda run: starts.append(run.step))
     resumed = fit(fk.Checkpoint(every_steps=4), noting, directory=tmp_path, if_exists="resume")

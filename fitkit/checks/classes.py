@@ -29,7 +29,7 @@ def check_classes(warner: Warner, vocabulary: Vocabulary, heads: Iterable[Head],
             warner.warn(
                 "positive_class",
                 f"{positive_class_doubt(score, (first, last))} To choose {first!r}, put it last when you first train "
-                f"the model: fk.Dataset(x, y, classes={choice}).",
+                f"the model: fk.Dataset(x, y, classes={choice}). With an fk.Table, make the target's column boolean.",
                 target,
             )
 

@@ -13,7 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitkit.base.trees import PyTree, is_record, is_tree
-from fitkit.data.frames import TABLE_ADVICE, Columns, as_numbers, frame_to_array, is_frame, without_arrow_dictionary
+from fitkit.data.frames import (
+    STANDARDIZE_ADVICE,
+    TABLE_ADVICE,
+    Columns,
+    as_numbers,
+    frame_to_array,
+    is_frame,
+    without_arrow_dictionary,
+)
 from fitkit.data.memmap import Selection
 from fitkit.data.ragged.array import Ragged, values_of
 from fitkit.errors import DataError, warn
@@ -160,6 +168,8 @@ def _check_has_rows(name: str, array: np.ndarray, original: ArrayLike) -> None:
             fix = "Call .collect() on it."
         elif array.dtype.kind in "biuf":
             fix += " A single row needs an axis of rows too, and fk.Dataset.from_source makes batches of single rows."
+        if name.startswith("x['") and array.dtype.kind in "biufU":
+            fix += " Records of raw values need a model that is compiled with prepare=fk.Table(...)."
         raise DataError(f"{name} is a {type(original).__name__}, but it must have one entry per row. {fix}")
     if len(array) == 0:
         raise DataError(f"{name} has no rows: its shape is {array.shape}. Check the filter or split before.")
@@ -390,7 +400,8 @@ def _check_floats_fit(name: str, array: np.ndarray, dtype: np.dtype) -> None:
     if np.any(is_blurred):
         index = np.unravel_index(np.argmax(is_blurred), np.shape(is_blurred))
         column = f" in column {', '.join(map(str, index))}" if index else ""
+        or_prepare = "" if name.startswith("y") else f" {STANDARDIZE_ADVICE}"
         warn(
             f"{name} runs from {low[index]} to {high[index]}{column}, and {dtype} lacks the precision to tell "
-            "such values apart. Subtract their mean first."
+            f"such values apart. Subtract their mean first.{or_prepare}"
         )

@@ -94,6 +94,8 @@ class Dataset:
     _index: RowLabels | None = None
     _target_column: str | None = None
     _has_sets = False
+    # Whether `classes` came from sorting the labels, so that nobody chose the positive one.
+    _classes_were_sorted = False
 
     def __init__(
         self,
@@ -474,6 +476,17 @@ def target_column(data: Dataset) -> str | None:
 def chosen_classes(data: Dataset, target: str) -> Classes | None:
     """Return the classes that the user gave for a target, or None."""
     return data._chosen_classes(target)
+
+
+def with_sorted_classes(data: Dataset) -> Dataset:
+    """Mark that the dataset's classes came from sorting, and not from the user, and return it."""
+    data._classes_were_sorted = True
+    return data
+
+
+def has_sorted_classes(data: Dataset) -> bool:
+    """Return whether the dataset was marked by `with_sorted_classes`."""
+    return data._classes_were_sorted
 
 
 def find_classes(data: Dataset, target: str) -> Classes | None:

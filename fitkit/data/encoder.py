@@ -19,6 +19,7 @@ from fitkit.data.dataset import (
     chosen_classes,
     columns_of,
     has_sets,
+    has_sorted_classes,
     require_equal_rows,
     target_column,
 )
@@ -192,6 +193,8 @@ class Encoder:
             classes = without_ignored(classes_of(data, name), specs[name].ignore_index if name in specs else None)
             if classes and is_chosen:
                 vocabulary = vocabulary.with_chosen_classes(name, classes)
+                if has_sorted_classes(example) and is_positive_unclear(classes, labels):
+                    vocabulary = replace(vocabulary, with_unclear_positive=vocabulary.with_unclear_positive | {name})
             elif classes:
                 vocabulary = vocabulary.with_found_classes(name, classes, labels)
         return replace(self, vocabulary=replace(vocabulary, columns={**new_columns, **known.columns}))

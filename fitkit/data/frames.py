@@ -38,6 +38,7 @@ _CAUSES_BY_PATTERN = {
     r"\W{1,4}\d[\d.,]*\W?|-?\d[\d.,]*\D{1,5}": "The number has a unit or a sign on it: strip that, and convert it.",
 }
 
+STANDARDIZE_ADVICE = "prepare=fk.Standardize(train) does so for the inputs, before they are rounded."
 TABLE_ADVICE = (
     "A frame with text, dates or gaps can be passed as it is to a model that is compiled with "
     'prepare=fk.Table(train_frame, target="...").'
@@ -229,7 +230,7 @@ def as_numbers(name: str, column: np.ndarray, location: str = "", columns: Colum
         return column
     values = [None if is_missing(value) else value for value in column.tolist()]
     first = next((value for value in values if value is not None), None)
-    or_a_table = f" {TABLE_ADVICE}" if columns and name.startswith("x") else ""
+    or_a_table = f" {TABLE_ADVICE}" if location and name.startswith("x") else ""
     if hasattr(first, "todense"):
         raise DataError(
             f"{name} is sparse, but it must be dense. Convert it with .toarray() or .todense(), after joining any "

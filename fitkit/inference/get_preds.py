@@ -25,7 +25,7 @@ from fitkit.inference.ragged_rows import joined
 from fitkit.inference.single_row import explaining_a_single_row
 from fitkit.losses.quantile import median_of, several_quantiles
 from fitkit.losses.sums import count_of
-from fitkit.prepare.base import has_flat_target, inputs_as_given
+from fitkit.prepare.base import has_boolean_target, has_flat_target, inputs_as_given
 from fitkit.records.results import Scores
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.probability_outputs import with_probability_outputs
@@ -149,7 +149,8 @@ def _read_as_by_loss(parts: ModelParts, head: Head, own: PredictionData, name_in
     decoded = tasks.decode(task, median_of(logits, quantiles), classes, target_shape)
     if classes and isinstance(classes[0], str) and targets is not None and targets.shape == decoded.shape:
         own = replace(own, targets=labels_of(parts, name_in_data, targets))
-    if task != "regression" and getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape:
+    are_boolean = getattr(targets, "dtype", None) == np.bool_ and targets.shape == decoded.shape
+    if task != "regression" and (are_boolean or has_boolean_target(parts.preparation)):
         decoded = decoded.astype(bool)
     if task == "multilabel":
         classes = parts.vocabulary.columns.get(target_name)

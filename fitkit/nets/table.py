@@ -99,6 +99,13 @@ class TableNet(nnx.Module):
         return self.head(x)
 
 
+class Positions(nnx.Variable):
+    """Where some floats lie in a prepared row. They never train, and are saved and loaded with the weights.
+
+    A loaded model also takes the stored table, whose columns may lie in another order.
+    """
+
+
 class Features(nnx.Module):
     """A table's floats, with periodic features of its quantities, and embeddings in place of its categories' codes."""
 
@@ -115,8 +122,8 @@ class Features(nnx.Module):
                 plain += range(start, start + column.width)
 
         self.table_width = table.width
-        self.plain = tuple(plain)
-        self.continuous = tuple(continuous)
+        self.plain = Positions(jnp.array(plain, jnp.int32))
+        self.continuous = Positions(jnp.array(continuous, jnp.int32)) if continuous else None
         self.periodic = Periodic(len(continuous), defaults, rngs=rngs) if continuous else None
         self.width = len(plain) + _PERIODIC_WIDTH * len(continuous) + _CATEGORY_WIDTH * len(self.embeddings)
 
@@ -126,9 +133,9 @@ class Features(nnx.Module):
                 f"This TableNet takes rows of {self.table_width} floats, but got {x.shape[-1]}. Pass the table that it "
                 "was built from to fk.compile, as prepare=table."
             )
-        parts = [x[..., np.array(self.plain)], *(embedding(x) for embedding in self.embeddings)]
-        if self.periodic is not None:
-            parts.append(self.periodic(x[..., np.array(self.continuous)]))
+        parts = [_take(x, self.plain), *(embedding(x) for embedding in self.embeddings)]
+        if self.periodic is not None and self.continuous is not None:
+            parts.append(self.periodic(_take(x, self.continuous)))
         return jnp.concatenate(parts, axis=-1)
 
 
@@ -156,12 +163,16 @@ class CategoryEmbedding(nnx.Module):
     """
 
     def __init__(self, start: int, count: int, *, rngs: nnx.Rngs) -> None:
-        self.start = start
         self.bits = count.bit_length()
+        self.signs = Positions(jnp.arange(start, start + self.bits, dtype=jnp.int32))
         # The vectors start at zero, so that a category tells the network only what was learned about it.
         self.vectors = nnx.Embed(count + 1, _CATEGORY_WIDTH, embedding_init=nnx.initializers.zeros, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        is_set = x[..., self.start : self.start + self.bits] > 0
+        is_set = _take(x, self.signs) > 0
         numbers = (is_set * (1 << np.arange(self.bits, dtype=np.int32))).sum(-1)
         return self.vectors(numbers)
+
+
+def _take(x: jax.Array, positions: Positions) -> jax.Array:
+    return jnp.take(x, positions[...], axis=-1, mode="clip")

@@ -181,6 +181,12 @@ def target_classes_of(preparation: Preparation) -> tuple[JsonValue, ...] | None:
     return preparation._target_classes()
 
 
+def has_boolean_target(preparation: Preparation | None) -> bool:
+    """Return whether the target is known to hold booleans, even for rows that come without it."""
+    classes = None if preparation is None else preparation._target_classes()
+    return classes is not None and isinstance(classes[0], bool)
+
+
 def has_quantity_as_target(preparation: Preparation) -> bool:
     """Return whether the target is known not to hold classes."""
     return bool(preparation._target_scales()) and not preparation._may_scale_classes

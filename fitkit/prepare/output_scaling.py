@@ -88,6 +88,11 @@ def scaling_for(loss: Loss, target: TargetScale) -> OutputScaling | None:
     return None if unit is None else OutputScaling(target, loss_unit=unit)
 
 
+def depends_on_errors_alone(loss: Loss) -> bool:
+    """Return whether a loss, which may be a user's own, reads an output as an estimate of the target."""
+    return scaling_for(loss, TargetScale((0.0,), (1.0,))) is not None
+
+
 def _loss_of_one_deviation(function: Callable[..., PyTree], target: TargetScale) -> float | None:
     """Return what an error of one scale adds to a loss, or None unless trials show that it depends on errors alone."""
     width = len(target.center)

@@ -8,16 +8,21 @@ from fitkit.base.jsontext import JsonValue
 from fitkit.base.text import short_list
 from fitkit.base.trees import name_within
 from fitkit.data.dataset import Dataset
+from fitkit.data.labels import Classes, needing_encoding, without_ignored
 from fitkit.errors import DataError, ShapeError
 from fitkit.prepare import base
 from fitkit.prepare.base import Preparation, TargetScale
-from fitkit.prepare.output_scaling import OutputScaling, scaling_for
+from fitkit.prepare.output_scaling import OutputScaling, depends_on_errors_alone, scaling_for
 from fitkit.runtime.parts import ModelParts
 from fitkit.step.heads import Head, OutputKey
 
 # A module learns badly a target whose values are typically beyond these.
 _LARGE = 300
 _TINY = 1e-3
+_AS_A_QUANTITY = (
+    "If the target is a quantity, such as a count or a rating, make its column floats, as in "
+    "fk.Table(train.astype({target: float}), target), and build the module from that table."
+)
 
 
 def checked_preparation(prepare: object) -> Preparation:
@@ -44,6 +49,7 @@ def with_preparation(
     if scaled_outputs is None:
         _refuse_losses_for_another_target(heads, preparation)
         _warn_of_unscaled_targets(parts, heads, scales)
+        _warn_of_renumbered_classes(parts, preparation)
     elif lost := set(scaled_outputs) - {head.key for head in heads if head.scaling}:
         parts.warner.warn(
             "data_scale",
@@ -54,6 +60,7 @@ def with_preparation(
         )
     vocabulary = replace(
         parts.vocabulary,
+        classes={**parts.vocabulary.classes, **_classes_to_decode(heads, preparation)},
         columns={**parts.vocabulary.columns, **base.column_orders_of(preparation)},
         rescale_inputs=base.input_rescaling_of(preparation),
     )
@@ -148,15 +155,43 @@ def _with_scaling(head: Head, scales: Mapping[str, TargetScale], scaled_outputs:
     return replace(head, scaling=scaling_for(head.loss, scale) or OutputScaling(scale, loss_unit=1.0))
 
 
+def _classes_to_decode(heads: tuple[Head, ...], preparation: Preparation) -> dict[str, Classes]:
+    """Return the classes by the target's name, so that a module that was trained elsewhere predicts them too."""
+    head = next((head for head in heads if head.target_spec.is_class), None)
+    classes = base.target_classes_of(preparation)
+    if head is None or classes is None:
+        return {}
+    counted = without_ignored(needing_encoding(classes), head.ignore_index)
+    return {} if counted is None else {"y": counted}
+
+
+def _are_renumbered(classes: Classes | None) -> bool:
+    """Return whether the classes are numbers, in whose place a loss gets other numbers: their positions."""
+    return classes is not None and not isinstance(classes[0], str) and needing_encoding(classes) is not None
+
+
+def _warn_of_renumbered_classes(parts: ModelParts, preparation: Preparation) -> None:
+    classes = base.target_classes_of(preparation)
+    if classes and _are_renumbered(classes) and not any(head.builtin_loss for head in parts.objective.heads):
+        other_fix = f" {_AS_A_QUANTITY}" if len(classes) > 2 else ""
+        parts.warner.warn(
+            "stray_labels",
+            f"The target of prepare holds the classes [{short_list(classes)}], so your own function gets their "
+            f"positions, 0 to {len(classes) - 1}, in place of those numbers.{other_fix}",
+            subject="renumbered",
+        )
+
+
 def _refuse_losses_for_another_target(heads: tuple[Head, ...], preparation: Preparation) -> None:
     classes = base.target_classes_of(preparation)
     for head in heads:
-        if classes and head.loss_kind == "regression":
+        is_own_regression = head.loss and _are_renumbered(classes) and depends_on_errors_alone(head.loss)
+        if classes and (head.loss_kind == "regression" or is_own_regression):
             may_be_quantity = len(classes) > 2 and not isinstance(classes[0], str)
-            other_fix = " If the target is a quantity, make its column floats." if may_be_quantity else ""
+            other_fix = f" {_AS_A_QUANTITY}" if may_be_quantity else ""
             raise ValueError(
                 f"The target of prepare holds the classes [{short_list(classes)}], but {head.loss!s} is a regression "
-                f'loss. Use loss="cross_entropy".{other_fix}'
+                f'loss. For classes, use loss="cross_entropy".{other_fix}'
             )
         if head.loss_kind == "multiclass" and base.has_quantity_as_target(preparation):
             raise ValueError(

@@ -35,6 +35,15 @@ def test_rows_without_a_target_get_one_decoded_value_each():
     assert model.get_preds(homes().drop(columns="price")).decoded.shape == (8,)
 
 
+def test_loaded_weights_read_the_stored_tables_order_of_columns(tmp_path):
+    rows = {"area": [50.0, 80.0, 65.0], "town": ["Ely", "Rye", "Ely"], "price": [210.0, 330.0, 250.0]}
+    tables = fk.Table(rows, "price"), fk.Table(dict(reversed(rows.items())), "price")
+    saved, loaded = (fk.compile(fk.nets.TableNet(table, hidden=()), loss="mse", prepare=table) for table in tables)
+    saved.save(tmp_path / "m.safetensors")
+    loaded.load(tmp_path / "m.safetensors")
+    np.testing.assert_array_equal(loaded.predict(rows), saved.predict(rows))
+
+
 def test_anything_but_a_table_is_refused():
     with pytest.raises(TypeError, match=r"needs an fk\.Table, but got a DataFrame"):
         fk.nets.TableNet(homes())

@@ -114,3 +114,51 @@ def test_a_resumed_table_net_gives_the_same_labels_in_a_new_process(tmp_path):
     printed = output_of(script, str(tmp_path / "run"), str(tmp_path / "rows")).split()
     assert printed[:3] == resumed.decoded.tolist()
     np.testing.assert_allclose(np.array(printed[3:], float), resumed.outputs.ravel(), atol=1e-5)
+
+
+def with_target(labels):
+    return TRAIN.assign(price=np.repeat(labels, len(TRAIN) // len(labels)))
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3], ["high", "low"], [False, True]])
+def test_a_module_that_was_trained_elsewhere_predicts_the_tables_own_labels(labels):
+    model = compiled(fk.Table(with_target(labels), "price"), loss="cross_entropy")
+    rows = TRAIN.drop(columns="price")
+    expected = np.array(labels)[model.predict(rows).argmax(1)]
+    np.testing.assert_array_equal(model.get_preds(rows).decoded, expected, strict=True)
+
+
+def test_an_own_regression_loss_is_refused_on_a_rating_that_counts_as_classes():
+    with pytest.raises(ValueError, match=r"classes \[1, 2, 3\].*regression loss.*make its column floats"):
+        compiled(fk.Table(with_target([1, 2, 3]), "price"), loss=lambda outputs, y: (outputs - y) ** 2)
+
+
+def test_an_own_loss_is_told_that_it_gets_positions_for_numbered_classes():
+    with pytest.warns(UserWarning, match=r"classes \[-1, 1\].*positions, 0 to 1"):
+        compiled(fk.Table(with_target([-1, 1]), "price"), loss=lambda outputs, y: jax.nn.relu(1 - outputs[:, 0] * y))
+
+
+def test_a_positive_class_that_only_sorting_chose_is_told():
+    rows = with_target(["fraud", "honest", "honest"])
+    model = compiled(fk.Table(rows, "price"), loss="cross_entropy", metrics=["f1"])
+    with pytest.warns(UserWarning, match="takes 'honest' as the positive class"):
+        quiet(model, rows, batch_size=48).fit(1)
+
+
+def test_periods_are_dates():
+    months = pd.period_range("2020-01", periods=48, freq="M").repeat(2)[:48]
+    as_periods, as_dates = TRAIN.assign(month=months), TRAIN.assign(month=months.to_timestamp())
+    expected = fk.Table(as_dates, "price").transform(as_dates)
+    np.testing.assert_array_equal(fk.Table(as_periods, "price").transform(as_periods), expected)
+
+
+def test_a_spreadsheets_serial_dates_are_named_as_the_cause():
+    table = fk.Table(TRAIN.assign(day=pd.date_range("2021-01-01", periods=48)), "price")
+    with pytest.raises(fk.DataError, match='origin="1899-12-30"'):
+        table.transform(TRAIN.assign(day=44357))
+
+
+@pytest.mark.parametrize("records", [{"area": 50.0, "town": "Ely"}, [{"area": 50.0, "town": "Ely"}]])
+def test_records_without_prepare_are_pointed_to_a_table(records):
+    with pytest.raises(fk.DataError, match=r"prepare=fk\.Table"):
+        fk.compile(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), loss="mse").predict(records)

@@ -117,6 +117,8 @@ def _plain(value: Cell) -> Cell:
         return value.astype(f"{value.dtype.kind}8[us]").item()
     if isinstance(value, np.generic):
         value = value.item()
+    if type(value).__name__ == "Period":  # A month or a quarter of pandas counts as its first moment.
+        return value.start_time
     if isinstance(value, Decimal):
         value = float(value)
     if type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, numbers.Real) and value != value):

@@ -15,6 +15,8 @@ from fitkit.prepare.tables.scaling import center_and_scale, scaled
 _DAY = 86_400
 _WEEK = 7 * _DAY
 _YEAR = 31_556_952  # 365.2425 days.
+# The numbers that a spreadsheet gives the days from about 1930 to 2100.
+_SERIAL_DAYS = (11_000, 73_000)
 _CONVERT = "Convert the column first, with pandas.to_datetime(column, format=...) or Polars's .str.to_datetime(...)."
 
 
@@ -101,7 +103,7 @@ def read_times(cells: Cells, order: DateOrder | None = None) -> Times:
     """Read a column of dates, or raise a DataError. Without an `order`, the text itself must settle it."""
     if cells.distinct is None:
         if not cells.is_time and not cells.gaps().all():
-            cells.refuse(~cells.gaps(), f"but the column held dates in training. {_CONVERT}")
+            cells.refuse(~cells.gaps(), f"but the column held dates in training. {_how_to_convert(cells)}")
         return Times(cells.array, cells.has_zone, order)
 
     values = [value for value in cells.distinct if not is_gap(value)]
@@ -125,6 +127,13 @@ def read_times(cells: Cells, order: DateOrder | None = None) -> Times:
             problem = f"which is ambiguous: no row shows whether the day or the month comes first. {_CONVERT}"
             cells.refuse(cells.array == cells.distinct.index(unclear), problem)
     return Times(seconds, True in zones, order)
+
+
+def _how_to_convert(cells: Cells) -> str:
+    """Return how to turn a column of numbers into dates. `pandas.to_datetime` alone would read them as nanoseconds."""
+    if _SERIAL_DAYS[0] < np.nanmedian(cells.array) < _SERIAL_DAYS[1]:
+        return 'These seem to be a spreadsheet\'s dates: use pandas.to_datetime(column, unit="D", origin="1899-12-30").'
+    return _CONVERT
 
 
 def _why_no_date(cells: Cells, value: Cell, order: DateOrder) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from fitkit.base.text import plain_spelling, short_list
 from fitkit.data.dataset import Dataset, columns_of
 from fitkit.data.frames import Frame, RowLabels, Series, is_arrow, is_frame, pandas_index
+from fitkit.data.stream import Stream
 from fitkit.errors import DataError
 from fitkit.prepare.tables.cells import Cells
 
@@ -61,6 +62,8 @@ def read_rows(data: Any, source: str) -> Rows:
         fix = "Call .collect() on it first." if hasattr(data, "collect") else "Read a file with pandas.read_csv first."
         if isinstance(data, np.ndarray | Dataset | list):
             fix = "Give the columns their names, as in pandas.DataFrame(array, columns=names)."
+        elif isinstance(data, Stream):
+            fix = "Pass the rows as one frame."
         raise DataError(
             f"{source} is a {type(data).__name__} with no named columns, but an fk.Table takes a pandas or Polars "
             f"frame, an Arrow table, a dict or a list of dicts. {fix}"

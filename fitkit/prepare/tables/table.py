@@ -9,7 +9,7 @@ import numpy as np
 from fitkit.base import text
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.warner import Warner
-from fitkit.data.dataset import Dataset, with_index
+from fitkit.data.dataset import Dataset, with_index, with_sorted_classes
 from fitkit.data.frames import Frame, check_same_rows
 from fitkit.errors import DataError
 from fitkit.prepare.base import Preparation, TargetScale
@@ -153,7 +153,7 @@ class Table(Preparation):
             y = self._target.read(target_cells)
 
         prepared = Dataset(self._floats(rows, warner), y, weights=weights, classes=None if y is None else self.classes)
-        return with_index(prepared, data.index if isinstance(data, Dataset) else rows.index)
+        return with_index(with_sorted_classes(prepared), data.index if isinstance(data, Dataset) else rows.index)
 
     def _prepare_inputs(self, data: object, what: str, warner: Warner) -> Dataset:
         rows, _ = self._rows_and_targets(data, what)

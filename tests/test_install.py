@@ -91,9 +91,11 @@ for needs_an_extra in (result.history.plot, result.history.to_pandas):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("extras")
 @pytest.mark.parametrize("extra", EXAMPLE_OF_EXTRA)
 def test_an_extra_works_alone(extra, wheel, tmp_path):
-    python = install(tmp_path, f"{wheel}[{extra}]", "-c", PINNED)
+    # The extras take turns in one environment, which keeps JAX's bytecode. --exact removes the last one's packages.
+    python = install(wheel.parent, "--exact", f"{wheel}[{extra}]", "-c", PINNED)
     script = examples(PAGE)[0] + EXAMPLE_OF_EXTRA[extra]
     if extra != "dashboard":
         assert "FitWarning" not in run(python, "-c", script, cwd=tmp_path)

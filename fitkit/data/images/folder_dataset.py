@@ -21,7 +21,7 @@ from fitkit.render.html import card, name_value_table
 
 _BAD_FILES_SHOWN = 10
 # A smaller image takes its time in Python, not in Pillow's decoders, so threads would only wait for each other.
-_LEAST_PIXELS_FOR_THREADS = 96 * 96
+_LEAST_PIXELS_FOR_THREADS = 200 * 200
 
 
 class FolderDataset(SourceDataset):

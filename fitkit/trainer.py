@@ -36,7 +36,7 @@ from fitkit.history import History, slice_history
 from fitkit.inference.evaluate import Evaluator
 from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
-from fitkit.keras_style.fit_method import EarlierFits, set_trainer_class
+from fitkit.keras_style.fit_method import StateBetweenFits, set_trainer_class
 from fitkit.loop.controls import Stopper
 from fitkit.loop.evaluate_all import evaluate_sets, named_sets
 from fitkit.loop.fit import Fit
@@ -754,7 +754,7 @@ class _TrainerOfOneFit(Trainer):
     """The trainer of one call of `model.fit`. It goes on from the `earlier` ones, and adds to what they have left."""
 
     def __init__(
-        self, *arguments: Any, earlier: EarlierFits, class_weight: WeightsByClass | None, **options: Any
+        self, *arguments: Any, earlier: StateBetweenFits, class_weight: WeightsByClass | None, **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
         self._state = earlier.state

@@ -11,8 +11,8 @@ To support another library, implement the three in a new file, and add a line to
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -100,6 +100,7 @@ class ModelCopy(ABC):
 
     module: Module
     masks_its_outputs = False
+    _observer: LayerObserver | None = None
 
     @abstractmethod
     def call(self, x: PyTree, method: str | None = None) -> PyTree:
@@ -136,9 +137,17 @@ class ModelCopy(ABC):
         """Return the names of the parameters that the calls have made, in a library that allows that."""
         return []
 
-    @abstractmethod
-    def watching(self, observer: LayerObserver) -> AbstractContextManager[None]:
-        """Return a context in which `observer` is told of each layer that returns from a call."""
+    @contextmanager
+    def watching(self, observer: LayerObserver) -> Iterator[None]:
+        """Return a context in which `observer` is told of each layer that returns from a call.
+
+        This default only keeps it in `_observer`, for a copy that sees its layers' calls and tells it of each.
+        """
+        self._observer = observer
+        try:
+            yield
+        finally:
+            self._observer = None
 
     @abstractmethod
     def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:

@@ -1,12 +1,20 @@
 """Choosing parameters by their paths: those that train, and those with a learning rate of their own."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from fitkit.adapters.base import Filter, Path, dotted
 from fitkit.base.arguments import number_within
 from fitkit.base.text import short_list
 
 _MOST_PATHS_TO_LIST = 40
+
+
+class Intersection(NamedTuple):
+    """A filter for the parameters that two filters both match, in a library that has no such filter of its own."""
+
+    first: Filter
+    second: Filter
 
 
 def resolve_scales(

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -13,7 +12,6 @@ import numpy as np
 from fitkit.adapters import shape_errors
 from fitkit.adapters.base import (
     ForwardFunction,
-    LayerObserver,
     Leaf,
     ModelCopy,
     Module,
@@ -149,7 +147,6 @@ class FunctionalCopy(PytreeCopy):
         streams = itertools.count()
         self._next_key = lambda: stream_keys(next(streams))
         self._train = train
-        self._observer: LayerObserver | None = None
         params = blueprint.skeleton.tree(self._arrays)
         self.module = _InAStep(blueprint.apply, params, blueprint.skeleton.state(self._arrays), train, self._next_key)
 
@@ -170,14 +167,6 @@ class FunctionalCopy(PytreeCopy):
 
     def _state_arrays(self) -> list[Leaf]:
         return self._blueprint.skeleton.state_structure.flatten_up_to(self.module.state)
-
-    @contextmanager
-    def watching(self, observer: LayerObserver) -> Iterator[None]:
-        self._observer = observer
-        try:
-            yield
-        finally:
-            self._observer = None
 
     def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:
         if isinstance(error, _StateError) or not shape_errors.may_be_about_inputs(error, TypeError):

@@ -30,7 +30,6 @@ from fitkit.adapters.base import (
     Constraint,
     Filter,
     ForwardFunction,
-    LayerObserver,
     Leaf,
     LoadReport,
     ModelAdapter,
@@ -44,8 +43,9 @@ from fitkit.adapters.base import (
     dotted,
 )
 from fitkit.adapters.calling import keyword_names
+from fitkit.adapters.keras_torch_layout import difference_from_torch, place_in_torch
 from fitkit.adapters.masks import mask_arguments
-from fitkit.adapters.torch_layout import TorchArray, TorchLayout, View
+from fitkit.adapters.torch_layout import TorchArray, TorchLayout
 from fitkit.base.arguments import known_name
 from fitkit.base.trees import PyTree, name_within
 from fitkit.data.ragged.padding import PaddedInputs, without_padding_info
@@ -57,13 +57,6 @@ _HAS_NO_VARIABLES = "A Keras model holds its own arrays. Use model.module.get_we
 _SEED_STATE = "seed_generator_state"
 # Keras's own lists of all that a layer holds. They say nothing of what each item is for.
 _BOOKKEEPING = {"_trainable_variables", "_non_trainable_variables", "_inbound_nodes", "_outbound_nodes"}
-
-_NORMS = (keras.layers.BatchNormalization, keras.layers.LayerNormalization, keras.layers.GroupNormalization)
-_TORCH_NORM_NAMES = {"gamma": "weight", "beta": "bias", "moving_mean": "running_mean", "moving_variance": "running_var"}
-_CONVOLUTIONS = (
-    *(keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D),
-    *(keras.layers.Conv1DTranspose, keras.layers.Conv2DTranspose, keras.layers.Conv3DTranspose),
-)
 
 # The copy whose call is running in this thread. The lock keeps other threads from changing the same layers meanwhile.
 _running: ContextVar["KerasCopy | None"] = ContextVar("running", default=None)
@@ -138,7 +131,6 @@ class KerasCopy(ModelCopy):
         self._added_losses: list[Leaf] | None = None
         self._were_losses_read = False
         self._measures_statistics = False
-        self._observer: LayerObserver | None = None
         self._failed: shape_errors.FailedLayer | None = None
 
     def call(self, x: PyTree, method: str | None = None) -> PyTree:
@@ -200,14 +192,6 @@ class KerasCopy(ModelCopy):
 
     def assigned(self) -> dict[int, Leaf]:
         return {index: new for index, new in enumerate(self._current_values()) if new is not self._before[index]}
-
-    @contextmanager
-    def watching(self, observer: LayerObserver) -> Iterator[None]:
-        self._observer = observer
-        try:
-            yield
-        finally:
-            self._observer = None
 
     def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:
         return None if self._failed is None else _explain(error, self._failed, what, x, rows)
@@ -327,13 +311,6 @@ class KerasBlueprint(Blueprint):
 
     def build(self, weights: Weights, train: bool, stream_keys: StreamKeys) -> ModelCopy:
         return KerasCopy(self, weights, train, stream_keys)
-
-
-class _Both(NamedTuple):
-    """A filter for the parameters that two others match."""
-
-    first: Filter
-    second: Filter
 
 
 class KerasAdapter(ModelAdapter):
@@ -515,7 +492,7 @@ class KerasAdapter(ModelAdapter):
         return set(map(dotted, _matching_among(list(contents.weights), chosen, contents)))
 
     def intersect(self, first: Filter, second: Filter) -> Filter:
-        return _Both(first, second)
+        return filters.Intersection(first, second)
 
     def arrays(self) -> list[Leaf]:
         return list(self._arrays_by_path().values())
@@ -544,7 +521,7 @@ class KerasAdapter(ModelAdapter):
             owner = next(prefix for prefix in reversed(filters.prefixes(path)) if prefix in contents.layers)
             layer = contents.layers[owner]
             name = dotted(path)
-            if (in_torch := _in_torch(layer, dotted(path[len(owner) :]))) is None:
+            if (in_torch := place_in_torch(layer, dotted(path[len(owner) :]))) is None:
                 layout.refusals[name] = (
                     f'layout="torch" does not convert {type(layer).__name__}, so excuse it with missing= and set it '
                     "yourself"
@@ -553,7 +530,7 @@ class KerasAdapter(ModelAdapter):
             torch_key, view = in_torch
             choices = [["", key] if key == "layers" else [str(key)] for key in owner]
             layout.places[name] = [TorchArray(place, view) for place in torch_layout.spellings([*choices, [torch_key]])]
-            if caution := _difference_from_torch(layer):
+            if caution := difference_from_torch(layer):
                 layout.cautions[name] = f"The {_title_of(owner, layer)} {caution}"
         return layout
 
@@ -711,7 +688,7 @@ def _param_paths(contents: _Contents) -> list[Path]:
 
 
 def _matching_among(params: list[Path], chosen: Filter, contents: _Contents) -> set[Path]:
-    if isinstance(chosen, _Both):
+    if isinstance(chosen, filters.Intersection):
         return _matching_among(params, chosen.first, contents) & _matching_among(params, chosen.second, contents)
     if isinstance(chosen, list | tuple):
         return {path for part in chosen for path in _matching_among(params, part, contents)}
@@ -741,47 +718,6 @@ def _plain_attributes(layer: keras.Layer) -> dict[str, object]:
         for name, value in public.items()
         if isinstance(value, int | float | str) or inspect.isfunction(value)
     }
-
-
-# PyTorch's layout.
-
-
-def _in_torch(layer: keras.Layer, key: str) -> tuple[str, View] | None:
-    """Return the name and the layout that PyTorch gives to one array of a layer, or None if they are not known."""
-    if isinstance(layer, _NORMS):
-        return _TORCH_NORM_NAMES.get(key, key), torch_layout.as_it_is
-    if isinstance(layer, keras.layers.Embedding):
-        return "weight" if key == "embeddings" else key, torch_layout.as_it_is
-    view: View
-    if isinstance(layer, keras.layers.Dense):
-        view = np.transpose
-    elif isinstance(layer, _CONVOLUTIONS):
-        view = torch_layout.convolution
-    elif isinstance(layer, keras.layers.DepthwiseConv1D | keras.layers.DepthwiseConv2D):
-        view = _depthwise
-    else:
-        is_users_own = not type(layer).__module__.startswith("keras.")
-        return (key, torch_layout.as_it_is) if is_users_own else None
-    return ("weight", view) if key == "kernel" else (key, torch_layout.as_it_is)
-
-
-def _depthwise(kernel: np.ndarray) -> np.ndarray:
-    """Return the view from (*window, channels, multiplier) to (outputs, 1, *window)."""
-    return torch_layout.convolution(kernel.reshape(*kernel.shape[:-2], 1, -1))
-
-
-def _difference_from_torch(layer: keras.Layer) -> str | None:
-    """Return the end of a sentence on why a layer probably computes something else than PyTorch's does."""
-    if isinstance(layer, _NORMS) and layer.epsilon == 1e-3:
-        return "has Keras's default epsilon of 1e-3, but PyTorch's is 1e-5. Give it PyTorch's."
-    if getattr(layer, "padding", None) != "same" or not hasattr(layer, "kernel_size"):
-        return None
-    if any(1 < stride < size for stride, size in zip(layer.strides, layer.kernel_size, strict=True)):
-        return (
-            'has a stride and padding="same", which treats the two ends of an axis differently, but PyTorch treats '
-            'both alike. Use padding="valid", and pad or crop with a layer of its own.'
-        )
-    return None
 
 
 # Calling the layers.

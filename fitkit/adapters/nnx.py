@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import ClassVar, NamedTuple, Self
@@ -144,8 +144,10 @@ class NnxCopy(ModelCopy):
     def _derived_params(self) -> set[int]:
         return set(map(id, nnx_layers.derived_params(self.module)))
 
-    def watching(self, observer: LayerObserver) -> AbstractContextManager[None]:
-        return nnx_layers.watching(self.module, observer)
+    @contextmanager
+    def watching(self, observer: LayerObserver) -> Iterator[None]:
+        with nnx_layers.watching(self.module, observer):
+            yield
 
     def explain(self, error: Exception, what: str, x: PyTree, rows: int) -> ShapeError | None:
         return nnx_layers.explain(error, self.module, what, x, rows)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -180,13 +180,6 @@ class PytreeCopy(ModelCopy):
         return {len(self._before.params) + index: array for index, array in changed.items()}
 
 
-class _Both(NamedTuple):
-    """A filter for the parameters that two filters match."""
-
-    first: Filter
-    second: Filter
-
-
 class PytreeAdapter(ModelAdapter):
     """Reads and writes a model through its skeleton. A subclass says how to take its kind of model apart."""
 
@@ -258,7 +251,7 @@ class PytreeAdapter(ModelAdapter):
         return filters.names_spelled_by(chosen, self.named_weights())
 
     def intersect(self, first: Filter, second: Filter) -> Filter:
-        return _Both(first, second)
+        return filters.Intersection(first, second)
 
     def arrays(self) -> list[Leaf]:
         return self._flatten()[1]
@@ -313,7 +306,7 @@ def _is_inexact(array: Leaf) -> bool:
 
 def _matching_among(params: Mapping[Path, Leaf], chosen: Filter) -> set[Path]:
     """Return the paths that a filter matches. It is one that an NNX module takes, or the model's tree of booleans."""
-    if isinstance(chosen, _Both):
+    if isinstance(chosen, filters.Intersection):
         return _matching_among(params, chosen.first) & _matching_among(params, chosen.second)
     leaves = jax.tree.leaves_with_path(chosen)
     if leaves and all(isinstance(leaf, bool) for _, leaf in leaves):

@@ -24,7 +24,7 @@ from fitkit.storage.weight_sources import WeightSource, name_of, open_source
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedWeights:
     """A load that has been done.
 
     Attributes:
@@ -54,7 +54,7 @@ def source_argument(source: WeightSource | None, path: WeightSource | None) -> W
     return given
 
 
-def load_weights(parts: ModelParts, source: WeightSource, which: str | None, options: LoadOptions) -> Loaded:
+def load_weights(parts: ModelParts, source: WeightSource, which: str | None, options: LoadOptions) -> LoadedWeights:
     """Put a source's arrays into the model, or raise and change nothing. `CompiledModel.load` has the arguments."""
     stored = open_source(source, known_name("value of which", which, ("last", "best")) if which else None)
     name = name_of(source)
@@ -65,7 +65,7 @@ def load_weights(parts: ModelParts, source: WeightSource, which: str | None, opt
     if not adapter.is_initialized and not any(map(is_abstract, adapter.named_arrays().values())):
         report = _take_structure(parts, stored, name, options)
         if not (stored.probe and initialize_if_stored_shapes_differ(on_own_devices(parts), stored.probe)):
-            return Loaded(name, stored, report, [], not report.skipped, preparation)
+            return LoadedWeights(name, stored, report, [], not report.skipped, preparation)
     try:
         plan = plan_load(adapter, stored, name, options, parts.last_row.specs)
     except ShapeError as error:
@@ -74,7 +74,7 @@ def load_weights(parts: ModelParts, source: WeightSource, which: str | None, opt
         raise
     carry_out(adapter, plan, name)
     takes_all = options.only is None or (stored.only is not None and len(plan.arrays) == len(stored.weights))
-    return Loaded(name, stored, plan.report, plan.cautions, takes_all and not plan.report.skipped, preparation)
+    return LoadedWeights(name, stored, plan.report, plan.cautions, takes_all and not plan.report.skipped, preparation)
 
 
 def _take_structure(parts: ModelParts, stored: StoredModel, source: str, options: LoadOptions) -> LoadReport:
@@ -94,7 +94,7 @@ def on_own_devices(parts: ModelParts) -> ModelParts:
     return parts.on(devices_of(parts.adapter.arrays()))
 
 
-def parts_after_loading(parts: ModelParts, loaded: Loaded) -> ModelParts:
+def parts_after_loading(parts: ModelParts, loaded: LoadedWeights) -> ModelParts:
     """Return the model's parts with what the source knows besides weights, as far as that still holds."""
     stored = loaded.stored
     parts = _with_stored_preparation(parts, loaded)
@@ -110,7 +110,7 @@ def parts_after_loading(parts: ModelParts, loaded: Loaded) -> ModelParts:
     return replace(parts, vocabulary=vocabulary, own_vocabulary=own)
 
 
-def _with_stored_preparation(parts: ModelParts, loaded: Loaded) -> ModelParts:
+def _with_stored_preparation(parts: ModelParts, loaded: LoadedWeights) -> ModelParts:
     """Return the parts with the source's preparation, unless only a part of its model was taken, for a new task."""
     stored = loaded.stored
     if loaded.preparation is None:
@@ -136,7 +136,7 @@ def _with_stored_preparation(parts: ModelParts, loaded: Loaded) -> ModelParts:
     return parts
 
 
-def _names_after_loading(parts: ModelParts, loaded: Loaded) -> Vocabulary:
+def _names_after_loading(parts: ModelParts, loaded: LoadedWeights) -> Vocabulary:
     """Return the model's names, now that it holds the loaded weights.
 
     If some were skipped, the classes hold only if the model still gives the saved one's outputs, which one with a new

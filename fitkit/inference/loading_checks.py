@@ -1,13 +1,13 @@
 """The warnings for a load in which every array fitted, but the model probably computes something else."""
 
-from fitkit.inference.loading import Loaded, on_own_devices
+from fitkit.inference.loading import LoadedWeights, on_own_devices
 from fitkit.inference.probe import repeats_probe, swaps_an_activation
 from fitkit.runtime.parts import ModelParts
 
 _MOST_CAUTIONS = 3
 
 
-def warn_of_doubts(parts: ModelParts, loaded: Loaded) -> None:
+def warn_of_doubts(parts: ModelParts, loaded: LoadedWeights) -> None:
     """Warn of the signs that a conversion from PyTorch went wrong, and of other outputs than the saved model's."""
     if loaded.cautions:
         found = " ".join(loaded.cautions[:_MOST_CAUTIONS])
@@ -33,7 +33,7 @@ def warn_of_doubts(parts: ModelParts, loaded: Loaded) -> None:
     )
 
 
-def _computes_other_outputs(parts: ModelParts, loaded: Loaded) -> bool:
+def _computes_other_outputs(parts: ModelParts, loaded: LoadedWeights) -> bool:
     """Return whether the model has taken every stored weight, and yet differs from the one that was saved."""
     stored = loaded.stored
     if not loaded.is_whole or not (stored.probe or stored.activations):

@@ -20,7 +20,7 @@ from fitkit.runtime.parts import ModelParts
 
 
 @dataclass(frozen=True)
-class EarlierFits:
+class StateBetweenFits:
     """What one call of `model.fit` leaves to the next. The counters decide the order of the rows and the dropout."""
 
     state: TrainerState = field(default_factory=TrainerState)
@@ -41,7 +41,7 @@ class HasFit:
     """The base class that gives a compiled model its method `fit`."""
 
     _parts: ModelParts
-    _earlier_fits: EarlierFits | None = None
+    _state_between_fits: StateBetweenFits | None = None
 
     @explains_arguments
     def fit(
@@ -89,12 +89,12 @@ class HasFit:
         progress = _progress_for(verbose)
         train, valid = training_and_validation(self._parts, x, y, sample_weight, validation_split, validation_data)
         weights_by_class = resolve_class_weight(class_weight, self._parts, train)
-        self._earlier_fits = self._earlier_fits or EarlierFits()
+        self._state_between_fits = self._state_between_fits or StateBetweenFits()
         trainer = _trainer_class(
             self,
             train,
             valid,
-            earlier=self._earlier_fits,
+            earlier=self._state_between_fits,
             class_weight=weights_by_class,
             batch_size=32 if batch_size is None else batch_size,
             shuffle=shuffle,

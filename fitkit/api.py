@@ -30,6 +30,8 @@ from fitkit.errors import (
     TrainingError,
     WorkerError,
 )
+from fitkit.folds.cross_validation import cross_validate
+from fitkit.folds.result import Folds
 from fitkit.history import History
 from fitkit.model import CompiledModel, compile
 from fitkit.prepare.standardize import Standardize
@@ -53,6 +55,7 @@ __all__ = [
     "EarlyStopping",
     "FitResult",
     "FitWarning",
+    "Folds",
     "Functional",
     "History",
     "Interrupter",
@@ -81,6 +84,7 @@ __all__ = [
     "__version__",
     "augment",
     "compile",
+    "cross_validate",
     "losses",
     "metrics",
     "nets",

@@ -5,12 +5,14 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from sys import _getframe
 
 # The characters that a terminal obeys. Line breaks and tabs are part of a message.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NUMBERS = re.compile(r"-?\d[\d.,]*(e[-+]\d+)?")
 
 
 def _spelled_out(message: str) -> str:
@@ -126,8 +128,18 @@ class FitWarning(UserWarning):
     """Something may be wrong, but the run can go on."""
 
 
-def warn(message: str) -> None:
-    """Give a `FitWarning` that points at the first line of the call stack outside fitkit, and log it."""
+# Where several threads would each give the same warning, this is told its topic, and says whether to give it.
+WARNING_GATE: ContextVar[Callable[[Hashable], bool] | None] = ContextVar("fitkit_warning_gate", default=None)
+
+
+def warn(message: str, topic: Hashable = None) -> None:
+    """Give a `FitWarning` that points at the first line of the call stack outside fitkit, and log it.
+
+    Warnings with one `topic` count as repeats. Without it, so do those that differ only in numbers.
+    """
+    lets_through = WARNING_GATE.get()
+    if lets_through and not lets_through(topic or _NUMBERS.sub("", message)):
+        return
     message = _spelled_out(message)
     frame = _getframe()
     stack_level = 1

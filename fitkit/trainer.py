@@ -30,6 +30,7 @@ from fitkit.callbacks.display.choose import displays, with_displays
 from fitkit.callbacks.early_stopping import EarlyStopping, stopped_early
 from fitkit.callbacks.logs.run_log import RunLog
 from fitkit.callbacks.recorder import Recorder, ValueRecorder
+from fitkit.callbacks.supervisor import current_supervisor
 from fitkit.data.sets.named import joining_each, joining_sets, joining_validation_sets
 from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.history import History, slice_history
@@ -151,6 +152,7 @@ class Trainer(WarnsOfForeignAttributes):
                 f"Trainer needs a compiled model, but got a {type(model).__name__}. "
                 "Use fk.Trainer(fk.compile(module, loss=...), train)."
             )
+        current_supervisor().admit_trainer(model, directory)
         self._model = model
         self._devices = choose_devices(devices, shard, parts_of(model).adapter.arrays())
         self._team = self._devices.team
@@ -583,7 +585,8 @@ class Trainer(WarnsOfForeignAttributes):
             raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
-        with self._running() as stopper, self._unchanged_if_refused():
+        supervised = current_supervisor().fitting(self, own_callbacks)
+        with self._running() as stopper, supervised, self._unchanged_if_refused():
             self._require_same_settings(length, schedule, own_callbacks)
             self._last_fit = None
             learner = Learner(
@@ -767,6 +770,12 @@ class _TrainerOfOneFit(Trainer):
 
 
 set_trainer_class(_TrainerOfOneFit)
+
+
+def unobserved_scores(trainer: Trainer, data: DataLike) -> Scores:
+    """Return what `trainer.evaluate(data)` does, but with no display, no callback and no entry in the run's logs."""
+    with trainer._busy:
+        return trainer.evaluate(data)
 
 
 def _size(data: Data) -> str:

@@ -514,6 +514,11 @@ def predictions_from(data: PredictionData) -> Predictions:
     return Predictions._wrap(data)
 
 
+def data_of(predictions: Predictions) -> PredictionData:
+    """Return the arrays behind predictions."""
+    return predictions._data
+
+
 def _example_title(data: PredictionData, row: int) -> str:
     cells = tables.describe_row(data, row)
     lines = [f"row {cells['row']}, loss {cells['loss']}"]

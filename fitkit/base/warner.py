@@ -36,6 +36,8 @@ WARNING_NAMES = (
     "numbers_as_text",
     "identifier_column",
     "target_leak",
+    # Cross-validation.
+    "fold_leak",
     # Files.
     "other_architecture",
     "converted_weights",
@@ -72,6 +74,6 @@ class Warner:
             subject: Tells apart several findings that share a name. Each is told once.
         """
         if self.is_due(name, subject):
-            warn(f'{message} If you mean this, pass allow="{name}" to {self._allowed_in}.')
+            warn(f'{message} If you mean this, pass allow="{name}" to {self._allowed_in}.', topic=(name, subject))
             # A filter may have turned the warning into an error. It is then raised again at the next try.
             self._given.add((name, subject))

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Protocol
 
 import numpy as np
@@ -96,6 +97,8 @@ class Dataset:
     _has_sets = False
     # Whether `classes` came from sorting the labels, so that nobody chose the positive one.
     _classes_were_sorted = False
+    # For a fold, the classes that were found in the data that it was taken from.
+    _classes_of_whole: Mapping[str, Classes | None] = MappingProxyType({})
 
     def __init__(
         self,
@@ -366,12 +369,18 @@ class Dataset:
         """Return a mask of the validation rows, and of any others that would give their targets away."""
         return is_valid
 
+    def _settle_classes(self) -> None:
+        """Keep the classes that these rows have, in place, for when some of the rows are dropped."""
+        self._classes_of_whole = {name: self._find_classes(name) for name in named_leaves("y", self._y)}
+
     def _chosen_classes(self, target: str) -> Classes | None:
         return self._classes.get(target)
 
     def _find_classes(self, target: str) -> Classes | None:
         if target in self._classes:
             return needing_encoding(self._classes[target])
+        if target in self._classes_of_whole:
+            return self._classes_of_whole[target]
         labels = named_leaves("y", self._y).get(target)
         if labels is None or not (is_text(labels) or target in self._categorical):
             return None
@@ -482,6 +491,13 @@ def with_sorted_classes(data: Dataset) -> Dataset:
     """Mark that the dataset's classes came from sorting, and not from the user, and return it."""
     data._classes_were_sorted = True
     return data
+
+
+def with_classes_settled(data: Dataset) -> Dataset:
+    """Return a dataset whose every subset has the classes of the whole, even if it lacks rows of some."""
+    settled = copy.copy(data)
+    settled._settle_classes()
+    return settled
 
 
 def has_sorted_classes(data: Dataset) -> bool:

@@ -14,26 +14,32 @@ _MAX_PASSES = 4
 
 def group_of_each_row(groups: ArrayLike, index: RowLabels) -> np.ndarray:
     """Check a user's labels for the rows with this index, and return them as numbers from 0, in order of appearance."""
+    rows, labels = numbered_labels("groups", groups, index)
+    if len(labels) == 1:
+        raise DataError(f"All rows are in the group {labels[0]!r}, but a split needs at least two groups.")
+    return rows
+
+
+def numbered_labels(name: str, given: ArrayLike, index: RowLabels) -> tuple[np.ndarray, list[Hashable]]:
+    """Check the argument `name`, which has a label for each row. Return each row's number, and each number's label."""
     # A list stays one of objects, since NumPy would turn a NaN among strings into the text "nan".
-    labels = np.asarray(without_arrow_dictionary(groups), object if isinstance(groups, list | tuple) else None)
+    labels = np.asarray(without_arrow_dictionary(given), object if isinstance(given, list | tuple) else None)
     if labels.shape not in ((len(index),), (len(index), 1)):
-        found = f"has shape {labels.shape}" if labels.ndim else f"is {shortened(repr(groups), 40)}"
+        found = f"has shape {labels.shape}" if labels.ndim else f"is {shortened(repr(given), 40)}"
         raise ShapeError(
-            f"groups {found}, but it needs one label for each of the {len(index)} rows. Pass the values of one column, "
-            'as in groups=frame["patient"].'
+            f"{name} {found}, but it needs one label for each of the {len(index)} rows. Pass the values of one column, "
+            f'as in {name}=frame["patient"].'
         )
-    warn_if_in_another_order("groups", groups, index)
+    warn_if_in_another_order(name, given, index)
     numbers: dict[Hashable, int] = {}
     rows = np.array([numbers.setdefault(label, len(numbers)) for label in labels.ravel().tolist()])
     for label, number in numbers.items():
         if is_missing(label):
             raise DataError(
-                f"groups has no label at row {(rows == number).argmax()}. Give that row its group, or a new one of its "
+                f"{name} has no label at row {(rows == number).argmax()}. Give that row its group, or a new one of its "
                 "own."
             )
-    if len(numbers) == 1:
-        raise DataError(f"All rows are in the group {next(iter(numbers))!r}, but a split needs at least two groups.")
-    return rows
+    return rows, list(numbers)
 
 
 def rows_of_last_groups(groups: np.ndarray, order: np.ndarray, total: int) -> np.ndarray:

@@ -101,6 +101,10 @@ class SourceDataset(Dataset):
         names = self._ragged_names or {next(iter(lengths))}
         return RowLengths.by_name({name: own[self.row_numbers] for name, own in lengths.items() if name in names})
 
+    def row_keys(self) -> np.ndarray:
+        """Return a number for each row that the same row has in any dataset of this source. No row is read."""
+        return np.array([hash((id(self._source), number)) for number in self.row_numbers.tolist()])
+
     def facts(self) -> dict[str, str]:
         """Return what is known of the rows besides their numbers, and must be the same on resuming."""
         return {}
@@ -137,12 +141,17 @@ class SourceDataset(Dataset):
     def _keep_rows(self, rows: slice | np.ndarray) -> None:
         self.row_numbers = self.row_numbers[rows]
 
+    def _settle_classes(self) -> None:
+        self._classes_of_whole = {name: self._find_classes(name) for name in named_leaves("y", self._first_row.y)}
+
     def _chosen_classes(self, target: str) -> Classes | None:
         return self._given_classes
 
     def _find_classes(self, target: str) -> Classes | None:
         if self._given_classes or not find_classes(self._first_row, target):
             return self._given_classes
+        if target in self._classes_of_whole:
+            return self._classes_of_whole[target]
         labels = named_leaves("y", self.y)[target]
         return tuple(np.unique(values_of(labels)).tolist())
 

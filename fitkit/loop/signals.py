@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
+from fitkit.callbacks.supervisor import Stopped, current_supervisor
+
 Handler = Callable[[int, FrameType | None], object] | int | None
 
 
@@ -19,7 +21,9 @@ class Terminated(BaseException):
 
 
 class SignalGuard:
-    """Holds signals back. Python delivers them to the main thread only, so in any other it does nothing.
+    """Holds signals back. Python delivers them to the main thread only, so in any other it holds none.
+
+    A supervisor that calls the thread's work off counts as a held Ctrl-C, in any thread.
 
     Attributes:
         orderly_interrupt: The KeyboardInterrupt that `deliver` raised, as opposed to one from a second Ctrl-C.
@@ -32,6 +36,7 @@ class SignalGuard:
         self._open_shields = 0
         self._fatal_signal: int | None = None
         self._is_unwinding = False
+        self._supervisor = current_supervisor()
 
     @contextmanager
     def holding(self, numbers: Sequence[int]) -> Iterator[None]:
@@ -51,10 +56,12 @@ class SignalGuard:
     @property
     def held_signal(self) -> int:
         """The number of a signal that is waiting, or 0."""
-        return max(self._held, default=0)
+        return max(self._held, default=signal.SIGINT if self._supervisor.is_stopping else 0)
 
     def deliver(self, number: int) -> None:
         """Do what the held signals would have done. If none is held here, `number` is one that another process got."""
+        if self._supervisor.is_stopping:
+            raise Stopped
         if not self._held and number in self._previous_handlers:
             self._held = [number]
         try:

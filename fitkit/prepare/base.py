@@ -4,9 +4,10 @@ import functools
 import hashlib
 import json
 import os
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from fitkit.base import jsontext
@@ -36,6 +37,14 @@ class TargetScale:
     scale: tuple[float, ...]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The number of rows that a preparation has learned from, and a name that only its copies share with it."""
+
+    rows: int
+    name: uuid.UUID = field(default_factory=uuid.uuid4)
+
+
 class Preparation(ABC):
     """Turns raw data into a module's inputs. It learns in its constructor, and never changes afterwards.
 
@@ -52,6 +61,9 @@ class Preparation(ABC):
     _may_scale_classes: ClassVar[bool] = False
     # Whether the target is one value for each row, of shape (rows,).
     _has_flat_target: ClassVar[bool] = False
+
+    # What it has learned from. This is not saved, so a loaded preparation has none.
+    _origin: Origin | None = None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, which: str | None = None) -> Self:
@@ -164,6 +176,11 @@ def require_prepared_by(preparation: Preparation | None, data: object, what: str
 def describe(preparation: Preparation) -> str:
     """Return the kind of a preparation with a checksum of what it has learned. Checkpoints store this text."""
     return preparation._description
+
+
+def origin_of(preparation: Preparation | None) -> Origin | None:
+    """Return what a preparation has learned from, or None if there is none, or if it was loaded."""
+    return None if preparation is None else preparation._origin
 
 
 def widths_of(preparation: Preparation) -> dict[str, int]:

@@ -19,7 +19,7 @@ from fitkit.data.source_dataset import SourceDataset
 from fitkit.data.stream import Data, Stream, classes_of, is_one_shot, is_per_process, use_as_inputs
 from fitkit.data.stream_reader import StreamReader
 from fitkit.errors import DataError, ShapeError
-from fitkit.prepare.base import Preparation, TargetScale
+from fitkit.prepare.base import Origin, Preparation, TargetScale
 from fitkit.prepare.moments import Moments, width_of
 from fitkit.prepare.rescaling import rescaled
 
@@ -58,9 +58,11 @@ class Standardize(Preparation):
             )
         moments: dict[str, Moments] = {}
         self._columns: dict[str, Columns] = {}
+        row_count = 0
         with closing(_pieces(data)) as pieces:
             for number, piece in enumerate(pieces):
                 arrays = named_leaves("x", piece.x) | named_leaves("y", piece.y)
+                row_count += len(piece)
                 if number == 0:
                     names = _quantities_among_inputs(piece) + (
                         _quantities_among_targets(data, piece) if targets else []
@@ -72,6 +74,7 @@ class Standardize(Preparation):
                     array = in_order(name, arrays[name], columns_of(piece).get(name), self._columns.get(name))
                     own.add(array, piece.weights)
         self._scales = {name: TargetScale(*own.center_and_scale()) for name, own in moments.items()}
+        self._origin = Origin(row_count)
 
     def __repr__(self) -> str:
         arrays = (f"{name}: {counted(len(own.center), 'channel')}" for name, own in self._scales.items())

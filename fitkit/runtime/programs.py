@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeAlias
+from weakref import WeakValueDictionary
 
 import jax
 
@@ -90,18 +91,25 @@ class ProgramCache:
         self._size = size
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
         self._lock = threading.Lock()
+        self._lock_by_key: WeakValueDictionary[Hashable, threading.RLock] = WeakValueDictionary()
 
     def get(self, key: Hashable, make: Callable[[], Program]) -> Program:
-        """Return the program under `key`. It is made if there is none, or if it failed to compile."""
+        """Return the program under `key`. It is made if there is none, or if it failed to compile.
+
+        Of several threads that ask for one key, the first makes the program, and the others wait for it.
+        """
         with self._lock:
-            program = self._programs.get(key)
-        if program is None or program.failed:
-            program = make()
-        with self._lock:
-            self._programs[key] = program
-            self._programs.move_to_end(key)
-            while len(self._programs) > self._size:
-                self._programs.popitem(last=False)
+            making = self._lock_by_key.setdefault(key, threading.RLock())
+        with making:
+            with self._lock:
+                program = self._programs.get(key)
+            if program is None or program.failed:
+                program = make()
+            with self._lock:
+                self._programs[key] = program
+                self._programs.move_to_end(key)
+                while len(self._programs) > self._size:
+                    self._programs.popitem(last=False)
         return program
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fitkit.callbacks.base import Callback, checked_callback
 from fitkit.callbacks.display.dashboard import Dashboard, SingleRunDashboard
 from fitkit.callbacks.display.terminal import plain_display
+from fitkit.callbacks.supervisor import current_supervisor
 
 
 def displays(progress: bool | str | Callback) -> list[Callback]:
@@ -29,5 +30,5 @@ def with_displays(chosen: Sequence[Callback], callbacks: Sequence[Callback], is_
     if not is_leader:
         return [callback for callback in callbacks if not callback.is_observer]
     if any(isinstance(callback, Dashboard) for callback in callbacks):
-        return list(callbacks)
-    return [*chosen, *callbacks]
+        chosen = []
+    return current_supervisor().with_shared_display([*chosen, *callbacks])

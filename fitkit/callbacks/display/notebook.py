@@ -126,7 +126,7 @@ class NotebookProgress(Callback):
             panels = html_table(header, rows, align="<", bold=run.best_epoch) if rows else ""
             panels += numbers_table
 
-        body = "" if is_last else _progress_bar(self._pace.share)
+        body = "" if is_last else progress_bar(self._pace.share)
         body += f'<div style="display:flex;flex-wrap:wrap;column-gap:16px;margin-top:4px">{panels}</div>'
         text = printable(", ".join([title, *remarks]))
         if rows:
@@ -194,7 +194,8 @@ def _describe_work(run: Run, seconds: float) -> str:
     return f"{counted(len(run.history.epochs), 'epoch')}, step {run.step:,}, {duration}"
 
 
-def _progress_bar(share: float) -> str:
+def progress_bar(share: float) -> str:
+    """Return a bar that is filled to `share`, as HTML."""
     return (
         '<div style="max-width:840px;margin:6px 0;border-radius:3px;background:rgba(128,128,128,.25)">'
         f'<div style="width:{share:.1%};height:6px;border-radius:3px;background:#2b8cde"></div></div>'

@@ -78,6 +78,9 @@ class FolderDataset(SourceDataset):
     def is_ragged(self) -> bool:
         return False
 
+    def row_keys(self) -> np.ndarray:
+        return np.array([hash(path) for path in self.index.tolist()])
+
     def facts(self) -> dict[str, str]:
         # The folder's own path is left out, so that it may be moved, or lie elsewhere on each host.
         checksum = 0
@@ -100,6 +103,9 @@ class FolderDataset(SourceDataset):
         super()._keep_rows(rows)
         if self._y is not None:
             self._y = self._y[rows]
+
+    def _settle_classes(self) -> None:
+        """Do nothing, since every subset has a class for each folder already."""
 
     def _find_classes(self, target: str) -> Classes | None:
         return self._folder_classes

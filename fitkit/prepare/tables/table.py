@@ -9,10 +9,11 @@ import numpy as np
 from fitkit.base import text
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.warner import Warner
+from fitkit.callbacks.supervisor import current_supervisor
 from fitkit.data.dataset import Dataset, with_index, with_sorted_classes
-from fitkit.data.frames import Frame, check_same_rows
+from fitkit.data.frames import Frame, check_same_rows, is_frame
 from fitkit.errors import DataError
-from fitkit.prepare.base import Preparation, TargetScale
+from fitkit.prepare.base import Origin, Preparation, TargetScale
 from fitkit.prepare.tables.categories import MISSING, CategoryColumn
 from fitkit.prepare.tables.cells import Cells
 from fitkit.prepare.tables.kinds import KINDS, Column, learn_column
@@ -20,7 +21,7 @@ from fitkit.prepare.tables.misread import find_columns, refuse_blank_rows, refus
 from fitkit.prepare.tables.numbers import NumberColumn
 from fitkit.prepare.tables.rows import Rows, read_column, read_rows
 from fitkit.prepare.tables.suspects import Suspects
-from fitkit.prepare.tables.target import TARGET_KINDS, Labels, Quantity, Target, learn_target
+from fitkit.prepare.tables.target import TARGET_KINDS, Labels, Quantity, Target, learn_target, with_labels_of_all
 
 # The name of a column, or several.
 ColumnNames: TypeAlias = str | Iterable[str]
@@ -80,6 +81,11 @@ class Table(Preparation):
         target_cells = rows.cells(target)
         refuse_blank_rows(rows, target_cells)
         self._target: Target = learn_target(target_cells, target in declared, warner)
+        if is_frame(whole := current_supervisor().all_rows()):
+            all_rows = read_rows(whole, "data")
+            if target in all_rows.names:
+                self._target = with_labels_of_all(self._target, target_cells, all_rows.cells(target), target in declared)
+        self._origin = Origin(rows.count)
         if isinstance(self._target, Labels):
             targets = self._target.indices(target_cells)
         else:

@@ -1,12 +1,13 @@
 """The column to predict: a quantity, or classes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from fitkit.base.text import plain_spelling, short_list
-from fitkit.base.warner import Warner
+from fitkit.base.warner import WARNING_NAMES, Warner
 from fitkit.errors import DataError
 from fitkit.prepare.tables.categories import key_of, spelling_of
 from fitkit.prepare.tables.cells import Cell, Cells
@@ -100,6 +101,22 @@ def learn_target(cells: Cells, is_categorical: bool, warner: Warner) -> Target:
     if values.min() == values.max() or _are_class_numbers(cells, values):
         return _learn_labels(cells, is_declared)
     return Quantity(cells.name, float(values.mean()), float(values.std()), *style)
+
+
+def with_labels_of_all(target: Target, own: Cells, whole: Cells, is_categorical: bool) -> Target:
+    """Return the target of a fold's rows with the classes of the whole column, so that all folds have the same outputs.
+
+    The target stays as it is if the user has changed the column, or if the whole column is a quantity.
+    """
+    is_changed = own.array.dtype.kind != whole.array.dtype.kind
+    if isinstance(target, Quantity) and is_changed:
+        return target
+    with suppress(DataError):
+        learned = learn_target(whole, is_categorical or own.is_categorical, Warner(WARNING_NAMES))
+        if isinstance(learned, Labels):
+            learned.indices(own)
+            return learned
+    return target
 
 
 def _are_class_numbers(cells: Cells, values: np.ndarray) -> bool:

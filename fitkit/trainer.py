@@ -774,7 +774,7 @@ set_trainer_class(_TrainerOfOneFit)
 
 def unobserved_scores(trainer: Trainer, data: DataLike) -> Scores:
     """Return what `trainer.evaluate(data)` does, but with no display, no callback and no entry in the run's logs."""
-    with trainer._busy:
+    with trainer._busy:  # noqa: SLF001  # An evaluation of a busy trainer fires no hook.
         return trainer.evaluate(data)
 
 

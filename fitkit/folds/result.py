@@ -43,7 +43,12 @@ class FoldSummary(Mapping[str, Mapping[str, float]]):
         for name, values in scores.items():
             if values.dtype.kind == "f":
                 with np.errstate(invalid="ignore"):
-                    spread = {"mean": values.mean(), "std": values.std(ddof=1), "min": values.min(), "max": values.max()}
+                    spread = {
+                        "mean": values.mean(),
+                        "std": values.std(ddof=1),
+                        "min": values.min(),
+                        "max": values.max(),
+                    }
                 self._rows[name] = {key: float(value) for key, value in spread.items()}
 
     def __getitem__(self, name: str) -> Mapping[str, float]:
@@ -116,7 +121,7 @@ class Folds:
         return Ensemble([trainer.model for trainer in self.trainers])
 
     def summary(self) -> FoldSummary:
-        """Return each score's mean and spread over the folds, as in `summary()["loss"]["mean"]`. It prints as a table."""
+        """Return each score's mean and spread, as in `summary()["loss"]["mean"]`. It prints as a table."""
         return FoldSummary(self.scores)
 
     def __len__(self) -> int:
@@ -130,7 +135,7 @@ class Folds:
         return card("Folds", self._subtitle(), html_table(*self._table(), bold="mean"))
 
     def _inputs(self, rows: np.ndarray) -> PyTree:
-        """Return the inputs of these rows for plots, or None if they are not in memory. A frame's are as fold 0 reads it."""
+        """Return these rows' inputs for plots, or None if they are not in memory. A frame is read as by fold 0."""
         parts = parts_of(self._folds[0].trainer.model)
         data = as_the_model_takes(parts.preparation, take(self._data, rows))
         if data is None or isinstance(data, SourceDataset):

@@ -82,8 +82,8 @@ def _rows_to_score(trainer: Trainer, fold: int, train: Splittable, valid: Splitt
     if given is None and parts.preparation is None:
         raise DataError(
             f"Fold {fold} cannot be scored: its model has no fk.Table to read the frame, and its Trainer has no "
-            f"validation set of the fold's {len(valid):,} rows. Convert `valid` as you do `train`, and give the Trainer "
-            "both."
+            f"validation set of the fold's {len(valid):,} rows. Convert `valid` as you do `train`, and give the "
+            "Trainer both."
         )
     if len(trained):
         parts.warner.warn(

@@ -57,7 +57,7 @@ def take(data: Splittable, rows: np.ndarray) -> Splittable:
     """Return some rows, as the same kind of object. A function that edits them leaves the other folds' alone."""
     if isinstance(data, SeriesDataset):  # Its windows are read-only views, which a slice does not copy.
         return data[as_slice_if_unbroken(np.isin(np.arange(len(data)), rows))]
-    if is_arrow(data) or pandas_index(data) is not None and is_frame(data):
+    if is_arrow(data) or (pandas_index(data) is not None and is_frame(data)):
         return data.take(rows)
     return data[rows]
 
@@ -93,11 +93,13 @@ def _values_of(data: Splittable, argument: str, given: str | ArrayLike) -> Array
     return data.x[..., names.index(given)] if is_dataset else column_values(data, names.index(given))
 
 
-def random_splits(rows: int, folds: int, strata: np.ndarray | None, groups: np.ndarray | None, seed: int) -> list[Split]:
+def random_splits(
+    rows: int, folds: int, strata: np.ndarray | None, groups: np.ndarray | None, seed: int
+) -> list[Split]:
     """Return folds in which each row is validated once, with each stratum's share and whole groups if given."""
     count, noun = (rows, "row") if groups is None else (int(groups.max()) + 1, "group")
     if count < folds:
-        raise DataError(f"folds is {folds}, but the data has only {counted(count, noun)}. Each fold needs at least one.")
+        raise DataError(f"folds is {folds}, but the data has only {counted(count, noun)}. Each fold needs its own.")
     shuffled = np.random.default_rng(seed).permutation(count)
     strata = np.zeros(rows, int) if strata is None else strata
     if groups is None:

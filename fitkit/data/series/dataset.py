@@ -64,7 +64,7 @@ class SeriesDataset(Dataset):
         return super().split(fraction, seed=seed, stratify=stratify, shuffle=shuffle, groups=groups, gap=gap)
 
     def earlier_windows(self, valid: np.ndarray) -> np.ndarray:
-        """Return the numbers of the windows that come before all those numbered `valid`, and share no target with them."""
+        """Return the numbers of the windows that come before those numbered `valid`, and share no target with them."""
         is_valid = np.isin(np.arange(len(self)), valid)
         return np.flatnonzero((self.index < self.index[valid].min()) & ~self._rows_in_default_gap(is_valid))
 

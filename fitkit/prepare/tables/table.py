@@ -84,7 +84,9 @@ class Table(Preparation):
         if is_frame(whole := current_supervisor().all_rows()):
             all_rows = read_rows(whole, "data")
             if target in all_rows.names:
-                self._target = with_labels_of_all(self._target, target_cells, all_rows.cells(target), target in declared)
+                self._target = with_labels_of_all(
+                    self._target, target_cells, all_rows.cells(target), target in declared
+                )
         self._origin = Origin(rows.count)
         if isinstance(self._target, Labels):
             targets = self._target.indices(target_cells)

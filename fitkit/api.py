@@ -19,6 +19,7 @@ from fitkit.callbacks.rollback import Rollback
 from fitkit.callbacks.time_limit import TimeLimit
 from fitkit.data.dataset import Dataset
 from fitkit.data.stream import Stream
+from fitkit.ensemble import Ensemble
 from fitkit.errors import (
     CheckpointError,
     DataError,
@@ -39,6 +40,7 @@ from fitkit.prepare.tables.table import Table
 from fitkit.records.config import Config
 from fitkit.records.events import Run, Steps
 from fitkit.records.results import FitResult, Scores, TrainerState
+from fitkit.served import load
 from fitkit.step.phases import Phase
 from fitkit.trainer import Trainer
 from fitkit.version import __version__
@@ -53,6 +55,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "EarlyStopping",
+    "Ensemble",
     "FitResult",
     "FitWarning",
     "Folds",
@@ -85,6 +88,7 @@ __all__ = [
     "augment",
     "compile",
     "cross_validate",
+    "load",
     "losses",
     "metrics",
     "nets",

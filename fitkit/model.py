@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn, Self, TypeAlias
 
 from fitkit.adapters import adapter_for
@@ -30,10 +29,9 @@ from fitkit.data.frames import Frame
 from fitkit.data.sets.named import joining_each, joining_sets
 from fitkit.data.stream import Data, Stream, as_data, use_as_inputs
 from fitkit.inference.evaluate import Evaluator
-from fitkit.inference.export import export
 from fitkit.inference.get_preds import get_preds
 from fitkit.inference.importance import permutation_importance
-from fitkit.inference.loading import load_weights, on_own_devices, parts_after_loading, source_argument
+from fitkit.inference.loading import load_weights, on_own_devices, parts_after_loading, read_source, source_argument
 from fitkit.inference.loading_checks import warn_of_doubts
 from fitkit.inference.predict import first_chunk, predict
 from fitkit.inference.saving import arrays_to_save, stored_model_of
@@ -63,6 +61,7 @@ from fitkit.runtime.prepared import (
     with_preparation,
 )
 from fitkit.runtime.programs import ProgramCache
+from fitkit.shipping.export import export
 from fitkit.step.arguments import refuse_beside_phases, resolve_objective, scheduled_optimizer
 from fitkit.step.augment import Augmentation, resolve_augment
 from fitkit.step.heads import LossesLike, LossWeights, MetricsLike
@@ -72,9 +71,9 @@ from fitkit.step.optimizers.optimizer import DEFAULT_LR, OptimizerLike, resolve_
 from fitkit.step.penalties import Penalties
 from fitkit.step.phases import Phase
 from fitkit.step.update import UpdateOptions
-from fitkit.storage.saved_model import save_model
+from fitkit.storage.saved_model import StoredModel, save_model
 from fitkit.storage.suffixes import describe_foreign_suffix
-from fitkit.storage.weight_sources import WeightSource
+from fitkit.storage.weight_sources import WeightSource, name_of
 from fitkit.tracing.precision import PRECISIONS
 
 _DEFAULT_BATCH_SIZE = 256
@@ -278,7 +277,7 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         Args:
             x: Example inputs, in a form that `predict` takes.
         """
-        _, inputs = self._example_inputs(x)
+        _, inputs = example_inputs(self, x)
         return layer_table(self._on_own_devices(), inputs)
 
     @explains_arguments
@@ -294,11 +293,9 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         """
         self._parts.adapter.require_initialized()
         path = as_path("path", path)
-        self._warn_of_foreign_suffix("save", path, ".safetensors")
-        on_device = arrays_to_save(self._parts, only)
-        with self._running() as parts, parts.devices.team.collectively("saving the model"):
-            arrays = {name: to_host(array) for name, array in on_device.items()}
-        save_model(path, stored_model_of(parts, arrays, only), self.config.to_json())
+        if message := describe_foreign_suffix("save", path, ".safetensors"):
+            self._parts.warner.warn("file_suffix", message, subject=f"save {path.suffix}")
+        save_model(path, to_store(self, only), self.config.to_json())
 
     @explains_arguments
     def load(
@@ -336,17 +333,14 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         """
         given = source_argument(source, path)
         options = LoadOptions.checked(strict, layout, rename, missing, unused, only)
-        with unchanged_if_refused(self):
-            loaded = load_weights(self._parts, given, which, options)
-        self._parts = parts_after_loading(self._parts, loaded)
-        warn_of_doubts(self._parts, loaded)
-        return loaded.report
+        return load_stored(self, read_source(given, which), name_of(given), options)
 
     @explains_arguments
     def export(self, path: str | os.PathLike[str], x: InputsLike) -> None:
-        """Write `predict` as a function that `jax.export.deserialize` reads. It needs the `export` extra.
+        """Write `predict` as a file that runs without the module's code, once it has been checked against `predict`.
 
-        The function takes any number of rows, and runs without fitkit and without the module's code. It does what an
+        A name that ends in ".onnx" gives ONNX. Any other gives a file that `fk.load` opens, and needs the `export`
+        extra. `jax.export.deserialize` reads that too, as a function of any number of rows. It does what an
         `fk.Standardize` does. With an `fk.Table` it takes `table.transform(rows)`. It returns the target's units.
 
         Args:
@@ -354,10 +348,10 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
             x: Example inputs, in a form that `predict` takes. They fix the shape and the type of a row.
         """
         path = as_path("path", path)
-        self._warn_of_foreign_suffix("export", path, ".jax")
-        with self._running() as parts, parts.devices.tracing():
-            unscaled_inputs, _ = self._example_inputs(x)
-            export(parts, path, unscaled_inputs)
+        with self._running() as parts:
+            with parts.devices.tracing():
+                unscaled_inputs, _ = example_inputs(self, x)
+            export(parts, path, unscaled_inputs, x)
 
     def __repr__(self) -> str:
         config = self.config
@@ -383,10 +377,6 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
             "model.load(path) on a model that is built the same way."
         )
 
-    def _warn_of_foreign_suffix(self, method: str, path: Path, own_suffix: str) -> None:
-        if message := describe_foreign_suffix(method, path, own_suffix):
-            self._parts.warner.warn("file_suffix", message, subject=f"{method} {path.suffix}")
-
     def _on_own_devices(self) -> ModelParts:
         return on_own_devices(self._parts)
 
@@ -397,14 +387,6 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         warn_if_stale(parts.adapter)
         with unchanged_if_refused(self), parts.devices.team.together():
             yield parts
-
-    def _example_inputs(self, x: InputsLike) -> tuple[PyTree, PyTree]:
-        """Return example rows in the model's order of columns, before `fk.Standardize` has rescaled them and after."""
-        vocabulary = self._parts.vocabulary
-        rows = first_chunk(_as_inputs(prepared_inputs(self._parts, x)))
-        inputs = vocabulary.inputs("inputs", rows)
-        initialize(self._parts, inputs)
-        return vocabulary.raw_inputs("inputs", rows), inputs
 
 
 @explains_arguments
@@ -534,12 +516,39 @@ def compile(
     return CompiledModel(parts)
 
 
-# The trainer reaches a compiled model through these functions, which keeps them out of its public methods.
+# Trainers and ensembles reach a compiled model through these functions, which keeps them out of its public methods.
 
 
 def parts_of(model: CompiledModel) -> ModelParts:
     """Return the parts that a model was compiled from."""
     return model._parts
+
+
+def example_inputs(model: CompiledModel, x: InputsLike) -> tuple[PyTree, PyTree]:
+    """Return example rows in the model's order of columns, before `fk.Standardize` has rescaled them and after."""
+    parts = model._parts
+    rows = first_chunk(_as_inputs(parts.vocabulary.narrowed(prepared_inputs(parts, x))))
+    inputs = parts.vocabulary.inputs("inputs", rows)
+    initialize(parts, inputs)
+    return parts.vocabulary.raw_inputs("inputs", rows), inputs
+
+
+def to_store(model: CompiledModel, only: Filter | None = None) -> StoredModel:
+    """Return what `save` writes of a model."""
+    model._parts.adapter.require_initialized()
+    on_device = arrays_to_save(model._parts, only)
+    with model._running() as parts, parts.devices.team.collectively("saving the model"):
+        arrays = {name: to_host(array) for name, array in on_device.items()}
+    return stored_model_of(parts, arrays, only)
+
+
+def load_stored(model: CompiledModel, stored: StoredModel, name: str, options: LoadOptions) -> LoadReport:
+    """Do what `load` does, with a source that has been opened. `name` is that of the source in messages."""
+    with unchanged_if_refused(model):
+        loaded = load_weights(model._parts, stored, name, options)
+    model._parts = parts_after_loading(model._parts, loaded)
+    warn_of_doubts(model._parts, loaded)
+    return loaded.report
 
 
 def record_vocabulary(model: CompiledModel, vocabulary: Vocabulary) -> None:

@@ -60,6 +60,11 @@ class Warner:
         self._allowed = {known_name("name in allow", name, WARNING_NAMES) for name in names}
         self._given: set[tuple[str, str]] = set()
 
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        """The names of the warnings that are not to be given."""
+        return tuple(sorted(self._allowed))
+
     def is_due(self, name: str, subject: str = "") -> bool:
         """Return whether this warning would be given. If not, the check that leads to it can be left out."""
         assert name in WARNING_NAMES

@@ -27,11 +27,11 @@ def input_checks(jaxpr: core.Jaxpr, variables: Sequence[core.Var], what: str, x:
     embeddings = []  # The index of an input among the leaves, and the size of a table in which it is looked up.
     for index, (variable, array) in enumerate(zip(variables, jax.tree.leaves(x), strict=False)):
         _check_rows_stay_apart(jaxpr, shape_of(variable), what, array)
-        embeddings += [(index, size) for size in _embedding_sizes(jaxpr, variable)]
+        embeddings += [(index, size) for size in embedding_sizes(jaxpr, variable)]
 
     def check_ids(inputs: PyTree) -> None:
         for index, size in embeddings:
-            _check_ids(what, jax.tree.leaves(inputs)[index], size)
+            check_ids_within(what, jax.tree.leaves(inputs)[index], size)
 
     return check_ids
 
@@ -67,18 +67,18 @@ def _check_columns_are_not_rows(jaxpr: core.Jaxpr, variables: Sequence[core.Var]
             )
 
 
-def _embedding_sizes(jaxpr: core.Jaxpr, ids: core.Var) -> Iterator[int]:
+def embedding_sizes(jaxpr: core.Jaxpr, ids: core.Var) -> Iterator[int]:
     """Yield the length of each table whose rows `jnp.take` looks up by `ids`, as an embedding layer does."""
     for equation in jaxpr.eqns:
         if equation.primitive.name == "convert_element_type" and equation.invars[0] is ids:
-            yield from _embedding_sizes(jaxpr, equation.outvars[0])
+            yield from embedding_sizes(jaxpr, equation.outvars[0])
         elif equation.params.get("name") == "_take" and equation.invars[1] is ids:
             table_shape = shape_of(equation.invars[0])
             if shape_of(equation.outvars[0]) == (*shape_of(ids), *table_shape[1:]):
                 yield table_shape[0]
 
 
-def _check_ids(what: str, x: np.ndarray, size: int) -> None:
+def check_ids_within(what: str, x: np.ndarray, size: int) -> None:
     """Refuse ids beyond an embedding's table, and warn of negative ones, which count from its end."""
     if found := find_first(x, lambda ids: (ids >= size) | (ids < -size)):
         value, where = found

@@ -16,6 +16,11 @@ def takes_unit_pixels(graph: Graph) -> bool:
     return any(map(_is_unit_pixels, graph.nodes))
 
 
+def is_taken_as_unit_pixels(graph: Graph, node: Node) -> bool:
+    """Return whether an input reaches a network that takes pixels from 0 to 1, with no rescaling on the way."""
+    return any(map(_is_unit_pixels, descendants(graph, [node], _keeps_the_scale)))
+
+
 def warn_of_pixel_range(graph: Graph, samples: Iterable[Sample], what: str, warner: Warner) -> None:
     """Warn of inputs beyond 0 to 1 that reach such a network with no rescaling on the way.
 
@@ -31,7 +36,7 @@ def warn_of_pixel_range(graph: Graph, samples: Iterable[Sample], what: str, warn
         low, high = sample.scale.low, sample.scale.high
         if are_unit_pixels(low, high):
             continue
-        if any(map(_is_unit_pixels, descendants(graph, [sample.node], _keeps_the_scale))):
+        if is_taken_as_unit_pixels(graph, sample.node):
             message = pixel_range_message(f"In the {what}, {sample.name} has", low, high)
             warner.warn("data_scale", message, subject="pixels")
 

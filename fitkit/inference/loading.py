@@ -20,7 +20,7 @@ from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.prepared import how_to_rebuild, require_same_widths, with_preparation
 from fitkit.runtime.scale_inspection import restore_scales
 from fitkit.storage.saved_model import StoredModel
-from fitkit.storage.weight_sources import WeightSource, name_of, open_source
+from fitkit.storage.weight_sources import WeightSource, open_source
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,13 @@ def source_argument(source: WeightSource | None, path: WeightSource | None) -> W
     return given
 
 
-def load_weights(parts: ModelParts, source: WeightSource, which: str | None, options: LoadOptions) -> LoadedWeights:
-    """Put a source's arrays into the model, or raise and change nothing. `CompiledModel.load` has the arguments."""
-    stored = open_source(source, known_name("value of which", which, ("last", "best")) if which else None)
-    name = name_of(source)
+def read_source(source: WeightSource, which: str | None) -> StoredModel:
+    """Return what a source holds. `CompiledModel.load` has the arguments."""
+    return open_source(source, known_name("value of which", which, ("last", "best")) if which else None)
+
+
+def load_weights(parts: ModelParts, stored: StoredModel, name: str, options: LoadOptions) -> LoadedWeights:
+    """Put stored arrays into the model, or raise and change nothing. `name` is that of their source in messages."""
     adapter = parts.adapter
     preparation = None if stored.preparation is None else from_json(stored.preparation["learned"])
     if preparation is not None and options.strict and options.missing is None and options.only is None:

@@ -286,7 +286,7 @@ def _compile(parts: ModelParts, x: PyTree, batch_specs: PyTree, method: str | No
         sources = graph.inputs[: len(weights.params)] + graph.inputs[len(jax.tree.leaves(weights)) : -1]
         warn_of_dropout(graph, graph.outputs, sources, graph.inputs[-1], parts.warner)
         rows = graph.inputs[len(jax.tree.leaves(weights)) : -1]
-        mixes_rows = check_model(graph, rows, graph.outputs, parts.warner)
+        mixes_rows = check_model(graph, rows, graph.outputs, parts.warner) or parts.mixes_rows
         inspect_scale_of_inputs(parts, graph, rows, x)
     key = (Fingerprint(jaxpr).key, jax.tree.structure((specs, own.traced.out_info)), tuple(jax.tree.leaves(specs)))
     program = parts.programs.get(key, lambda: compile_program(own, parts.rewrite_ops))

@@ -11,7 +11,7 @@ from fitkit.losses.rowwise import RowFunction
 LossLike = str | Loss | RowFunction
 
 _CLASSES = (CrossEntropy, BinaryCrossEntropy, SquaredError, AbsoluteError, Huber, Quantile, Focal, BinaryFocal)
-_CLASS_BY_NAME = {loss_class.plain_name: loss_class for loss_class in _CLASSES}
+BUILT_IN_LOSSES = {loss_class.plain_name: loss_class for loss_class in _CLASSES}
 
 # Each key lists Keras's names for one loss.
 _KERAS_NAMES: dict[str, type[Loss]] = {
@@ -41,8 +41,8 @@ def resolve_loss(loss: LossLike) -> Loss:
     if callable(loss):
         _refuse_keras_cross_entropy(loss)
         return FromFunction(loss)
-    name = known_name("loss", loss, [*_CLASS_BY_NAME, *_LISTED_KERAS_NAMES])
-    return _CLASS_BY_NAME[name]()
+    name = known_name("loss", loss, [*BUILT_IN_LOSSES, *_LISTED_KERAS_NAMES])
+    return BUILT_IN_LOSSES[name]()
 
 
 def _refuse_keras_cross_entropy(loss: RowFunction) -> None:

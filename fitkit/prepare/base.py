@@ -74,12 +74,15 @@ class Preparation(ABC):
             which: For a run's directory, the "last" or the "best" checkpoint, as in the model's own `load`.
         """
         path = as_path("path", path)
-        stored = export_file.stored_preparation(path)
-        if stored is None and not export_file.is_an_export(path):
+        if export_file.is_an_export(path):
+            stored = export_file.read_export(path).facts.get("prepare")
+        else:
             stored = load_model(path, which and known_name("value of which", which, ("last", "best"))).preparation
         if stored is None:
             raise CheckpointError(f"{path} holds no fk.{cls.__name__}: its model was compiled without prepare=.", path)
         preparation = from_json(stored["learned"])
+        if preparation._kind == "tables":
+            raise CheckpointError(f"{path} holds an ensemble with a table for each model. Open it with fk.load.", path)
         if not isinstance(preparation, cls):
             found = type(preparation).__name__
             raise CheckpointError(f"{path} holds a {found}, and no {cls.__name__}. Use fk.{found}.load.", path)

@@ -39,6 +39,7 @@ class ModelParts:
         longest_rows: For each array whose rows differ in length, the longest that it has taken. All copies share it.
         padding_checks: Which of "outputs" and "loss" have been tried with and without padding. All copies share it.
         squashings: What the last checks have found of the outputs that may be probabilities. All copies share it.
+        mixes_rows: Whether a row's outputs may depend on the other rows, for a module whose trace cannot show that.
     """
 
     adapter: ModelAdapter
@@ -59,6 +60,7 @@ class ModelParts:
     longest_rows: dict[str, int] = field(default_factory=dict)
     padding_checks: set[str] = field(default_factory=set)
     squashings: dict[OutputKey, str | None] = field(default_factory=dict)
+    mixes_rows: bool = False
 
     @property
     def encoder(self) -> Encoder:

@@ -1,4 +1,4 @@
-"""Saving a model as one safetensors file, and loading it from such a file or from a run's checkpoints.
+"""Saving a model or an ensemble as one safetensors file, and loading from such a file or from a run's checkpoints.
 
 The file's metadata has two entries. "fitkit" is JSON with the class and column names, the configuration, the package
 versions, the layout, and the originals of arrays that safetensors cannot hold as they are. "fitkit_checksum" covers
@@ -24,6 +24,7 @@ from fitkit.errors import CheckpointError, warn
 from fitkit.parallel.codec import dtype_from, dtype_name
 from fitkit.storage import checkpoint_files, tensor_file
 from fitkit.storage.checkpoint_store import CheckpointStore, best_first
+from fitkit.storage.export_file import is_an_export
 from fitkit.storage.named_arrays import Layout, stream_names
 from fitkit.storage.run_directory import versions
 from fitkit.storage.stored_array import StoredArray, in_memory
@@ -33,6 +34,7 @@ from fitkit.storage.vocabulary_format import names_from, stored_names
 # Only a model with a preparation is written as version 2, so that a release which would ignore that refuses the file.
 _VERSION = 2
 _VERSION_WITHOUT_PREPARATION = 1
+_ENSEMBLE_VERSION = 1
 _FILE_IN_A_FOLDER = "model.safetensors"
 _FIELDS_KEY = "fitkit"
 _CHECKSUM_KEY = "fitkit_checksum"
@@ -87,8 +89,54 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         model: The model, whose weights must be NumPy arrays.
         config: The model's `Config` as JSON.
     """
-    from safetensors.numpy import save
+    tensors, fields = _tensors_and_fields(model, config)
+    if _model_file(path).name == _FILE_IN_A_FOLDER:
+        fields["last_checkpoint"] = _digest_of_last_checkpoint(_model_file(path).parent)
+    version = _VERSION if "prepare" in fields else _VERSION_WITHOUT_PREPARATION
+    _write(_model_file(path), tensors, jsontext.dump("model", version, fields))
 
+
+def save_ensemble(path: Path, members: Sequence[tuple[StoredModel, str]]) -> None:
+    """Write several models, each with its `Config` as JSON, to one file, as `save_model` writes one."""
+    packed = [_tensors_and_fields(model, config) for model, config in members]
+    tensors = {f"{index}/{name}": tensor for index, (own, _) in enumerate(packed) for name, tensor in own.items()}
+    text = jsontext.dump("ensemble", _ENSEMBLE_VERSION, {"members": [fields for _, fields in packed]})
+    _write(_model_file(path), tensors, text)
+
+
+def load_ensemble(path: Path) -> list[StoredModel]:
+    """Read the models that `save_ensemble` wrote."""
+    file = _model_file(path)
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no saved ensemble at {path}.")
+    metadata, tensors = _open(file)
+    if _FIELDS_KEY not in metadata or saved_kind(file) == "model":
+        raise CheckpointError(
+            f"{file} holds one model, and no ensemble. Load it with model.load(path), and give the models to "
+            "fk.Ensemble.",
+            file,
+        )
+    members = []
+    for index, fields in enumerate(_checked_fields(file, "ensemble", _ENSEMBLE_VERSION, metadata, tensors)["members"]):
+        prefix = f"{index}/"
+        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        members.append(_stored_model(_unpack(own, fields["originals"]), fields))
+    return members
+
+
+def saved_kind(path: Path) -> str | None:
+    """Return "model" or "ensemble" for a file that fitkit saved, and otherwise None."""
+    try:
+        with path.open("rb") as file:
+            metadata, _ = tensor_file.read_header(file)
+    except ValueError:
+        return None
+    if _FIELDS_KEY not in metadata:
+        return None
+    return "ensemble" if metadata[_FIELDS_KEY].startswith('{"format": "fitkit.ensemble"') else "model"
+
+
+def _tensors_and_fields(model: StoredModel, config: str) -> tuple[dict[str, np.ndarray], dict[str, JsonValue]]:
     tensors, originals = _pack(model.weights)
     fields = {
         "classes": stored_names(model.classes, "y"),
@@ -107,16 +155,19 @@ def save_model(path: Path, model: StoredModel, config: str) -> None:
         fields["only"] = model.only
     if model.preparation is not None:
         fields["prepare"] = model.preparation
-    if _model_file(path).name == _FILE_IN_A_FOLDER:
-        fields["last_checkpoint"] = _digest_of_last_checkpoint(_model_file(path).parent)
-    text = jsontext.dump("model", _VERSION if "prepare" in fields else _VERSION_WITHOUT_PREPARATION, fields)
+    return tensors, fields
+
+
+def _write(file: Path, tensors: dict[str, np.ndarray], text: str) -> None:
+    from safetensors.numpy import save
+
     views = {name: in_memory(tensor) for name, tensor in tensors.items()}
     metadata = {_FIELDS_KEY: text, _CHECKSUM_KEY: _checksum(text, views)}
 
     def write(draft: Path) -> None:
         draft.write_bytes(save(tensors, metadata))
 
-    write_ours(_model_file(path), "a model that fitkit saved", _is_saved_model, write)
+    write_ours(file, "a model that fitkit saved", lambda path: saved_kind(path) is not None, write)
 
 
 def load_model(path: Path, which: str | None) -> StoredModel:
@@ -177,21 +228,14 @@ def _model_file(path: Path) -> Path:
     return path / _FILE_IN_A_FOLDER if path.is_dir() else path
 
 
-def _is_saved_model(path: Path) -> bool:
+def _open(path: Path) -> tuple[dict[str, str], dict[str, StoredArray]]:
     try:
-        with path.open("rb") as file:
-            metadata, _ = tensor_file.read_header(file)
-    except ValueError:
-        return False
-    return _FIELDS_KEY in metadata
-
-
-def _load_from_file(path: Path) -> StoredModel:
-    try:
-        metadata, tensors = tensor_file.open_arrays(path)
+        return tensor_file.open_arrays(path)
     except ValueError as error:
         message = f"{path} is damaged, or is not a saved model ({error}). Use another copy."
-        if path.suffix.lower() in PICKLE_SUFFIXES:
+        if is_an_export(path):
+            message = f"{path} is an export, from which no weights can be loaded. Open it with fk.load(path)."
+        elif path.suffix.lower() in PICKLE_SUFFIXES:
             message = f"{path} is not a whole safetensors file ({error}). {HOW_TO_CONVERT_A_PICKLE}"
         elif other := foreign_format(path, ".safetensors"):
             message = (
@@ -201,19 +245,30 @@ def _load_from_file(path: Path) -> StoredModel:
             if other in ("Keras", "HDF5"):
                 message += " A Keras model reads such a file itself: model.module.load_weights(path)."
         raise CheckpointError(message, path) from error
+
+
+def _load_from_file(path: Path) -> StoredModel:
+    metadata, tensors = _open(path)
     is_foreign = _FIELDS_KEY not in metadata and _CHECKSUM_KEY not in metadata
     if is_foreign:
         return StoredModel(tensors, layout={"gathered": sorted(stream_names(tensors))})
+    if saved_kind(path) == "ensemble":
+        raise CheckpointError(f"{path} holds an ensemble. Open it with fk.Ensemble.from_file(path, build).", path)
+    fields = _checked_fields(path, "model", _VERSION, metadata, tensors)
+    return _stored_model(_unpack(tensors, fields.get("originals", {})), fields)
 
+
+def _checked_fields(
+    path: Path, kind: str, version: int, metadata: Mapping[str, str], tensors: Mapping[str, StoredArray]
+) -> dict[str, JsonValue]:
     text = metadata.get(_FIELDS_KEY, "")
     try:
-        fields = jsontext.load("model", _VERSION, text)
+        fields = jsontext.load(kind, version, text)
     except ValueError as error:
         raise CheckpointError(f"{path} cannot be opened: {error}", path) from error
     if metadata.get(_CHECKSUM_KEY) != _checksum(text, tensors):
         raise CheckpointError(f"{path} is damaged: it does not match its checksum. Use another copy.", path)
-    weights = _unpack(tensors, fields.get("originals", {}))
-    return _stored_model(weights, fields)
+    return fields
 
 
 def _load_from_run(path: Path, which: str) -> StoredModel:

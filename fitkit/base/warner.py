@@ -43,6 +43,7 @@ WARNING_NAMES = (
     "converted_weights",
     "file_suffix",
     "partial_save",
+    "rounded_inputs",
 )
 
 

@@ -18,7 +18,7 @@ from fitkit.base.warner import Warner
 from fitkit.data.dataset import Dataset
 from fitkit.data.frames import Columns
 from fitkit.errors import CheckpointError, DataError
-from fitkit.storage import export_file
+from fitkit.storage import export_file, onnx_file
 from fitkit.storage.saved_model import load_model
 
 # The attribute in which a prepared dataset, and any part of it, holds the description of what prepared it.
@@ -74,7 +74,9 @@ class Preparation(ABC):
             which: For a run's directory, the "last" or the "best" checkpoint, as in the model's own `load`.
         """
         path = as_path("path", path)
-        if export_file.is_an_export(path):
+        if onnx_file.is_an_onnx_export(path):
+            stored = onnx_file.stored_preparation(path)
+        elif export_file.is_an_export(path):
             stored = export_file.read_export(path).facts.get("prepare")
         else:
             stored = load_model(path, which and known_name("value of which", which, ("last", "best"))).preparation

@@ -14,7 +14,9 @@ _VALUES_PER_BLOCK = 1 << 18
 def rescaled(array: np.ndarray, center: np.ndarray, scale: np.ndarray) -> np.ndarray | jax.Array | Ragged | Selection:
     """Return `(array - center) / scale` as the step's floats. A memory map stays unread, and windows stay views."""
     if isinstance(array, jax.Array):
-        return (array.astype(float) - jnp.asarray(center)) / jnp.asarray(scale)
+        # What rounding takes from a large centre is put back after the division, where it is no longer too small.
+        rounded = center.astype(_step_floats())
+        return (array.astype(float) - rounded) / jnp.asarray(scale) + jnp.asarray((rounded - center) / scale)
     if isinstance(array, Ragged):
         return Ragged(_in_memory(array.values, center, scale), array.lengths)
     if windows := as_windows(array):

@@ -10,7 +10,6 @@ import numpy as np
 from fitkit.base.text import counted
 from fitkit.base.trees import PyTree, in_builtin_containers
 from fitkit.base.warner import WARNING_NAMES, Warner
-from fitkit.data.arrays import take_rows
 from fitkit.data.batch import Rows
 from fitkit.data.dataset import Dataset
 from fitkit.errors import CheckpointError
@@ -88,7 +87,7 @@ class ExportCheck:
             self._compare(found, wanted, magnitudes, counted(len(indices), "row"))
 
     def _predict(self, indices: np.ndarray) -> PyTree:
-        rows = jax.tree.map(lambda array: take_rows(array, indices, array.dtype), self.x)
+        rows = gather(Rows(self.x), indices).x
         # The example only has to have the right shape, so its values are no cause for a warning.
         parts = replace(self.parts, warner=Warner(WARNING_NAMES))
         # Random numbers depend on the shape of the batch, so there must be no padding.
@@ -110,10 +109,9 @@ class ExportCheck:
             if differs.any():
                 place = tuple(np.argwhere(differs)[0].tolist())
                 raise self._refusal(
-                    f"for {rows} it returns {own[place]} at {place}, but predict gives {reference[place]}. The export "
-                    "takes 32-bit inputs, so subtract any large offset from them, such as that of a time stamp. "
-                    "Otherwise, look in the model for a value that changes from call to call, such as a number from "
-                    "np.random, or that depends on the number of rows."
+                    f"for {rows} it returns {own[place]} at {place}, but predict gives {reference[place]}. Look in "
+                    "the model for a value that changes from call to call, such as a number from np.random, or that "
+                    "depends on the number of rows."
                 )
 
     def _refusal(self, cause: str) -> CheckpointError:

@@ -129,9 +129,7 @@ class Scope:
     def cast(self, value: Value, dtype: Any) -> Value:
         """Return a value in another dtype, which must be able to hold its numbers."""
         source: Any = value.source
-        if working_dtype(value.dtype) == working_dtype(dtype) and isinstance(source, str):
-            pass
-        elif isinstance(source, str) or (source.size > MOST_FOLDED and value.dtype != dtype):
+        if isinstance(source, str) or (source.size > MOST_FOLDED and value.dtype != dtype):
             source = self.compact_name_of(value)
             if working_dtype(value.dtype) != working_dtype(dtype):
                 source = self.graph.cast(source, working_dtype(dtype))
@@ -189,6 +187,8 @@ class Scope:
     def _results_of(self, equation: core.JaxprEqn, operands: list[Any], uses: list[Uses]) -> list[Value | None]:
         name = equation.primitive.name
         types: list[ArrayType] = [var.aval for var in equation.outvars]
+        if all(map(_is_key, types)):
+            return [_constant(None, like) for like in types]
         if is_random(name):
             raise NotCovered
         constants = folded(equation, operands, has_rule=name in self.rules)
@@ -197,7 +197,7 @@ class Scope:
         if name not in self.rules:
             raise NotCovered
         if len(types) == 1 and is_static(types[0].shape) and math.prod(types[0].shape) == 0:
-            return [Value.constant(np.zeros(types[0].shape, types[0].dtype))]
+            return [Value.zeros(types[0].shape, types[0].dtype)]
         results = self.rules[name](self, Operation(name, equation.params, types, uses), *operands)
         results = results if equation.primitive.multiple_results else [results]
         pairs = zip(results, types, strict=True)
@@ -205,7 +205,10 @@ class Scope:
 
 
 def _constant(array: Any, like: ArrayType) -> Value:
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        # What counts is only that the key is there: the operation that draws from it is refused.
-        return Value.constant(np.zeros(like.shape, np.uint32))
+    if _is_key(like):  # No key is ever read, since the operation that draws from it is refused.
+        return Value.zeros(like.shape, np.uint32)
     return Value.constant(array, like.dtype)
+
+
+def _is_key(like: ArrayType) -> bool:
+    return jnp.issubdtype(like.dtype, jax.dtypes.prng_key)

@@ -51,6 +51,11 @@ class Value:
         array = np.asarray(array, dtype)
         return Value.of(array, array)
 
+    @staticmethod
+    def zeros(shape: Sequence[Size], dtype: Any) -> "Value":
+        """Return an array of zeros."""
+        return Value(np.zeros((), dtype), tuple(shape), np.dtype(dtype), ())
+
     @property
     def ndim(self) -> int:
         """The number of axes."""

@@ -123,7 +123,7 @@ def test_nan_infinities_and_halves_give_what_jax_gives():
             jnp.sign(x),
             jnp.log1p(x),
             jnp.expm1(x),
-            jnp.arctan2(x, x[:, :, None]),
+            jnp.arctan2(x[:, None], x[:, :, None]),
             nn.sigmoid(x),
         ]
         return rounded, extremes, orders, others

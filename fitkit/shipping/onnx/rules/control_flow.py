@@ -51,7 +51,7 @@ def _scan(scope: Scope, operation: Operation, *operands: Value) -> list[Any]:
     if params["length"] == 0:
         return [
             *start,
-            *(Value(np.zeros((), like.dtype), like.shape, like.dtype, ()) for like in operation.results[count:]),
+            *(Value.zeros(like.shape, like.dtype) for like in operation.results[count:]),
         ]
     uses = uses_of_loop_results("scan", params, operation.uses)
     length = scope.node("Squeeze", scope.sizes([params["length"]]))

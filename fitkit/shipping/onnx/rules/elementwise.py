@@ -165,6 +165,14 @@ def _round(scope: Scope, operation: Operation, x: Value) -> Value:
     return scope.apply(lambda x: jnp.where(abs(x - jnp.round(x)) == 0.5, x + jnp.sign(x) / 2, jnp.round(x)), x)
 
 
+def _reduce_precision(scope: Scope, operation: Operation, x: Value) -> Value:
+    """Pass on a value that is rounded to its own type, which is how JAX keeps the compiler from adding digits."""
+    own = jnp.finfo(x.dtype)
+    if operation.params["exponent_bits"] < own.nexp or operation.params["mantissa_bits"] < own.nmant:
+        raise NotCovered("to fewer bits than the type has")
+    return x
+
+
 def _integer_power(scope: Scope, operation: Operation, x: Value) -> Value:
     exponent = operation.params["y"]
 
@@ -193,6 +201,7 @@ RULES: dict[str, Rule] = {
     "select_n": _select,
     "convert_element_type": _convert,
     "round": _round,
+    "reduce_precision": _reduce_precision,
     "integer_pow": _integer_power,
     "pow": lambda scope, operation, x, y: elementwise(scope, "Pow", x, scope.cast(y, x.dtype)),
     "rsqrt": lambda scope, operation, x: elementwise(scope, "Reciprocal", elementwise(scope, "Sqrt", x)),

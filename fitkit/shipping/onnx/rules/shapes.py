@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from fitkit.shipping.onnx.scope import Operation, Rule, Scope
@@ -124,7 +123,7 @@ def _size_as_number(scope: Scope, operation: Operation) -> Value:
 
 
 def _uninitialised(scope: Scope, operation: Operation) -> Value:
-    return Value(np.zeros((), operation.dtype), operation.shape, jnp.dtype(operation.dtype), ())
+    return Value.zeros(operation.shape, operation.dtype)
 
 
 RULES: dict[str, Rule] = {

@@ -35,7 +35,11 @@ def _sort(scope: Scope, operation: Operation, *operands: Value) -> list[str]:
 
 def _top_k(scope: Scope, operation: Operation, x: Value) -> list[str | Value]:
     axis = int(operation.params.get("axis", x.ndim - 1))
-    places = _first_places(scope, _key(scope, x), operation.params["k"], axis, descending=True)
+    key = _key(scope, x)
+    if x.is_float:  # Here alone, JAX puts -0.0 below 0.0.
+        is_minus_zero = scope.apply(lambda x: (x == 0) & (1 / x < 0), x)
+        key = scope.node("Where", is_minus_zero, -np.finfo(np.float64).tiny, key)
+    places = _first_places(scope, key, operation.params["k"], axis, descending=True)
     indices = scope.cast(Value.named(places, operation.shape, np.int64), operation.results[1].dtype)
     return [scope.node("GatherElements", x, places, axis=axis), indices]
 

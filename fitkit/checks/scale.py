@@ -34,6 +34,8 @@ _OTHER_SCALE_FACTOR = 10
 _OTHER_SCALE_FACTOR_OF_FEW = 1000
 _FEW_VALUES = 16
 
+# An export is opaque, but it records the scale only of inputs that reach a layer inside it.
+_LAYERS = (*PRODUCTS, "call_exported")
 # The operations through which every column keeps its values. A slice may pick just the columns that are in order.
 _MOVES = (REARRANGEMENTS - {"slice", "dynamic_slice", "gather", "split"}) | {"concatenate", "stack", "pad", "merge"}
 
@@ -169,7 +171,7 @@ def warn_of_another_scale(
         known = trained_on.get(sample.name)
         if known is None or not _differs(sample, known):
             continue
-        if sample.is_target or _depends_on_scale(graph, sample.node):
+        if sample.is_target or depends_on_scale(graph, sample.node):
             warner.warn(
                 _NAME,
                 f"In the {what}, {sample.name} has values {sample.scale}, but the model was trained on values {known}. "
@@ -252,13 +254,13 @@ def _params_among(nodes: Sequence[Node], params: Mapping[Node, jax.Array]) -> li
     return [array for array in arrays if array.is_fully_addressable or array.is_fully_replicated]
 
 
-def _depends_on_scale(graph: Graph, inputs: Node) -> bool:
+def depends_on_scale(graph: Graph, inputs: Node) -> bool:
     """Return whether inputs reach a layer as quantities. Ids do not, nor do rows that are normalized one by one."""
 
     def keeps_the_values(node: Node) -> bool:
-        return node.op not in PRODUCTS and (node.is_inexact or node.op in _MOVES) and node.op != "gather"
+        return node.op not in _LAYERS and (node.is_inexact or node.op in _MOVES) and node.op != "gather"
 
     reached = descendants(graph, [inputs], keeps_the_values)
     if any(node.op.startswith("reduce_") and node.op != "reduce_precision" for node in reached):
         return False
-    return any(node.op in PRODUCTS and not reached.isdisjoint(node.inputs) for node in graph.nodes)
+    return any(node.op in _LAYERS and not reached.isdisjoint(node.inputs) for node in graph.nodes)

@@ -1,5 +1,6 @@
 """Finding the outputs that are probabilities, for the losses that take those as well as logits."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -8,7 +9,7 @@ from fitkit.adapters.base import Weights
 from fitkit.base.trees import PyTree
 from fitkit.checks.squashing import squashing_of
 from fitkit.data.batch import Rows
-from fitkit.step.heads import OutputKey
+from fitkit.step.heads import Head, OutputKey
 from fitkit.step.objective import Objective
 from fitkit.step.pure_model import PureModel, StepKeys
 from fitkit.tracing.dataflow import Node, graph_of
@@ -16,8 +17,7 @@ from fitkit.tracing.dataflow import Node, graph_of
 
 def squashings_of(objective: Objective, model: PureModel, weights: Weights, batch: Rows) -> dict[OutputKey, str | None]:
     """Return `Head.squashing` for each output whose loss accepts probabilities. `batch` holds the shapes of a batch."""
-    heads = [head for head in objective.heads if head.loss and head.loss.accepts_probabilities]
-    if not heads:
+    if not may_take_probabilities(objective):
         return {}
 
     def run(weights: Weights, batch: Rows) -> PyTree:
@@ -26,11 +26,21 @@ def squashings_of(objective: Objective, model: PureModel, weights: Weights, batc
         return outputs
 
     with jax.disable_jit(False), model.devices.tracing():  # The loss must be the same under a debugger.
-        jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(weights, batch)
+        return squashings_in(objective, run, weights, batch)
+
+
+def may_take_probabilities(objective: Objective) -> list[Head]:
+    """Return the heads whose losses accept probabilities."""
+    return [head for head in objective.heads if head.loss and head.loss.accepts_probabilities]
+
+
+def squashings_in(objective: Objective, run: Callable[..., PyTree], *arguments: PyTree) -> dict[OutputKey, str | None]:
+    """Return what `squashings_of` does, from a trace of a function that returns the outputs."""
+    jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*arguments)
     outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph_of(jaxpr).outputs)
 
     squashings: dict[OutputKey, str | None] = {}
-    for head in heads:
+    for head in may_take_probabilities(objective):
         output = head.output(outputs)
         # The loss decides how probabilities are read, whichever function gave them, as it does in Keras.
         inverted = "sigmoid" if head.loss_kind == "binary" else "softmax"

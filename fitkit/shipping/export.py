@@ -23,7 +23,6 @@ from fitkit.shipping.jax_format import write_jax
 from fitkit.shipping.joining import Joint
 from fitkit.shipping.members import PureMember, table_of
 from fitkit.shipping.package import Member, Package
-from fitkit.shipping.rounding import warn_of_rounded_inputs
 from fitkit.storage.suffixes import describe_foreign_suffix
 
 
@@ -45,7 +44,6 @@ def export(parts: ModelParts, path: Path, x: PyTree, given: object, joint: Joint
             "An export takes rows of one shape, but these differ in length. Give it an example of the length to serve. "
             "To serve padded rows, also make the mask an input, as in {'tokens': tokens, 'mask': mask}."
         )
-    warn_of_rounded_inputs((parts,) if joint is None else joint.members, x, "An export", parts.warner)
     write = importlib.import_module("fitkit.shipping.onnx.export").write_onnx if is_onnx else write_jax
     with parts.devices.tracing():
         package = package_of(parts, x, joint)

@@ -14,6 +14,7 @@ from fitkit.base.warner import WARNING_NAMES, Warner
 from fitkit.checks.batch_dependence import check_model
 from fitkit.checks.inputs import embedding_sizes
 from fitkit.checks.pixels import is_taken_as_unit_pixels
+from fitkit.checks.scale import depends_on_scale
 from fitkit.losses.base import FromFunction, Loss
 from fitkit.losses.classification import LabelledWeights
 from fitkit.losses.names import BUILT_IN_LOSSES
@@ -38,9 +39,9 @@ def facts_of(
     inputs = dict(zip(input_names, traced.jaxpr.invars, strict=True))
     tables = {name: list(embedding_sizes(traced.jaxpr, variable)) for name, variable in inputs.items()}
     # The scale of inputs that a preparation has rescaled says nothing about those that the export takes.
-    is_rescaled = vocabulary.rescale_inputs is not None
-    scales = {name: own for name, own in parts.training_scales.items() if not (is_rescaled and name in inputs)}
     nodes = dict(zip(input_names, graph.inputs, strict=True))
+    unchecked = [name for name, node in nodes.items() if vocabulary.rescale_inputs or not depends_on_scale(graph, node)]
+    scales = {name: own for name, own in parts.training_scales.items() if name not in unchecked}
     return {
         "columns": columns_of(parts),
         "outputs": [_describe_head(parts, head, outputs) for head in heads if head.loss],

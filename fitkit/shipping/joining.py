@@ -1,6 +1,5 @@
 """Several compiled models as the parts of one, which predicts and is scored by the same code as any other."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,7 +17,6 @@ from fitkit.runtime.programs import ProgramCache
 from fitkit.shipping import agreement
 from fitkit.shipping.averaging import ClassOrders, average
 from fitkit.shipping.members import PureMember, table_of, with_applied_scaling
-from fitkit.shipping.rounding import warn_of_rounded_inputs
 from fitkit.step.heads import OutputKey
 
 
@@ -71,7 +69,7 @@ class Joint:
             update=first.update,
             programs=programs,
             rewrite_ops=all(parts.rewrite_ops for parts in self.members),
-            vocabulary=self._vocabulary(warner),
+            vocabulary=self._vocabulary(),
             preparation=as_one_preparation(present, classes or present[0].classes) if present else None,
             warner=warner,
             # With a preparation, these describe what a module took, and not what the user gave.
@@ -79,7 +77,7 @@ class Joint:
             longest_rows=_shortest_limits(self.members),
         )
 
-    def _vocabulary(self, warner: Warner) -> Vocabulary:
+    def _vocabulary(self) -> Vocabulary:
         first = self.members[0].vocabulary
         classes = dict(first.classes)
         for key, orders in self.classes.items():
@@ -90,11 +88,7 @@ class Joint:
             classes.pop(name, None)
             if encoded := needing_encoding(orders.joint):
                 classes[name] = encoded
-        # Each member rescales its inputs on the device, so all that is left to do on the host is to check them.
-        check = None
-        if any(parts.vocabulary.rescale_inputs for parts in self.members):
-            check = functools.partial(warn_of_rounded_inputs, self.members, who="An ensemble", warner=warner)
-        return replace(first, classes=classes, columns=self.columns, earlier_orders=(), rescale_inputs=check)
+        return replace(first, classes=classes, columns=self.columns, earlier_orders=(), rescale_inputs=None)
 
 
 def _shortest_limits(members: Sequence[ModelParts]) -> dict[str, int]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from fitkit.adapters.base import StreamKeys, Weights
 from fitkit.base.trees import PyTree, map_named, name_within
-from fitkit.data.batch import Rows
 from fitkit.data.frames import Columns
 from fitkit.data.labels import Classes
 from fitkit.data.ragged.padding import PaddedInputs, without_padding_info
@@ -20,7 +19,7 @@ from fitkit.prepare.output_scaling import OutputScaling
 from fitkit.prepare.tables.side_by_side import TablesSideBySide
 from fitkit.prepare.tables.table import Table
 from fitkit.runtime.parts import ModelParts
-from fitkit.runtime.probability_outputs import squashings_of, with_probability_outputs
+from fitkit.runtime.probability_outputs import may_take_probabilities, squashings_in, with_probability_outputs
 from fitkit.step.heads import Head
 from fitkit.step.pure_model import StepKeys
 
@@ -53,11 +52,10 @@ class PureMember:
     def heads(self, inputs: PyTree) -> tuple[Head, ...]:
         """Return the heads, with those marked whose outputs for such inputs are probabilities."""
         objective = self._parts.objective
-        if not any(head.loss and head.loss.accepts_probabilities for head in objective.heads):
+        if not may_take_probabilities(objective):
             return objective.heads
-        taken = jax.eval_shape(self._as_taken, inputs)
-        batch = Rows(without_padding_info(taken), padding=taken.padding if isinstance(taken, PaddedInputs) else None)
-        found = squashings_of(objective, self._model, self._model.blueprint.weights, batch)
+        with jax.disable_jit(False):
+            found = squashings_in(objective, self, self.weights, inputs)
         return with_probability_outputs(objective, found).heads
 
     def _as_taken(self, inputs: PyTree) -> PyTree:

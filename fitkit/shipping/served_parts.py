@@ -98,8 +98,8 @@ class _StoredFunction:
         arrays = named_leaves("x", without_padding_info(inputs))
         if arrays.keys() != self._specs.keys():
             raise ShapeError(
-                f"The inputs are the arrays [{short_list(arrays)}], but the export takes [{short_list(self._specs)}]. "
-                "Give them the form of the example that it was exported with."
+                f"The inputs are the arrays [{short_list([*arrays])}], but the export takes "
+                f"[{short_list([*self._specs])}]. Give them the form of the example that it was exported with."
             )
 
         def fitted(name: str, spec: jax.ShapeDtypeStruct) -> jax.Array:

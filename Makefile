@@ -80,6 +80,9 @@ bench-kinds: $(VENV)/.equinox
 bench-tables: $(VENV)/.test-slow
 	$(BIN)/python -m benchmarks.tables $(ARGS)
 
+bench-folds: $(VENV)/.demo
+	$(BIN)/python -m benchmarks.folds $(ARGS)
+
 bench-rules: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.rules
 

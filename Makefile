@@ -16,7 +16,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-gan bench-keras-models bench-rules bench-streams bench-kinds bench-tables
+.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-folds bench-gan bench-keras-models bench-rules bench-streams bench-kinds bench-tables
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py

@@ -49,6 +49,7 @@ from fitkit.loop.schedule_checks import ScheduleUse, warn_of_schedule
 from fitkit.loop.splits.training import TrainingData
 from fitkit.loop.splits.validation import ValidationSets, require_distinct_keys
 from fitkit.loop.stale_module import warn_if_stale
+from fitkit.loop.trained_weights import remembering
 from fitkit.losses.classification import WeightsByClass
 from fitkit.metrics.names import MetricLike
 from fitkit.model import CompiledModel, DataLike, overview_of, parts_of, record_vocabulary, unchanged_if_refused
@@ -585,8 +586,7 @@ class Trainer(WarnsOfForeignAttributes):
             raise ValueError("fk.Checkpoint has nowhere to write. Give the Trainer a directory.")
         if not self._busy.acquire(blocking=False):
             raise RuntimeError("This trainer is busy already. Wait for that run to end, or use another trainer.")
-        supervised = current_supervisor().fitting(self, own_callbacks)
-        with self._running() as stopper, supervised, self._unchanged_if_refused():
+        with self._running() as stopper, self._unchanged_if_refused():
             self._require_same_settings(length, schedule, own_callbacks)
             self._last_fit = None
             learner = Learner(
@@ -610,11 +610,12 @@ class Trainer(WarnsOfForeignAttributes):
             fit = Fit(plan, learner, validators, self._state, run, stopper, callbacks, start)
             require_distinct_keys(run)
             try:
-                if self._session is None:
-                    self._last_fit = fit.execute()
-                else:
-                    policy = CheckpointPolicy(callbacks, run)
-                    self._last_fit = self._session.fit(fit, policy, settings, self._defaults())
+                with current_supervisor().fitting(self, own_callbacks), remembering(parts, self._train.data):
+                    if self._session is None:
+                        self._last_fit = fit.execute()
+                    else:
+                        policy = CheckpointPolicy(callbacks, run)
+                        self._last_fit = self._session.fit(fit, policy, settings, self._defaults())
             finally:
                 if fit.bookmark is not start:
                     self._train.move_to(fit.bookmark)

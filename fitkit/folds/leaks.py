@@ -1,19 +1,15 @@
 """Noticing that a fold's model has learned from the rows that it is to be scored on."""
 
-import hashlib
-from collections.abc import Mapping
-
 import numpy as np
 
-from fitkit.adapters.base import Leaf
 from fitkit.base.warner import Warner
 from fitkit.data.dataset import Dataset
+from fitkit.data.row_keys import row_keys
 from fitkit.data.stream import Data
-from fitkit.folds.row_keys import as_the_model_takes, row_keys
-from fitkit.folds.splitting import Splittable
+from fitkit.folds.splitting import Splittable, as_the_model_takes
+from fitkit.loop.trained_weights import Training
 from fitkit.runtime.parts import ModelParts
 
-_MOST_VALUES_HASHED = 4096
 _FLATTERS = "so the scores will be better than on new rows"
 
 
@@ -62,19 +58,15 @@ def warn_of_weights(warner: Warner, finding: str) -> None:
     """Warn of weights that have been trained on a fold's validation rows."""
     warner.warn(
         "fold_leak",
-        f"{finding}. They have then learned from validation rows, {_FLATTERS}. Build and compile a new module inside "
-        "the function. Folds may share a part that is frozen and was trained on other data.",
+        f"{finding}. The weights have then learned from validation rows, {_FLATTERS}. Build and compile a new "
+        "module inside the function. Folds may share a part that is frozen and was trained on other data.",
         subject="weights",
     )
 
 
-def digests_of(arrays: Mapping[str, Leaf]) -> dict[bytes, str]:
-    """Return the arrays' names by a digest of their values. Constant arrays are left out, since many are alike."""
-    digests = {}
-    for name, array in arrays.items():
-        if getattr(array, "is_fully_addressable", True):
-            values = np.asarray(array).reshape(-1)
-            sample = values[:: 1 + len(values) // _MOST_VALUES_HASHED]
-            if (sample != sample[:1]).any():
-                digests[hashlib.blake2b(sample.tobytes(), digest_size=16).digest()] = name
-    return digests
+def has_seen(training: Training, train: Splittable, valid: Splittable) -> bool:
+    """Return whether an earlier fit was mostly on rows of this data, with some of the validation rows among them."""
+    in_train, in_valid = (
+        np.isin(training.row_keys, row_keys(as_the_model_takes(training.preparation, rows))) for rows in (train, valid)
+    )
+    return bool((in_valid & ~in_train).any() and (in_train | in_valid).mean() > 0.5)

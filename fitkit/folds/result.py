@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,16 +12,13 @@ from fitkit.base.text import abridged, counted, table
 from fitkit.base.trees import PyTree
 from fitkit.data.series.dataset import inputs_to_keep
 from fitkit.data.source_dataset import SourceDataset
+from fitkit.ensemble import Ensemble
 from fitkit.folds.joining import out_of_fold, with_inputs
-from fitkit.folds.row_keys import as_the_model_takes
 from fitkit.folds.scoring import ScoredFold
-from fitkit.folds.splitting import Split, Splittable, index_of, take
+from fitkit.folds.splitting import Split, Splittable, as_the_model_takes, index_of, take
 from fitkit.model import parts_of
 from fitkit.render.html import card, html_table
 from fitkit.trainer import Trainer
-
-if TYPE_CHECKING:
-    from fitkit.ensemble import Ensemble
 
 
 class _ByScore(dict[str, PyTree]):
@@ -114,10 +110,8 @@ class Folds:
         return predictions_from(with_inputs(joined, self._inputs(joined.indices)))
 
     @functools.cached_property
-    def ensemble(self) -> "Ensemble":
+    def ensemble(self) -> Ensemble:
         """The folds' models as one `fk.Ensemble`, for new rows."""
-        from fitkit.ensemble import Ensemble
-
         return Ensemble([trainer.model for trainer in self.trainers])
 
     def summary(self) -> FoldSummary:

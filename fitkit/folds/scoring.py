@@ -7,9 +7,9 @@ import numpy as np
 from fitkit.analysis.prediction_data import PredictionData
 from fitkit.analysis.predictions import data_of
 from fitkit.data.dataset import Dataset
+from fitkit.data.row_keys import row_keys
 from fitkit.errors import DataError
-from fitkit.folds.row_keys import as_the_model_takes, row_keys
-from fitkit.folds.splitting import Splittable
+from fitkit.folds.splitting import Splittable, as_the_model_takes
 from fitkit.model import parts_of
 from fitkit.records.results import Scores
 from fitkit.trainer import Trainer, unobserved_scores

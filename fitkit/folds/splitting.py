@@ -6,6 +6,7 @@ import numpy as np
 
 from fitkit.base.arguments import nearest_first
 from fitkit.base.text import counted
+from fitkit.base.warner import WARNING_NAMES, Warner
 from fitkit.data.arrays import ArrayLike
 from fitkit.data.dataset import Dataset, columns_of, require_equal_rows, with_classes_settled
 from fitkit.data.frames import (
@@ -21,6 +22,7 @@ from fitkit.data.groups import group_of_each_row, numbered_labels
 from fitkit.data.series.dataset import SeriesDataset
 from fitkit.data.splitting import as_slice_if_unbroken, class_of_each_row
 from fitkit.errors import DataError
+from fitkit.prepare.base import Preparation, prepare
 
 Splittable: TypeAlias = Dataset | Frame
 
@@ -149,3 +151,12 @@ def forward_splits(windows: SeriesDataset, folds: int) -> list[Split]:
             )
         splits.append(Split(train, valid))
     return splits
+
+
+def as_the_model_takes(preparation: Preparation | None, rows: Splittable) -> Dataset | None:
+    """Return a fold's raw rows as a dataset for this model, with no warning, or None if the model cannot take them."""
+    try:
+        taken = rows if preparation is None else prepare(preparation, rows, "data", Warner(WARNING_NAMES))
+    except DataError:
+        return None
+    return taken if isinstance(taken, Dataset) else None

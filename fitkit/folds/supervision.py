@@ -18,16 +18,19 @@ from fitkit.errors import WARNING_GATE, DataError, warn
 from fitkit.folds import leaks
 from fitkit.folds.display import FoldsDisplay
 from fitkit.folds.splitting import Split, Splittable, take
+from fitkit.loop.trained_weights import digests_of, fits_that_made
 from fitkit.model import CompiledModel, parts_of
 from fitkit.prepare.base import origin_of
 from fitkit.prepare.tables.table import Table
 from fitkit.runtime.parts import ModelParts
+from fitkit.runtime.programs import CACHE_OF_SIMILAR_MODELS, ProgramCache
 from fitkit.trainer import Trainer
 
 Result = TypeVar("Result")
 
 _SECONDS_PER_WAIT = 0.05
 _PARAMETERS_COMPARED = 8
+_CACHED_PROGRAMS = 64
 _SEVERAL_DEVICES = "several devices"
 
 
@@ -38,6 +41,7 @@ class Shared:
         data: The whole data.
         display: The one progress display.
         is_side_by_side: Whether several folds run at once.
+        programs: The folds' compiled steps.
         stopping: Is set when the folds are called off.
         ended: For each fold, an event that is set when all its work has ended.
     """
@@ -46,6 +50,7 @@ class Shared:
         self.data = data
         self.display = FoldsDisplay(folds)
         self.is_side_by_side = is_side_by_side
+        self.programs = ProgramCache(_CACHED_PROGRAMS)
         self.stopping = threading.Event()
         self.ended = [threading.Event() for _ in range(folds)]
         self._first_users: dict[Hashable, int] = {}
@@ -89,7 +94,7 @@ class FoldSupervisor(Supervisor):
     def run(self, work: Callable[[], Result]) -> Result:
         """Do the fold's work under this supervisor."""
         try:
-            return _supervised(work, self, self._is_first_to_warn)
+            return _supervised(work, self, self._is_first_to_warn, self._shared.programs)
         finally:
             self._shared.ended[self._fold].set()
 
@@ -120,10 +125,9 @@ class FoldSupervisor(Supervisor):
         self._wait_for_callbacks(callbacks)
         before = self._check_weights(parts)
         yield
-        for digest in self._digests(parts).keys() - before:
+        for digest in digests_of(parts.adapter.named_params()).keys() - before:
             self._own_digests.add(digest)
-            if before:  # A module that gets its arrays in the fit may still hold some as every fold's does at first.
-                self._shared.first_user(digest, self._fold)
+            self._shared.first_user(digest, self._fold)
 
     def admit_result(self, trainer: Trainer) -> None:
         """Check the trainer that the function has returned, in case it was not fitted under this supervisor."""
@@ -131,6 +135,7 @@ class FoldSupervisor(Supervisor):
             raise Stopped
         if not any(trainer is known for known in self._fitted):
             self._check_first_fit(trainer, parts_of(trainer.model))
+            self._check_weights(parts_of(trainer.model))
 
     def _is_first_to_warn(self, topic: Hashable) -> bool:
         return self._shared.first_user(("warning", topic), self._fold) == self._fold
@@ -147,7 +152,7 @@ class FoldSupervisor(Supervisor):
         data = self._shared.data
         if len(trainer.devices) > 1:  # Programs that span the same devices can deadlock if they start together.
             self._shared.take_turn([_SEVERAL_DEVICES], self._fold)
-        train, valid = (take(data, rows) for rows in self._split)
+        train, valid = self._rows()
         leaks.warn_of_validation_rows(parts, self._fold, trainer.train_data, train, valid, len(data))
 
         if origin := origin_of(parts.preparation):
@@ -163,18 +168,21 @@ class FoldSupervisor(Supervisor):
             leaks.warn_of_weights(parts.warner, f"The folds {other} and {self._fold} train the very same weights")
 
     def _check_weights(self, parts: ModelParts) -> set[bytes]:
-        """Warn of weights that another fold has trained, and return the digests of all."""
-        digests = self._digests(parts)
-        for digest, name in digests.items():
-            other = None if digest in self._own_digests else self._shared.first_user(digest)
-            if other is not None:
-                finding = f"Fold {self._fold} starts from weights that fold {other} has trained, such as {name}"
-                leaks.warn_of_weights(parts.warner, finding)
-                break
-        return set(digests)
+        """Warn of weights that another fold or an earlier fit has trained, and return the digests of all."""
+        names = digests_of(parts.adapter.named_params())
+        inherited = {digest: name for digest, name in names.items() if digest not in self._own_digests}
+        start = f"Fold {self._fold} starts from weights that"
+        for digest, name in inherited.items():
+            if (other := self._shared.first_user(digest)) is not None:
+                leaks.warn_of_weights(parts.warner, f"{start} fold {other} has trained, such as {name}")
+                return set(names)
+        for training in fits_that_made(inherited):
+            if leaks.has_seen(training, *self._rows()):
+                leaks.warn_of_weights(parts.warner, f"{start} an earlier fit has trained on this data")
+        return set(names)
 
-    def _digests(self, parts: ModelParts) -> dict[bytes, str]:
-        return leaks.digests_of(parts.adapter.named_params()) if parts.adapter.is_initialized else {}
+    def _rows(self) -> tuple[Splittable, Splittable]:
+        return take(self._shared.data, self._split.train), take(self._shared.data, self._split.valid)
 
     def _wait_for_callbacks(self, callbacks: Sequence[Callback]) -> None:
         """Let folds take turns with a callback that they share, if it keeps track of the fit that it serves."""
@@ -215,10 +223,16 @@ class _TargetFinder(Supervisor):
         raise Stopped
 
 
-def _supervised(work: Callable[[], Result], supervisor: Supervisor, gate: Callable[[Hashable], bool]) -> Result:
+def _supervised(
+    work: Callable[[], Result],
+    supervisor: Supervisor,
+    gate: Callable[[Hashable], bool],
+    programs: ProgramCache | None = None,
+) -> Result:
     def with_variables_set() -> Result:
         SUPERVISOR.set(supervisor)
         WARNING_GATE.set(gate)
+        CACHE_OF_SIMILAR_MODELS.set(programs)
         return work()
 
     return contextvars.copy_context().run(with_variables_set)
@@ -230,10 +244,9 @@ def _changed_by_training(parts: ModelParts) -> list[object]:
     holders: list[object] = [adapter]
     if isinstance(adapter.module, Functional):
         holders.append(adapter.module)
-    if adapter.is_initialized:
-        paths = adapter.split(parts.update.trainable)[0].param_paths
-        holders += map(adapter.holder_of, paths[:: 1 + len(paths) // _PARAMETERS_COMPARED])
-    return [holder for holder in holders if not issubclass(type(holder), jax.Array | np.ndarray | np.generic | float)]
+    paths = adapter.split(parts.update.trainable)[0].param_paths
+    holders += map(adapter.holder_of, paths[:: 1 + len(paths) // _PARAMETERS_COMPARED])
+    return [holder for holder in holders if not isinstance(holder, jax.Array | np.ndarray | np.generic | float)]
 
 
 def _serves_one_fit_at_a_time(callback: Callback) -> bool:

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from fitkit.base.text import short_list
 from fitkit.base.trees import PyTree
 from fitkit.errors import warn
-from fitkit.parallel.arrays import is_sharded, put, sharding_of
+from fitkit.parallel.arrays import copied_to_default_device, is_sharded, put, sharding_of
 from fitkit.parallel.choosing import is_user_mesh
 from fitkit.parallel.devices import Devices
 
@@ -65,6 +65,8 @@ def state_specs(devices: Devices, state: PyTree, params: PyTree) -> list[jax.Sha
 
 def placed(arrays: PyTree, specs: PyTree, *, copy: bool = False) -> PyTree:
     """Return each array with the sharding of its spec. Only with `copy` may the results be donated."""
+    if copy and all(spec.sharding is None for spec in jax.tree.leaves(specs)):
+        return copied_to_default_device(arrays)
     return jax.tree.map(lambda array, spec: put(array, spec.sharding, copy=copy), arrays, specs)
 
 

@@ -4,8 +4,11 @@ A module can learn `(target - center) / scale` only if the loss reads an output 
 so if the loss depends on the errors alone. A Poisson loss, for one, reads an output as the logarithm of a rate.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +28,14 @@ _WITH_A_THRESHOLD = ("huber",)
 _TRIAL_ROWS = 4
 
 
+class ScaleValues(NamedTuple):
+    """The numbers of an `OutputScaling`, as a tree that a program can take. One target has plain floats, not arrays."""
+
+    center: Any
+    scale: Any
+    loss_unit: Any
+
+
 @dataclass(frozen=True)
 class OutputScaling:
     """How one of a module's outputs stands for a scaled target.
@@ -40,6 +51,16 @@ class OutputScaling:
     has_quantile_axis: bool = False
     reports_target_units: bool = True
     loss_unit: float | None = None
+
+    def values(self) -> ScaleValues:
+        """Return the numbers to compute with: its own, or within `with_values` the tracers that stand for them."""
+        if traced := _TRACED_VALUES.get({}).get(self):
+            return traced
+        center, scale = self.target.center, self.target.scale
+        if len(center) == 1:
+            return ScaleValues(float(center[0]), float(scale[0]), self.loss_unit)
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        return ScaleValues(np.array(center, dtype), np.array(scale, dtype), self.loss_unit)
 
     def in_target_units(self, output: PyTree) -> jax.Array:
         """Return the module's output as an estimate of the target."""
@@ -63,8 +84,9 @@ class OutputScaling:
     ) -> tuple[float | jax.Array, float | jax.Array]:
         """Return the centre and the scale in a form that broadcasts against an array of this shape."""
         count = len(self.target.center)
+        center, scale, _ = self.values()
         if count == 1:
-            return self.target.center[0], self.target.scale[0]
+            return center, scale
         own_axes = list(shape[1:-1] if has_quantile_axis else shape[1:])
         while own_axes and own_axes[-1] == 1:
             own_axes.pop()
@@ -74,7 +96,20 @@ class OutputScaling:
                 "axis. Change the model's last layer, or learn prepare from the data that the model is trained on."
             )
         broadcast = (count,) + (1,) * (len(shape) - 1 - len(own_axes))
-        return jnp.array(self.target.center).reshape(broadcast), jnp.array(self.target.scale).reshape(broadcast)
+        return jnp.array(center).reshape(broadcast), jnp.array(scale).reshape(broadcast)
+
+
+_TRACED_VALUES: ContextVar[Mapping[OutputScaling, ScaleValues]] = ContextVar("fitkit_scale_values")
+
+
+@contextmanager
+def with_values(traced: Mapping[OutputScaling, ScaleValues]) -> Iterator[None]:
+    """Make scalings compute with a program's arguments, so that models with other target scales can share it."""
+    token = _TRACED_VALUES.set(traced)
+    try:
+        yield
+    finally:
+        _TRACED_VALUES.reset(token)
 
 
 def scaling_for(loss: Loss, target: TargetScale) -> OutputScaling | None:

@@ -21,8 +21,9 @@ from fitkit.errors import SyncError, TrainingError, warn
 from fitkit.feeds.base import Block, Layout, StepBatch
 from fitkit.feeds.resident import bytes_of
 from fitkit.parallel.devices import without_spare_rows
+from fitkit.prepare.output_scaling import with_values
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
-from fitkit.runtime.programs import WHOLE, Eager, Program, compile_program, trace
+from fitkit.runtime.programs import CACHE_OF_SIMILAR_MODELS, WHOLE, Eager, Program, compile_program, trace
 from fitkit.step.hyperparameters import without_nan
 from fitkit.tracing.eager import is_eager
 
@@ -103,10 +104,16 @@ class FusedStep:
         record_bytes: int,
     ) -> None:
         self._step = step
-        self._key = (key, preflight.key)
+        self._key = (key, preflight.key, split.parts.rewrite_ops)
         self._split = split
         self._devices = split.parts.devices
-        self._carry_spec, self._constants_spec, self._settings_spec = specs
+        # The targets' scales join the constants, so that models that have learned other ones share the programs.
+        self._scalings = [head.scaling for head in preflight.objective.heads if head.scaling]
+        self._scale_values = [scaling.values() for scaling in self._scalings]
+        self._carry_spec, constants_spec, self._settings_spec = specs
+        self._constants_spec = (constants_spec, jax.tree.map(_spec_of_numbers, self._scale_values))
+        # A preflight traces all of a loss, but not the way in which a user's objectives take turns.
+        self._cache = (preflight.objective.heads and CACHE_OF_SIMILAR_MODELS.get()) or split.parts.programs
         self._record_bytes = record_bytes
         # Inside a loop, XLA's CPU back end runs a convolution 5 to 100 times slower unless it is rewritten. The
         # loop is worth having even so: each call must fault in its scratch memory, which costs up to a third.
@@ -141,7 +148,7 @@ class FusedStep:
         try:
             program, is_loop = self._program_for(block.layout)
             start = self._start_loop if is_loop else self._start_single_steps
-            carry, records = start(program, carry, constants, block, without_nan(settings))
+            carry, records = start(program, carry, (constants, self._scale_values), block, without_nan(settings))
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
             raise self._explain_failure(error) from error
         return carry, Call(records, settings, block, self._explain_failure)
@@ -204,7 +211,9 @@ class FusedStep:
         devices = self._devices
 
         def step(carry: PyTree, constants: PyTree, batch: StepBatch, settings: jax.Array) -> CarryAndRecords:
-            return self._step(carry, constants, without_spare_rows(batch, layout.specs()), settings)
+            own_constants, scale_values = constants
+            with with_values(dict(zip(self._scalings, scale_values, strict=True))):
+                return self._step(carry, own_constants, without_spare_rows(batch, layout.specs()), settings)
 
         if is_eager():
             return _Compiled(Eager(_single(step)), is_loop)
@@ -222,7 +231,7 @@ class FusedStep:
 
         leaves, tree = jax.tree.flatten(arguments)
         cache_key = (self._key, devices, layout, tree, tuple(leaves))
-        return _Compiled(parts.programs.get(cache_key, start_compiling), is_loop)
+        return _Compiled(self._cache.get(cache_key, start_compiling), is_loop)
 
     def _loop_argument_specs(self, layout: Layout) -> tuple[PyTree, ...]:
         """Return the shapes and types of the arguments of the function that `_looped` makes."""
@@ -235,6 +244,12 @@ class FusedStep:
             indices = jax.ShapeDtypeStruct((steps,), np.uint32)
         settings = jax.ShapeDtypeStruct((steps, *self._settings_spec.shape), self._settings_spec.dtype)
         return self._carry_spec, self._constants_spec, data, indices, settings, COUNTER
+
+
+def _spec_of_numbers(numbers: float | np.ndarray) -> jax.ShapeDtypeStruct:
+    """Return the shape and type that JAX gives to an argument. A plain float takes the type of what it meets."""
+    kind = jax.typeof(numbers)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
 def _looped(step: Step) -> Callable[..., CarryAndRecords]:

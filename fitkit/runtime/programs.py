@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import wait
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
@@ -115,6 +116,8 @@ class ProgramCache:
 
 _COMPILER: Compiler[_Outcome] = Compiler()
 _SHARED = ProgramCache(64)  # By what a trace computes, so that equal models share their programs.
+# Where it is set, steps are looked up here and not in their model's own cache, so that only one model traces each.
+CACHE_OF_SIMILAR_MODELS: ContextVar[ProgramCache | None] = ContextVar("fitkit_similar_models", default=None)
 _warned_of_fallback = threading.Event()
 
 

@@ -185,7 +185,7 @@ class Supervised(Objective):
         if head.scaling is None or not head.scaling.reports_target_units:
             return reported
         if head.scaling.loss_unit is not None:
-            return reported / head.scaling.loss_unit
+            return reported / head.scaling.values().loss_unit
         losses, own_weights, _ = self.row_losses(head, outputs, batch, model, of_scaled_target=True)
         row_weights = product_of_weights(own_weights, batch.weights)
         return head.weight * weighted_sum(f"The loss {head.loss}", losses, row_weights, count_of(batch.x))

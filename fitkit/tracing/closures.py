@@ -26,6 +26,7 @@ _MOST_ARRAY_BYTES = 1 << 16
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
+_BOUNDARY = object()  # It parts the contents of one container from those of the next.
 
 
 class _Holder(NamedTuple):
@@ -58,6 +59,7 @@ class CapturedState:
                 if ignored_ids.isdisjoint(map(id, contents)):
                     self._holders.append(_Holder(read, contents))
                 pending += contents
+        self._gather()
 
     def reaches(self, value: object) -> bool:
         """Return whether this very object is among those that can be reached."""
@@ -65,13 +67,28 @@ class CapturedState:
 
     def has_changed(self) -> bool:
         """Return whether anything has been replaced or edited since this was made."""
-        return not all(map(_is_unchanged, self._holders))
+        now = gc.get_referents(*self._containers)
+        are_containers_as_before = len(now) == len(self._contents) and all(map(operator.is_, now, self._contents))
+        return not all(map(_is_unchanged, self._other_holders if are_containers_as_before else self._holders))
 
     @contextmanager
     def ignoring_changes(self) -> Iterator[None]:
         """Stop watching whatever changes in this context, such as a function's count of its own calls."""
         yield
         self._holders = [holder for holder in self._holders if _is_unchanged(holder)]
+        self._gather()
+
+    def _gather(self) -> None:
+        """Prepare to read most holders in one call. That is done in each epoch, and other threads wait meanwhile."""
+        self._containers: list[object] = []
+        self._contents: list[object] = []
+        self._other_holders: list[_Holder] = []
+        for holder in self._holders:
+            if isinstance(holder.read, partial) and holder.read.func is gc.get_referents:
+                self._containers += [*holder.read.args, (_BOUNDARY,)]
+                self._contents += [*holder.contents, _BOUNDARY]
+            else:
+                self._other_holders.append(holder)
 
 
 def _is_unchanged(holder: _Holder) -> bool:

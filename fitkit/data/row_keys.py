@@ -1,16 +1,11 @@
 """Recognising the same row in two datasets, whichever way each of them was built."""
 
-from typing import Any
-
 import numpy as np
 
 from fitkit.base.trees import named_arrays
-from fitkit.base.warner import WARNING_NAMES, Warner
 from fitkit.data.dataset import Dataset, has_sets
 from fitkit.data.ragged.array import Ragged
 from fitkit.data.source_dataset import SourceDataset
-from fitkit.errors import DataError
-from fitkit.prepare.base import Preparation, prepare
 
 _VALUES_PER_PIECE = 1 << 18
 _MOST_VALUES_OF_A_ROW = 256
@@ -24,17 +19,9 @@ def row_keys(data: object) -> np.ndarray:
         return np.empty(0, np.uint64)
     keys = np.zeros(len(data), np.uint64)
     for array in named_arrays(data.x, data.y).values():
-        keys = keys * np.uint64(0x9E3779B97F4A7C15) + _keys_of(array)
+        if array.size:
+            keys = keys * np.uint64(0x9E3779B97F4A7C15) + _keys_of(array)
     return keys
-
-
-def as_the_model_takes(preparation: Preparation | None, rows: Any) -> Dataset | None:
-    """Return a fold's raw rows as a dataset for this model, with no warning, or None if the model cannot take them."""
-    try:
-        taken = rows if preparation is None else prepare(preparation, rows, "data", Warner(WARNING_NAMES))
-    except DataError:
-        return None
-    return taken if isinstance(taken, Dataset) else None
 
 
 def _keys_of(array: np.ndarray | Ragged) -> np.ndarray:

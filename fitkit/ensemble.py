@@ -14,6 +14,7 @@ from fitkit.base.warner import Warner
 from fitkit.data.frames import Columns
 from fitkit.data.labels import Classes
 from fitkit.inference.loading import load_weights
+from fitkit.loop.stale_module import warn_if_stale
 from fitkit.model import CompiledModel, DataLike, InputsLike, example_inputs, load_stored, parts_of, to_store
 from fitkit.prepare.base import Preparation, from_json
 from fitkit.records.results import Scores
@@ -25,6 +26,7 @@ from fitkit.storage.saved_model import StoredModel, load_ensemble, save_ensemble
 from fitkit.storage.suffixes import describe_foreign_suffix
 
 _CACHED_PROGRAMS = 32
+_WHOLE = LoadOptions.checked(strict=True, layout="flax", rename=None, missing=None, unused=None, only=None)
 
 
 class Ensemble:
@@ -192,6 +194,7 @@ class Ensemble:
         """Join the models as they are now. Their programs are found again, so this compiles nothing anew."""
         for model in self._models:
             parts_of(model).adapter.require_initialized()
+            warn_if_stale(parts_of(model).adapter)
         return CompiledModel((joint or self._joint()).parts(self._programs, self._warner))
 
 
@@ -205,7 +208,7 @@ def _load_members(models: list[CompiledModel], stored: list[StoredModel], path: 
             f"{path} holds {len(stored)} models, but this ensemble has {len(models)}. Give it as many, or use "
             "fk.Ensemble.from_file(path, build)."
         )
-    if len({id(parts_of(model).adapter) for model in models}) < len(models) or _share_a_module(models):
+    if _share_a_module(models):
         raise ValueError("Two of the models have one module, which cannot hold the weights of both. Build each anew.")
     names = [f"models[{index}] of {path}" for index in range(len(models))]
     for model, member, name in zip(models, stored, names, strict=True):
@@ -222,7 +225,5 @@ def _share_a_module(models: list[CompiledModel]) -> bool:
     # An Equinox module never changes, so several models may start from the same one.
     modules = [model.module for model in models]
     changing = [each for each in modules if not getattr(getattr(each, "__dataclass_params__", None), "frozen", False)]
-    return len(set(map(id, changing))) < len(changing)
-
-
-_WHOLE = LoadOptions.checked(True, "flax", None, None, None, None)
+    adapters = [parts_of(model).adapter for model in models]
+    return any(len(set(map(id, group))) < len(group) for group in (changing, adapters))

@@ -84,7 +84,7 @@ def test_each_member_standardizes_with_its_own_statistics_and_values_are_in_the_
 
 
 def test_an_offset_that_32_bits_cannot_resolve_is_told():
-    x = X.astype(float) + [0, 1e9, 0, 0]
+    x = X.astype(float) + np.array([0, 1e9, 0, 0])
     with pytest.warns(fk.FitWarning, match="float32 lacks the precision"):
         fk.Ensemble([line(0, 1, "mse", prepare=fk.Standardize(x))]).predict(x)
 
@@ -116,9 +116,8 @@ def test_several_outputs_are_each_averaged_as_their_loss_reads_them():
     def both(w, x):
         return {"kind": x @ w, "size": (x @ w)[:, 0]}
 
-    outputs = fk.Ensemble([line(s, loss={"kind": "cross_entropy", "size": "mse"}, apply=both) for s in (0, 1)]).predict(
-        X
-    )
+    losses = {"kind": "cross_entropy", "size": "mse"}
+    outputs = fk.Ensemble([line(seed, loss=losses, apply=both) for seed in (0, 1)]).predict(X)
     assert_close(np.exp(outputs["kind"]), (softmax(X @ weights(0), -1) + softmax(X @ weights(1), -1)) / 2)
     assert_close(outputs["size"], X @ (weights(0) + weights(1))[:, 0] / 2)
 
@@ -196,6 +195,8 @@ def test_a_load_changes_all_members_or_none(tmp_path):
 
 
 def test_the_stored_ensembles_open():
-    for folder in sorted(STORED.glob("ensemble-v1-*")) or [None]:
+    folders = sorted(STORED.glob("ensemble-v1-*"))
+    assert folders
+    for folder in folders:
         ensemble = fk.Ensemble.from_file(folder / "ensemble.safetensors", build)
         assert_close(ensemble.get_preds(PETS).preds, json.loads((folder / "probabilities.json").read_text()))

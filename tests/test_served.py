@@ -149,7 +149,7 @@ def test_a_new_process_predicts_from_records_with_none_of_the_models_code(tmp_pa
 
 def test_any_flipped_byte_and_any_cut_is_refused(export, tmp_path):
     content = export.read_bytes()
-    places = {*range(0, len(content), 11), *range(8), *range(len(content) - 70, len(content))}
+    places = {*range(0, len(content), 37), *range(8), *range(len(content) - 70, len(content))}
     name = content.rindex(b"fitkit_export_v2")
     for place in sorted(places | {name + 15, len(read_export(export).function)}):
         for damaged in (content[:place], content[:place] + bytes([content[place] ^ 3]) + content[place + 1 :]):

@@ -62,10 +62,12 @@ def is_an_export(path: Path) -> bool:
     """Return whether a path is that of a file which fitkit has exported in JAX's format. It may be damaged."""
     if not path.is_file():
         return False
-    content = path.read_bytes()
-    # An archive that holds an export has the mark too, but it begins otherwise.
-    begins_as_one = 0 < int.from_bytes(content[:4], "little") < _MOST_ROOT_OFFSET
-    return content.endswith(_END) or (begins_as_one and _MARK.encode() in content)
+    with path.open("rb") as file:
+        # An archive that holds an export has the mark too, but it begins otherwise.
+        begins_as_one = 0 < int.from_bytes(file.read(4), "little") < _MOST_ROOT_OFFSET
+        file.seek(max(0, path.stat().st_size - len(_END)))
+        ends_as_one = file.read() == _END
+    return ends_as_one or (begins_as_one and _MARK.encode() in path.read_bytes())
 
 
 def read_export(path: Path) -> StoredExport:

@@ -16,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.random((5, 8, 8, 3), np.float32)
 SERIES = RANDOM.normal(size=(5, 12, 2)).astype(np.float32)
 # Each row has from 2 to 6 tokens, and then zeros.
-TOKENS = (RANDOM.integers(1, 20, (5, 6), np.int32) * (np.arange(6) < np.arange(2, 7)[:, None])).astype(np.int32)
+TOKENS = RANDOM.integers(1, 20, (5, 6), np.int64) * (np.arange(6) < np.arange(2, 7)[:, None])
 
 pytestmark = pytest.mark.slow
 
@@ -121,7 +121,7 @@ def keras_images():
             layers.GroupNormalization(2),
             layers.UpSampling2D(),
             layers.AveragePooling2D(3, padding="same"),
-            layers.Reshape((8, 2, 3, 4)),
+            layers.Reshape((8, 2, 4, 4)),
             layers.Conv3D(4, 2, groups=2),
             layers.GlobalMaxPooling3D(),
         ]

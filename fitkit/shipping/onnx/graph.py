@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from fitkit.base.extras import import_optional
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
+    from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 OPSET = 18
 IR_VERSION = 8
@@ -69,7 +69,7 @@ class Graph:
     def add_output(self, value: Operand, hint: str, dtype: DTypeLike, shape: DeclaredShape) -> str:
         """Declare a value to be an output, and return the output's name, which is `hint` if that is free."""
         name = self.unique_name(hint)
-        self._nodes.append(self._onnx.helper.make_node("Identity", [self._name_of(value)], [name]))
+        self._add(self._onnx.helper.make_node("Identity", [self._name_of(value)], []), [name])
         self._outputs.append(self._onnx.helper.make_tensor_value_info(name, self.element_type(dtype), shape))
         return name
 
@@ -102,8 +102,7 @@ class Graph:
         key = (node.SerializeToString(), count)
         if key not in self._results:
             self._results[key] = [self._internal_name(op) for _ in range(count)]
-            node.output.extend(self._results[key])
-            self._nodes.append(node)
+            self._add(node, self._results[key])
         return list(self._results[key])
 
     def cast(self, value: Operand, dtype: DTypeLike) -> str:
@@ -126,7 +125,7 @@ class Graph:
         needed = {name for node in model.graph.node for name in _names_read_by(node)}
         for constant_name, array in self._shared.constants.items():
             if constant_name in needed:
-                model.graph.initializer.append(self._onnx.numpy_helper.from_array(array, constant_name))
+                model.graph.initializer.append(self._tensor(array, constant_name))
         return model
 
     def to_proto(self, name: str) -> "GraphProto":
@@ -139,6 +138,18 @@ class Graph:
                 needed.update(_names_read_by(node))
         return self._onnx.helper.make_graph(nodes[::-1], name, self._inputs, self._outputs)
 
+    def _add(self, node: "NodeProto", results: list[str]) -> None:
+        node.output.extend(results)
+        node.name = results[0]  # onnxruntime names the nodes that it merges after these, and needs them to differ.
+        self._nodes.append(node)
+
+    def _tensor(self, array: np.ndarray, name: str = "") -> "TensorProto":
+        if array.dtype.name != "bfloat16":
+            return self._onnx.numpy_helper.from_array(array, name)
+        tensor = self._onnx.numpy_helper.from_array(array.view(np.uint16), name)  # Older versions know no bfloat16.
+        tensor.data_type = tensor.BFLOAT16
+        return tensor
+
     def _internal_name(self, kind: str) -> str:
         return self.unique_name(f"_{kind}_{next(self._shared.numbers)}")
 
@@ -148,7 +159,7 @@ class Graph:
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, Graph):
             return value.to_proto(self._internal_name("body"))
-        return self._onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        return self._tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _names_read_by(node: "NodeProto") -> Iterator[str]:

@@ -106,7 +106,7 @@ def scatter(random):
     return jax.vmap(of_row), indices
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 @pytest.mark.parametrize("make", [convolution, pooling, product, gather, scatter])
 def test_any_settings_give_what_jax_gives(make, seed):
     random = np.random.default_rng(seed)

@@ -93,8 +93,8 @@ def running_maximum(x):
 @pytest.mark.parametrize(
     ("function", "problem", "code"),
     [
-        (spectrum, "complex64", "return abs(jnp.fft.fft(x))"),
-        (other_spectrum, "complex64", "return abs(jnp.fft.fft(x)) + 1"),
+        (spectrum, "complex numbers for fft", "return abs(jnp.fft.fft(x))"),
+        (other_spectrum, "complex numbers for fft", "return abs(jnp.fft.fft(x)) + 1"),
         (noisy, "draws random numbers", "return x + jax.random.normal(keys[1], (4,))"),
         (in_numpy, "pure_callback", "return jax.pure_callback(np.sin, jax.ShapeDtypeStruct((4,), x.dtype), x[0])"),
         (lambda x: lax.map(jax.jit(gamma), x), "uses lgamma,", "return lax.lgamma(x)"),

@@ -146,6 +146,8 @@ def _select(scope: Scope, operation: Operation, which: Value, *cases: Value) -> 
 
 def _convert(scope: Scope, operation: Operation, x: Value) -> Value:
     dtype = operation.dtype
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise NotCovered(f"to make complex numbers for {' and '.join(sorted(operation.uses[0]))}")
     if not jnp.issubdtype(dtype, jnp.integer) or np.can_cast(x.dtype, dtype):
         return scope.cast(x, dtype)
     if not x.is_float:

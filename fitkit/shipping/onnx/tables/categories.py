@@ -51,7 +51,7 @@ def add_numbers_of_texts(graph: Graph, texts: str, column: CategoryColumn, seen:
     }
 
     by_plain_text = {plain_text(spelling): number for spelling, number in numbers.items()}
-    plain = add_plain_text(graph, texts, max((text.count(" ") for text in by_plain_text), default=0))
+    plain = add_plain_text(graph, texts, max([1, *(text.count(" ") for text in by_plain_text)]))
     found = [add_lookup(graph, plain, by_plain_text, "strings")]
     # A text of very many words or lines may not come out plain, so it is also looked up as it stands.
     if several_words := {text: number for text, number in numbers.items() if plain_text(text).count(" ") > 1}:

@@ -4,6 +4,7 @@ ONNX has no operator that strips or replaces text. So the text is split into a f
 again. `plain_text` gives the same result in Python, for the keys of a lookup.
 """
 
+import functools
 import re
 import string
 
@@ -16,7 +17,7 @@ _OPSET = 20
 # onnxruntime takes only the space itself for white space.
 _OTHER_SPACES = "\t\n\r\N{NO-BREAK SPACE}"
 _PIECES_BETWEEN_OTHER_SPACES = 4
-_MOST_PIECES = 32
+_MOST_WORDS = 30
 _WORD = re.compile(f"[^ {_OTHER_SPACES}]+")
 _ASCII_LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _EMPTY = np.array("", object)
@@ -34,17 +35,20 @@ def add_plain_text(graph: Graph, texts: str, most_words: int) -> str:
     Args:
         graph: The graph to add to.
         texts: The name of the column.
-        most_words: The number of words up to which the spaces between them must be made single. The limit is 31.
+        most_words: The number of words up to which the spaces between them must be made single. The limit is 30.
     """
     graph.use_domain("", _OPSET)
-    # Folding in pairs needs a power of two. The last piece holds whatever is left over.
-    pieces = min(_MOST_PIECES, 1 << max(1, most_words).bit_length())
     texts = _with_first_row(graph, graph.node("Squeeze", texts, np.array([1])), "x")
     # Any other locale may be missing where the file is served, and the session could then not be opened.
     texts = _without_first_row(graph, graph.node("StringNormalizer", texts, case_change_action="LOWER", locale="C"))
     for space in _OTHER_SPACES:
-        texts = _split_and_join(graph, texts, space, _PIECES_BETWEEN_OTHER_SPACES)
-    return graph.node("Unsqueeze", _split_and_join(graph, texts, None, pieces), np.array([1]))
+        pieces = graph.node("StringConcat", _split(graph, texts, space, _PIECES_BETWEEN_OTHER_SPACES), _SPACE)
+        texts = graph.node("Squeeze", _joined(graph, pieces, _PIECES_BETWEEN_OTHER_SPACES), np.array([1]))
+
+    count = min(most_words, _MOST_WORDS) + 1  # The last piece holds whatever is left over.
+    words = _split(graph, texts, None, count)
+    spaced = graph.node("Where", graph.node("Equal", words, _EMPTY), words, graph.node("StringConcat", words, _SPACE))
+    return _joined(graph, spaced, count)
 
 
 def add_whole_numbers(graph: Graph, plain: str, otherwise: int) -> str:
@@ -56,20 +60,14 @@ def add_whole_numbers(graph: Graph, plain: str, otherwise: int) -> str:
     return graph.cast(before_the_point, np.int64)
 
 
-def _split_and_join(graph: Graph, texts: str, delimiter: str | None, count: int) -> str:
-    """Return the texts with a space after each of their pieces. With no delimiter, the pieces are the words."""
-    pieces = _split(graph, texts, delimiter, count)
-    spaced = graph.node("StringConcat", pieces, _SPACE)
-    pieces = graph.node("Where", graph.node("Equal", pieces, _EMPTY), pieces, spaced)
-    while count > 1:
-        left, right = (graph.node("Gather", pieces, np.arange(first, count, 2), axis=1) for first in (0, 1))
-        pieces = graph.node("StringConcat", left, right)
-        count //= 2
-    return graph.node("Squeeze", pieces, np.array([1]))
+def _joined(graph: Graph, pieces: str, count: int) -> str:
+    """Return one text for each row of `count` pieces."""
+    columns = graph.node_with_results("Split", count, pieces, axis=1, num_outputs=count)
+    return functools.reduce(lambda left, right: graph.node("StringConcat", left, right), columns)
 
 
 def _split(graph: Graph, texts: str, delimiter: str | None, count: int) -> str:
-    """Return the pieces of each text as (rows, count), with empty ones at the end of a text that has fewer."""
+    """Return the pieces of each text as (rows, count), filled up with empty ones. No delimiter gives the words."""
     # The result is as wide as the text with the most pieces, so one that has them all goes along.
     padded = _with_first_row(graph, texts, (delimiter or " ").join("x" * count))
     pieces, _ = graph.node_with_results("StringSplit", 2, padded, delimiter=delimiter, maxsplit=count - 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from fitkit import compat
 from fitkit.tracing.jaxpr import AnyJaxpr, Atom, constants_of, equations, open_jaxpr
@@ -66,7 +66,8 @@ class Rewriter:
 
         for equation in jaxpr.eqns:
             operands = [read(var) for var in equation.invars]
-            with equation.ctx.manager:
+            # The new equation keeps the line of the user's code, for messages to name.
+            with equation.ctx.manager, source_info_util.user_context(equation.source_info.traceback):
                 results = self._evaluate_equation(equation, operands)
             values.update(zip(equation.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]

@@ -68,6 +68,6 @@ def _frames_of(equation: core.JaxprEqn) -> list[Any]:
     Those further out may belong to another call, since JAX reuses a function's trace.
     """
     traceback = equation.source_info.traceback
-    frames = traceback.frames if traceback else []
+    frames: list[Any] = traceback.frames if traceback else []
     within = itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, frames)
     return [frame for frame in within if not frame.file_name.startswith(_JAX_FOLDER)]

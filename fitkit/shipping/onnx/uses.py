@@ -14,8 +14,17 @@ UNUSED: Uses = frozenset()
 RETURNED: Uses = frozenset({"return"})
 
 # The primitives that apply a nested jaxpr to their operands, once.
-CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
-CALLS += ("custom_vmap_call",)
+CALLS = (
+    "jit",
+    "closed_call",
+    "core_call",
+    "eval_jaxpr",
+    "checkpoint",
+    "remat2",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "custom_vmap_call",
+)
 
 
 def called_jaxpr(params: dict[str, Any]) -> AnyJaxpr:

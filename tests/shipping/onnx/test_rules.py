@@ -67,6 +67,7 @@ FUNCTIONS = {
     "running": lambda x, i: [x.cumsum(0), i.cumsum(1), x.cumprod(2), lax.cummax(x, 1, True), lax.cumlogsumexp(x, 2)],
     "sorting": lambda x, i: [jnp.sort(x, 0), jnp.argsort(x.round()), jnp.lexsort((i, i > 0)), jnp.median(x, 2)],
     "greatest": lambda x, i: [lax.top_k(x.round(), 3), x.argmax(1), x.round().argmin(2), (i > 0).argmax(1)],
+    "searching": lambda x, i: [jnp.digitize(x, np.arange(3.0)), jnp.interp(x, np.arange(6.0), W[0])],
     "embeddings": lambda x, i: [jnp.asarray(W)[i], jnp.take(W, i, 0), jnp.take(W, i, 1, mode="wrap"), nn.one_hot(i, 4)],
     "indexing": lambda x, i: [x[i[:, 0]], x[:, i[0], i[0]], x[:, -1], jnp.take_along_axis(x, i[:, :, None], 1)],
     "dynamic slices": lambda x, i: [
@@ -92,6 +93,9 @@ FUNCTIONS = {
     ),
     "max pooling after zeros": lambda x, i: lax.reduce_window(
         jnp.pad(-abs(x[:, None]), [(0, 0), (0, 0), (1, 1), (1, 1)]), -np.inf, lax.max, (1, 1, 2, 2), (1,) * 4, "VALID"
+    ),
+    "average pooling after zeros": lambda x, i: lax.reduce_window(
+        jnp.pad(x, [(0, 0), (0, 0), (3, 3)]), 0.0, lax.add, (1, 1, 2), (1, 1, 1), "VALID"
     ),
     "pooling with a function": lambda x, i: lax.reduce_window(x, 1.0, lax.mul, (1, 2, 2), (1, 1, 2), "SAME"),
     "scans": lambda x, i: [over_time(x), over_time(x, reverse=True), over_time(x[:, :0]), lax.map(jnp.sum, x)],
@@ -126,7 +130,8 @@ def test_nan_infinities_and_halves_give_what_jax_gives():
             jnp.arctan2(x[:, None], x[:, :, None]),
             nn.sigmoid(x),
         ]
-        return rounded, extremes, orders, others
+        pooled = lax.reduce_window(jnp.roll(x, 4, 1), -np.inf, lax.max, (1, 2), (1, 1), "VALID")
+        return rounded, extremes, orders, others, pooled, jnp.searchsorted(np.arange(3.0), x)
 
     assert_same_as_jax(function, EDGES, rows_are_independent=True)
 

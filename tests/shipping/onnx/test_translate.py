@@ -7,6 +7,7 @@ from jax import lax
 from onnx_graphs import assert_same_as_jax, model_of
 
 from fitkit.shipping.onnx.refusal import NotCovered
+from fitkit.tracing.precision import with_products_in
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 
@@ -98,6 +99,7 @@ def running_maximum(x):
         (noisy, "draws random numbers", "return x + jax.random.normal(keys[1], (4,))"),
         (in_numpy, "pure_callback", "return jax.pure_callback(np.sin, jax.ShapeDtypeStruct((4,), x.dtype), x[0])"),
         (lambda x: lax.map(jax.jit(gamma), x), "uses lgamma,", "return lax.lgamma(x)"),
+        (lambda x: with_products_in("bfloat16", lambda: gamma(x @ X.T)), "uses lgamma,", "return lax.lgamma(x)"),
         (running_maximum, "cummax along an axis whose length depends on the number of rows", "return lax.cummax(x, 0)"),
     ],
 )

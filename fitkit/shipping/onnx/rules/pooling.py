@@ -57,10 +57,14 @@ def _with_operator(scope: Scope, operation: Operation, x: Value, axes: list[int]
         "pads": static([params["padding"][axis][side] for side in (0, 1) for axis in axes]),
     }
     if operation.name == "reduce_window_max":
-        name = scope.node("MaxPool", x, **window)
+        # MaxPool passes over a NaN, so we add a term that is NaN where the window has one, and 0 elsewhere. A second
+        # reader of `x` also keeps older versions of onnxruntime from dropping a padding with zeros before the MaxPool.
+        finite_or_nan = scope.node("AveragePool", scope.node("Tanh", x), **window)
+        name = scope.node("Add", scope.node("MaxPool", x, **window), scope.node("Mul", finite_or_nan, x.scalar(0)))
     else:
-        mean = scope.node("AveragePool", x, count_include_pad=1, **window)
-        name = scope.node("Mul", mean, x.scalar(math.prod(window["kernel_shape"])))
+        # Scaling first keeps older versions of onnxruntime from merging in a padding that is wider than the window.
+        scaled = scope.node("Mul", x, x.scalar(math.prod(window["kernel_shape"])))
+        name = scope.node("AveragePool", scaled, count_include_pad=1, **window)
     lengths = [operation.shape[axis] for axis in axes]
     result = scope.reshape(Value.named(name, [*batch_and_channels, *lengths], x.dtype), [*leading, *lengths])
     return scope.transpose(result, np.argsort(others + axes).tolist())

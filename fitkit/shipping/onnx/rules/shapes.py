@@ -10,7 +10,6 @@ from fitkit.shipping.onnx.values import Size, Value, is_static
 
 # These say something about gradients or devices, and leave the numbers as they are.
 _IDENTITIES = ("copy", "stop_gradient", "name", "sharding_constraint", "reshard", "mesh_cast", "layout_constraint")
-_MAY_LEAD_TO_POOLING = {"reduce_window_max", "reduce_window_sum", "transpose", "reshape", "convert_element_type"}
 _BEFORE_FIRST = np.iinfo(np.int64).min
 
 
@@ -43,9 +42,6 @@ def _negative_part(size: Size) -> Size:
 
 def _pad(scope: Scope, operation: Operation, x: Value, fill: Value) -> Value:
     config = operation.params["padding_config"]
-    if fill.is_float and fill.number == 0 and operation.uses[0] & _MAY_LEAD_TO_POOLING:
-        # Older versions of onnxruntime turn a padding with 0.0 into that of a MaxPool, which ignores its padding.
-        fill = Value.constant(-0.0, fill.dtype)
     for axis, (_, _, between) in enumerate(config):
         if between and x.shape[axis] != 0:
             x = _spread_out(scope, x, fill, axis, between)

@@ -6,6 +6,7 @@ from fitkit.shipping.onnx.scope import Operation, Rule, Scope
 from fitkit.shipping.onnx.values import Size, Value
 
 _GREATEST = np.finfo(np.float64).max
+_TOTAL_COMPARISONS = {"eq_to": "Equal", "lt_to": "Less", "le_to": "LessOrEqual"}
 
 
 def _key(scope: Scope, x: Value, nan_as: float = np.inf) -> str:
@@ -14,6 +15,18 @@ def _key(scope: Scope, x: Value, nan_as: float = np.inf) -> str:
         return scope.name_of(scope.cast(x, np.int32) if x.dtype == bool else x)
     finite = scope.node("Clip", scope.cast(x, np.float64), -_GREATEST, _GREATEST)
     return scope.node("Where", scope.node("IsNaN", x), np.float64(nan_as), finite)
+
+
+def _total_key(scope: Scope, x: Value) -> str:
+    """Return a key in which -0.0 also lies below 0.0."""
+    if not x.is_float:
+        return _key(scope, x)
+    is_minus_zero = scope.apply(lambda x: (x == 0) & (1 / x < 0), x)
+    return scope.node("Where", is_minus_zero, -np.finfo(np.float64).tiny, _key(scope, x))
+
+
+def _compare_totally(scope: Scope, operation: Operation, x: Value, y: Value) -> str:
+    return scope.node(_TOTAL_COMPARISONS[operation.name], _total_key(scope, x), _total_key(scope, y))
 
 
 def _first_places(scope: Scope, key: str, count: Size, axis: int, *, descending: bool) -> str:
@@ -35,11 +48,7 @@ def _sort(scope: Scope, operation: Operation, *operands: Value) -> list[str]:
 
 def _top_k(scope: Scope, operation: Operation, x: Value) -> list[str | Value]:
     axis = int(operation.params.get("axis", x.ndim - 1))
-    key = _key(scope, x)
-    if x.is_float:  # Here alone, JAX puts -0.0 below 0.0.
-        is_minus_zero = scope.apply(lambda x: (x == 0) & (1 / x < 0), x)
-        key = scope.node("Where", is_minus_zero, -np.finfo(np.float64).tiny, key)
-    places = _first_places(scope, key, operation.params["k"], axis, descending=True)
+    places = _first_places(scope, _total_key(scope, x), operation.params["k"], axis, descending=True)
     indices = scope.cast(Value.named(places, operation.shape, np.int64), operation.results[1].dtype)
     return [scope.node("GatherElements", x, places, axis=axis), indices]
 
@@ -51,4 +60,12 @@ def _place_of_extreme(scope: Scope, operation: Operation, x: Value) -> Value:
     return scope.cast(Value.named(places, operation.shape, np.int64), operation.dtype)
 
 
-RULES: dict[str, Rule] = {"sort": _sort, "top_k": _top_k, "argmax": _place_of_extreme, "argmin": _place_of_extreme}
+RULES: dict[str, Rule] = {
+    "eq_to": _compare_totally,
+    "lt_to": _compare_totally,
+    "le_to": _compare_totally,
+    "sort": _sort,
+    "top_k": _top_k,
+    "argmax": _place_of_extreme,
+    "argmin": _place_of_extreme,
+}

@@ -168,6 +168,13 @@ def test_a_newer_format_and_a_newer_jax_are_told(export, tmp_path):
         fk.load(tmp_path / "jax")
 
 
+def test_an_export_in_64_bits_asks_for_that_mode(tmp_path):
+    with jax.enable_x64(True):
+        fk.compile(fk.Functional(linear, WEIGHTS), loss="mse").export(tmp_path / "model.jax", X.astype(float))
+    with pytest.raises(fk.CheckpointError, match="jax_enable_x64"):
+        fk.load(tmp_path / "model.jax")
+
+
 def test_a_graph_for_which_jaxs_safety_checks_were_turned_off_is_refused(export, tmp_path):
     def double(x):
         return 2 * x

@@ -97,8 +97,9 @@ def _mean_of_sigmoids(logits: Sequence[jax.Array], orders: ClassOrders | None) -
 
 def _log_of_mean(logarithms: Sequence[jax.Array]) -> jax.Array:
     """Return the logarithm of the mean of probabilities, given theirs, with no loss of those that are tiny."""
-    largest = functools.reduce(jnp.maximum, logarithms, _IMPOSSIBLE)
-    first, *others = (jnp.exp(jnp.maximum(own, _IMPOSSIBLE) - largest) for own in logarithms)
+    finite = [jnp.maximum(own, _IMPOSSIBLE) for own in logarithms]
+    largest = functools.reduce(jnp.maximum, finite)
+    first, *others = (jnp.exp(own - largest) for own in finite)
     return largest + jnp.log(sum(others, first)) - math.log(len(logarithms))
 
 

@@ -89,14 +89,15 @@ def _describe_head(parts: ModelParts, head: Head, outputs: PyTree) -> JsonValue:
 
 def _describe_loss(loss: Loss, classes: Sequence[object]) -> JsonValue:
     """Describe a built-in loss, or the one that a user's class is derived from. A user's function gives None."""
-    kind = next((kind for kind in type(loss).__mro__ if kind in BUILT_IN_LOSSES.values()), None)
+    names: dict[type, str] = {kind: name for name, kind in BUILT_IN_LOSSES.items()}
+    kind = next((kind for kind in type(loss).__mro__ if kind in names), None)
     if kind is None:
         return None
     arguments = {name: value for name, value in vars(loss).items() if name in inspect.signature(kind).parameters}
     for name, value in arguments.items():
         if isinstance(value, LabelledWeights) and set(value.labels) == set(classes):
             arguments[name] = value.in_order(classes)
-    return {"name": kind.plain_name, "arguments": codec.encode(arguments, [])}
+    return {"name": names[kind], "arguments": codec.encode(arguments, [])}
 
 
 def _loss_from(stored: JsonValue) -> Loss:

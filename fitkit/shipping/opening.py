@@ -60,7 +60,9 @@ def _deserialized(path: Path, stored: StoredExport) -> jax.export.Exported:
         # The graph itself is not parsed until it is lowered.
         arguments, _ = jax.tree.unflatten(function.in_tree, function.in_avals)
         batch = jax.tree.map(lambda spec: jax.ShapeDtypeStruct((2, *spec.shape[1:]), spec.dtype), arguments[0])
-        jax.jit(function.call).lower(batch)
+        is_too_wide = any(jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype for spec in function.in_avals)
+        if not is_too_wide:
+            jax.jit(function.call).lower(batch)
     except Exception as error:
         written_by = ".".join(map(str, stored.jax_version))
         if stored.jax_version > jax.__version_info__:
@@ -72,6 +74,12 @@ def _deserialized(path: Path, stored: StoredExport) -> jax.export.Exported:
         if "outputs" not in stored.facts:  # Only this format has no checksum, which would have shown the damage.
             raise damaged(path, f"JAX cannot read it ({type(error).__name__})") from error
         raise
+    if is_too_wide:
+        raise CheckpointError(
+            f"{path} takes 64-bit inputs, which JAX has turned off here. First call "
+            'jax.config.update("jax_enable_x64", True), as when it was exported.',
+            path,
+        )
     return function
 
 

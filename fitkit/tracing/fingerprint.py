@@ -98,6 +98,8 @@ class Fingerprint:
             self._add_array(value)
         elif inspect.isfunction(value) and value.__module__.startswith("jax.") and not value.__closure__:
             self._write(value.__module__, value.__qualname__, value.__code__.co_firstlineno)
+        elif isinstance(value, jax.export.Exported) and not self._will_differentiate:
+            self._objects.append(_Identity(value))  # Its text holds all of its weights, and would be hashed each call.
         elif callable(value) and not isinstance(value, jax.sharding.Mesh | jax.sharding.AbstractMesh):
             self._objects.append(value if isinstance(value, Hashable) else _Identity(value))
         elif type(value).__module__.startswith("jax") and " at 0x" not in repr(value):

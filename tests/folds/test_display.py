@@ -2,6 +2,7 @@ import functools
 
 import pytest
 from fold_helpers import DATA, train_linear
+from helpers import ROOT
 from terminals import Terminal
 
 import fitkit as fk
@@ -44,3 +45,20 @@ def test_a_terminal_has_one_bar_which_ctrl_c_takes_away():
         terminal.until("exit code")
         assert "stopped with 0/3 folds done" in terminal.text
         assert terminal.text.count("Traceback") == 1
+
+
+@pytest.mark.slow
+def test_a_notebook_gets_one_output_with_a_row_for_each_fold():
+    from nbclient import NotebookClient
+    from nbformat import v4
+
+    cell = v4.new_code_cell(
+        "from fold_helpers import *\n"
+        "folds = fk.cross_validate(lambda *fold: train_linear(*fold, progress=True), DATA, 3, workers=3)"
+    )
+    resources = {"metadata": {"path": str(ROOT / "tests")}}
+    NotebookClient(v4.new_notebook(cells=[cell]), timeout=300, resources=resources).execute()
+    (output,) = cell.outputs
+    lines = output.data["text/plain"].splitlines()
+    assert [line.split()[0] for line in lines] == ["3/3", "fold", "0", "1", "2", "mean", "std"]
+    assert "3/3 folds done" in output.data["text/html"]

@@ -34,7 +34,8 @@ def with_inputs(data: PredictionData, x: PyTree) -> PredictionData:
 def _concatenated(folds: Sequence[PredictionData], places: np.ndarray, index: RowLabels) -> PredictionData:
     folds = _with_the_same_classes(folds)
     first = folds[0]
-    arrays = {name: _joined_field(name, folds) for name in ROW_FIELDS} | {"indices": places}
+    arrays: dict[str, PyTree] = {name: _joined_field(name, folds) for name in ROW_FIELDS}
+    arrays["indices"] = places
     parts = first.parts and {
         key: _concatenated([(fold.parts or {})[key] for fold in folds], places, index) for key in first.parts
     }

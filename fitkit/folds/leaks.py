@@ -5,6 +5,7 @@ import numpy as np
 from fitkit.base.warner import Warner
 from fitkit.data.dataset import Dataset
 from fitkit.data.row_keys import row_keys
+from fitkit.data.series.dataset import SeriesDataset
 from fitkit.data.stream import Data
 from fitkit.folds.splitting import Splittable, as_the_model_takes
 from fitkit.loop.trained_weights import Training
@@ -41,6 +42,15 @@ def warn_of_validation_rows(
         "training data.",
         subject="rows",
     )
+
+
+def are_too_many_rows(learned_from: int, data: Splittable, train_rows: int, trained_on: Data) -> bool:
+    """Return whether a preparation that has learned from so many rows has had those of other folds, too."""
+    if isinstance(data, SeriesDataset):  # It may have been given the windows, or the steps of the series itself.
+        steps = data.index.max() + data.spec.window + data.spec.horizon
+        return learned_from == len(data) or steps <= learned_from < steps + data.spec.stride
+    is_oversampled = isinstance(trained_on, Dataset) and len(trained_on) == learned_from != len(data)
+    return train_rows < learned_from <= len(data) and not is_oversampled
 
 
 def warn_of_preparation(parts: ModelParts, finding: str) -> None:

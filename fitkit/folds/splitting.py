@@ -59,9 +59,9 @@ def take(data: Splittable, rows: np.ndarray) -> Splittable:
     """Return some rows, as the same kind of object. A function that edits them leaves the other folds' alone."""
     if isinstance(data, SeriesDataset):  # Its windows are read-only views, which a slice does not copy.
         return data[as_slice_if_unbroken(np.isin(np.arange(len(data)), rows))]
-    if is_arrow(data) or (pandas_index(data) is not None and is_frame(data)):
-        return data.take(rows)
-    return data[rows]
+    if isinstance(data, Dataset) or not (is_arrow(data) or pandas_index(data) is not None):
+        return data[rows]
+    return data.take(rows)
 
 
 def strata_of(data: Splittable, stratify: bool | str | ArrayLike) -> np.ndarray | None:

@@ -158,8 +158,9 @@ class FoldSupervisor(Supervisor):
         if origin := origin_of(parts.preparation):
             kind = type(parts.preparation).__name__
             other = self._shared.first_user(origin, self._fold)
-            if origin.rows == len(data):
-                leaks.warn_of_preparation(parts, f"The {kind} of fold {self._fold} is of all {len(data):,} rows")
+            if leaks.are_too_many_rows(origin.rows, data, len(train), trainer.train_data):
+                finding = f"Fold {self._fold} has {len(train):,} training rows, but its {kind} is of {origin.rows:,}"
+                leaks.warn_of_preparation(parts, finding)
             elif other != self._fold:
                 leaks.warn_of_preparation(parts, f"The folds {other} and {self._fold} have the same {kind}")
 

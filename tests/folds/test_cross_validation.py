@@ -84,6 +84,15 @@ def test_a_table_knows_a_class_that_its_fold_lacks(labels):
     assert folds.predictions.confusion_matrix().sum(1)[1] == 1
 
 
+def test_a_table_does_not_get_back_a_class_that_the_function_has_merged():
+    def train(train, valid, fold):
+        raise LookupError(fk.Table(train.replace({"kind": {"cat": "bee"}}), "kind").classes)
+
+    with pytest.raises(LookupError) as raised:
+        fk.cross_validate(train, FRAME, 8, workers=1)
+    assert raised.value.args == (("ant", "bee"),)
+
+
 def test_a_dataset_keeps_a_class_that_a_fold_lacks():
     kinds = NAMES[np.where(np.arange(48) == 7, 0, 1 + (Y > 0))]
     predictions = fk.cross_validate(train_linear, (X, kinds), 3).predictions

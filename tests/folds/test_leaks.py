@@ -34,7 +34,9 @@ def test_rows_that_the_data_has_twice_are_no_leak():
     assert len(folds) == 3
 
 
-@pytest.mark.parametrize(("rows", "finding"), [(DATA, "is of all 48 rows"), (DATA[:30], "have the same Standardize")])
+@pytest.mark.parametrize(
+    ("rows", "finding"), [(DATA, "is of 48"), (DATA[:45], "is of 45"), (DATA[:30], "have the same Standardize")]
+)
 def test_a_preparation_from_outside_the_fold_is_told(rows, finding):
     shared = fk.Standardize(rows)
     (message,) = warnings_of(lambda train, valid, fold: fitted(compiled(linear(), prepare=shared), train, valid))

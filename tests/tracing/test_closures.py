@@ -12,6 +12,7 @@ from flax import nnx
 from helpers import Level, Net, blobs, hook, quiet, zeros
 
 import fitkit as fk
+from fitkit.tracing.closures import CapturedState
 
 FACTOR = 1.0
 
@@ -71,6 +72,13 @@ def test_a_factor_that_a_callback_changes_reaches_training_and_validation(kept):
     history = quiet(model, zeros(1), zeros(1)).fit(2, callbacks=[hook(on_epoch_end=lambda *_: change(3.0))]).history
     assert model.module.weight[...] == -1 - 3
     assert list(history["val_loss"]) == [-1, 3 * -4]
+
+
+def test_an_item_that_moves_from_one_list_to_the_next_is_a_change():
+    first, second = [1, 2], [3]
+    captured = CapturedState([first, second])
+    first.append(second.pop())
+    assert captured.has_changed()
 
 
 def test_a_setting_of_the_users_optimizer_that_a_callback_changes_holds():

@@ -114,8 +114,9 @@ def with_labels_of_all(target: Target, own: Cells, whole: Cells, is_categorical:
     with suppress(DataError):
         learned = learn_target(whole, is_categorical or own.is_categorical, Warner(WARNING_NAMES))
         if isinstance(learned, Labels):
-            learned.indices(own)
-            return learned
+            is_lacking = ~np.isin(learned.indices(whole), learned.indices(own))
+            # If the other rows cannot hold all those of the lacking classes, the user has merged or dropped them.
+            return learned if is_lacking.sum() <= max(0, len(whole) - len(own)) else target
     return target
 
 

@@ -122,6 +122,7 @@ def test_several_outputs_are_each_averaged_as_their_loss_reads_them():
     assert_close(outputs["size"], X @ (weights(0) + weights(1))[:, 0] / 2)
 
 
+@pytest.mark.slow
 def test_rows_of_different_lengths_reach_each_member_with_their_mask():
     def pooled(w, x, mask):
         return jnp.where(mask[..., None], x @ w, 0).sum(1) / mask.sum(1, keepdims=True)

@@ -158,13 +158,16 @@ def test_any_flipped_byte_and_any_cut_is_refused(export, tmp_path):
                 fk.load(tmp_path / "damaged.jax")
 
 
-def test_a_newer_format_and_a_newer_jax_are_told(export, tmp_path):
+def test_a_newer_format_and_a_jax_that_is_too_new_or_too_old_are_told(export, tmp_path):
     content = export.read_bytes()[: -len(b"fitkit.export.sha256") - 32].replace(b'"version": 2', b'"version": 3')
     (tmp_path / "format").write_bytes(content + hashlib.sha256(content).digest() + b"fitkit.export.sha256")
     with pytest.raises(fk.CheckpointError, match=r"format version 3.*Upgrade fitkit"):
         fk.load(tmp_path / "format")
     write_export(tmp_path / "jax", b"\x10\0\0\0" + function_name("9.1.0").encode(), read_export(export).facts)
     with pytest.raises(fk.CheckpointError, match=r"Upgrade to jax>=9\.1\.0"):
+        fk.load(tmp_path / "jax")
+    write_export(tmp_path / "jax", b"\x10\0\0\0" + function_name("0.4.1").encode(), read_export(export).facts)
+    with pytest.raises(fk.CheckpointError, match=r"jax 0\.4\.1, which is too old"):
         fk.load(tmp_path / "jax")
 
 
@@ -210,8 +213,10 @@ def test_an_onnx_file_is_sent_to_onnxruntime(tmp_path):
 
 
 def readable(pattern):
-    """The stored exports that this version of JAX is not too old for."""
-    return [path for path in sorted(STORED.glob(pattern)) if read_export(path).jax_version <= jax.__version_info__]
+    """The stored exports that this version of JAX reads. From 0.12 on, those of 0.8 have expired."""
+    oldest = (0, 10) if jax.__version_info__ >= (0, 12) else (0,)
+    paths = sorted(STORED.glob(pattern))
+    return [path for path in paths if oldest <= read_export(path).jax_version <= jax.__version_info__]
 
 
 def test_the_stored_exports_open():

@@ -71,7 +71,15 @@ def _deserialized(path: Path, stored: StoredExport) -> jax.export.Exported:
                 f"to jax>={written_by}, or export the model again with the older version.",
                 path,
             ) from error
-        if "outputs" not in stored.facts:  # Only this format has no checksum, which would have shown the damage.
+        has_checksum = "outputs" in stored.facts
+        if stored.jax_version < jax.__version_info__ and (has_checksum or "backward-compatibility" in str(error)):
+            raise CheckpointError(
+                f"{path} was exported with jax {written_by}, which is too old for jax {jax.__version__} here: JAX "
+                f"promises to read its exports for six months only. Open it with jax=={written_by}, or export the "
+                "model again from its saved weights.",
+                path,
+            ) from error
+        if not has_checksum:
             raise damaged(path, f"JAX cannot read it ({type(error).__name__})") from error
         raise
     if is_too_wide:

@@ -6,7 +6,7 @@ The rest of the package asks this module, and never looks at a version itself.
 import importlib.metadata
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -121,3 +121,14 @@ def is_internal_nan_error(error: Exception) -> bool:
     Its type is private, and is no FloatingPointError.
     """
     return type(error).__name__ == "InternalFloatingPointError"
+
+
+def expansion(equation: core.JaxprEqn) -> Callable[..., Any] | None:
+    """Return a function that spells out a composite operation in ordinary ones, or None for any other equation.
+
+    Newer versions of JAX record some functions, such as `searchsorted`, as one such operation.
+    """
+    if equation.primitive.name != "call_hi_primitive":
+        return None
+    primitive: Any = equation.primitive
+    return lambda *operands: primitive.to_lojax(*operands, **equation.params)

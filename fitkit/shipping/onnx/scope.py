@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from fitkit import compat
 from fitkit.shipping.onnx.folding import MOST_FOLDED, folded
 from fitkit.shipping.onnx.graph import Graph, Operand
 from fitkit.shipping.onnx.refusal import NotCovered, is_random
@@ -191,6 +192,8 @@ class Scope:
             return [_constant(None, like) for like in types]
         if is_random(name):
             raise NotCovered
+        if (expand := compat.expansion(equation)) is not None:
+            return list(self.apply(expand, *operands))
         constants = folded(equation, operands, has_rule=name in self.rules)
         if constants is not None:
             return list(constants)

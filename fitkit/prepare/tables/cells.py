@@ -36,6 +36,7 @@ class Cells:
         is_time: Whether the numbers are seconds since 1970.
         has_zone: Whether those times have a time zone.
         is_categorical: Whether the column has its library's categorical type.
+        is_quantity: Whether it is a target that is known to be a quantity, however few values it has.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Cells:
     is_time: bool = False
     has_zone: bool = False
     is_categorical: bool = False
+    is_quantity: bool = False
 
     @classmethod
     def of_values(cls, name: str, source: str, values: Sequence[Cell], *, is_categorical: bool = False) -> Self:

@@ -1,6 +1,6 @@
 """Columns of dates and times."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from typing import ClassVar, NamedTuple, Self
 
@@ -10,7 +10,7 @@ from fitkit.base.warner import Warner
 from fitkit.prepare.tables.cells import Cell, Cells, is_gap
 from fitkit.prepare.tables.date_text import ORDERS, DateOrder, read_date
 from fitkit.prepare.tables.numbers import flag_gaps
-from fitkit.prepare.tables.scaling import center_and_scale, scaled
+from fitkit.prepare.tables.scaling import center_and_scale, quantiles_of, scaled
 
 _DAY = 86_400
 _WEEK = 7 * _DAY
@@ -50,6 +50,7 @@ class DateColumn:
     has_flag: bool
     has_zone: bool
     order: DateOrder | None
+    quantiles: list[float] = field(default_factory=list)
 
     @classmethod
     def learn(cls, name: str, times: Times) -> Self:
@@ -58,7 +59,7 @@ class DateColumn:
         span = np.ptp(known)
         periods = [period for period in (_YEAR, _WEEK, _DAY) if span >= period and np.ptp(known % period) > 0]
         has_gaps = len(known) < len(times.seconds)
-        return cls(name, *center_and_scale(known), periods, has_gaps, times.has_zone, times.order)
+        return cls(name, *center_and_scale(known), periods, has_gaps, times.has_zone, times.order, quantiles_of(known))
 
     @property
     def width(self) -> int:

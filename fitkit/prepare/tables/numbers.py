@@ -1,7 +1,7 @@
 """Columns of numbers, which include booleans and durations."""
 
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import time, timedelta
 from typing import ClassVar, Self
 
@@ -11,7 +11,7 @@ from fitkit.base.warner import Warner
 from fitkit.data.frames import why_not_numbers
 from fitkit.prepare.tables.cells import Cell, Cells, is_gap
 from fitkit.prepare.tables.number_text import NumberStyle, read_number
-from fitkit.prepare.tables.scaling import center_and_scale, scaled
+from fitkit.prepare.tables.scaling import center_and_scale, quantiles_of, scaled
 
 # A few new gaps are to be expected in any new rows. More than this share points to a fault, such as a failed join.
 _USUAL_SHARE_OF_NEW_GAPS = 0.1
@@ -29,13 +29,15 @@ class NumberColumn:
     has_flag: bool
     decimal: str | None
     unit: str
+    quantiles: list[float] = field(default_factory=list)
 
     @classmethod
     def learn(cls, name: str, values: np.ndarray, style: NumberStyle) -> Self:
         """Return the column for these training values, of which at least one is not NaN."""
         gaps = np.isnan(values)
         has_gaps = bool(gaps.any())
-        return cls(name, *center_and_scale(values[~gaps] if has_gaps else values), has_gaps, *style)
+        known = values[~gaps] if has_gaps else values
+        return cls(name, *center_and_scale(known), has_gaps, *style, quantiles_of(known))
 
     @property
     def width(self) -> int:

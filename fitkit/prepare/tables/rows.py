@@ -44,7 +44,9 @@ class Rows:
 
 def read_rows(data: Any, source: str) -> Rows:
     """Return a frame, a dict of columns, one record or a list of records as `Rows`, or raise a DataError."""
-    if isinstance(data, Dataset) and "x" in columns_of(data):
+    if isinstance(data, Rows):
+        rows = data
+    elif isinstance(data, Dataset) and "x" in columns_of(data):
         rows = _of_columns(dict(zip(columns_of(data)["x"], np.asarray(data.x).T, strict=True)), source)
     elif isinstance(data, np.ndarray) and is_frame(data):
         rows = _of_columns({name: data[name] for name in data.dtype.names or ()}, source)
@@ -71,6 +73,15 @@ def read_rows(data: Any, source: str) -> Rows:
     if not rows.count:
         raise DataError(f"{source} has no rows, but it needs at least one.")
     return rows
+
+
+def with_column(rows: Rows, added: Cells) -> Rows:
+    """Return the rows with one more column."""
+
+    def cells(name: str) -> Cells:
+        return added if name == added.name else rows.cells(name)
+
+    return replace(rows, names=(*rows.names, added.name), cells=cells)
 
 
 def read_column(values: Any, name: str, source: str) -> Cells:

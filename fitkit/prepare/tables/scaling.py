@@ -5,7 +5,10 @@ import numpy as np
 # Scaled values approach this bound, and never reach it.
 LIMIT = 3.0
 
+QUANTILES = 25
+
 _MOST_SAMPLED_ROWS = 100_000
+_ROWS_FOR_QUANTILES = 10_000
 # The scale is at least this share of the range of the middle 98%, so that a long tail is not all pressed to the limit.
 _LEAST_SHARE_OF_RANGE = 1 / 6
 
@@ -30,6 +33,12 @@ def center_and_scale(values: np.ndarray) -> tuple[float, float]:
     # Most rows share one value, so the scale is how far the others typically are from it.
     distances = abs(values[values != median] - median)
     return float(median), float(np.median(distances)) if len(distances) else 1.0
+
+
+def quantiles_of(values: np.ndarray) -> list[float]:
+    """Return `QUANTILES` of some finite values, evenly spaced by rank from the least to the greatest."""
+    sample = values[:: -(-len(values) // _ROWS_FOR_QUANTILES) | 1]
+    return np.quantile(sample, np.linspace(0, 1, QUANTILES), method="nearest").astype(float).tolist()
 
 
 def scaled(values: np.ndarray, center: float, scale: float) -> np.ndarray:

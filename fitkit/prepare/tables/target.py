@@ -94,13 +94,14 @@ def learn_target(cells: Cells, is_categorical: bool, warner: Warner) -> Target:
 
     is_declared = is_categorical or cells.is_categorical
     style = None if is_declared else number_style(cells, warner)
-    if style is None:
+    if style is None and not cells.is_quantity:
         return _learn_labels(cells, is_declared)
+    style = style or NumberStyle()
     values = read_numbers(cells, style)
     _require_all(cells, np.isnan(values))
-    if values.min() == values.max() or _are_class_numbers(cells, values):
+    if not cells.is_quantity and (values.min() == values.max() or _are_class_numbers(cells, values)):
         return _learn_labels(cells, is_declared)
-    return Quantity(cells.name, float(values.mean()), float(values.std()), *style)
+    return Quantity(cells.name, float(values.mean()), float(values.std()) or 1.0, *style)
 
 
 def with_labels_of_all(target: Target, own: Cells, whole: Cells, is_categorical: bool) -> Target:

@@ -1,42 +1,43 @@
-"""Flax models as scikit-learn estimators. They need the `sklearn` extra."""
+"""`Classifier` and `Regressor`."""
 
 import copy
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
-from fitkit import compat  # noqa: F401  # First, so that it can explain a JAX and a Flax that do not work together.
-
-# isort: split
 import numpy as np
 import optax
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
 from fitkit.adapters.base import ModelAdapter, Module
 from fitkit.adapters.nnx import make_rngs
 from fitkit.adapters.nnx_layers import layers_with_params, parameters_of
-from fitkit.base.extras import import_optional
+from fitkit.base.arguments import whole_number
 from fitkit.base.tasks import probabilities
-from fitkit.data.dataset import Dataset
+from fitkit.base.text import short_list
+from fitkit.base.warner import Warner
+from fitkit.data.dataset import Dataset, with_weights
+from fitkit.ensemble import Ensemble
 from fitkit.errors import warn
 from fitkit.losses.base import Loss
 from fitkit.losses.classification import LabelledWeights
 from fitkit.model import CompiledModel, compile, parts_of
 from fitkit.parallel.arrays import to_host
+from fitkit.prepare.base import from_json, prepare, to_json
+from fitkit.prepare.tables.rows import Rows, read_column, with_column
+from fitkit.prepare.tables.table import ColumnNames, Table
 from fitkit.records.results import FitResult
+from fitkit.sklearn.raw_rows import name_of_target, new_rows, training_rows
+from fitkit.sklearn.table_ensemble import DEFAULT_PATIENCE, TableEnsemble
 from fitkit.step.optimizers.optimizer import DEFAULT_LR
 from fitkit.trainer import Trainer
-
-import_optional("sklearn", "sklearn")
-
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
-from sklearn.utils import Tags, check_array, check_random_state  # noqa: E402
-from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
-from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
-
-__all__ = ["Classifier", "Regressor"]
 
 # What scikit-learn's validation lets through: rows of any shape, such as images, in either width of float.
 _ACCEPTED_INPUTS: dict[str, Any] = {"allow_nd": True, "dtype": [np.float64, np.float32]}
@@ -57,11 +58,15 @@ class _Estimator(BaseEstimator):
 
     _default_loss: str
     _takes_integers = False
-    allow: str | tuple[str, ...] | list[str] = ()  # Pickles from the first release lack it.
+    # Pickles from the first release lack these.
+    allow: str | tuple[str, ...] | list[str] = ()
+    folds = 5
+    categorical: ColumnNames | None = None
+    ignore: ColumnNames = ()
 
     def __init__(
         self,
-        build: Callable[..., Module],
+        build: Callable[..., Module] | None = None,
         *,
         build_params: dict[str, Any] | None = None,
         epochs: int = 50,
@@ -74,6 +79,9 @@ class _Estimator(BaseEstimator):
         validation_fraction: float = 0.1,
         random_state: int | np.random.RandomState | None = 0,
         allow: str | tuple[str, ...] | list[str] = (),
+        folds: int = 5,
+        categorical: ColumnNames | None = None,
+        ignore: ColumnNames = (),
     ) -> None:
         self.build = build
         self.build_params = build_params
@@ -87,6 +95,9 @@ class _Estimator(BaseEstimator):
         self.validation_fraction = validation_fraction
         self.random_state = random_state
         self.allow = allow
+        self.folds = folds
+        self.categorical = categorical
+        self.ignore = ignore
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the estimator's parameters by name.
@@ -123,8 +134,51 @@ class _Estimator(BaseEstimator):
             self.__dict__.update(before)
             raise
 
+    def _rows_and_targets(self, x: Any, y: Any) -> tuple[Rows, np.ndarray]:
+        """Return the raw training rows of an estimator with no `build`, and one target for each."""
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        rows = training_rows(self, x)
+        targets = column_or_1d(y, warn=True)
+        check_consistent_length(np.empty(rows.count), targets)
+        if rows.count < 2:
+            raise ValueError("X has 1 sample, but training in folds needs at least 2.")
+        return rows, targets
+
+    def _prepared(self, rows: Rows, name: str, targets: np.ndarray) -> Dataset:
+        """Learn `table_` from the rows and their targets, and return them as the members take them."""
+        has_classes = isinstance(self, ClassifierMixin)
+        target = replace(read_column(targets, name, "y"), is_categorical=has_classes, is_quantity=not has_classes)
+        whole = with_column(rows, target)
+        self.table_ = Table(whole, name, self.categorical, self.ignore, allow=self.allow)
+        return prepare(self.table_, whole, "X", Warner(self.allow))
+
+    def _fit_in_folds(self, data: Dataset, weights: np.ndarray | None) -> Self:
+        """Train a `TableNet` for each fold, and set `model_` and `history_`."""
+        if weights is not None:
+            data = with_weights(data, weights)[weights.ravel() != 0]
+        self._seed = int(check_random_state(self.random_state).randint(2**30))
+        folds = self._table_ensemble().train(
+            data,
+            folds=whole_number("folds", self.folds, least=2),
+            epochs=self.epochs,
+            patience=DEFAULT_PATIENCE if self.patience is None else self.patience,
+            least_batch_size=whole_number("batch_size", self.batch_size),
+        )
+        self.model_ = folds.ensemble
+        self.history_ = [trainer.history for trainer in folds.trainers]
+        return self
+
+    def _table_ensemble(self) -> TableEnsemble:
+        return TableEnsemble(self.table_, dict(self.build_params or {}), self._compile_options(), self._seed)
+
     def _fit_new_model(self, x: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None, output_count: int) -> Self:
         """Build a module with so many outputs, train it, and set `model_` and `history_`."""
+        if self.categorical is not None or len(self.ignore):
+            raise ValueError(
+                "categorical and ignore are for the table of an estimator with no build function. Your module gets "
+                "every column as a number: leave them out, and encode or drop the columns in a pipeline."
+            )
         weights = None if sample_weight is None else _checked_weights(sample_weight, len(x))
         seed = int(check_random_state(self.random_state).randint(2**31))
         self._built_for = (x.shape[-1], output_count, seed)
@@ -155,49 +209,58 @@ class _Estimator(BaseEstimator):
         return trainer.fit_one_cycle(self.epochs)
 
     def _new_model(self) -> CompiledModel:
-        return compile(
-            self._new_module(),
-            loss=self._loss_by_class_index(),
-            optimizer=self.optimizer,
-            # An estimator always has a rate, and this is the one value that a ready transformation accepts.
-            lr=DEFAULT_LR if self.lr == DEFAULT_LR else self.lr,
-            weight_decay=self.weight_decay,
-            allow=self.allow,
-        )
+        assert self.build is not None
+        return compile(self._new_module(self.build), **self._compile_options())
 
-    def _new_module(self) -> Module:
+    def _compile_options(self) -> dict[str, Any]:
+        return {
+            "loss": self._loss_by_class_index(),
+            "optimizer": self.optimizer,
+            # An estimator always has a rate, and this is the one value that a ready transformation accepts.
+            "lr": DEFAULT_LR if self.lr == DEFAULT_LR else self.lr,
+            "weight_decay": self.weight_decay,
+            "allow": [self.allow] if isinstance(self.allow, str) else self.allow,
+        }
+
+    def _new_module(self, build: Callable[..., Module]) -> Module:
         """Call `build` with as many of the sizes and the random streams as it takes."""
         feature_count, output_count, seed = self._built_for
         keywords = dict(self.build_params or {})
-        unfilled = [p for p in parameters_of(self.build) if p.name not in keywords]
+        unfilled = [p for p in parameters_of(build) if p.name not in keywords]
         if any(parameter.name == "rngs" for parameter in unfilled):
             keywords["rngs"] = make_rngs(seed)
         required = [p.name for p in unfilled if p.name != "rngs" and _is_required_by_position(p)]
         takes_outputs_first = bool(required) and required[0] in _NAMES_FOR_OUTPUTS
         sizes = (output_count, feature_count) if takes_outputs_first else (feature_count, output_count)
         offered = (*sizes, make_rngs(seed))
-        return self.build(*offered[: len(required)], **keywords)
+        return build(*offered[: len(required)], **keywords)
 
     def _loss_by_class_index(self) -> str | Loss | Callable[..., Any]:
-        """Return a copy of the loss. Where it names the user's labels, the copy goes by their places in `classes_`."""
+        """Return a copy of the loss. Where it names the user's labels, the copy goes by their outputs' places."""
         loss: Any = copy.copy(self.loss or self._default_loss)
         by_label = getattr(loss, "class_weight", None)
+        labels = self._labels_of_outputs()
         if isinstance(by_label, dict):
-            labels = self.classes_.tolist()
             if unknown := by_label.keys() - set(labels):
                 raise ValueError(
                     f"class_weight names {sorted(unknown)}, but the classes are {labels}. Correct its keys."
                 )
             loss.class_weight = [by_label.get(label, 1.0) for label in labels]
         elif isinstance(by_label, LabelledWeights):
-            loss.class_weight = by_label.in_order(self.classes_.tolist())
+            loss.class_weight = by_label.in_order(labels)
         ignored = getattr(loss, "ignore_index", None)
-        if ignored is not None and ignored in getattr(self, "classes_", np.empty(0)).tolist():
-            loss.ignore_index = self.classes_.tolist().index(ignored)
+        if ignored is not None and ignored in labels:
+            loss.ignore_index = labels.index(ignored)
         return loss
+
+    def _labels_of_outputs(self) -> list[Any]:
+        """Return the user's label for each of the module's outputs. A regressor has none."""
+        return []
 
     def _outputs(self, x: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
+        if isinstance(self.model_, Ensemble):
+            return self.model_.predict(new_rows(self, x))
         inputs = validate_data(self, x, reset=False, **_ACCEPTED_INPUTS)
         if self._takes_integers:
             if not _are_whole(inputs):
@@ -205,50 +268,72 @@ class _Estimator(BaseEstimator):
             inputs = inputs.astype(np.int64)
         return self.model_.predict(inputs)
 
-    def _adapter(self) -> ModelAdapter:
-        return parts_of(self.model_).adapter
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = self.build is None
+        return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return what a pickle or a copy holds. Compiled programs cannot be pickled, so the model is its arrays."""
+        """Return what a pickle or a copy holds. Compiled programs cannot be pickled, so a model is its arrays."""
         state = dict(super().__getstate__())
-        if "model_" in state:
-            adapter = self._adapter()
-            state["model_"] = {name: to_host(array) for name, array in adapter.named_arrays().items()}
-            state["_layout"] = adapter.layout()
+        model = state.get("model_")
+        if isinstance(model, Ensemble):
+            state["model_"] = [_arrays_of(member) for member in model.models]
+            state["table_"] = to_json(self.table_)
+        elif model is not None:
+            state["model_"] = _arrays_of(model)
+            state["_layout"] = _adapter(model).layout()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "model_" in state:
+        arrays = state.get("model_")
+        if isinstance(arrays, list):
+            self.table_ = from_json(state["table_"])
+            members = [self._table_ensemble().new_member(fold) for fold in range(len(arrays))]
+            for member, own in zip(members, arrays, strict=True):
+                _adapter(member).restore(own, "The estimator's state", layout=None)
+            self.model_ = Ensemble(members)
+        elif arrays is not None:
             layout = self.__dict__.pop("_layout", None)  # The first release stored none.
             self.model_ = self._new_model()
-            self._adapter().restore(state["model_"], "The estimator's state", layout=layout)
+            _adapter(self.model_).restore(arrays, "The estimator's state", layout=layout)
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """A scikit-learn classifier that builds and trains a new Flax module at each `fit`.
+    """A scikit-learn classifier, of an ensemble of `TableNet`s or of your own Flax module.
 
-    It trains by one cycle or, with `patience`, at a constant learning rate until the validation loss stalls.
+    With no `build`, it takes a raw table, with text, dates and gaps. It trains one network for each fold, until the
+    loss on that fold stalls, and averages their probabilities.
+
+    With `build`, it trains one new module at each `fit`: by one cycle or, with `patience`, at a constant learning rate
+    until the validation loss stalls.
 
     Args:
         build: A function `(n_features, n_classes, rngs)` that returns a module with a logit for each class. It may
             leave out `rngs`, or the two sizes.
-        build_params: Further keyword arguments for `build`. A grid may name one, as in "build_params__width".
-        epochs: The number of passes over the data. With `patience`, it is the most.
+        build_params: Further keyword arguments for `build`, or else for `TableNet`. A grid may name one, as in
+            "build_params__dropout".
+        epochs: The number of passes over the data. If training can stop early, it is the most.
         lr: The learning rate at the peak of the cycle, or the constant one.
-        batch_size: The number of rows in each step.
+        batch_size: The number of rows in each step. With no `build`, it grows with the table, up to 256.
         optimizer: A name, a function of the learning rate, or an Optax transformation, as for `fk.compile`.
-        weight_decay: The weight decay. None means 0.01 for "adamw" and 0 otherwise.
+        weight_decay: The weight decay. None means a default for "adamw" and 0 otherwise.
         loss: A loss, as for `fk.compile`. None means "cross_entropy". A dict of class weights goes by your labels.
-        patience: The number of epochs without a better validation loss after which to stop. None holds no rows out.
-        validation_fraction: The share of the rows that is held out if `patience` is given.
+        patience: The number of epochs without a better validation loss after which to stop. None means 10 with no
+            `build`, and otherwise holds no rows out.
+        validation_fraction: The share of the rows that is held out if `build` and `patience` are given.
         random_state: The seed of the initial weights, the split and the order of the rows.
         allow: The names of warnings that are not to be given, as for `fk.compile`.
+        folds: With no `build`, the number of folds, and so of networks.
+        categorical: With no `build`, the columns that hold categories although they look like numbers.
+        ignore: With no `build`, the columns to leave out.
 
     Attributes:
         classes_: The labels, in the order of the columns of `predict_proba`.
-        model_: The trained `fk.CompiledModel`.
-        history_: The `fk.History` of its fit.
+        model_: The trained `fk.Ensemble`; with `build`, the `fk.CompiledModel`.
+        history_: The `fk.History` of each fold's fit; with `build`, that of the one fit.
+        table_: With no `build`, the `fk.Table`.
 
     >>> from flax import nnx
     >>> def build(n_features, n_classes, rngs):
@@ -261,20 +346,52 @@ class Classifier(ClassifierMixin, _Estimator):
     _default_loss = "cross_entropy"
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train a new module, and return this estimator.
+        """Train from new weights, and return this estimator.
 
         Args:
-            X: The inputs, with the features on the last axis.
+            X: The inputs, with the features on the last axis. With no `build`, also a raw frame or records.
             y: The label of each row.
             sample_weight: How much each row counts in the loss.
         """
         with self._unchanged_if_refused():
+            if self.build is None:
+                return self._fit_table(X, y, sample_weight)
             x, labels = validate_data(self, X, y, **_ACCEPTED_INPUTS)
-            check_classification_targets(labels)
-            self.classes_, class_indices = np.unique(labels, return_inverse=True)
-            if len(self.classes_) < 2:
-                raise ValueError(f"y has only one class, {self.classes_[0]!r}, but a classifier needs at least two.")
+            class_indices = self._learn_classes(labels)
             return self._fit_new_model(x, class_indices, sample_weight, len(self.classes_))
+
+    def _learn_classes(self, labels: np.ndarray) -> np.ndarray:
+        """Set `classes_`, and return the place in it of each label."""
+        check_classification_targets(labels)
+        self.classes_, class_indices = np.unique(labels, return_inverse=True)
+        self._output_of_class = np.arange(len(self.classes_))
+        if len(self.classes_) < 2:
+            raise ValueError(f"y has only one class, {self.classes_[0]!r}, but a classifier needs at least two.")
+        return class_indices
+
+    def _fit_table(self, x: Any, y: Any, sample_weight: ArrayLike | None) -> Self:
+        rows, labels = self._rows_and_targets(x, y)
+        _require_every_target(labels)
+        class_indices = self._learn_classes(labels)
+        data = self._prepared(rows, name_of_target(y, rows), labels)
+        # The table sorts its classes without regard to case, and scikit-learn does not.
+        own_classes = list(self.table_.classes or ())
+        first_rows = np.unique(class_indices, return_index=True)[1]
+        self._output_of_class = np.array([own_classes.index(label) for label in data.y[first_rows].tolist()])
+        if len(own_classes) < len(self.classes_):
+            alike = self.classes_[self._output_of_class == np.bincount(self._output_of_class).argmax()]
+            raise ValueError(
+                f"y has the labels {short_list(alike.tolist())}, which seem to be spellings of one class. Spell them "
+                "alike, or if they are different classes, give them clearly different names."
+            )
+        return self._fit_in_folds(data, None if sample_weight is None else _checked_weights(sample_weight, rows.count))
+
+    def _labels_of_outputs(self) -> list[Any]:
+        return self.classes_[np.argsort(self._outputs_of_classes())].tolist()
+
+    def _outputs_of_classes(self) -> np.ndarray:
+        """Return the place of each of `classes_` among the outputs. Older pickles have them in order."""
+        return getattr(self, "_output_of_class", np.arange(len(self.classes_)))
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Return, for each row of `X`, the probability of each of `classes_`.
@@ -286,7 +403,8 @@ class Classifier(ClassifierMixin, _Estimator):
         if logits.size <= len(logits):  # A single logit is that of the second class against the first.
             second = logits.ravel()
             logits = np.stack([0 * second, second], axis=1)
-        return probabilities("multiclass", logits[..., : len(self.classes_)])  # Further outputs stand for no label.
+        # Any further outputs stand for no label.
+        return probabilities("multiclass", logits[..., self._outputs_of_classes()])
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return the most probable label for each row of `X`.
@@ -299,44 +417,56 @@ class Classifier(ClassifierMixin, _Estimator):
 
 
 class Regressor(RegressorMixin, _Estimator):
-    """A scikit-learn regressor that builds and trains a new Flax module at each `fit`.
+    """A scikit-learn regressor, of an ensemble of `TableNet`s or of your own Flax module.
 
-    It trains by one cycle or, with `patience`, at a constant learning rate until the validation loss stalls. The
-    module learns the targets standardised, and `predict` gives them in their own units.
+    With no `build`, it takes a raw table, with text, dates and gaps, and one target. It trains one network for each
+    fold, until the error on that fold stalls, and averages their predictions.
+
+    With `build`, it trains one new module at each `fit`: by one cycle or, with `patience`, at a constant learning rate
+    until the validation loss stalls. The module learns the targets standardised, and `predict` gives them in their own
+    units.
 
     Args:
         build: A function `(n_features, n_outputs, rngs)` that returns a module. It may leave out `rngs`, or the two
             sizes.
-        build_params: Further keyword arguments for `build`. A grid may name one, as in "build_params__width".
-        epochs: The number of passes over the data. With `patience`, it is the most.
+        build_params: Further keyword arguments for `build`, or else for `TableNet`. A grid may name one, as in
+            "build_params__dropout".
+        epochs: The number of passes over the data. If training can stop early, it is the most.
         lr: The learning rate at the peak of the cycle, or the constant one.
-        batch_size: The number of rows in each step.
+        batch_size: The number of rows in each step. With no `build`, it grows with the table, up to 256.
         optimizer: A name, a function of the learning rate, or an Optax transformation, as for `fk.compile`.
-        weight_decay: The weight decay. None means 0.01 for "adamw" and 0 otherwise.
+        weight_decay: The weight decay. None means a default for "adamw" and 0 otherwise.
         loss: A loss, as for `fk.compile`. None means "mse".
-        patience: The number of epochs without a better validation loss after which to stop. None holds no rows out.
-        validation_fraction: The share of the rows that is held out if `patience` is given.
+        patience: The number of epochs without a better validation loss after which to stop. None means 10 with no
+            `build`, and otherwise holds no rows out.
+        validation_fraction: The share of the rows that is held out if `build` and `patience` are given.
         random_state: The seed of the initial weights, the split and the order of the rows.
         allow: The names of warnings that are not to be given, as for `fk.compile`.
+        folds: With no `build`, the number of folds, and so of networks.
+        categorical: With no `build`, the columns that hold categories although they look like numbers.
+        ignore: With no `build`, the columns to leave out.
 
     Attributes:
-        y_mean_: The mean of each target.
-        y_scale_: The standard deviation of each target, or 1 if it is constant.
-        model_: The trained `fk.CompiledModel`.
-        history_: The `fk.History` of its fit.
+        y_mean_: With `build`, the mean of each target.
+        y_scale_: With `build`, the standard deviation of each target, or 1 if it is constant.
+        model_: The trained `fk.Ensemble`; with `build`, the `fk.CompiledModel`.
+        history_: The `fk.History` of each fold's fit; with `build`, that of the one fit.
+        table_: With no `build`, the `fk.Table`.
     """
 
     _default_loss = "mse"
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train a new module, and return this estimator.
+        """Train from new weights, and return this estimator.
 
         Args:
-            X: The inputs, with the features on the last axis.
-            y: One target for each row, or a column for each of several.
+            X: The inputs, with the features on the last axis. With no `build`, also a raw frame or records.
+            y: One target for each row, or with `build` a column for each of several.
             sample_weight: How much each row counts in the loss.
         """
         with self._unchanged_if_refused():
+            if self.build is None:
+                return self._fit_table(X, y, sample_weight)
             x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_ACCEPTED_INPUTS)
             if targets.dtype == np.float16:  # Its squares would overflow.
                 targets = targets.astype(np.float32)
@@ -347,13 +477,26 @@ class Regressor(RegressorMixin, _Estimator):
             standardised = (targets - self.y_mean_) / self.y_scale_
             return self._fit_new_model(x, standardised, sample_weight, np.size(self.y_mean_))
 
+    def _fit_table(self, x: Any, y: Any, sample_weight: ArrayLike | None) -> Self:
+        rows, targets = self._rows_and_targets(x, y)
+        _require_every_target(targets)
+        weights = None if sample_weight is None else _checked_weights(sample_weight, rows.count)
+        if weights is not None and weights.size == len(targets):
+            # A row of weight 0 may hold a filler, such as -999, which must not set the target's scale.
+            counts = weights.ravel() != 0
+            targets = np.where(counts, targets, targets[counts][0])
+        return self._fit_in_folds(self._prepared(rows, name_of_target(y, rows), targets), weights)
+
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return the targets for each row of `X`, in the shape and units in which `fit` got them.
 
         Args:
             X: The inputs, a row for each sample.
         """
-        outputs = self._outputs(X).reshape(-1, *np.shape(self.y_mean_))
+        outputs = self._outputs(X)
+        if isinstance(self.model_, Ensemble):
+            return outputs.ravel().astype(np.float64)
+        outputs = outputs.reshape(-1, *np.shape(self.y_mean_))
         if _stop_at_zero(outputs):
             warn(
                 "The module's outputs seem to stop at 0, as after a final relu, softplus or sigmoid. It learns the "
@@ -363,8 +506,16 @@ class Regressor(RegressorMixin, _Estimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
+        tags.target_tags.multi_output = self.build is not None
         return tags
+
+
+def _adapter(model: CompiledModel) -> ModelAdapter:
+    return parts_of(model).adapter
+
+
+def _arrays_of(model: CompiledModel) -> dict[str, np.ndarray]:
+    return {name: to_host(array) for name, array in _adapter(model).named_arrays().items()}
 
 
 def _checked_weights(sample_weight: ArrayLike, row_count: int) -> np.ndarray:
@@ -374,6 +525,15 @@ def _checked_weights(sample_weight: ArrayLike, row_count: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("Every sample weight is zero. At least one row must count.")
     return weights
+
+
+def _require_every_target(targets: np.ndarray) -> None:
+    gaps = read_column(targets, "y", "y").gaps()
+    if gaps.any():
+        raise ValueError(
+            f"y is missing (NaN or None) in {gaps.sum():,} of {len(gaps):,} rows, first at row {gaps.argmax()}. Every "
+            "training row needs a target: drop the others."
+        )
 
 
 def _without_fillers(targets: np.ndarray, sample_weight: ArrayLike | None) -> np.ndarray:

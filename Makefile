@@ -16,7 +16,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-folds bench-gan bench-keras-models bench-rules bench-streams bench-kinds bench-tables
+.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-folds bench-gan bench-keras-models bench-rules bench-streams bench-kinds bench-tables bench-table-scores
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -76,7 +76,11 @@ bench-dashboard: $(VENV)/.dashboard
 bench-kinds: $(VENV)/.equinox
 	$(BIN)/python -m benchmarks.kinds $(ARGS)
 
-# For example: make bench-tables ARGS=scores
+# For example: make bench-table-scores ARGS="--tables tuning --contenders boosting fitkit"
+bench-table-scores: $(VENV)/.test-slow
+	$(BIN)/python $(PIP_INSTALL) -c $(CONSTRAINTS) -r benchmarks/requirements-torch.txt pytabkit==1.8.0
+	$(BIN)/python -m benchmarks.table_scores $(ARGS)
+
 bench-tables: $(VENV)/.test-slow
 	$(BIN)/python -m benchmarks.tables $(ARGS)
 

@@ -82,7 +82,7 @@ class InceptionTime(nnx.Module):
 
     def __call__(self, series: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         outputs = self.head(self.features(series, mask))
-        return outputs.reshape(len(outputs), *self.output_shape)
+        return outputs.reshape(outputs.shape[0], *self.output_shape)
 
 
 class ResidualBlock(nnx.Module):

@@ -6,11 +6,13 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 from benchmarks.workloads import WORKLOADS
 
 CONTENDERS = {
     "fitkit": ("fitkit", ""),
+    "fitkit-warm": ("fitkit", ""),  # With the programs that an earlier process left in FITKIT_CACHE_DIR.
     "keras": ("keras", ""),
     "keras-32": ("keras", "32"),
     "jax.jit": ("jax", "jit"),
@@ -22,16 +24,30 @@ CONTENDERS = {
 }
 # Inside a loop their convolutions are 5 to 100 times slower, and one trial takes minutes.
 LOOPED, CONVOLUTIONAL = {"keras-32", "scan"}, {"fcn", "cnn", "resnet", "depthwise"}
+WARM = "fitkit-warm"
 
 
-def trial(workload, contender, options):
+def trial(workload, contender, options, cache):
     framework, variant = CONTENDERS[contender]
     pythons = {"keras": options.keras_python, "torch": options.torch_python, "lightning": options.torch_python}
     command = [pythons.get(framework, sys.executable), "-m", "benchmarks.trial", workload, framework, variant]
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "KERAS_BACKEND": "jax"})
+    environment = {**os.environ, "KERAS_BACKEND": "jax", "FITKIT_CACHE_DIR": cache if contender == WARM else ""}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{contender} failed on {workload}:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_in_turn(workload, names, options):
+    results = {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as cache:
+        if WARM in results:
+            trial(workload, WARM, options, cache)  # This one fills the cache, and does not count.
+        for repeat in range(options.repeats):
+            for name in list(results)[:: -1 if repeat % 2 else 1]:
+                results[name].append(trial(workload, name, options, cache))
+    return results
 
 
 def cell(trials, ours, key, scale, unit):
@@ -62,12 +78,9 @@ def main():
     print("| Workload | Contender | Time per step | First epoch | Peak memory | Final loss |\n" + "|---" * 6 + "|")
     for workload in options.workloads:
         names = [name for name in ("fitkit", *options.contenders) if not (name in LOOPED and workload in CONVOLUTIONAL)]
-        results = {name: [] for name in names}
-        for repeat in range(options.repeats):
-            for name in list(results)[:: -1 if repeat % 2 else 1]:
-                results[name].append(trial(workload, name, options))
-                versions |= results[name][-1]["versions"]
+        results = run_in_turn(workload, names, options)
         for name, trials in results.items():
+            versions |= trials[-1]["versions"]
             measures = (("step", 1e3, "ms"), ("first", 1, "s"), ("memory", 1e-6, "MB"))
             cells = " | ".join(cell(trials, results["fitkit"], *measure) for measure in measures)
             print(f"| {workload} | {name} | {cells} | {trials[-1]['loss']:.4f} |", flush=True)

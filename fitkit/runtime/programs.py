@@ -16,6 +16,7 @@ from fitkit import compat
 from fitkit.base.trees import PyTree
 from fitkit.errors import warn
 from fitkit.parallel.devices import Devices
+from fitkit.runtime import disk_cache
 from fitkit.runtime.compiler import Compiler
 from fitkit.tracing.cpu import rewrite as cpu
 from fitkit.tracing.fingerprint import Fingerprint
@@ -41,6 +42,7 @@ class Program:
     """
 
     def __init__(self, *attempts: Attempt) -> None:
+        disk_cache.follow_environment()
         self._outcome = _COMPILER.submit(functools.partial(_first_that_works, attempts))
 
     @property

@@ -16,7 +16,7 @@ EXTRAS_test-slow := $(EXTRAS_test),notebooks,test-slow
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo notebooks test test-slow test-oldest test-newest constraints kill-trials lint
-.PHONY: bench bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-folds bench-gan bench-keras-models bench-rules bench-streams bench-kinds bench-tables bench-table-scores
+.PHONY: bench bench-accuracy bench-checks bench-overhead bench-dashboard bench-fine-tuning bench-folds bench-gan bench-keras-models bench-rules bench-streams bench-kinds bench-tables bench-table-scores
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -93,6 +93,10 @@ bench-rules: $(VENV)/.demo
 # For example: make bench ARGS="--quick --workloads tab cnn"
 bench: $(VENV)/.demo $(VENV)-keras/ready .venv-torch/ready
 	$(BIN)/python -m benchmarks.compare --keras-python $(VENV)-keras/bin/python \
+		--torch-python .venv-torch/bin/python $(ARGS)
+
+bench-accuracy: $(VENV)/.demo $(VENV)-keras/ready .venv-torch/ready
+	$(BIN)/python -m benchmarks.time_to_accuracy --keras-python $(VENV)-keras/bin/python \
 		--torch-python .venv-torch/bin/python $(ARGS)
 
 bench-fine-tuning: $(VENV)/.test-slow

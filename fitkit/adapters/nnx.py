@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import ClassVar, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,7 @@ from fitkit.adapters.base import (
     same_type,
     spec_of,
 )
+from fitkit.adapters.nnx_snapshot import Snapshot
 from fitkit.adapters.torch_layout import TorchLayout
 from fitkit.base.arguments import known_name
 from fitkit.base.text import short_list
@@ -54,6 +56,12 @@ class _Group(NamedTuple):
     structure: PyTreeDef
     specs: list[jax.ShapeDtypeStruct]
 
+    @classmethod
+    def of(cls, state: nnx.State[str, Leaf]) -> Self:
+        """Return a state's description."""
+        leaves, structure = jax.tree.flatten(state)
+        return cls(structure, [spec_of(leaf) for leaf in leaves])
+
     def state(self, leaves: Sequence[Leaf]) -> nnx.State[str, Leaf]:
         """Return the state with these leaves in it."""
         return jax.tree.unflatten(self.structure, leaves)
@@ -62,12 +70,6 @@ class _Group(NamedTuple):
         """Return, for each array, the path of the Variable that holds it, and that Variable."""
         flat = nnx.to_flat_state(self.state(self.specs))
         return [(path, variable) for path, variable in flat for _ in jax.tree.leaves(variable)]
-
-
-def _flatten(state: nnx.State[str, Leaf]) -> tuple[_Group, list[Leaf]]:
-    """Return a state's description and its leaves."""
-    leaves, structure = jax.tree.flatten(state)
-    return _Group(structure, [spec_of(leaf) for leaf in leaves]), leaves
 
 
 class NnxCopy(ModelCopy):
@@ -268,6 +270,19 @@ class NnxBlueprint(Blueprint):
         )
 
 
+class _Split(NamedTuple):
+    """A module's blueprint, which holds for as long as the snapshot describes the module."""
+
+    blueprint: NnxBlueprint
+    snapshot: Snapshot
+
+
+# Each epoch splits the module twice and updates it once. The splits are remembered here, by the paths that train, and
+# not in the adapter, where a trace that can reach the model would take them for a change.
+_SPLITS: WeakKeyDictionary["NnxAdapter", dict[frozenset[Path] | None, _Split]] = WeakKeyDictionary()
+_PARAMS, _VARIABLES = 0, 3  # Their places among the states of a split.
+
+
 class NnxAdapter(ModelAdapter):
     """Trains an NNX module in place: `module` is always the object that the user passed."""
 
@@ -352,26 +367,34 @@ class NnxAdapter(ModelAdapter):
             if len(chosen) == len(all_params):  # Nothing is frozen, which spares several walks over the module.
                 chosen = None
 
+        key = None if chosen is None else frozenset(chosen)
+        splits = _SPLITS.setdefault(self, {})
+        split = splits.get(key)
+        if split is None or not split.snapshot.describes(self.module):
+            if split is not None:
+                splits.clear()  # The others would keep replaced layers alive.
+            split = splits[key] = self._split_anew(chosen)
+        params, variables = (list(map(as_array, split.snapshot.leaves(state))) for state in (_PARAMS, _VARIABLES))
+        return split.blueprint, Weights(params, variables)
+
+    def _split_anew(self, chosen: set[Path] | None) -> _Split:
         def trains(path: Path, variable: object) -> bool:
             return (chosen is None or path in chosen) and _is_differentiable(variable)
 
         graph, *states = nnx.split(self.module, trains, nnx.RngKey, nnx.RngState, ...)
         params, keys, counts, variables = states
-        param_group, param_leaves = _flatten(params)
-        variable_group, variable_leaves = _flatten(variables)
         frozen_layers, left_in_evaluation = self._frozen_layers(chosen)
         blueprint = self.blueprint_type(
             graph=graph,
-            params=param_group,
-            stream_keys=_flatten(keys)[0],
-            stream_counts=_flatten(counts)[0],
-            variables=variable_group,
+            params=_Group.of(params),
+            stream_keys=_Group.of(keys),
+            stream_counts=_Group.of(counts),
+            variables=_Group.of(variables),
             frozen_layers=frozen_layers,
             left_in_evaluation=left_in_evaluation,
             forward=self.forward,
         )
-        weights = Weights([as_array(leaf) for leaf in param_leaves], [as_array(leaf) for leaf in variable_leaves])
-        return blueprint, weights
+        return _Split(blueprint, Snapshot(self.module, states))
 
     def _frozen_layers(self, trained: set[Path] | None) -> tuple[frozenset[Path], frozenset[Path]]:
         """Return, of the layers that do not train, those with running statistics, and those in evaluation mode."""
@@ -388,6 +411,11 @@ class NnxAdapter(ModelAdapter):
 
     def write_back(self, blueprint: Blueprint, weights: Weights) -> None:
         assert isinstance(blueprint, NnxBlueprint)
+        for known, snapshot in list(_SPLITS.get(self, {}).values()):
+            if known is blueprint and snapshot.can_assign(_VARIABLES) and snapshot.describes(self.module):
+                snapshot.assign(_PARAMS, weights.params)
+                snapshot.assign(_VARIABLES, weights.variables)
+                return
         nnx.update(self.module, blueprint.params.state(weights.params), blueprint.variables.state(weights.variables))
 
     def matching(self, what: str, chosen: Filter) -> set[Path]:

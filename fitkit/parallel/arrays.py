@@ -28,7 +28,7 @@ def is_sharded(value: object) -> bool:
 
 def default_device() -> Device:
     """Return the device on which JAX puts an array that nobody has placed."""
-    chosen = jax.config.values["jax_default_device"]
+    chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -62,24 +62,41 @@ class Programs(Protocol):
         """Return the most steps that one call can run."""
 
 
+class Pace:
+    """The number of steps in a block, which a later pass over the same split can go on with.
+
+    Args:
+        steps: A fixed number. None sizes the blocks so that a call lasts about 150 ms.
+    """
+
+    def __init__(self, steps: int | None = None) -> None:
+        self.steps = steps or 1
+        self._is_fixed = steps is not None
+
+    def note_call(self, steps: int, seconds: float) -> None:
+        """Size the next blocks. A call that was cut short, or was done before it was read, says little."""
+        if not self._is_fixed and (seconds > _SECONDS_PER_CALL or steps >= self.steps // _MOST_GROWTH):
+            fitting = int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6))
+            self.steps = max(1, min(fitting, _MOST_GROWTH * steps))
+
+
 class Executor(Generic[CallT]):
     """Starts a call for each block of steps, and reads a call's results only once the next call has been started.
 
     Args:
         deliver: Gets each call and its records, in order.
-        steps_per_call: The steps in a block. None sizes the blocks so that a call lasts about 150 ms.
+        steps_per_call: The steps in a block, or the argument of a new `Pace`.
         shield: Returns a context in which nothing may interrupt the start of a call.
     """
 
     def __init__(
         self,
         deliver: Callable[[CallT, PyTree], None],
-        steps_per_call: int | None = None,
+        steps_per_call: Pace | int | None = None,
         shield: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._deliver = deliver
-        self._is_paced = steps_per_call is None
-        self._steps_per_call = steps_per_call or 1
+        self._pace = steps_per_call if isinstance(steps_per_call, Pace) else Pace(steps_per_call)
         self._shield = shield
         self._in_flight: deque[CallT] = deque()
         self._call_began = 0.0
@@ -114,7 +131,7 @@ class Executor(Generic[CallT]):
             if layout is None or not programs.wait_for_compilation(layout):
                 self.deliver_calls()
                 continue
-            block = feed.take(int(min(self._steps_per_call, most - started)), programs.capacity(layout))
+            block = feed.take(int(min(self._pace.steps, most - started)), programs.capacity(layout))
             if not self._in_flight:
                 self._call_began = time.perf_counter()
             with self._shield():
@@ -140,13 +157,6 @@ class Executor(Generic[CallT]):
                     raise
                 raise explained from error
             self._in_flight.popleft()
-            if self._is_paced:
-                self._pace(len(call), time.perf_counter() - self._call_began)
+            self._pace.note_call(len(call), time.perf_counter() - self._call_began)
             self._deliver(call, records)
             self._call_began = time.perf_counter()  # A slow callback must not make the calls shorter.
-
-    def _pace(self, steps: int, seconds: float) -> None:
-        """Size the next blocks. A call that was cut short, or was done before it was read, says little."""
-        if seconds > _SECONDS_PER_CALL or steps >= self._steps_per_call // _MOST_GROWTH:
-            fitting = int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6))
-            self._steps_per_call = max(1, min(fitting, _MOST_GROWTH * steps))

@@ -87,6 +87,9 @@ class CapturedState:
             if isinstance(holder.read, partial) and holder.read.func is gc.get_referents:
                 self._containers += [*holder.read.args, (_BOUNDARY,)]
                 self._contents += [*holder.contents, _BOUNDARY]
+            elif isinstance(holder.read, partial) and holder.read.func is _closure_and_defaults:
+                self._containers += [*holder.read.args, (_BOUNDARY,)]
+                self._contents += [*gc.get_referents(*holder.read.args), _BOUNDARY]
             else:
                 self._other_holders.append(holder)
 
@@ -121,9 +124,7 @@ def _readers(value: object) -> list[Callable[[], list[object]]]:
 
 def _readers_of_function(function: types.FunctionType) -> list[Callable[[], list[object]]]:
     """Return readers of a function's closure and defaults, and for the user's own, of each global that it names."""
-    readers: list[Callable[[], list[object]]] = [
-        lambda: [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
-    ]
+    readers: list[Callable[[], list[object]]] = [partial(_closure_and_defaults, function)]
     if _is_library(function.__globals__.get("__name__", "")):
         return readers
     for name in _globals_used_by(function.__code__) & function.__globals__.keys():
@@ -133,6 +134,10 @@ def _readers_of_function(function: types.FunctionType) -> list[Callable[[], list
             attributes = vars(imported).keys() & function.__code__.co_names
             readers += [partial(_entry, vars(imported), attribute) for attribute in attributes]
     return readers
+
+
+def _closure_and_defaults(function: types.FunctionType) -> list[object]:
+    return [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
 
 
 def _entry(namespace: dict[str, object], name: str) -> list[object]:

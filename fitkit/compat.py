@@ -40,6 +40,7 @@ except Exception as error:
 
 # XLA refuses a compiler option that it does not know.
 HAS_CPU_SCHEDULER_OPTION = jax.__version_info__ >= (0, 9, 2)
+HAS_CPU_FUSION_EMITTERS_OPTION = jax.__version_info__ < (0, 10, 3)
 
 # The layers that overwrite the parameters of their `layer_instance` in each call. Older versions lack some.
 REPARAMETRIZATIONS = tuple(getattr(nnx, name) for name in ("WeightNorm", "SpectralNorm") if hasattr(nnx, name))

@@ -35,6 +35,7 @@ _MOST_STEPS = 1024
 _MOST_BYTES_PER_CALL = 1 << 21  # This bounds the row numbers that a call is sent and the records that it returns.
 _BYTES_PER_ROW_NUMBER = 4
 _MANY_SHAPES = 8
+_LEAST_ROWS_PER_RARE_ROW = 16  # A last batch with a larger share of its epoch is worth optimizing.
 _MOST_QUEUED = 4  # On jax 0.10, dozens of queued programs with collectives deadlock.
 
 
@@ -92,6 +93,7 @@ class FusedStep:
         preflight: What one trace of the model on this data has shown.
         specs: The shapes and types of the carry, of the constants, and of one step's settings.
         record_bytes: The approximate size of one step's record.
+        is_brief: Whether a whole pass over the split is so little work that none of its programs needs optimizing.
     """
 
     def __init__(
@@ -102,6 +104,8 @@ class FusedStep:
         preflight: Preflight,
         specs: tuple[PyTree, PyTree, jax.ShapeDtypeStruct],
         record_bytes: int,
+        *,
+        is_brief: bool = False,
     ) -> None:
         self._step = step
         self._key = (key, preflight.key, split.parts.rewrite_ops)
@@ -115,6 +119,7 @@ class FusedStep:
         # A preflight traces all of a loss, but not the way in which a user's objectives take turns.
         self._cache = (preflight.objective.heads and CACHE_OF_SIMILAR_MODELS.get()) or split.parts.programs
         self._record_bytes = record_bytes
+        self._is_brief = is_brief
         # Inside a loop, XLA's CPU back end runs a convolution 5 to 100 times slower unless it is rewritten. The
         # loop is worth having even so: each call must fault in its scratch memory, which costs up to a third.
         self._needs_rewrites = preflight.has_convolution and self._devices.is_cpu
@@ -225,13 +230,26 @@ class FusedStep:
             batch_spec = jax.tree.map(devices.sent, layout.specs())
             arguments = (self._carry_spec, self._constants_spec, batch_spec, self._settings_spec)
 
+        runs_rarely = self._runs_rarely(layout)
+
         def start_compiling() -> Program:
             traced = trace(function, arguments, devices, (self._carry_spec, WHOLE), donate_first=True)
-            return compile_program(traced, parts.rewrite_ops, only_rewritten=is_loop and self._needs_rewrites)
+            only_rewritten = is_loop and self._needs_rewrites
+            return compile_program(traced, parts.rewrite_ops, only_rewritten=only_rewritten, runs_rarely=runs_rarely)
 
         leaves, tree = jax.tree.flatten(arguments)
-        cache_key = (self._key, devices, layout, tree, tuple(leaves))
+        cache_key = (self._key, devices, layout, runs_rarely, tree, tuple(leaves))
         return _Compiled(self._cache.get(cache_key, start_compiling), is_loop)
+
+    def _runs_rarely(self, layout: Layout) -> bool:
+        """Return whether this layout's program does too little of the work to be worth optimizing.
+
+        The number of epochs plays no part, since a fit that is resumed or continued must get the same programs.
+        """
+        if not self._can_loop:  # XLA's own convolutions may be plain loops, which are very slow unless optimized.
+            return False
+        rows_per_epoch = self._split.source.row_count or 0
+        return self._is_brief or (layout.is_rare and _LEAST_ROWS_PER_RARE_ROW * layout.rows <= rows_per_epoch)
 
     def _loop_argument_specs(self, layout: Layout) -> tuple[PyTree, ...]:
         """Return the shapes and types of the arguments of the function that `_looped` makes."""

@@ -388,7 +388,7 @@ class Learner:
             return constants
         specs = (self.preflight.weights.params, hyperparameters.vector_spec())
         results = self.update.unflatten(self._update_specs)
-        program = compile_program(trace(self.update.init, specs, self._devices, results))
+        program = compile_program(trace(self.update.init, specs, self._devices, results), runs_rarely=True)
         with self._devices.team.collectively("the optimizer's first state"):
             return jax.tree.leaves(program(params, settings))
 

@@ -158,7 +158,7 @@ def _compare_with_and_without_padding(
     if not checks_outputs and not checks_loss:
         return
 
-    (bare_outputs, bare_loss), (outputs, loss) = compile_program(traced)(*arguments)
+    (bare_outputs, bare_loss), (outputs, loss) = compile_program(traced, runs_rarely=True)(*arguments)
     has_16_bits = any(node.is_inexact and node.type.dtype.itemsize <= 2 for node in graph.nodes)
     tolerance = _TOLERANCE_OF_16_BITS if has_16_bits else _TOLERANCE
     if _differ(bare_outputs, outputs, tolerance):

@@ -18,6 +18,7 @@ from fitkit.errors import warn
 from fitkit.parallel.devices import Devices
 from fitkit.runtime import disk_cache
 from fitkit.runtime.compiler import Compiler
+from fitkit.runtime.effort import CompilerOptions, effort_options
 from fitkit.tracing.cpu import rewrite as cpu
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.strictness import lenient
@@ -166,7 +167,9 @@ def trace(
     return Trace(traced, specs, devices, results, donate_first)
 
 
-def compile_program(original: Trace, rewrite_ops: bool = False, *, only_rewritten: bool = False) -> Program:
+def compile_program(
+    original: Trace, rewrite_ops: bool = False, *, only_rewritten: bool = False, runs_rarely: bool = False
+) -> Program:
     """Start compiling a trace, or return the program of an equal one that was compiled before.
 
     Args:
@@ -174,20 +177,22 @@ def compile_program(original: Trace, rewrite_ops: bool = False, *, only_rewritte
         rewrite_ops: Whether to replace operations that are slow on the CPU with faster equivalents.
         only_rewritten: Whether the program is to fail if those rewrites break. Otherwise the trace is then compiled
             as it is, with a warning.
+        runs_rarely: Whether the program does so little of the work that compiling it quickly matters more.
     """
     jaxpr = original.traced.jaxpr
     devices = original.devices
     result_tree = jax.tree.structure(original.traced.out_info)
     rewriter = cpu.rewriter(is_sharded=devices.mesh is not None)
     rewrites = rewrite_ops and devices.is_cpu and rewriter.has_work(jaxpr.jaxpr)
+    options = effort_options(jaxpr.jaxpr, runs_rarely=runs_rarely) if devices.is_cpu else {}
 
     def rewritten(*arguments: PyTree) -> PyTree:
         return jax.tree.unflatten(result_tree, rewriter.evaluate(jaxpr, jax.tree.leaves(arguments)))
 
     def make() -> Program:
         if not rewrites:
-            return Program(original.lower().compile)
-        attempts = _attempts_for(rewritten, original)
+            return Program(functools.partial(original.lower().compile, options))
+        attempts = _attempts_for(rewritten, original, options)
         if not only_rewritten:
             attempts.append(lambda: original.lower().compile())
         return Program(*attempts)
@@ -197,10 +202,10 @@ def compile_program(original: Trace, rewrite_ops: bool = False, *, only_rewritte
         return make()
     shardings, tree = jax.tree.flatten(_shardings((original.specs, original.results), devices))
     key = (fingerprint.key, tree, result_tree, tuple(shardings), original.donate_first, rewrites, only_rewritten)
-    return _SHARED.get(key, make)
+    return _SHARED.get((key, *options.items()), make)
 
 
-def _attempts_for(rewritten: Callable[..., PyTree], original: Trace) -> list[Attempt]:
+def _attempts_for(rewritten: Callable[..., PyTree], original: Trace, options: CompilerOptions) -> list[Attempt]:
     """Return the ways to compile a rewritten function: with the CPU's compiler options, and then without."""
     try:
         lowered = trace(
@@ -208,7 +213,7 @@ def _attempts_for(rewritten: Callable[..., PyTree], original: Trace) -> list[Att
         ).lower()
     except Exception as error:  # The program reports it, as it would a failure to compile.
         return [functools.partial(_raise, error)]
-    return [lambda: lowered.compile(cpu.COMPILER_OPTIONS), lowered.compile]
+    return [lambda: lowered.compile({**cpu.COMPILER_OPTIONS, **options}), lowered.compile]
 
 
 def _first_that_works(attempts: Sequence[Attempt]) -> _Outcome:

@@ -19,6 +19,7 @@ from fitkit.step.pure_model import StepKeys
 
 _NO_SETTINGS = jax.ShapeDtypeStruct((1,), np.float32)
 _BYTES_PER_VALUE = 4
+_MOST_BATCHES_IN_A_BRIEF_PASS = 4
 
 
 class ReadingPass:
@@ -54,7 +55,8 @@ class ReadingPass:
         self._pace = Pace()
         specs = (COUNTER, (preflight.weights, COUNTER), _NO_SETTINGS)
         record_bytes = _BYTES_PER_VALUE * sum(leaf.size for leaf in jax.tree.leaves(recorded))
-        self._step = FusedStep(step, key, split, preflight, specs, record_bytes)
+        is_brief = (split.source.batches or math.inf) <= _MOST_BATCHES_IN_A_BRIEF_PASS
+        self._step = FusedStep(step, key, split, preflight, specs, record_bytes, is_brief=is_brief)
 
     def run(
         self,

@@ -18,6 +18,11 @@ from fitkit.tracing.jaxpr import ArrayType
 _MAX_DEPTHWISE_TAPS = 64
 _MAX_PATCH_WIDTH = 32
 _MAX_PATCH_TAPS = 64
+_VECTOR_WIDTH = 8
+_MAX_SPREAD_TAPS = 9
+_LEAST_GROWTH_TO_SPREAD = 1.3
+# The lengths of a sum that XLA unrolls and vectorizes, in order of preference.
+_RUN_LENGTHS = (8, 7, 6, 5, 4, 9, 10, 11, 12, 13)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,8 @@ class _Geometry:
             strides=[1, *self.kernel_dilation, 1],
             dilation=[1, *self.strides, 1],
         )
-        return [lax.slice(view, [0] * x.ndim, [len(x), *kernel_size, x.shape[-1]]) for view in views]
+        shape = (len(x), *kernel_size, x.shape[-1])
+        return [view if view.shape == shape else lax.slice(view, [0] * x.ndim, shape) for view in views]
 
     def _padded(self, x: jax.Array) -> jax.Array:
         return padded(x, 0, [(0, 0), *self.padding, (0, 0)], [1, *self.input_dilation, 1])
@@ -94,36 +100,85 @@ def convolution(
     sum_dtype = jnp.result_type(result_type.dtype, lhs.dtype, np.float32)  # XLA sums 16-bit values in float32 too.
     lhs = lhs.astype(sum_dtype)
     rhs = rhs.astype(sum_dtype)
-    x = lhs.transpose(batch_axis, *space_axes, feature_axis)
-    w = rhs.transpose(*kernel_space_axes, kernel_in_axis, kernel_out_axis)
-    batch_size = len(x)
-    channels = x.shape[-1]
-
     # In a kernel's gradient the "features" are the rows of the batch, and the "kernel" is the output's gradient.
     is_kernel_gradient = feature_group_count == 1 and feature_axis < batch_axis
-    layer_input = lhs.transpose(feature_axis, *space_axes, batch_axis)
-    output_gradient = rhs.transpose(kernel_in_axis, *kernel_space_axes, kernel_out_axis)
+    batch_size = lhs.shape[batch_axis]
+    channels = lhs.shape[feature_axis]
+    out_channels = rhs.shape[kernel_out_axis]
+
+    def as_convolution(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = lhs.transpose(batch_axis, *space_axes, feature_axis)
+        return x, rhs.transpose(*kernel_space_axes, kernel_in_axis, kernel_out_axis)
+
+    def as_kernel_gradient() -> tuple[jax.Array, jax.Array]:
+        layer_input = lhs.transpose(feature_axis, *space_axes, batch_axis)
+        return layer_input, rhs.transpose(kernel_in_axis, *kernel_space_axes, kernel_out_axis)
 
     if batch_group_count == batch_size > 1 and math.prod(output_size) <= _MAX_DEPTHWISE_TAPS:
-        views = geometry.views_by_output_position(layer_input, kernel_size, output_size)
+        layer_input, output_gradient = as_kernel_gradient()
+        views = geometry.views_by_output_position(_repeated(layer_input, out_channels), kernel_size, output_size)
         y = _depthwise_kernel_gradient(views, output_gradient, output_size)
-    elif feature_group_count == channels > 1 and math.prod(kernel_size) <= _MAX_DEPTHWISE_TAPS:
-        y = _depthwise(geometry.views_by_kernel_tap(x, kernel_size), w)
     elif batch_group_count > 1:
+        x, w = as_convolution(lhs, rhs)
         groups = zip(jnp.split(x, batch_group_count), jnp.split(w, batch_group_count, -1), strict=True)
         y = jnp.concatenate([convolve(x_group, w_group, groups=1) for x_group, w_group in groups], -1)
     elif is_kernel_gradient and _is_narrow(output_size, batch_size):
+        layer_input, output_gradient = as_kernel_gradient()
         views = geometry.views_by_output_position(layer_input, kernel_size, output_size)
         y = _kernel_gradient_as_product(views, output_gradient, output_size, precision)
-    elif feature_group_count == 1 and not is_kernel_gradient and _suits_patches(x, kernel_size):
-        patches = _patches(geometry.views_by_kernel_tap(x, kernel_size))
-        y = jnp.dot(patches, w.reshape(-1, w.shape[-1]), precision=precision)
-        y = y.reshape(batch_size, *output_size, -1)
+    elif is_kernel_gradient:
+        # Without the barriers XLA would compute both operands again inside their transposes, one value at a time.
+        y = convolve(*as_convolution(lax.optimization_barrier(lhs), lax.optimization_barrier(rhs)), groups=1)
     else:
-        y = convolve(x, w, groups=feature_group_count)
+        x, w = as_convolution(lhs, rhs)
+        if feature_group_count == channels and _suits_taps(w, channels):
+            y = _depthwise(geometry.views_by_kernel_tap(_repeated(x, out_channels), kernel_size), w)
+        elif feature_group_count == 1 and _suits_patches(x, kernel_size):
+            patches = _patches(geometry.views_by_kernel_tap(x, kernel_size))
+            y = jnp.dot(patches, w.reshape(-1, out_channels), precision=precision)
+            y = y.reshape(batch_size, *output_size, -1)
+        elif feature_group_count == 1 and _suits_spreading(x, w, geometry, output_size):
+            y = _spread_products(x, w, geometry, output_size, precision)
+        else:
+            y = convolve(x, w, groups=feature_group_count)
 
     to_result_layout = np.argsort([out_batch_axis, *out_space_axes, out_feature_axis])
     return y.transpose(to_result_layout).astype(result_type.dtype)
+
+
+def _suits_taps(w: jax.Array, channels: int) -> bool:
+    """Return whether a convolution with one input channel in each group is fastest as elementwise products."""
+    tap_count = math.prod(w.shape[:-2])
+    if channels == 1:
+        return tap_count <= _MAX_PATCH_WIDTH and w.shape[-1] >= _VECTOR_WIDTH
+    return tap_count <= _MAX_DEPTHWISE_TAPS
+
+
+def _suits_spreading(x: jax.Array, w: jax.Array, geometry: _Geometry, output_size: Sizes) -> bool:
+    """Return whether so much of a convolution's work is on its padding that `_spread_products` is faster.
+
+    This is so for the input's gradient in a layer that has no padding and small images.
+    """
+    is_dense = max(*geometry.strides, *geometry.input_dilation, *geometry.kernel_dilation) == 1
+    grows = math.prod(output_size) >= _LEAST_GROWTH_TO_SPREAD * math.prod(x.shape[1:-1])
+    return is_dense and grows and math.prod(w.shape[:-2]) <= _MAX_SPREAD_TAPS and w.shape[-1] <= x.shape[-1]
+
+
+def _spread_products(
+    x: jax.Array, w: jax.Array, geometry: _Geometry, output_size: Sizes, precision: lax.PrecisionLike
+) -> jax.Array:
+    """Return a convolution by col2im: one matrix product of the unpadded input with all taps, shifted and added up."""
+    kernel_size = w.shape[:-2]
+    all_taps = jnp.moveaxis(w, -2, 0).reshape(x.shape[-1], -1)
+    products = jnp.dot(x.reshape(-1, x.shape[-1]), all_taps, precision=precision).reshape(*x.shape[:-1], -1)
+    parts = lax.split(products, [w.shape[-1]] * math.prod(kernel_size), axis=x.ndim - 1)
+    growth = np.subtract(output_size, x.shape[1:-1])
+    terms = []
+    for tap, part in zip(np.ndindex(*kernel_size), parts, strict=True):
+        shifts = np.subtract([low for low, _ in geometry.padding], tap)
+        margins = [(int(shift), int(extra - shift), 0) for shift, extra in zip(shifts, growth, strict=True)]
+        terms.append(lax.pad(part, np.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)]))
+    return lax.optimization_barrier(functools.reduce(lax.add, terms))
 
 
 def _suits_patches(x: jax.Array, kernel_size: Sizes) -> bool:
@@ -157,25 +212,41 @@ def _kernel_gradient_as_product(
     return jnp.moveaxis(product.reshape(*output_size, in_channels, -1), -2, 0)
 
 
+def _repeated(x: jax.Array, output_channels: int) -> jax.Array:
+    """Return the input of a depthwise convolution with a channel for each output channel, or one for them all."""
+    channels = x.shape[-1]
+    return x if channels in (1, output_channels) else jnp.repeat(x, output_channels // channels, -1)
+
+
 def _depthwise(views: list[jax.Array], w: jax.Array) -> jax.Array:
     """Return a depthwise convolution as a sum of one elementwise product for each tap."""
-    channels = views[0].shape[-1]
-    weights = w.reshape(len(views), channels, -1)
-    products = [view[..., None] * weights[tap] for tap, view in enumerate(views)]
-    y = functools.reduce(lax.add, products)
+    weights = lax.split(w.reshape(len(views), *[1] * (w.ndim - 2), -1), [1] * len(views))
+    y = functools.reduce(lax.add, map(lax.mul, views, weights))
     # The barrier keeps XLA from computing the sum again in each operation that reads it.
-    return lax.optimization_barrier(y.reshape(*y.shape[:-2], -1))
+    return lax.optimization_barrier(y)
 
 
 def _depthwise_kernel_gradient(views: list[jax.Array], output_gradient: jax.Array, output_size: Sizes) -> jax.Array:
     """Return the gradient of a depthwise kernel, as (1, *space, out), from one sum of products for each tap."""
-    output_gradient = output_gradient.reshape(*views[0].shape, -1)
-    products = [view[..., None] * output_gradient for view in views]
+    shape, run_axis = _in_short_runs(output_gradient.shape)
+    products = [lax.reshape(lax.mul(view, output_gradient), shape) for view in views]
     zeros = [np.zeros((), output_gradient.dtype)] * len(views)
-    # One reduction with many results reads the data once. XLA vectorizes it only over the first axis.
-    batch_sums = lax.reduce(products, zeros, _add_pairwise, (0,))
-    tap_sums = [part.reshape(-1, math.prod(part.shape[-2:])).sum(0) for part in batch_sums]
-    return jnp.stack(tap_sums).reshape(1, *output_size, -1)
+    # One reduction with many results reads the data once. XLA vectorizes it only over a single short axis.
+    run_sums = lax.reduce(products, zeros, _add_pairwise, (run_axis,))
+    tap_sums = [lax.reduce_sum(part, tuple(range(part.ndim - 1))) for part in run_sums]
+    return lax.concatenate(tap_sums, 0).reshape(1, *output_size, -1)
+
+
+def _in_short_runs(shape: Sizes) -> tuple[Sizes, int]:
+    """Return a shape in which one axis is cut into short runs, and the axis along which those runs lie.
+
+    A spatial axis is best, since its values are close together in memory. If no axis can be cut, the batch is the run.
+    """
+    for axis in (*range(1, len(shape) - 1), 0):
+        for length in _RUN_LENGTHS:
+            if shape[axis] % length == 0:
+                return (*shape[:axis], shape[axis] // length, length, *shape[axis + 1 :]), axis + 1
+    return shape, 0
 
 
 def _add_pairwise(left: list[jax.Array], right: list[jax.Array]) -> list[jax.Array]:

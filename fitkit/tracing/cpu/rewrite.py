@@ -1,6 +1,7 @@
 """Applying the CPU rules to a jaxpr, at any depth.
 
 The jaxpr has been differentiated already, so a rule only has to give the same values, and needs no derivative.
+A rule must not make a constant array, since the jaxpr of a `jax.checkpoint` has no place for one.
 """
 
 import functools
@@ -30,6 +31,8 @@ _COMPANIONS: dict[str, Callable[..., jax.Array | None]] = {"reduce_sum": channel
 COMPILER_OPTIONS: dict[str, str | bool] = {
     # This leaves convolutions to Eigen, where kernel gradients are up to four times faster than in YNNPACK.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+    # Before jax 0.12, this pass removes the rules' barriers ahead of fusion, which they are there to stop.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
 }
 if compat.HAS_CPU_SCHEDULER_OPTION:
     # This shrinks the scratch memory, whose pages each call has to fault in anew.

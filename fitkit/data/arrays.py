@@ -34,7 +34,7 @@ RowIndex: TypeAlias = int | slice | Sequence[int] | ArrayLike
 # Checks read an array in blocks of about this many values, so that they need little memory.
 _VALUES_PER_BLOCK = 1 << 18
 # XLA's CPU device uses host memory without a copy if its address is a multiple of this.
-_ALIGNMENT_BYTES = 64
+ALIGNMENT_BYTES = 64
 _MAX_WEIGHT = np.float32(1e30)
 
 
@@ -228,14 +228,14 @@ def device_dtype(array: np.ndarray) -> np.dtype:
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return an uninitialized array that the CPU device can use without a copy."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT_BYTES
+    memory = np.empty(size + ALIGNMENT_BYTES, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT_BYTES
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def is_aligned(array: np.ndarray) -> bool:
     """Return whether the CPU device can use an array without a copy."""
-    return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT_BYTES == 0
+    return array.flags.c_contiguous and array.ctypes.data % ALIGNMENT_BYTES == 0
 
 
 def take_rows(array: np.ndarray, indices: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -12,6 +12,7 @@ from fitkit.data.batch import Rows
 from fitkit.data.memmap import is_read_on_demand
 from fitkit.feeds.base import Block, Layout, Origin, StepBatch
 from fitkit.feeds.order import RowOrder
+from fitkit.feeds.shared import SharedArray, can_share
 from fitkit.parallel.devices import Devices
 
 _MOST_MEMORY_FRACTION = 0.25
@@ -21,7 +22,7 @@ _LEAST_ROW_MULTIPLE = 64
 
 
 class Resident:
-    """A whole split with a copy on every device, which is made when it is first needed.
+    """A whole split with a copy on every device, which is made when it is first needed. A CPU shares large arrays.
 
     Attributes:
         rows: The split on the host.
@@ -32,7 +33,7 @@ class Resident:
     def __init__(self, rows: Rows, devices: Devices) -> None:
         self.rows = rows
         self.devices = devices
-        self.specs: Rows = jax.tree.map(_resident_spec, rows)
+        self.specs: Rows = jax.tree.map(self._spec_of, rows)
         self._placed: Rows | None = None
 
     def placed(self) -> Rows:
@@ -46,7 +47,16 @@ class Resident:
         """Drop the devices' copy, because the rows were changed on the host."""
         self._placed = None
 
-    def _place(self, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> jax.Array:
+    def _spec_of(self, array: np.ndarray) -> jax.ShapeDtypeStruct | SharedArray:
+        is_one_cpu = self.devices.is_cpu and self.devices.mesh is None
+        if is_one_cpu and array.nbytes >= _LEAST_BYTES_TO_ALIAS and can_share(array):
+            return jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), SharedArray.of(array))
+        return _resident_spec(array)
+
+    def _place(self, array: np.ndarray, spec: jax.ShapeDtypeStruct | SharedArray) -> jax.Array | SharedArray:
+        if isinstance(spec, SharedArray):
+            parts = SharedArray.of(np.ascontiguousarray(array, spec.ends.dtype))
+            return jax.device_put(parts, self.devices.sharding())
         if array.shape != spec.shape or not _can_alias(array):
             padded = aligned_empty(spec.shape, spec.dtype)
             padded[: len(array)] = array

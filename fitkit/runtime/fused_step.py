@@ -20,6 +20,7 @@ from fitkit.data.batch import describe
 from fitkit.errors import SyncError, TrainingError, warn
 from fitkit.feeds.base import Block, Layout, StepBatch
 from fitkit.feeds.resident import bytes_of
+from fitkit.feeds.shared import take_from
 from fitkit.parallel.devices import without_spare_rows
 from fitkit.prepare.output_scaling import with_values
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
@@ -285,7 +286,7 @@ def _looped(step: Step) -> Callable[..., CarryAndRecords]:
         def step_at(number: jax.Array, carry: PyTree) -> CarryAndRecords:
             step_indices = lax.dynamic_index_in_dim(indices, number, keepdims=False)
             step_settings = lax.dynamic_index_in_dim(settings, number, keepdims=False)
-            batch = jax.tree.map(lambda array: array.at[step_indices].get(mode="promise_in_bounds"), data)
+            batch = take_from(data, step_indices)
             return step(carry, constants, batch, step_settings)
 
         traced_step = jax.jit(step_at, inline=True)  # Asking for its shapes then costs no second trace.

@@ -25,7 +25,7 @@ def test_data_that_does_not_fit_is_fed_in_chunks_with_the_same_bits(monkeypatch)
 def test_the_cpu_device_shares_the_memory_of_a_split():
     train, _ = fk.Dataset(np.zeros((5000, 1000), np.float32)).split(0.1)
     placed = resident.Resident(Rows(train.x), Devices()).placed()
-    assert placed.x.unsafe_buffer_pointer() == train.x.ctypes.data
+    assert placed.x.middle.unsafe_buffer_pointer() == train.x.ctypes.data
 
 
 def test_folds_after_the_first_compile_nothing(compiles):

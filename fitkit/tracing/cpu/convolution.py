@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fitkit.tracing.cpu.casts import narrowed, widened
 from fitkit.tracing.cpu.windows import Padding, Sizes, padded, taps
 from fitkit.tracing.jaxpr import ArrayType
 
@@ -98,8 +99,8 @@ def convolution(
     convolve = functools.partial(_channels_last, geometry=geometry, precision=precision, is_sharded=is_sharded)
 
     sum_dtype = jnp.result_type(result_type.dtype, lhs.dtype, np.float32)  # XLA sums 16-bit values in float32 too.
-    lhs = lhs.astype(sum_dtype)
-    rhs = rhs.astype(sum_dtype)
+    lhs = widened(lhs, sum_dtype)
+    rhs = widened(rhs, sum_dtype)
     # In a kernel's gradient the "features" are the rows of the batch, and the "kernel" is the output's gradient.
     is_kernel_gradient = feature_group_count == 1 and feature_axis < batch_axis
     batch_size = lhs.shape[batch_axis]
@@ -143,7 +144,7 @@ def convolution(
             y = convolve(x, w, groups=feature_group_count)
 
     to_result_layout = np.argsort([out_batch_axis, *out_space_axes, out_feature_axis])
-    return y.transpose(to_result_layout).astype(result_type.dtype)
+    return narrowed(y.transpose(to_result_layout), result_type.dtype, is_convolved=True)
 
 
 def _suits_taps(w: jax.Array, channels: int) -> bool:

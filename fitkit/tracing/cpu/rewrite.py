@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from fitkit import compat
+from fitkit.tracing.cpu.casts import cast
 from fitkit.tracing.cpu.channel_sums import channel_sums
 from fitkit.tracing.cpu.convolution import can_rewrite_convolution, convolution
 from fitkit.tracing.cpu.pooling import max_pool, max_pool_gradient
@@ -25,7 +26,7 @@ _RULES: dict[str, Callable[..., jax.Array | None]] = {
     "select_and_scatter_add": max_pool_gradient,
 }
 # These rules pay off only beside the others, and on one device.
-_COMPANIONS: dict[str, Callable[..., jax.Array | None]] = {"reduce_sum": channel_sums}
+_COMPANIONS: dict[str, Callable[..., jax.Array | None]] = {"reduce_sum": channel_sums, "convert_element_type": cast}
 
 # XLA's options for rewritten programs. Other programs are compiled with its defaults.
 COMPILER_OPTIONS: dict[str, str | bool] = {

@@ -40,6 +40,9 @@ except Exception as error:
 
 # XLA refuses a compiler option that it does not know.
 HAS_CPU_SCHEDULER_OPTION = jax.__version_info__ >= (0, 9, 2)
+
+# On the CPU, older versions drop each `optimization_barrier` before they fuse operations.
+FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 12)
 HAS_CPU_FUSION_EMITTERS_OPTION = jax.__version_info__ < (0, 10, 3)
 
 # The layers that overwrite the parameters of their `layer_instance` in each call. Older versions lack some.

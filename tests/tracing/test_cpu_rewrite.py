@@ -15,6 +15,7 @@ import fitkit as fk
 from fitkit.runtime import programs
 from fitkit.tracing.cpu import rewrite as cpu
 from fitkit.tracing.jaxpr import equations
+from fitkit.tracing.precision import with_products_in
 
 
 def operations(traced):
@@ -182,6 +183,36 @@ def test_rules_reach_into_nested_programs(nested):
     check, rewritten = comparer(nested, x, w)
     assert not operations(rewritten)
     check(x, w)
+
+
+def test_a_barrier_in_a_tiny_loop_compiles_with_the_options():
+    def function(x):
+        return lax.fori_loop(0, 3, lambda _, x: lax.optimization_barrier(2 * x) + 1, x)
+
+    assert jax.jit(function, compiler_options=cpu.COMPILER_OPTIONS)(np.ones(2, np.float32)).tolist() == [15, 15]
+
+
+def rewritten_result(function, *arguments):
+    rewritten = cpu.rewriter().rewrite(jax.make_jaxpr(function)(*arguments))
+    return jax.jit(core.jaxpr_as_fun(rewritten), compiler_options=cpu.COMPILER_OPTIONS)(*arguments)
+
+
+def test_a_convolution_in_mixed_precision_is_not_rounded_to_bfloat16_on_the_way():
+    def function(x, w):
+        return with_products_in("bfloat16", lambda: lax.conv(x, w, (1,), "VALID"))
+
+    x = np.full((1, 2, 3), 257, np.float32)  # This is 256 in bfloat16.
+    with jax.checking_leaks():
+        (found,) = rewritten_result(function, x, np.ones((1, 2, 3), np.float32))
+    assert found.item() == 6 * 257
+
+
+def test_rounding_to_bfloat16_on_purpose_is_kept():
+    def function(x, w):
+        return lax.conv(x.astype(jnp.bfloat16).astype(np.float32), w, (1,), "VALID")
+
+    (found,) = rewritten_result(function, np.full((1, 2, 3), 257, np.float32), np.ones((1, 2, 3), np.float32))
+    assert found.item() == 6 * 256
 
 
 def test_what_no_rule_covers_is_left_alone():

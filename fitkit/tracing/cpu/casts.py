@@ -27,7 +27,7 @@ def cast(
     x: jax.Array, *, new_dtype: np.dtype, weak_type: bool, sharding: jax.NamedSharding | None = None
 ) -> jax.Array | None:
     """Compute a `convert_element_type` between float32 and bfloat16, or return None to leave it."""
-    if weak_type or sharding is not None:
+    if x.ndim < 3 or weak_type or sharding is not None:  # A convolution has at least three axes.
         return None
     if x.dtype == jnp.float32 and new_dtype == jnp.bfloat16:
         return narrowed(x, new_dtype, is_convolved=False)

@@ -32,9 +32,10 @@ _COMPANIONS: dict[str, Callable[..., jax.Array | None]] = {"reduce_sum": channel
 COMPILER_OPTIONS: dict[str, str | bool] = {
     # This leaves convolutions to Eigen, where kernel gradients are up to four times faster than in YNNPACK.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
-    # Before jax 0.12, this pass removes the rules' barriers ahead of fusion, which they are there to stop.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
 }
+if compat.FUSES_ACROSS_BARRIERS:
+    # The first pass removes the rules' barriers too early. The second cannot compile a loop that still has one.
+    COMPILER_OPTIONS["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
 if compat.HAS_CPU_SCHEDULER_OPTION:
     # This shrinks the scratch memory, whose pages each call has to fault in anew.
     COMPILER_OPTIONS["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"

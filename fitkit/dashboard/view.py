@@ -78,6 +78,7 @@ class RunView:
         self.latest_logged: dict[str, tuple[int, ScoreValue]] = {}
         self.gauges: dict[str, float] = {}
         self.checkpoint_step: int | None = None
+        self._is_compiling = False
         self._fit_outcome: Outcome = "finished"
         self._fit_reason: str | None = None
         self._definitions: dict[str, ScoreInfo] = {}
@@ -104,6 +105,8 @@ class RunView:
             return "starting"
         if self.outcome != "running":
             return self.outcome
+        if self._is_compiling:
+            return "compiling"
         if self.split is None:
             return "starting"
         if self.run.kind == "fit":
@@ -173,6 +176,7 @@ class RunView:
         step_events: list[Event] = []
         for event in events:
             kind = event["event"]
+            self._is_compiling = kind == "compiling"  # Any later event shows that the wait is over.
             if kind == "step":
                 step_events.append(event)
                 continue

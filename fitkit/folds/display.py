@@ -14,10 +14,11 @@ from fitkit.callbacks.display.notebook import NotebookProgress, in_notebook, pro
 from fitkit.callbacks.display.terminal import Progress
 from fitkit.folds.result import FoldSummary
 from fitkit.records.eta import Pace, clock_time, is_measured, share_done
-from fitkit.records.events import Run, Steps
+from fitkit.records.events import Run, Steps, when_compiling
 from fitkit.records.results import FitResult, Scores
 from fitkit.render.html import card, html_table
 
+_COMPILING = "compiling"
 _SECONDS_BETWEEN_DRAWS = 0.25
 
 
@@ -53,11 +54,12 @@ class FoldsDisplay:
                 return
             if self._screen is None:
                 self._screen = _Notebook() if in_notebook() else _Terminal()
+            starts_compiling = position == _COMPILING and self._positions.get(fold) != _COMPILING
             self._positions[fold] = position
             if share is not None:
                 self._shares[fold] = share
                 self._pace.report(self._share(), time.perf_counter())
-            if time.perf_counter() >= self._next_draw_at:
+            if starts_compiling or time.perf_counter() >= self._next_draw_at:  # No report may follow for a while.
                 self._draw()
 
     def note_work(self, fold: int, was_replayed: bool) -> None:
@@ -175,7 +177,8 @@ class _Reporter(Callback):
         self._has_stepped = False
 
     def on_fit_begin(self, run: Run) -> None:
-        self._display.report(self._fold, "compiling")
+        self._show_compiling(run)
+        when_compiling(run, self._show_compiling)
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         if run.kind == "fit" and is_measured(run):
@@ -185,6 +188,9 @@ class _Reporter(Callback):
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         self._display.note_work(self._fold, was_replayed=run.resumed and not self._has_stepped)
+
+    def _show_compiling(self, run: Run) -> None:
+        self._display.report(self._fold, _COMPILING)
 
 
 def _shown(scores: Scores) -> list[str]:

@@ -134,6 +134,7 @@ class Evaluator:
         on_steps: Callable[[Steps], None] = lambda _: None,
         should_stop: Callable[[], bool] = lambda: False,
         reported: int = 0,
+        on_compiling: Callable[[], None] = lambda: None,
     ) -> Evaluated | None:
         """Score the whole split. Return None if asked to stop before the end, since part of a split has no score.
 
@@ -141,6 +142,7 @@ class Evaluator:
             on_steps: Is told of each block of batches that has been scored.
             should_stop: Is asked between blocks.
             reported: The number of first batches that `on_steps` is not told of, because an interrupted run did that.
+            on_compiling: Is called whenever the pass has to wait for the compiler.
         """
         parts = self.split.parts
         blueprint, weights = parts.adapter.split()
@@ -171,7 +173,13 @@ class Evaluator:
                 on_steps(steps)
 
         is_complete = self.compile().run(
-            weights, deliver, should_stop, self._steps_per_call, cut_at=reported, on_call=meter.start
+            weights,
+            deliver,
+            should_stop,
+            self._steps_per_call,
+            cut_at=reported,
+            on_call=meter.start,
+            on_compiling=on_compiling,
         )
         return self._result(tally, kept, row_numbers) if is_complete else None
 

@@ -45,7 +45,11 @@ def evaluate_sets(
             if stopper.meet().should_stop:
                 return
             hooks.fire("on_split_begin", name)
-            evaluated = evaluator.run(lambda steps: hooks.fire("on_steps", steps), lambda: stopper.meet().should_stop)
+            evaluated = evaluator.run(
+                lambda steps: hooks.fire("on_steps", steps),
+                lambda: stopper.meet().should_stop,
+                on_compiling=hooks.show_compiling,
+            )
             if evaluated is None:
                 return
             scores[name] = evaluated.scores

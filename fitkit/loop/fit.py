@@ -21,6 +21,7 @@ from fitkit.loop.training_pass import TrainingPass
 from fitkit.records.events import Run, Steps, connect
 from fitkit.records.logbook import Logged
 from fitkit.records.results import FitResult, Scores, TrainerState, new_fit_result
+from fitkit.runtime.compiler import compiles_one_at_a_time
 from fitkit.runtime.executor import Ending
 from fitkit.runtime.learner import Learner
 
@@ -215,7 +216,9 @@ class Fit:
             self.cursor.validated_steps = steps.done
             self.hooks.fire("on_steps", steps)
 
-        evaluated = validator.run(report, lambda: self.stopper.meet().needs_an_answer, self.cursor.validated_steps)
+        evaluated = validator.run(
+            report, lambda: self.stopper.meet().needs_an_answer, self.cursor.validated_steps, self.hooks.show_compiling
+        )
         if evaluated is None:
             return Boundary.REQUEST
         self._learn_length(name, self.cursor.validated_steps)
@@ -367,7 +370,8 @@ class Fit:
             warn_if_too_short(self.adapter, self.learner.preflight.momenta, batches)
         if not self.run.resumed:
             warn_of_own_optimizer(self.learner, self.plan.length.steps)
-        for each in self.passes:
+        # Validation is quick to trace. With it first, a lone compiler has work while the training step is traced.
+        for each in [*self._validators, self.learner] if compiles_one_at_a_time() else self.passes:
             each.compile()
 
     def _planned_batches(self) -> int | None:

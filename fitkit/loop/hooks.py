@@ -9,7 +9,7 @@ from fitkit.callbacks.base import Callback, overrides
 from fitkit.errors import NonFiniteLossError, TrainingError, warn
 from fitkit.loop.controls import Stopper
 from fitkit.parallel.team import Team
-from fitkit.records.events import Run, set_logbook
+from fitkit.records.events import Run, set_logbook, show_compiling
 from fitkit.records.logbook import Logbook, Logged, agreed_calls, replace_last_calls
 from fitkit.records.results import Evaluation, FitResult, Scores, set_error
 
@@ -85,6 +85,9 @@ class Hooks:
         for call in calls:
             self.fire("on_log", call)
         return calls
+
+    def show_compiling(self) -> None:
+        show_compiling(self._run)
 
     def end_split(self, split: str, scores: Scores) -> None:
         self._warn_of_undefined_scores(split, scores)

@@ -88,6 +88,7 @@ class TrainingPass:
             most=self._steps_until_interval(),
             agree_to_stop=lambda: self._stopper.meet().needs_an_answer,
             agree_to_pause=agree_to_pause,
+            on_compiling=self._hooks.show_compiling,
         )
 
     def has_used_up_the_epoch(self) -> bool:

@@ -178,6 +178,7 @@ class Run(WarnsOfForeignAttributes):
     best_step: int | None = None
     named_sets: tuple[str, ...] = field(default=(), repr=False)
     _logbook: Logbook | None = field(default=None, init=False, repr=False)
+    _compiling_displays: list[Callable[["Run"], None]] = field(default_factory=list, init=False, repr=False)
     _stop_controls: StopControls | None = field(default=None, init=False, repr=False)
     _training_controls: TrainingControls | None = field(default=None, init=False, repr=False)
 
@@ -283,6 +284,20 @@ def connect(run: Run, stop_controls: StopControls, training_controls: TrainingCo
     """Make a run's methods act on the loop that drives it."""
     run._stop_controls = stop_controls
     run._training_controls = training_controls
+
+
+def when_compiling(run: Run, show: Callable[[Run], None]) -> None:
+    """Have a display's `show` called whenever the run has to wait for the compiler.
+
+    This is no hook of `Callback`, since whether a run waits depends on the clock, and hooks come in a fixed order.
+    """
+    run._compiling_displays.append(show)
+
+
+def show_compiling(run: Run) -> None:
+    """Tell the displays that the run is waiting for the compiler."""
+    for show in run._compiling_displays:
+        show(run)
 
 
 def set_logbook(run: Run, logbook: Logbook | None) -> None:

@@ -23,8 +23,7 @@ class Compiler(Generic[Result]):
     """
 
     def __init__(self) -> None:
-        # XLA spreads one compilation over the cores, so on two cores a second thread saves no time and costs 100 MB.
-        self._spare_threads = min(4, max(1, (os.cpu_count() or 1) // 2))
+        self._spare_threads = _thread_count()
         self._jobs: deque[tuple[Callable[[], Result], Future[Result]]] = deque()
         self._lock = threading.Lock()
 
@@ -51,6 +50,16 @@ class Compiler(Generic[Result]):
                 future.set_result(result)
             except BaseException as error:
                 future.set_exception(error)
+
+
+def compiles_one_at_a_time() -> bool:
+    """Return whether this machine has too few cores to compile programs side by side."""
+    return _thread_count() == 1
+
+
+def _thread_count() -> int:
+    # XLA spreads one compilation over the cores, so on two cores a second thread saves no time and costs 100 MB.
+    return min(4, max(1, (os.cpu_count() or 1) // 2))
 
 
 def _release_freed_memory() -> None:

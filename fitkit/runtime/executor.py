@@ -110,6 +110,7 @@ class Executor(Generic[CallT]):
         most: float = math.inf,
         agree_to_stop: Callable[[], bool] = lambda: False,
         agree_to_pause: Callable[[bool], bool] = bool,
+        on_compiling: Callable[[], None] = lambda: None,
     ) -> Ending:
         """Run the feed's next steps, and deliver all of them before returning. The feed stays open.
 
@@ -121,16 +122,22 @@ class Executor(Generic[CallT]):
             agree_to_stop: Asked before each block, and while waiting for data or the compiler. With several processes
                 it is a meeting, so all get the same answer.
             agree_to_pause: Asked after each block, likewise, and told whether `most` steps have been started.
+            on_compiling: Called once in each wait for the compiler, after the steps before it have been delivered.
         """
         ending = Ending.FEED_ENDED
         started = 0
+        is_compiling = False
         while (layout := feed.upcoming()) or not feed.is_over:
             if agree_to_stop():
                 ending = Ending.STOPPED
                 break
             if layout is None or not programs.wait_for_compilation(layout):
                 self.deliver_calls()
+                if layout is not None and not is_compiling:
+                    is_compiling = True
+                    on_compiling()
                 continue
+            is_compiling = False
             block = feed.take(int(min(self._pace.steps, most - started)), programs.capacity(layout))
             if not self._in_flight:
                 self._call_began = time.perf_counter()

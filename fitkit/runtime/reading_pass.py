@@ -68,6 +68,7 @@ class ReadingPass:
         most: float = math.inf,
         cut_at: int = 0,
         on_call: Callable[[], None] = lambda: None,
+        on_compiling: Callable[[], None] = lambda: None,
     ) -> bool:
         """Run the pass, and return False if it was stopped before its end.
 
@@ -79,6 +80,7 @@ class ReadingPass:
             most: The number of batches after which the pass ends early.
             cut_at: A number of batches after which one call must end, and the next begin.
             on_call: Called just before each call is started.
+            on_compiling: Called whenever the pass has to wait for the compiler.
         """
         constants = (placed(weights, self._preflight.weights), np.uint32(self._split.parts.trained_steps.count))
         batch_number = np.uint32(0)
@@ -94,7 +96,9 @@ class ReadingPass:
         stretches = [cut_at, most - cut_at] if cut_at else [most]
         with closing(self._split.source), closing(self._split.open(self._preflight)) as feed:
             for length in stretches:
-                ending = executor.run(feed, self._step, dispatch, most=length, agree_to_stop=should_stop)
+                ending = executor.run(
+                    feed, self._step, dispatch, most=length, agree_to_stop=should_stop, on_compiling=on_compiling
+                )
                 if ending is Ending.STOPPED:
                     return False
         return True

@@ -22,6 +22,11 @@ _MAX_SHARED_CONSTANT_BYTES = 1 << 16
 # A device array with more values than this is compared by identity, which saves copying it to the host.
 _MAX_HASHED_ARRAY_SIZE = 1 << 16
 
+# Building these unions anew for each value of a trace would take longer than hashing it.
+_PROGRAMS = core.Jaxpr | core.ClosedJaxpr
+_SEQUENCES = tuple | list
+_PLAIN_VALUES = int | float | complex | str | bytes | np.dtype | enum.Enum | type | None
+
 _CUSTOM_DERIVATIVE_PREFIXES = ("custom_jvp_call", "custom_vjp_call")
 _REMAT_PRIMITIVES = ("checkpoint", "remat2")
 # These parameters of those primitives only say how to differentiate, and are new objects in every trace.
@@ -84,15 +89,15 @@ class Fingerprint:
 
     def _add(self, value: Any) -> None:
         """Add a constant or a parameter of any type: by its content if possible, and otherwise as an object."""
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        if isinstance(value, _PROGRAMS):
             self._add_program(value)
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, _SEQUENCES):
             self._write(type(value).__name__, len(value))
             for item in value:
                 self._add(item)
         elif isinstance(value, frozenset):
             self._add(sorted(value, key=repr))
-        elif isinstance(value, int | float | complex | str | bytes | np.dtype | enum.Enum | type | None):
+        elif isinstance(value, _PLAIN_VALUES):
             self._write(value)
         elif hasattr(value, "dtype") and hasattr(value, "__array__"):
             self._add_array(value)

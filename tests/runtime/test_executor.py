@@ -38,6 +38,21 @@ class Numbers:
         return executor.run(self, self, self.dispatch, **options)
 
 
+def test_each_wait_for_the_compiler_is_told_once_after_the_steps_before_it():
+    numbers = Numbers(2)
+    answers = iter([False, False, True, False, False, True])
+    numbers.wait_for_compilation = lambda layout: next(answers)
+    numbers.run(1, on_compiling=lambda: numbers.events.append("compiling"))
+    assert numbers.events == [
+        "compiling",
+        ("started", 0),
+        ("delivered", 0),
+        "compiling",
+        ("started", 1),
+        ("delivered", 1),
+    ]
+
+
 def test_a_call_is_read_only_after_the_next_has_started():
     numbers = Numbers(3)
     assert numbers.run(1) is Ending.FEED_ENDED

@@ -33,7 +33,7 @@ from fitkit.dashboard.terminal import has_a_terminal
 from fitkit.errors import warn
 from fitkit.history import epoch_rows, validation_rows
 from fitkit.records.eta import is_measured
-from fitkit.records.events import Run, Steps, step_columns
+from fitkit.records.events import Run, Steps, step_columns, when_compiling
 from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores
 from fitkit.records.summary import Summary
@@ -243,6 +243,7 @@ class _EventSender(EventSource):
 
     def on_fit_begin(self, run: Run) -> None:
         self._write_begin(run, directory=str(run.directory) if run.directory else None)
+        when_compiling(run, self._show_compiling)
         if run.resumed:
             self._write_steps(run.first_step, dict(run.history.steps))
             self._write_past_scores(run)
@@ -259,6 +260,10 @@ class _EventSender(EventSource):
 
     def on_fit_end(self, run: Run, result: FitResult) -> None:
         self._write_end(run, result)
+
+    def _show_compiling(self, run: Run) -> None:
+        self._write("compiling")
+        self._progress_sent_at = 0.0
 
     def _append(self, lines: str) -> None:
         self._process.send(lines, may_drop=not lines.startswith(_ESSENTIAL_EVENTS))

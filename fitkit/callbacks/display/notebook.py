@@ -16,7 +16,7 @@ from fitkit.base.text import counted, printable, shortened, table
 from fitkit.callbacks.base import Callback
 from fitkit.history import history_table, shown_rows
 from fitkit.records.eta import Pace, clock_time, is_measured, share_done
-from fitkit.records.events import Run, Steps
+from fitkit.records.events import Run, Steps, when_compiling
 from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores, table_of_sets
 from fitkit.render import svg
@@ -58,6 +58,7 @@ class NotebookProgress(Callback):
         self._resume_remarks = [f"resumed after step {run.step}"] if run.resumed else []
         self._outcome: tuple[str, list[str]] | None = None
         self._draw(run, _position(run), [*self._resume_remarks, "compiling"] if run.kind == "fit" else [])
+        when_compiling(run, self._show_compiling)
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)
@@ -97,6 +98,11 @@ class NotebookProgress(Callback):
 
     def on_evaluate_end(self, run: Run, result: Evaluation) -> None:
         self.on_fit_end(run, result)
+
+    def _show_compiling(self, run: Run) -> None:
+        if self._pace.has_begun or run.kind != "fit":  # Before its first step, a fit says so already.
+            self._draw(run, _position(run), ["compiling"])
+            self._next_draw_at = 0.0
 
     def _draw(self, run: Run, title: str, remarks: list[str], *, is_last: bool = False) -> None:
         from IPython.display import display

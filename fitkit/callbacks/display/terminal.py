@@ -11,7 +11,7 @@ from fitkit.callbacks.display.bar import Bar, terminal_width
 from fitkit.callbacks.display.logged_lines import LoggedLines
 from fitkit.callbacks.display.notebook import NotebookProgress, in_notebook
 from fitkit.records.eta import Pace, clock_time, is_measured, share_done
-from fitkit.records.events import Run, Steps
+from fitkit.records.events import Run, Steps, when_compiling
 from fitkit.records.logbook import Logged
 from fitkit.records.results import Evaluation, FitResult, Scores
 
@@ -38,6 +38,8 @@ class Progress(Callback):
         self._row_began_at = time.perf_counter()
         self._logged = LoggedLines(self._print)
         self._bar = Bar(is_wanted=self._with_bar)
+        self._split = TRAIN
+        when_compiling(run, self._show_compiling)
 
     def on_evaluate_begin(self, run: Run) -> None:
         self.on_fit_begin(run)
@@ -47,6 +49,7 @@ class Progress(Callback):
             self._row_began_at = time.perf_counter()
 
     def on_split_begin(self, run: Run, split: str) -> None:
+        self._split = split
         if not self._pace.has_begun:
             heading = _fit_heading(run) if run.kind == "fit" else printable(split)
             self._bar.draw(heading, share_done(run, split, 0), ["compiling"])
@@ -99,6 +102,11 @@ class Progress(Callback):
         self._logged.catch_up()
         if result.stop_reason is not None:
             self._print(f"stopped: {printable(result.stop_reason)}")
+
+    def _show_compiling(self, run: Run) -> None:
+        if self._pace.has_begun:  # Before the first step, the bar says so already.
+            self._bar.draw(_pass_heading(run, self._split), self._pace.share, ["compiling"])
+            self._next_draw_at = 0.0
 
     def _print_row(self, run: Run, scores: Scores) -> None:
         """Print the scores of an epoch or a validation, and the time that it took to get there."""

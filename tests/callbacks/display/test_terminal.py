@@ -58,9 +58,11 @@ def terminal_output():
     script = """
         import time
         from helpers import hook, net_trainer
+        from fitkit.records.events import show_compiling
         slow = hook(on_steps=lambda run, steps: time.sleep(0.06))
         talk = hook(4, on_interval=lambda run: run.step == 4 and print("a print"))
-        net_trainer(progress=True, steps_per_call=1).fit(2, callbacks=[slow, talk])
+        wait = hook(on_split_begin=lambda run, split: split == "valid" and show_compiling(run))
+        net_trainer(progress=True, steps_per_call=1).fit(2, callbacks=[slow, talk, wait])
     """
     process = python(script, stdout=program_end, stderr=program_end)
     os.close(program_end)
@@ -76,6 +78,11 @@ def terminal_output():
 def test_a_terminal_shows_a_live_bar(terminal_output):
     bar = r"epoch 2/2 +\d+%\|.+\| \d\d:\d\d left +[\d.]+k? rows/s +loss [\d.]+ +accuracy \d\.\d{4}"
     assert re.search(bar, terminal_output.decode())
+
+
+def test_the_bar_tells_of_compiling_before_step_1_and_later(terminal_output):
+    assert re.search(r"epoch 1/2 +0%\|[^|]+\| compiling", terminal_output.decode())
+    assert re.search(r"epoch 2/2 valid +[1-9]\d*%\|[^|]+\| compiling", terminal_output.decode())
 
 
 def test_only_the_printed_lines_stay_on_a_terminal(terminal_output):

@@ -11,8 +11,8 @@ from fitkit.tracing.jaxpr import equations, shape_of
 
 CompilerOptions: TypeAlias = dict[str, str | bool | int]
 
-# Level 1 still vectorizes. It runs as fast as the default, level 3, and compiles up to a fifth sooner.
-_OPTIMIZED: CompilerOptions = {"xla_backend_optimization_level": 1}
+# Level 1 compiles up to a fifth sooner than XLA's default, level 3. It runs as fast, but for depthwise convolutions.
+_LIGHTLY_OPTIMIZED: CompilerOptions = {"xla_backend_optimization_level": 1}
 # This compiles 2 to 6 times as fast, and runs about a third as fast.
 _UNOPTIMIZED: CompilerOptions = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 if compat.HAS_CPU_FUSION_EMITTERS_OPTION:
@@ -24,13 +24,21 @@ _MOST_VALUES_PER_OPERATION = 100_000
 
 
 def effort_options(jaxpr: core.Jaxpr, *, runs_rarely: bool) -> CompilerOptions:
-    """Return XLA's options for a program. One that runs rarely is left unoptimized, unless its arrays are large.
+    """Return XLA's options for a program. It gets XLA's defaults if its arrays are large.
 
     An option that the user has set in XLA_FLAGS is left out, since it would override that choice.
     """
-    options = _UNOPTIMIZED if runs_rarely and _has_small_arrays(jaxpr) else _OPTIMIZED
+    if not _has_small_arrays(jaxpr):
+        return {}
+    if not runs_rarely and _has_grouped_convolution(jaxpr):
+        return {}
+    options = _UNOPTIMIZED if runs_rarely else _LIGHTLY_OPTIMIZED
     users_flags = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in options.items() if f"--{name}" not in users_flags}
+
+
+def _has_grouped_convolution(jaxpr: core.Jaxpr) -> bool:
+    return any(equation.params.get("feature_group_count", 1) > 1 for equation in equations(jaxpr))
 
 
 def _has_small_arrays(jaxpr: core.Jaxpr) -> bool:

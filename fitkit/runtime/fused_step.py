@@ -36,7 +36,7 @@ _MOST_STEPS = 1024
 _MOST_BYTES_PER_CALL = 1 << 21  # This bounds the row numbers that a call is sent and the records that it returns.
 _BYTES_PER_ROW_NUMBER = 4
 _MANY_SHAPES = 8
-_LEAST_ROWS_PER_RARE_ROW = 16  # A last batch with a larger share of its epoch is worth optimizing.
+_LEAST_ROWS_PER_RARE_ROW = 24  # A last batch with a larger share of its epoch is worth optimizing.
 _MOST_QUEUED = 4  # On jax 0.10, dozens of queued programs with collectives deadlock.
 
 

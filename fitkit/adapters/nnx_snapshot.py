@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from jax.tree_util import PyTreeDef
 
-from fitkit.adapters.base import Leaf, spec_of
+from fitkit.adapters.base import Leaf
 
 
 class Snapshot:
@@ -83,6 +83,6 @@ def _contents_of(node: object) -> list[object]:
     return [type(node), *attributes, *attributes.values()]
 
 
-def _forms_of(holders: list[list[Leaf]]) -> tuple[PyTreeDef, list[jax.ShapeDtypeStruct]]:
+def _forms_of(holders: list[list[Leaf]]) -> tuple[PyTreeDef, list[tuple[object, object]]]:
     leaves, structure = jax.tree.flatten(holders)
-    return structure, [spec_of(leaf) for leaf in leaves]
+    return structure, [(kind.shape, kind.dtype) for kind in map(jax.typeof, leaves)]

@@ -44,10 +44,13 @@ def worker_devices(workers: int | None, folds: int) -> list[Device | None]:
 def threads_for(folds: int, cores: int) -> int:
     """Return the fewest threads that leave no core idle while the last folds run.
 
+    There are at least two for each core, since a small model's thread waits for the interpreter half of the time.
+
     >>> threads_for(5, cores=2), threads_for(10, cores=2), threads_for(5, cores=16)
-    (3, 2, 5)
+    (5, 4, 5)
     """
-    return next((count for count in range(cores, folds) if folds % count == 0 or folds % count >= cores), folds)
+    counts = range(2 * cores, folds)
+    return next((count for count in counts if folds % count == 0 or folds % count >= cores), folds)
 
 
 def _usable_cores() -> int:

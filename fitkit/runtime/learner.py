@@ -16,7 +16,7 @@ from fitkit.base.text import counted
 from fitkit.base.trees import PyTree
 from fitkit.errors import CheckpointError, warn
 from fitkit.feeds.base import Block
-from fitkit.parallel.arrays import copied, is_finite, map_parts, put, sharding_of
+from fitkit.parallel.arrays import copied, is_finite, map_parts, put, sharding_of, to_host
 from fitkit.parallel.consistency import SAME_SCRIPT, require_same_weights
 from fitkit.parallel.sharding import placed, state_specs, warn_if_left_whole
 from fitkit.runtime.frozen import FrozenArrays, FrozenParams, put_back
@@ -40,6 +40,8 @@ from fitkit.tracing.eager import is_eager
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.jaxpr import constant_results
 from fitkit.tracing.strictness import lenient, tolerating_nan
+
+_MOST_BYTES_TO_COPY_IN_NUMPY = 1 << 20
 
 
 @dataclass
@@ -159,7 +161,7 @@ class Learner:
         require_same_weights(self._devices.team, self._adapter.named_weights)
         weights, frozen = self._frozen.take_out(weights)
         specs, frozen_specs = self._frozen.take_out(self.preflight.weights)
-        weights = placed(weights, specs, copy=True)
+        weights = self._copied(weights, specs)
         self._frozen_arrays = placed(frozen, frozen_specs)
         kept = self.get_optimizer_state()
         if kept is None:
@@ -210,7 +212,8 @@ class Learner:
         self._optimizer_state.leaves = None  # The first step consumed these arrays.
         if state is None or not is_sound:
             return
-        weights = put_back(state.weights, frozen)
+        params = [put(param, None) if isinstance(param, np.ndarray) else param for param in state.weights.params]
+        weights = put_back(state.weights._replace(params=params), frozen)
         kept = state.update_leaves
         published = self.update.unflatten(state.update_leaves).published
         if published is not None:
@@ -234,6 +237,14 @@ class Learner:
                 "and the version of Optax that wrote it, or take only the weights, with model.load(directory)."
             )
         self._keep(leaves)
+
+    def _copied(self, weights: Weights, specs: Weights) -> Weights:
+        """Return a copy that a step may consume. A program takes in small NumPy arrays faster than JAX copies them."""
+        is_small = sum(param.nbytes for param in weights.params) <= _MOST_BYTES_TO_COPY_IN_NUMPY
+        if not (is_small and self._devices.is_cpu and self._devices.mesh is None):
+            return placed(weights, specs, copy=True)
+        variables = placed(weights.variables, specs.variables, copy=True)
+        return Weights(list(map(to_host, weights.params)), variables)
 
     def _keep(self, leaves: list[jax.Array] | None) -> None:
         _, shapes = self.update.traced_init

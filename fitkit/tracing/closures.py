@@ -26,6 +26,7 @@ _MOST_ARRAY_BYTES = 1 << 16
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
+_REGISTRY = type(jax.tree_util.default_registry)
 _BOUNDARY = object()  # It parts the contents of one container from those of the next.
 
 
@@ -110,6 +111,8 @@ def _readers(value: object) -> list[Callable[[], list[object]]]:
     if isinstance(value, np.ndarray):
         return [lambda: [value.tobytes()]] if value.nbytes <= _MOST_ARRAY_BYTES else []
     if isinstance(value, jax.Array | types.ModuleType | types.CodeType):
+        return []
+    if isinstance(value, _REGISTRY):  # Every jitted function refers to it, and it to every pytree class there is.
         return []
     if isinstance(value, types.FunctionType):
         return _readers_of_function(value)

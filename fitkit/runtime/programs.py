@@ -20,6 +20,7 @@ from fitkit.runtime import disk_cache
 from fitkit.runtime.compiler import Compiler
 from fitkit.runtime.effort import CompilerOptions, effort_options
 from fitkit.tracing.cpu import rewrite as cpu
+from fitkit.tracing.cpu.attention import has_attention
 from fitkit.tracing.fingerprint import Fingerprint
 from fitkit.tracing.strictness import lenient
 
@@ -183,6 +184,8 @@ def compile_program(
     devices = original.devices
     result_tree = jax.tree.structure(original.traced.out_info)
     rewriter = cpu.rewriter(is_sharded=devices.mesh is not None)
+    if devices.mesh is None and not runs_rarely and has_attention(jaxpr.jaxpr):
+        rewriter = cpu.with_attention(rewriter)
     rewrites = rewrite_ops and devices.is_cpu and rewriter.has_work(jaxpr.jaxpr)
     options = effort_options(jaxpr.jaxpr, runs_rarely=runs_rarely) if devices.is_cpu else {}
 
@@ -202,7 +205,7 @@ def compile_program(
         return make()
     shardings, tree = jax.tree.flatten(_shardings((original.specs, original.results), devices))
     key = (fingerprint.key, tree, result_tree, tuple(shardings), original.donate_first, rewrites, only_rewritten)
-    return _SHARED.get((key, *options.items()), make)
+    return _SHARED.get((key, frozenset(rewriter.names), *options.items()), make)
 
 
 def _attempts_for(rewritten: Callable[..., PyTree], original: Trace, options: CompilerOptions) -> list[Attempt]:

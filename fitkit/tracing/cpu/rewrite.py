@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from fitkit import compat
+from fitkit.tracing.cpu import attention
 from fitkit.tracing.cpu.casts import cast
 from fitkit.tracing.cpu.channel_sums import channel_sums
 from fitkit.tracing.cpu.convolution import can_rewrite_convolution, convolution
@@ -44,6 +45,17 @@ if compat.HAS_CPU_SCHEDULER_OPTION:
 def rewriter(*, is_sharded: bool = False) -> Rewriter:
     """Return a rewriter that applies the CPU rules. `is_sharded` says whether the program runs on several devices."""
     return Rewriter(_RULES, functools.partial(_apply_rule, is_sharded=is_sharded), () if is_sharded else _COMPANIONS)
+
+
+def with_attention(usual: Rewriter) -> Rewriter:
+    """Return a rewriter that also applies the rules for attention, to what `usual` leaves as it is."""
+
+    def rule(equation: core.JaxprEqn, operands: list[jax.Array]) -> jax.Array | None:
+        name = equation.primitive.name
+        result = usual.rule(equation, operands) if name in usual.names or name in usual.companions else None
+        return attention.apply_rule(equation, operands) if result is None else result
+
+    return Rewriter({*usual.names, *attention.RULES}, rule, usual.companions)
 
 
 def covers_all_convolutions(jaxpr: core.Jaxpr) -> bool:

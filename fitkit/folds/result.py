@@ -1,5 +1,6 @@
 """What `cross_validate` returns."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,6 +11,7 @@ from fitkit.base.arguments import nearest_first
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.text import abridged, counted, table
 from fitkit.base.trees import PyTree
+from fitkit.data.frames import pandas_index
 from fitkit.data.series.dataset import inputs_to_keep
 from fitkit.data.source_dataset import SourceDataset
 from fitkit.ensemble import Ensemble
@@ -79,7 +81,8 @@ class Folds:
     """
 
     def __init__(self, data: Splittable, splits: Sequence[Split], folds: Sequence[ScoredFold]) -> None:
-        self._data = data
+        # The predictions are joined when first asked for, and by then a pandas frame may have been edited in place.
+        self._data = data if pandas_index(data) is None else copy.copy(data)
         self._splits = splits
         self._folds = folds
 

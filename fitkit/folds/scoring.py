@@ -6,12 +6,17 @@ import numpy as np
 
 from fitkit.analysis.prediction_data import PredictionData
 from fitkit.analysis.predictions import data_of
+from fitkit.base.trees import PyTree
 from fitkit.data.dataset import Dataset
+from fitkit.data.frames import column_names, column_values
 from fitkit.data.row_keys import row_keys
+from fitkit.data.source_dataset import SourceDataset
 from fitkit.errors import DataError
-from fitkit.folds.splitting import Splittable, as_the_model_takes
+from fitkit.folds.splitting import Splittable, as_the_model_takes, index_of
 from fitkit.model import parts_of
+from fitkit.prepare.tables.table import Table
 from fitkit.records.results import Scores
+from fitkit.runtime.parts import ModelParts
 from fitkit.trainer import Trainer, unobserved_scores
 
 # A trainer with a smaller share of its rows from the fold's training rows has been given changed ones.
@@ -70,15 +75,22 @@ def _rows_to_score(trainer: Trainer, fold: int, train: Splittable, valid: Splitt
     for own in candidates:
         if np.array_equal(row_keys(own), given_keys):
             return own
+    for own in candidates:
+        if (places := _places_by_index(own, valid)) is not None:
+            return own if np.array_equal(places, np.arange(len(own))) else own[places]
 
     trained = row_keys(trainer.train_data)
-    is_unchanged = np.isin(trained, row_keys(as_the_model_takes(parts.preparation, train)))
-    is_unchanged |= np.isin(trained, given_keys)
-    if len(trained) and is_unchanged.mean() >= _LEAST_SHARE_UNCHANGED:
-        return valid
+    train_keys = row_keys(as_the_model_takes(parts.preparation, train))
+    is_unchanged = np.isin(trained, train_keys) | np.isin(trained, given_keys)
+    trains_on_given_rows = len(trained) > 0 and is_unchanged.mean() >= _LEAST_SHARE_UNCHANGED
     for own in candidates:
-        if len(trained) + len(own) != len(train):
+        if len(trained) + len(own) == len(train):  # It was set aside from the training rows.
+            continue
+        if not trains_on_given_rows or _are_partly_changed(row_keys(own), given_keys, train_keys):
+            _warn_if_reordered(parts, fold, own, valid)
             return own
+    if trains_on_given_rows:
+        return valid
     if given is None and parts.preparation is None:
         raise DataError(
             f"Fold {fold} cannot be scored: its model has no fk.Table to read the frame, and its Trainer has no "
@@ -94,3 +106,49 @@ def _rows_to_score(trainer: Trainer, fold: int, train: Splittable, valid: Splitt
             subject="changed rows",
         )
     return valid
+
+
+def _places_by_index(own: Dataset, valid: Splittable) -> np.ndarray | None:
+    """Return the place in `own` of each validation row, or None unless their index shows them to be the same rows."""
+    labels = own.index.tolist()
+    places = {label: place for place, label in enumerate(labels)}
+    wanted = index_of(valid).tolist()
+    if labels == list(range(len(own))) or len(places) < len(own) or places.keys() != set(wanted):
+        return None
+    return np.array([places[label] for label in wanted])
+
+
+def _are_partly_changed(keys: np.ndarray, valid_keys: np.ndarray, train_keys: np.ndarray) -> bool:
+    """Return whether rows are the validation rows with some of them changed, as by filling gaps or clipping."""
+    if len(keys) != len(valid_keys) or np.isin(valid_keys, keys).all():
+        return False
+    telling = valid_keys[~np.isin(valid_keys, train_keys)]
+    are_most_in_place = (keys == valid_keys).mean() > 0.5
+    return bool(are_most_in_place or np.isin(telling, keys).sum() > _LEAST_SHARE_UNCHANGED * len(telling))
+
+
+def _warn_if_reordered(parts: ModelParts, fold: int, own: Dataset, valid: Splittable) -> None:
+    """Warn if the trainer's validation set has the targets of the fold's rows, but in another order."""
+    found = own.y if not isinstance(own, SourceDataset) else None
+    expected = _targets_of(parts, valid)
+    if not isinstance(found, np.ndarray) or not isinstance(expected, np.ndarray) or found.size != expected.size:
+        return
+    common_type = np.float32 if found.dtype.kind in "biuf" and expected.dtype.kind in "biuf" else str
+    found, expected = (array.ravel().astype(common_type) for array in (found, expected))
+    if np.array_equal(np.sort(found), np.sort(expected)) and not np.array_equal(found, expected):
+        parts.warner.warn(
+            "fold_leak",
+            f"The validation set of fold {fold} has the fold's targets in another order, as after a sort or a join. "
+            "The scores are right, but folds.predictions will have each prediction in the place of another row. Keep "
+            "the order of `valid`, or its pandas index.",
+            subject="reordered rows",
+        )
+
+
+def _targets_of(parts: ModelParts, rows: Splittable) -> PyTree:
+    """Return the targets of raw rows, or None if they are not in memory or no column is known to hold them."""
+    if isinstance(rows, Dataset):
+        return None if isinstance(rows, SourceDataset) else rows.y
+    names = column_names(rows) or ()
+    target = parts.preparation.target if isinstance(parts.preparation, Table) else None
+    return np.asarray(column_values(rows, names.index(target))) if target in names else None

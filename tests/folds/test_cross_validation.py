@@ -130,6 +130,32 @@ def test_rows_that_the_function_has_changed_are_scored_as_it_changed_them():
     assert folds.scores["loss"].tolist() == [trainer.history["val_loss"][-1] for trainer in folds.trainers]
 
 
+def test_rows_of_which_the_function_has_changed_only_some_are_scored_as_it_changed_them():
+    def train(train, valid, fold):
+        return train_linear(*((np.minimum(rows.x, np.quantile(X, 0.9)), rows.y) for rows in (train, valid)), fold)
+
+    folds = fk.cross_validate(train, DATA, 3)
+    assert folds.scores["loss"].tolist() == [trainer.history["val_loss"][-1] for trainer in folds.trainers]
+
+
+def test_rows_that_the_function_has_changed_and_sorted_are_put_back_by_their_index():
+    def train(train, valid, fold):
+        return train_on_table(*(rows.assign(a=-rows["a"]).sort_values("b") for rows in (train, valid)), fold)
+
+    frame = FRAME.copy()
+    folds = fk.cross_validate(train, frame, 3)
+    frame.index = frame.index[::-1]  # An edit afterwards must not reach the predictions.
+    assert folds.predictions.to_pandas(index=True)["target"].to_dict() == FRAME["kind"].to_dict()
+
+
+def test_changed_and_sorted_rows_with_no_index_are_told():
+    def train(train, valid, fold):
+        return train_on_table(*(rows.with_columns(-pl.col("a")).sort("b") for rows in (train, valid)), fold)
+
+    with pytest.warns(fk.FitWarning, match="targets in another order"):
+        fk.cross_validate(train, pl.from_pandas(FRAME), 3)
+
+
 def test_changed_training_rows_with_no_validation_set_are_told():
     with pytest.warns(fk.FitWarning, match="change `valid` in the same way"):
         fk.cross_validate(lambda train, valid, fold: train_linear((-train.x, train.y), None, fold), DATA, 3)

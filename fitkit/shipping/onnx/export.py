@@ -11,7 +11,6 @@ from fitkit.base.trees import PyTree
 from fitkit.errors import CheckpointError
 from fitkit.shipping.check import ExportCheck, Trial
 from fitkit.shipping.onnx.graph import Graph
-from fitkit.shipping.onnx.guards import name_refusals
 from fitkit.shipping.onnx.inputs import Inputs, add_inputs, name_at
 from fitkit.shipping.onnx.metadata import metadata_of
 from fitkit.shipping.onnx.refusal import NotCovered
@@ -39,7 +38,6 @@ def write_onnx(path: Path, package: Package, check: ExportCheck) -> None:
 
     model = graph.to_model()
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for(model.opset_import))
-    name_refusals(model)
     model.producer_name = PRODUCER
     model.producer_version = __version__
     onnx.helper.set_model_props(model, metadata_of(package.facts, inputs.described, outputs))

@@ -96,6 +96,7 @@ class Graph:
         """Add an operator that has `count` results, and return their names.
 
         An attribute may be a `Graph` or an array. `domain=` names an operator set that `use_domain` has declared.
+        `name=` is the node's name, which a runtime's errors give.
         """
         attributes = {name: self._attribute(value) for name, value in attributes.items()}
         node = self._onnx.helper.make_node(op, [self._name_of(operand) for operand in operands], [], **attributes)
@@ -140,7 +141,8 @@ class Graph:
 
     def _add(self, node: "NodeProto", results: list[str]) -> None:
         node.output.extend(results)
-        node.name = results[0]  # onnxruntime names the nodes that it merges after these, and needs them to differ.
+        # onnxruntime names the nodes that it merges after these, and needs them to differ.
+        node.name = self.unique_name(node.name) if node.name else results[0]
         self._nodes.append(node)
 
     def _tensor(self, array: np.ndarray, name: str = "") -> "TensorProto":

@@ -1,19 +1,14 @@
 """Making a run fail for inputs that `predict` refuses."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from fitkit.shipping.onnx.graph import Graph
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
 
 def refusing(graph: Graph, values: str, dtype: type, is_bad: str, problem: str) -> str:
     """Return the values as they are, through a node that fails the run with `problem` if any of them is bad."""
-    # ONNX has no assertion, but an index out of range is an error.
-    zeros = graph.node("Gather", np.zeros(1, dtype), graph.cast(is_bad, np.int64), doc_string=problem)
+    # ONNX has no assertion, but an index out of range is an error, which gives the node's name.
+    zeros = graph.node("Gather", np.zeros(1, dtype), graph.cast(is_bad, np.int64), name=problem)
     return graph.node("Add", values, zeros)
 
 
@@ -22,10 +17,3 @@ def refusing_outside(graph: Graph, integers: str, least: int, most: int, problem
     is_low = graph.node("Less", integers, np.int64(least))
     is_high = graph.node("Greater", integers, np.int64(most))
     return refusing(graph, integers, np.int64, graph.node("Or", is_low, is_high), problem)
-
-
-def name_refusals(model: "ModelProto") -> None:
-    """Name each node that `refusing` added after its problem, since a runtime's error gives the node's name."""
-    for node in model.graph.node:
-        if node.doc_string:
-            node.name = node.doc_string

@@ -12,7 +12,6 @@ import fitkit as fk
 from fitkit.base.warner import Warner
 from fitkit.prepare.tables.rows import read_rows
 from fitkit.shipping.onnx.graph import Graph
-from fitkit.shipping.onnx.guards import name_refusals
 from fitkit.shipping.onnx.tables.features import add_table
 from fitkit.shipping.onnx.tables.inputs import raw_inputs
 
@@ -32,7 +31,6 @@ class OneColumn:
         names = {"c": graph.add_input("c", self.dtype, ("rows", 1))}
         graph.add_output(add_table(graph, self.table, inputs, names), "x", np.float32, ("rows", self.table.width))
         model = graph.to_model()
-        name_refusals(model)
         onnx.checker.check_model(model, full_check=True)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1

@@ -9,6 +9,7 @@ from fitkit.base.arguments import as_path
 from fitkit.base.trees import PyTree
 from fitkit.data.frames import Columns
 from fitkit.data.labels import Classes
+from fitkit.errors import warn
 from fitkit.model import CompiledModel, DataLike, InputsLike, parts_of
 from fitkit.shipping.members import columns_of, one_or_by_key
 from fitkit.shipping.opening import OpenedExport, open_export
@@ -54,10 +55,12 @@ class ExportedModel:
             batch_size: The most rows that are computed at a time. None means 256.
         """
         if self._outputs is None:
-            raise ValueError(
-                f"{self._opened.path} is from a release that did not record whether the outputs are logits or values. "
-                'Say which, as in fk.Predictions(served.predict(x), task="multiclass"), or export the model again.'
+            warn(
+                f"{self._opened.path} is from a release that did not record whether the outputs are logits or values, "
+                "so they are given as values. For probabilities, export the model again, or say which they are, as in "
+                'fk.Predictions(served.predict(x), task="multiclass").'
             )
+            return _without_losses(self._model.get_preds(data, with_x=with_x, batch_size=batch_size), set())
         predictions = self._model.get_preds(data, with_x=with_x, batch_size=batch_size)
         lacking = {output["key"] for output in self._outputs if not output["has_losses"]}
         return _without_losses(predictions, lacking) if lacking else predictions

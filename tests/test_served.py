@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,9 @@ FRAME = pd.DataFrame(X, columns=list("abcd"))
 LABELS = np.array(["ant", "bee", "cow"])[Y]
 WEIGHTS = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
 assert_close = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5)
+
+
+CALLBACK = "xla_ffi_python_cpu_callback"  # What jax.pure_callback is lowered to.
 
 
 def served_from(model, x, folder):
@@ -178,14 +182,17 @@ def test_an_export_in_64_bits_asks_for_that_mode(tmp_path):
         fk.load(tmp_path / "model.jax")
 
 
-def test_a_graph_for_which_jaxs_safety_checks_were_turned_off_is_refused(export, tmp_path):
+@pytest.mark.parametrize("calls_python", [False, True])
+def test_a_graph_that_may_call_code_outside_itself_is_refused(export, tmp_path, calls_python):
     def double(x):
-        return 2 * x
+        return jax.ffi.ffi_call(CALLBACK, jax.typeof(x))(x) if calls_python else 2 * x
 
     double.__name__ = function_name(jax.__version__)
-    unchecked = [jax.export.DisabledSafetyCheck.custom_call("anything")]
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call(CALLBACK)]
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), np.float32)
-    function = jax.export.export(jax.jit(double), disabled_checks=unchecked)(spec).serialize()
+    exported = jax.export.export(jax.jit(double), disabled_checks=unchecked)(spec)
+    # Each of the two signs must be enough alone.
+    function = (replace(exported, disabled_safety_checks=()) if calls_python else exported).serialize()
     write_export(tmp_path / "model.jax", bytes(function), read_export(export).facts)
     with pytest.raises(fk.CheckpointError, match="calls code outside itself"):
         fk.load(tmp_path / "model.jax")
@@ -233,5 +240,7 @@ def test_the_released_exports_predict_what_their_functions_do():
         x = np.linspace(0, 1, 3 * function.in_avals[0].shape[1], dtype=np.float32).reshape(3, -1)
         served = fk.load(path)
         jax.tree.map(assert_close, served.predict(x), function.call(x))
-        with pytest.raises(ValueError, match="did not record"):
-            served.get_preds(x)
+        with pytest.warns(fk.FitWarning, match="did not record"):
+            predictions = served.get_preds(x)
+        jax.tree.map(assert_close, predictions.outputs, function.call(x))
+        assert predictions.losses is None

@@ -60,6 +60,8 @@ def facts_of(
 
 def heads_from(facts: dict[str, JsonValue]) -> tuple[Head, ...]:
     """Return the heads that `facts_of` described. They read outputs that are in the target's units."""
+    if "outputs" not in facts:  # The first release recorded none.
+        return (Head(None, _loss_from(None)),)
     return tuple(
         Head(own["key"], _loss_from(own["loss"]), own["weight"], (), own["squashing"], _scaling_from(own["scaling"]))
         for own in facts["outputs"]

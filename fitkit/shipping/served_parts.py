@@ -48,7 +48,7 @@ def parts_around(opened: OpenedExport) -> ModelParts:
     )
     return ModelParts(
         adapter=WholeBatchAdapter(Functional(stored.export, {})),
-        objective=Supervised(heads=heads_from(facts) if "outputs" in facts else ()),
+        objective=Supervised(heads=heads_from(facts)),
         update=UpdateOptions(resolve_optimizer("sgd", DEFAULT_LR, None, None, warner)),
         programs=ProgramCache(_CACHED_PROGRAMS),
         # The function rescales the inputs itself, so all that is left to do on the host is to check their values.

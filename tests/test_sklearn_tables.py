@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from flax import nnx
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -52,6 +53,24 @@ def test_columns_are_matched_by_name_in_any_frame(classifier):
 def test_a_pickle_predicts_the_same(classifier):
     x, _ = homes(16, seed=1)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(classifier)).predict_proba(x), classifier.predict_proba(x))
+
+
+def test_a_pickle_is_of_the_fit_even_if_parameters_were_set_since(classifier):
+    x, _ = homes(16, seed=1)
+    changed = pickle.loads(pickle.dumps(classifier)).set_params(build_params__hidden=(4,))
+    again = pickle.loads(pickle.dumps(changed))
+    assert again.build_params == {"hidden": (4,)}
+    np.testing.assert_array_equal(again.predict_proba(x), classifier.predict_proba(x))
+
+
+@pytest.mark.slow
+def test_a_binary_loss_gets_one_logit_and_a_refit_with_build_keeps_no_table():
+    x, price = homes()
+    labels = np.where(price > 290_000, "high", "Low")
+    classifier = Classifier(**SMALL, loss="binary_cross_entropy").fit(x, labels)
+    assert classifier.score(x, labels) > 0.85
+    classifier.set_params(build=nnx.Linear, build_params=None, loss=None, epochs=1).fit(x[["area"]] / 100, labels)
+    assert not hasattr(classifier, "table_")
 
 
 def test_two_spellings_of_a_label_are_refused():

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import optax
@@ -26,6 +26,7 @@ from fitkit.base.warner import Warner
 from fitkit.data.dataset import Dataset, with_weights
 from fitkit.ensemble import Ensemble
 from fitkit.errors import warn
+from fitkit.history import History
 from fitkit.losses.base import Loss
 from fitkit.losses.classification import LabelledWeights
 from fitkit.model import CompiledModel, compile, parts_of
@@ -56,6 +57,8 @@ _trained_layers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDic
 class _Estimator(BaseEstimator):
     """What the two estimators share. Pickles hold the names of the attributes, so those must stay as they are."""
 
+    model_: CompiledModel | Ensemble
+    history_: History | list[History]
     _default_loss: str
     _takes_integers = False
     # Pickles from the first release lack these.
@@ -124,9 +127,13 @@ class _Estimator(BaseEstimator):
         return self
 
     @contextmanager
-    def _unchanged_if_refused(self) -> Iterator[None]:
-        """Surround a fit, so that one which raises does not leave its classes or scales with the earlier model."""
+    def _fitting_anew(self) -> Iterator[None]:
+        """Surround a fit, so that it keeps nothing of an earlier one, and if it raises, leaves that one as it was."""
         before = dict(vars(self))
+        for name in before:
+            if name.endswith("_") and not name.startswith("_"):
+                delattr(self, name)
+        self._params_of_fit = self.get_params(deep=False)
         try:
             yield
         except BaseException:
@@ -151,7 +158,7 @@ class _Estimator(BaseEstimator):
         target = replace(read_column(targets, name, "y"), is_categorical=has_classes, is_quantity=not has_classes)
         whole = with_column(rows, target)
         self.table_ = Table(whole, name, self.categorical, self.ignore, allow=self.allow)
-        return prepare(self.table_, whole, "X", Warner(self.allow))
+        return cast(Dataset, prepare(self.table_, whole, "X", Warner(self.allow)))
 
     def _fit_in_folds(self, data: Dataset, weights: np.ndarray | None) -> Self:
         """Train a `TableNet` for each fold, and set `model_` and `history_`."""
@@ -174,7 +181,7 @@ class _Estimator(BaseEstimator):
 
     def _fit_new_model(self, x: np.ndarray, y: np.ndarray, sample_weight: ArrayLike | None, output_count: int) -> Self:
         """Build a module with so many outputs, train it, and set `model_` and `history_`."""
-        if self.categorical is not None or len(self.ignore):
+        if self.categorical is not None or list(self.ignore):
             raise ValueError(
                 "categorical and ignore are for the table of an estimator with no build function. Your module gets "
                 "every column as a number: leave them out, and encode or drop the columns in a pipeline."
@@ -287,9 +294,16 @@ class _Estimator(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        # `set_params` may have been called since the fit, and the model must be built as it was then.
+        params = self.get_params(deep=False)
+        vars(self).update(state.get("_params_of_fit", {}))
+        self._restore_model(state)
+        vars(self).update(params)
+
+    def _restore_model(self, state: dict[str, Any]) -> None:
         arrays = state.get("model_")
         if isinstance(arrays, list):
-            self.table_ = from_json(state["table_"])
+            self.table_ = cast(Table, from_json(state["table_"]))
             members = [self._table_ensemble().new_member(fold) for fold in range(len(arrays))]
             for member, own in zip(members, arrays, strict=True):
                 _adapter(member).restore(own, "The estimator's state", layout=None)
@@ -353,7 +367,7 @@ class Classifier(ClassifierMixin, _Estimator):
             y: The label of each row.
             sample_weight: How much each row counts in the loss.
         """
-        with self._unchanged_if_refused():
+        with self._fitting_anew():
             if self.build is None:
                 return self._fit_table(X, y, sample_weight)
             x, labels = validate_data(self, X, y, **_ACCEPTED_INPUTS)
@@ -464,7 +478,7 @@ class Regressor(RegressorMixin, _Estimator):
             y: One target for each row, or with `build` a column for each of several.
             sample_weight: How much each row counts in the loss.
         """
-        with self._unchanged_if_refused():
+        with self._fitting_anew():
             if self.build is None:
                 return self._fit_table(X, y, sample_weight)
             x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_ACCEPTED_INPUTS)

@@ -15,6 +15,7 @@ from fitkit.adapters.nnx import make_rngs
 from fitkit.data.dataset import Dataset
 from fitkit.folds.cross_validation import cross_validate
 from fitkit.folds.result import Folds
+from fitkit.losses.names import resolve_loss
 from fitkit.model import CompiledModel, compile
 from fitkit.nets.table import TableNet
 from fitkit.prepare.tables.table import Table
@@ -50,7 +51,9 @@ class TableEnsemble:
 
     def new_member(self, fold: int, **training_options: Any) -> CompiledModel:
         """Return one fold's model, untrained."""
-        net = TableNet(self.table, rngs=make_rngs(self.seed + fold), **self.net_options)
+        is_binary = resolve_loss(self.compile_options["loss"]).kind == "binary"
+        net_options: dict[str, Any] = {"outputs": 1} if is_binary else {}
+        net = TableNet(self.table, rngs=make_rngs(self.seed + fold), **net_options | self.net_options)
         return compile(net, prepare=self.table, **self.compile_options | training_options)
 
     def train(self, data: Dataset, *, folds: int, epochs: int, patience: int, least_batch_size: int) -> Folds:
@@ -103,5 +106,5 @@ class TableEnsemble:
 def _start_from_class_shares(net: TableNet, table: Table, data: Dataset) -> None:
     """Set the head's bias so that the untrained network gives each class its share of the rows."""
     counts = np.array([np.count_nonzero(data.y == label) for label in table.classes or ()])
-    if len(counts) == net.head.out_features:
+    if net.head.bias is not None and len(counts) == net.head.out_features:
         net.head.bias[...] = jnp.log((counts + 1) / counts.sum())

@@ -58,6 +58,7 @@ from fitkit.runtime.prepared import (
     prepared,
     prepared_inputs,
     prepared_with_targets,
+    reading_raw_inputs,
     with_preparation,
 )
 from fitkit.runtime.programs import ProgramCache
@@ -158,7 +159,7 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         """
         size = _batch_size(batch_size)
         seed = seed_number(seed)
-        with self._running() as parts:
+        with self._running() as parts, reading_raw_inputs(parts):
             inputs = parts.vocabulary.narrowed(prepared_inputs(parts, x))
             return with_either_reading(lambda x: predict(parts, _as_inputs(x), size, method, seed), inputs)
 
@@ -180,7 +181,8 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
             with self._running() as parts:
                 return get_preds(parts, "", rows, _batch_size(batch_size), flag("with_x", with_x), tta)
 
-        return use_as_inputs(predictions_for, prepared(self._parts, data, "data"), self._parts.vocabulary.narrowed)
+        with reading_raw_inputs(self._parts):
+            return use_as_inputs(predictions_for, prepared(self._parts, data, "data"), self._parts.vocabulary.narrowed)
 
     @explains_arguments
     def evaluate(
@@ -207,10 +209,11 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         if (x is None) == (data is None):
             raise TypeError("evaluate needs one set of data. Write evaluate(x, y), or evaluate(data).")
         rows = x if data is None else data
-        if y is not None:
-            rows = one_set(self._parts, "data", rows, y)
-        rows = prepared_with_targets(self._parts, rows, "data")
-        named = {TEST: as_data("data", joining_sets(rows, self._parts.takes_sets))}
+        with reading_raw_inputs(self._parts):
+            if y is not None:
+                rows = one_set(self._parts, "data", rows, y)
+            rows = prepared_with_targets(self._parts, rows, "data")
+            named = {TEST: as_data("data", joining_sets(rows, self._parts.takes_sets))}
         scores = only_scores(self.evaluate_all(named, batch_size=batch_size, callbacks=callbacks, progress=progress))
         return scores if y is None else ScoresByPosition(scores, scores.stop_reason)
 

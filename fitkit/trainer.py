@@ -68,6 +68,7 @@ from fitkit.runtime.prepared import (
     prepared,
     prepared_validation_sets,
     prepared_with_targets,
+    reading_raw_inputs,
 )
 from fitkit.schedules import Constant, OneCycle, RelativeSchedule, Schedule, Sweep, known_length, resolve_schedule
 from fitkit.step.pure_model import TrainedSteps
@@ -161,12 +162,13 @@ class Trainer(WarnsOfForeignAttributes):
         self._seed = seed_number(seed)
         accumulate = parts_of(model).update.accumulate
         takes_sets = parts_of(model).takes_sets
-        rows = joining_sets(prepared_with_targets(parts_of(model), train, "train"), takes_sets)
-        self._train = TrainingData(
-            rows, self._team, shuffle=shuffle, drop_last=drop_last, seed=self._seed, accumulate=accumulate
-        )
-        valid = prepared_validation_sets(parts_of(model), valid)
-        self._valid = ValidationSets(joining_validation_sets(valid, self._train.data, takes_sets))
+        with reading_raw_inputs(parts_of(model)):
+            rows = joining_sets(prepared_with_targets(parts_of(model), train, "train"), takes_sets)
+            self._train = TrainingData(
+                rows, self._team, shuffle=shuffle, drop_last=drop_last, seed=self._seed, accumulate=accumulate
+            )
+            valid = prepared_validation_sets(parts_of(model), valid)
+            self._valid = ValidationSets(joining_validation_sets(valid, self._train.data, takes_sets))
         self.batch_size = batch_size
 
         self._callbacks = checked_callbacks(callbacks)

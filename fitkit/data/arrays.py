@@ -6,6 +6,8 @@ Functions that take a `name` use it in their errors. It is the array's name as t
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -35,6 +37,7 @@ RowIndex: TypeAlias = int | slice | Sequence[int] | ArrayLike
 _VALUES_PER_BLOCK = 1 << 18
 # XLA's CPU device uses host memory without a copy if its address is a multiple of this.
 ALIGNMENT_BYTES = 64
+_INPUTS_ARE_CENTERED = ContextVar("fitkit_inputs_are_centered", default=False)
 _MAX_WEIGHT = np.float32(1e30)
 
 
@@ -323,6 +326,16 @@ def _describe_location(index: Sequence[int | np.integer], columns: Columns | Non
     return f"row {row}, column {columns[column]!r}" if columns else f"row {row}, column {column}"
 
 
+@contextmanager
+def centered_before_rounding(is_so: bool) -> Iterator[None]:
+    """Say whether the inputs that are checked within will be centred first, so that float32 cannot blur them."""
+    token = _INPUTS_ARE_CENTERED.set(is_so)
+    try:
+        yield
+    finally:
+        _INPUTS_ARE_CENTERED.reset(token)
+
+
 def check_values(name: str, array: np.ndarray, *, allow_nan: bool, columns: Columns | None = None) -> None:
     """Raise a DataError for values that are not finite, or that do not fit the narrower type they have in a step."""
     if array.dtype.kind in "bU":
@@ -391,6 +404,8 @@ def _check_floats_fit(name: str, array: np.ndarray, dtype: np.dtype) -> None:
         bad = find_first(array, lambda block: np.isfinite(block) & (abs(block) > largest))
         if bad is not None:
             raise DataError(f"{name} has {bad.value} at {bad.location}, which is infinite in {dtype}. Rescale it.")
+    if name.startswith("x") and _INPUTS_ARE_CENTERED.get():
+        return
 
     with np.errstate(invalid="ignore"):
         spread = high - low

@@ -38,7 +38,10 @@ _CAUSES_BY_PATTERN = {
     r"\W{1,4}\d[\d.,]*\W?|-?\d[\d.,]*\D{1,5}": "The number has a unit or a sign on it: strip that, and convert it.",
 }
 
-STANDARDIZE_ADVICE = "prepare=fk.Standardize(train) does so for the inputs, before they are rounded."
+STANDARDIZE_ADVICE = (
+    "A model with prepare=fk.Standardize(train) does so for its inputs before they are rounded, and needs no more. "
+    "Its ensembles and exports round them first."
+)
 TABLE_ADVICE = (
     "A frame with text, dates or gaps can be passed as it is to a model that is compiled with "
     'prepare=fk.Table(train_frame, target="...").'

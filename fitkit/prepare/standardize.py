@@ -12,6 +12,7 @@ from fitkit.base.jsontext import JsonValue
 from fitkit.base.text import counted
 from fitkit.base.trees import PyTree, map_named, named_leaves
 from fitkit.base.warner import Warner
+from fitkit.data.arrays import centered_before_rounding
 from fitkit.data.columns import in_order
 from fitkit.data.dataset import Dataset, chosen_classes, columns_of, find_classes
 from fitkit.data.frames import Columns
@@ -49,7 +50,8 @@ class Standardize(Preparation):
 
     def __init__(self, train: Data | PyTree, targets: bool = True) -> None:
         targets = flag("targets", targets)
-        data = use_as_inputs(lambda rows: rows, train, lambda x: x)
+        with centered_before_rounding(True):
+            data = use_as_inputs(lambda rows: rows, train, lambda x: x)
         if is_one_shot(data) or is_per_process(data):
             cause = "it can be read only once" if is_one_shot(data) else "each process would learn from other rows"
             raise DataError(

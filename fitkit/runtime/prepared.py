@@ -1,12 +1,14 @@
 """A model that has a `prepare`: joining the preparation to its parts, and preparing the data that it is given."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from fitkit.base.jsontext import JsonValue
 from fitkit.base.text import short_list
 from fitkit.base.trees import name_within
+from fitkit.data.arrays import centered_before_rounding
 from fitkit.data.dataset import Dataset
 from fitkit.data.labels import Classes, needing_encoding, without_ignored
 from fitkit.errors import DataError, ShapeError
@@ -71,6 +73,12 @@ def with_preparation(
 def prepared(parts: ModelParts, data: Any, what: str) -> Any:
     """Return the data that a user gave to a model, in a form that a model with no preparation takes."""
     return data if parts.preparation is None else base.prepare(parts.preparation, data, what, parts.warner)
+
+
+def reading_raw_inputs(parts: ModelParts) -> AbstractContextManager[None]:
+    """Surround the checks of a user's inputs, so that they allow for what the model's `fk.Standardize` will do."""
+    preparation = parts.preparation
+    return centered_before_rounding(preparation is not None and base.input_rescaling_of(preparation) is not None)
 
 
 def prepared_inputs(parts: ModelParts, x: Any) -> Any:

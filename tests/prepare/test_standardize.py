@@ -116,3 +116,14 @@ def test_an_export_takes_raw_rows_and_holds_the_preparation(tmp_path):
     function = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes()))
     np.testing.assert_allclose(function.call(X.astype("f4")), model.predict(X), atol=0.01 * Y.std())
     assert to_json(fk.Standardize.load(tmp_path / "model.jax")) == to_json(prepare)
+
+
+@pytest.mark.filterwarnings("error")
+def test_inputs_that_float32_would_blur_are_not_told_since_they_are_centered_first():
+    x = 1.7e9 + np.arange(8.0)[:, None]
+    y = (x - x.mean()) / x.std()
+    model = identity(fk.Standardize(x))
+    fk.Trainer(model, (x, y), (x, y))
+    np.testing.assert_allclose(model.predict(x), y, atol=1e-6)
+    np.testing.assert_allclose(model.get_preds(x).preds, y, atol=1e-6)
+    assert model.evaluate(x, y)["loss"] < 1e-10

@@ -1,7 +1,6 @@
 """An export is compared with `predict` before its file appears."""
 
 import itertools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +70,6 @@ def test_outputs_that_are_not_finite_pass_the_check(tmp_path):
 
 def test_a_channel_that_is_lost_by_rounding_before_it_is_standardized_is_told(tmp_path):
     x = X.astype(float) * 1000 + np.array([0, 1e9, 0, 0])
-    with warnings.catch_warnings(action="ignore"):
-        model = fk.compile(fk.Functional(lambda w, x: x * w, np.float32(2)), loss="mse", prepare=fk.Standardize(x))
+    model = fk.compile(fk.Functional(lambda w, x: x * w, np.float32(2)), loss="mse", prepare=fk.Standardize(x))
     with pytest.warns(fk.FitWarning, match="float32 lacks the precision"):
         model.export(tmp_path / "model.jax", x)

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from fitkit.base.scores import ScoreInfo, format_scores
 from fitkit.base.text import abridged, table
@@ -20,6 +20,9 @@ from fitkit.render.html import card, html_table
 
 _COMPILING = "compiling"
 _SECONDS_BETWEEN_DRAWS = 0.25
+
+# A header and its rows.
+_Table: TypeAlias = tuple[list[str], list[Sequence[object]]]
 
 
 class FoldsDisplay:
@@ -91,7 +94,11 @@ class FoldsDisplay:
                 self._positions = dict.fromkeys(self._positions, "stopped")
                 seconds = time.perf_counter() - self._began_at
                 duration = f"{seconds:.1f} s" if seconds < 60 else clock_time(seconds)
-                self._screen.close(f"{self._heading()}, {duration}", self._rows(), summary)
+                heading = f"{'stopped with ' if summary is None else ''}{self._heading()}, {duration}"
+                if isinstance(self._screen, _Terminal):
+                    self._screen.close(heading if summary is None else f"{heading}\n{summary}")
+                else:
+                    self._screen.draw(heading, self._table(summary))
 
     def _share(self) -> float:
         return sum(self._shares) / len(self._shares)
@@ -99,13 +106,21 @@ class FoldsDisplay:
     def _heading(self) -> str:
         return f"{len(self._scores)}/{len(self._shares)} folds done"
 
-    def _rows(self) -> list[Sequence[object]]:
-        def row(fold: int) -> list[object]:
-            if fold in self._scores:
-                return [fold, "  ".join(_shown(self._scores[fold]))]
-            return [fold, self._positions.get(fold, "not begun")]
+    def _table(self, summary: FoldSummary | None = None) -> _Table:
+        """Return a row for each fold, with a column for each score and a last one for where the fold is."""
+        names = list(dict.fromkeys(name for _, scores in sorted(self._scores.items()) for name in scores))
 
-        return abridged(len(self._shares), row, keep=min(self._positions, default=None))
+        def cells(scores: Mapping[str, Any]) -> list[str]:
+            return [ScoreInfo(name).show(scores[name]) if name in scores else "" for name in names]
+
+        def row(fold: int) -> list[object]:
+            position = "" if fold in self._scores else self._positions.get(fold, "not begun")
+            return [fold, *cells(self._scores.get(fold, {})), position]
+
+        rows = abridged(len(self._shares), row, keep=min(self._positions, default=None))
+        if summary is not None:
+            rows += [[key, *cells({name: own[key] for name, own in summary.items()}), ""] for key in ("mean", "std")]
+        return ["fold", *names, ""], rows
 
     def _draw(self) -> None:
         assert self._screen is not None
@@ -114,7 +129,7 @@ class FoldsDisplay:
             positions = [f"fold {fold}: {position}" for fold, position in sorted(self._positions.items())]
             self._screen.draw(self._heading(), self._share(), [*left, *positions])
         else:
-            self._screen.draw(" · ".join([self._heading(), *left]), self._rows(), progress_bar(self._share()))
+            self._screen.draw(" · ".join([self._heading(), *left]), self._table(), progress_bar(self._share()))
         self._next_draw_at = time.perf_counter() + _SECONDS_BETWEEN_DRAWS
 
 
@@ -130,9 +145,9 @@ class _Terminal:
     def add_line(self, line: str) -> None:
         print(f"{line}\n", end="", flush=True)  # One write, since other folds may be printing.
 
-    def close(self, heading: str, rows: list[Sequence[object]], summary: FoldSummary | None) -> None:
+    def close(self, last_lines: str) -> None:
         self._bar.close()
-        self.add_line(f"stopped with {heading}" if summary is None else f"{heading}\n{summary}")
+        self.add_line(last_lines)
 
 
 class _Notebook:
@@ -141,13 +156,14 @@ class _Notebook:
     def __init__(self) -> None:
         self._handle: Any = None
 
-    def draw(self, heading: str, rows: list[Sequence[object]], bar: str = "") -> None:
+    def draw(self, heading: str, folds: _Table, bar: str = "") -> None:
         from IPython.display import display
 
-        header = ["fold", ""]
+        header, rows = folds
+        alignment = ">" * (len(header) - 1) + "<"
         bundle = {
-            "text/html": card("cross-validation", heading, bar + html_table(header, rows, "><")),
-            "text/plain": f"{heading}\n{table(header, rows, '><')}",
+            "text/html": card("cross-validation", heading, bar + html_table(header, rows, alignment)),
+            "text/plain": f"{heading}\n{table(header, rows, alignment)}",
         }
         if self._handle is None:
             self._handle = display(bundle, raw=True, display_id=True)
@@ -156,14 +172,6 @@ class _Notebook:
 
     def add_line(self, line: str) -> None:
         """Do nothing, since the table has a row for the fold."""
-
-    def close(self, heading: str, rows: list[Sequence[object]], summary: FoldSummary | None) -> None:
-        if summary is None:
-            self.draw(f"stopped with {heading}", rows)
-            return
-        for key in ("mean", "std"):
-            rows = [*rows, [key, "  ".join(_shown(Scores({name: row[key] for name, row in summary.items()})))]]
-        self.draw(heading, rows)
 
 
 class _Reporter(Callback):

@@ -296,9 +296,9 @@ class _Estimator(BaseEstimator):
         super().__setstate__(state)
         # `set_params` may have been called since the fit, and the model must be built as it was then.
         params = self.get_params(deep=False)
-        vars(self).update(state.get("_params_of_fit", {}))
+        self.__dict__.update(state.get("_params_of_fit", {}))
         self._restore_model(state)
-        vars(self).update(params)
+        self.__dict__.update(params)
 
     def _restore_model(self, state: dict[str, Any]) -> None:
         arrays = state.get("model_")

@@ -12,9 +12,10 @@ from jax.extend import core
 from fitkit.tracing.cpu import rewrite as cpu
 
 
-def conv(shape, kernel, outputs, stride=1, groups=1, dilation=1, spread=1):
+def conv(shape, kernel, outputs, stride=1, groups=1, dilation=1, spread=1, margin=None):
     rank, space = len(kernel), "XYZ"[: len(kernel)]
-    padding, layouts = [(size // 2,) * 2 for size in kernel], (f"N{space}C", f"{space}IO", f"N{space}C")
+    padding = [(size // 2 if margin is None else margin,) * 2 for size in kernel]
+    layouts = (f"N{space}C", f"{space}IO", f"N{space}C")
 
     def function(x, w):
         return lax.conv_general_dilated(
@@ -41,6 +42,7 @@ CASES = {
     "3x3 inside a scan": in_a_scan(*conv((8, 14, 14, 32), (3, 3), 32)),
     "4 groups inside a scan": in_a_scan(*conv((8, 14, 14, 32), (3, 3), 32, groups=4)),
     "3x3 on 2 by 2": conv((32, 2, 2, 256), (3, 3), 256),
+    "3x3, no padding": conv((128, 13, 13, 32), (3, 3), 64, margin=0),
     "1x1": conv(IMAGES, (1, 1), 64),
     "strided": conv(IMAGES, (3, 3), 64, stride=2),
     "dilated": conv(IMAGES, (3, 3), 32, dilation=2),

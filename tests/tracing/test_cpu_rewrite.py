@@ -101,17 +101,18 @@ def test_an_image_smaller_than_the_kernel_is_convolved_by_a_matrix_product(size,
 
 
 @pytest.mark.parametrize(
-    ("x_shape", "w_shape", "padding", "convolutions_left"),
+    ("x_shape", "w_shape", "padding", "mark_of_form"),
     [
-        pytest.param((2, 6, 5, 1), (3, 2, 1, 8), [(1, 1), (0, 1)], 1, id="one input channel"),
-        pytest.param((2, 6, 7, 9), (3, 2, 9, 11), [(0, 0), (0, 0)], 2, id="no padding"),
-        pytest.param((2, 4, 9, 9), (2, 3, 9, 5), [(3, 2), (0, 3)], 1, id="more padding than the kernel reaches"),
-        pytest.param((2, 14, 3, 4), (3, 3, 1, 4), [(1, 1), (1, 1)], 0, id="depthwise, in runs of rows"),
-        pytest.param((2, 3, 16, 2), (3, 3, 1, 6), [(1, 1), (1, 1)], 1, id="depthwise, in runs of columns"),
-        pytest.param((8, 3, 3, 4), (2, 2, 1, 4), [(0, 0), (0, 0)], 0, id="depthwise, in runs of images"),
+        pytest.param((2, 6, 5, 1), (3, 2, 1, 8), [(1, 1), (0, 1)], "split", id="one input channel"),
+        pytest.param((2, 6, 7, 9), (3, 2, 9, 11), [(0, 0), (0, 0)], "split", id="no padding"),
+        pytest.param((2, 4, 9, 9), (2, 3, 9, 5), [(3, 2), (1, 3)], "split", id="more padding than the kernel reaches"),
+        pytest.param((2, 14, 3, 4), (3, 3, 1, 4), [(1, 1), (1, 1)], "reduce", id="depthwise, in runs of rows"),
+        pytest.param((2, 3, 16, 2), (3, 3, 1, 6), [(1, 1), (1, 1)], "reduce", id="depthwise, in runs of columns"),
+        pytest.param((8, 4, 4, 4), (2, 2, 1, 4), [(0, 0), (0, 0)], "reduce", id="depthwise, in runs of images"),
+        pytest.param((1, 11, 11, 2), (3, 5, 1, 2), [(1, 1), (2, 2)], "reduce", id="depthwise, many taps and no runs"),
     ],
 )
-def test_each_special_form_of_convolution_is_exact(x_shape, w_shape, padding, convolutions_left):
+def test_each_special_form_of_convolution_is_exact(x_shape, w_shape, padding, mark_of_form):
     def function(x, w):
         groups = x_shape[-1] // w_shape[-2]
         return lax.conv_general_dilated(x, w, (1, 1), padding, None, None, ("NXYC", "XYIO", "NXYC"), groups)
@@ -119,7 +120,7 @@ def test_each_special_form_of_convolution_is_exact(x_shape, w_shape, padding, co
     generator = np.random.default_rng(0)
     x, w = whole_numbers(generator, x_shape), whole_numbers(generator, w_shape)
     check, rewritten = comparer(function, x, w)
-    assert len(operations(rewritten)) == convolutions_left
+    assert mark_of_form in {equation.primitive.name for equation in equations(rewritten.jaxpr)}
     check(x, w)
     check(whole_numbers(generator, x_shape, special=[np.nan, np.inf]), w)
 

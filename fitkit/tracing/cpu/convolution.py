@@ -5,7 +5,8 @@ Within this module an input `x` is laid out as (batch, *space, channels), and a 
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,11 @@ _MAX_DEPTHWISE_TAPS = 64
 _MAX_PATCH_WIDTH = 32
 _MAX_PATCH_TAPS = 64
 _VECTOR_WIDTH = 8
-_MAX_SPREAD_TAPS = 9
-_LEAST_GROWTH_TO_SPREAD = 1.3
+_MAX_SPREAD_TAPS = 3
+_LEAST_GROWTH_TO_SPREAD = 1.15
 # The lengths of a sum that XLA unrolls and vectorizes, in order of preference.
-_RUN_LENGTHS = (8, 7, 6, 5, 4, 9, 10, 11, 12, 13)
+_RUN_LENGTHS = (7, 6, 5, 4, 3, 2)
+_TAPS_PER_REDUCTION = 9
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ def convolution(
             y = jnp.dot(patches, w.reshape(-1, out_channels), precision=precision)
             y = y.reshape(batch_size, *output_size, -1)
         elif feature_group_count == 1 and _suits_spreading(x, w, geometry, output_size):
-            y = _spread_products(x, w, geometry, output_size, precision)
+            y = _spread_products(x, w, geometry, convolve)
         else:
             y = convolve(x, w, groups=feature_group_count)
 
@@ -161,24 +163,25 @@ def _suits_spreading(x: jax.Array, w: jax.Array, geometry: _Geometry, output_siz
     This is so for the input's gradient in a layer that has no padding and small images.
     """
     is_dense = max(*geometry.strides, *geometry.input_dilation, *geometry.kernel_dilation) == 1
-    grows = math.prod(output_size) >= _LEAST_GROWTH_TO_SPREAD * math.prod(x.shape[1:-1])
-    return is_dense and grows and math.prod(w.shape[:-2]) <= _MAX_SPREAD_TAPS and w.shape[-1] <= x.shape[-1]
+    grows = output_size[-1] >= _LEAST_GROWTH_TO_SPREAD * x.shape[-2]
+    return is_dense and grows and 1 < w.shape[-3] <= _MAX_SPREAD_TAPS and w.shape[-1] <= x.shape[-1]
 
 
-def _spread_products(
-    x: jax.Array, w: jax.Array, geometry: _Geometry, output_size: Sizes, precision: lax.PrecisionLike
-) -> jax.Array:
-    """Return a convolution by col2im: one matrix product of the unpadded input with all taps, shifted and added up."""
-    kernel_size = w.shape[:-2]
-    all_taps = jnp.moveaxis(w, -2, 0).reshape(x.shape[-1], -1)
-    products = jnp.dot(x.reshape(-1, x.shape[-1]), all_taps, precision=precision).reshape(*x.shape[:-1], -1)
-    parts = lax.split(products, [w.shape[-1]] * math.prod(kernel_size), axis=x.ndim - 1)
-    growth = np.subtract(output_size, x.shape[1:-1])
+def _spread_products(x: jax.Array, w: jax.Array, geometry: _Geometry, convolve: Callable[..., jax.Array]) -> jax.Array:
+    """Return a convolution that does no work on the padding of its last axis.
+
+    The taps along that axis become further output channels, which are then shifted and added up. Doing this along
+    every axis would save a little more work, but take several times the memory.
+    """
+    *other_taps, tap_count, in_channels, out_channels = w.shape
+    low, high = geometry.padding[-1]
+    unpadded = replace(geometry, padding=[*geometry.padding[:-1], (0, 0)])
+    side_by_side = w.swapaxes(-3, -2).reshape(*other_taps, 1, in_channels, -1)
+    products = convolve(x, side_by_side, groups=1, geometry=unpadded)
     terms = []
-    for tap, part in zip(np.ndindex(*kernel_size), parts, strict=True):
-        shifts = np.subtract([low for low, _ in geometry.padding], tap)
-        margins = [(int(shift), int(extra - shift), 0) for shift, extra in zip(shifts, growth, strict=True)]
-        terms.append(lax.pad(part, np.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)]))
+    for tap, part in enumerate(lax.split(products, [out_channels] * tap_count, axis=x.ndim - 1)):
+        shift = (low - tap, high - (tap_count - 1 - tap), 0)
+        terms.append(lax.pad(part, np.zeros((), x.dtype), [*[(0, 0, 0)] * (x.ndim - 2), shift, (0, 0, 0)]))
     return lax.optimization_barrier(functools.reduce(lax.add, terms))
 
 
@@ -229,11 +232,16 @@ def _depthwise(views: list[jax.Array], w: jax.Array) -> jax.Array:
 
 def _depthwise_kernel_gradient(views: list[jax.Array], output_gradient: jax.Array, output_size: Sizes) -> jax.Array:
     """Return the gradient of a depthwise kernel, as (1, *space, out), from one sum of products for each tap."""
+    if len(views) > _TAPS_PER_REDUCTION:  # Otherwise each reduction would compute this gradient again.
+        output_gradient = lax.optimization_barrier(output_gradient)
     shape, run_axis = _in_short_runs(output_gradient.shape)
     products = [lax.reshape(lax.mul(view, output_gradient), shape) for view in views]
-    zeros = [np.zeros((), output_gradient.dtype)] * len(views)
-    # One reduction with many results reads the data once. XLA vectorizes it only over a single short axis.
-    run_sums = lax.reduce(products, zeros, _add_pairwise, (run_axis,))
+    run_sums: list[jax.Array] = []
+    for start in range(0, len(products), _TAPS_PER_REDUCTION):
+        group = products[start : start + _TAPS_PER_REDUCTION]
+        zeros = [np.zeros((), output_gradient.dtype)] * len(group)
+        # A reduction with many results reads the data once. XLA vectorizes it only if it is short enough to unroll.
+        run_sums += lax.reduce(group, zeros, _add_pairwise, (run_axis,))
     tap_sums = [lax.reduce_sum(part, tuple(range(part.ndim - 1))) for part in run_sums]
     return lax.concatenate(tap_sums, 0).reshape(1, *output_size, -1)
 
@@ -243,8 +251,8 @@ def _in_short_runs(shape: Sizes) -> tuple[Sizes, int]:
 
     A spatial axis is best, since its values are close together in memory. If no axis can be cut, the batch is the run.
     """
-    for axis in (*range(1, len(shape) - 1), 0):
-        for length in _RUN_LENGTHS:
+    for length in _RUN_LENGTHS:
+        for axis in (*range(1, len(shape) - 1), 0):
             if shape[axis] % length == 0:
                 return (*shape[:axis], shape[axis] // length, length, *shape[axis + 1 :]), axis + 1
     return shape, 0

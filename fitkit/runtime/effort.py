@@ -2,14 +2,14 @@
 
 import math
 import os
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from jax.extend import core
 
 from fitkit import compat
 from fitkit.tracing.jaxpr import equations, shape_of
 
-CompilerOptions: TypeAlias = dict[str, str | bool | int]
+CompilerOptions: TypeAlias = dict[str, Any]  # XLA takes integers too, though JAX's types do not say so.
 
 # Level 1 compiles up to a fifth sooner than XLA's default, level 3. It runs as fast, but for depthwise convolutions.
 _LIGHTLY_OPTIMIZED: CompilerOptions = {"xla_backend_optimization_level": 1}

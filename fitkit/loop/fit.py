@@ -371,7 +371,8 @@ class Fit:
         if not self.run.resumed:
             warn_of_own_optimizer(self.learner, self.plan.length.steps)
         # Validation is quick to trace. With it first, a lone compiler has work while the training step is traced.
-        for each in [*self._validators, self.learner] if compiles_one_at_a_time() else self.passes:
+        validation_first: list[Learner | Evaluator] = [*self._validators, self.learner]
+        for each in validation_first if compiles_one_at_a_time() else self.passes:
             each.compile()
 
     def _planned_batches(self) -> int | None:

@@ -205,7 +205,7 @@ def compile_program(
         return make()
     shardings, tree = jax.tree.flatten(_shardings((original.specs, original.results), devices))
     key = (fingerprint.key, tree, result_tree, tuple(shardings), original.donate_first, rewrites, only_rewritten)
-    return _SHARED.get((key, frozenset(rewriter.names), *options.items()), make)
+    return _SHARED.get((key, frozenset(rewriter.names), tuple(options.items())), make)
 
 
 def _attempts_for(rewritten: Callable[..., PyTree], original: Trace, options: CompilerOptions) -> list[Attempt]:

@@ -10,6 +10,7 @@ from flax import nnx
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
 
 import fitkit as fk
 from fitkit.sklearn import Classifier, Regressor
@@ -71,6 +72,15 @@ def test_a_binary_loss_gets_one_logit_and_a_refit_with_build_keeps_no_table():
     assert classifier.score(x, labels) > 0.85
     classifier.set_params(build=nnx.Linear, build_params=None, loss=None, epochs=1).fit(x[["area"]] / 100, labels)
     assert not hasattr(classifier, "table_")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_scikit_learns_own_checks(kind):
+    exceptions = {"check_sample_weight_equivalence_on_dense_data": "Repeated rows fall into other batches and folds."}
+    results = check_estimator(kind(**SMALL | {"epochs": 10}), expected_failed_checks=exceptions, on_fail=None)
+    assert {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"} == {}
+    assert sum(result["status"] == "passed" for result in results) > 45
 
 
 def test_two_spellings_of_a_label_are_refused():

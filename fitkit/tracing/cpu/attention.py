@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from fitkit.tracing.jaxpr import equations, shape_of
+from fitkit.tracing.jaxpr import ArrayType, equations, shape_of
 
 _LEAST_SCORES = 1 << 17  # With fewer scores in a layer, the gain does not repay the time that rewriting takes.
 _LEAST_VALUES = 1 << 15
@@ -39,7 +39,7 @@ def apply_rule(equation: core.JaxprEqn, operands: list[jax.Array]) -> jax.Array 
     rule = RULES.get(equation.primitive.name)
     if rule is None or equation.params.get("out_sharding") is not None:
         return None
-    types = [var.aval for var in (*equation.invars, *equation.outvars)]
+    types: list[ArrayType] = [var.aval for var in (*equation.invars, *equation.outvars)]
     if any(kind.dtype != jnp.float32 or kind.size == 0 for kind in types) or types[0].size < _LEAST_VALUES:
         return None
     # A rule names every parameter. One that a later JAX adds is a TypeError here, and so is never ignored.

@@ -21,7 +21,9 @@ CONTENDERS = {
     "lightning": ("lightning", ""),
     "nnx.jit": ("jax", "nnx"),
     "no-rewrite": ("fitkit", "no-rewrite"),
+    "bfloat16": ("fitkit", "bfloat16"),
 }
+ONLY_BY_NAME = {"no-rewrite", "bfloat16"}
 # Inside a loop their convolutions are 5 to 100 times slower, and one trial takes minutes.
 LOOPED, CONVOLUTIONAL = {"keras-32", "scan"}, {"fcn", "cnn", "resnet", "depthwise"}
 WARM = "fitkit-warm"
@@ -61,7 +63,9 @@ def cell(trials, ours, key, scale, unit):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:-1])
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=[name for name in CONTENDERS if name not in ONLY_BY_NAME]
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="one repeat, against Keras and the JAX loops only")
     parser.add_argument("--keras-python", default=sys.executable)

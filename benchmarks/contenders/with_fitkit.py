@@ -1,6 +1,8 @@
 import fitkit.api as fk  # Imports are not timed, and `import fitkit` would put this one off.
 from benchmarks.contenders.flax_models import build
 
+OPTIONS = {"": {}, "no-rewrite": {"rewrite_ops": False}, "bfloat16": {"precision": "bfloat16"}}
+
 
 def train(workload, clock, variant):
     class Timer(fk.Callback):
@@ -16,6 +18,6 @@ def train(workload, clock, variant):
 
     net = build(workload.layers)
     clock.start()
-    model = fk.compile(net, loss="cross_entropy", **({"rewrite_ops": False} if variant == "no-rewrite" else {}))
+    model = fk.compile(net, loss="cross_entropy", **OPTIONS[variant])
     trainer = fk.Trainer(model, workload.train, workload.valid, batch_size=workload.batch, shuffle=False)
     trainer.fit(workload.epochs, callbacks=[Timer()])

@@ -126,7 +126,10 @@ class Evaluator:
             key = ("evaluate", self._keep, source.is_whole)
             outputs = self.preflight.outputs if "outputs" in self._keep else None
             recorded = (self.preflight.sums, outputs, self._rows_to_keep(source.one_batch))
-            self._pass = ReadingPass(self.split, self.preflight, self._score_batch, key, recorded)
+            fills = self.preflight.can_fill_short_batch
+            self._pass = ReadingPass(
+                self.split, self.preflight, self._score_batch, key, recorded, fills_short_batch=fills
+            )
         return self._pass
 
     def run(
@@ -159,6 +162,8 @@ class Evaluator:
         def deliver(call: Call, records: tuple[np.ndarray, _Kept]) -> None:
             nonlocal tally, done
             packed_sums, kept_by_step = records
+            if self.preflight.can_fill_short_batch:
+                kept_by_step = jax.tree.map(lambda array: array[:, : call.batch_size], kept_by_step)
             sums = unpack(self.preflight.sums, packed_sums)
             tally = tally.plus(sums)
             first = done + 1

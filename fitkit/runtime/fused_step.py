@@ -25,6 +25,7 @@ from fitkit.parallel.devices import without_spare_rows
 from fitkit.prepare.output_scaling import with_values
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 from fitkit.runtime.programs import CACHE_OF_SIMILAR_MODELS, WHOLE, Eager, Program, compile_program, trace
+from fitkit.runtime.short_batch import FilledBlock, real_rows, weighing_only
 from fitkit.step.hyperparameters import without_nan
 from fitkit.tracing.eager import is_eager
 
@@ -95,6 +96,8 @@ class FusedStep:
         specs: The shapes and types of the carry, of the constants, and of one step's settings.
         record_bytes: The approximate size of one step's record.
         is_brief: Whether a whole pass over the split is so little work that none of its programs needs optimizing.
+        fills_short_batch: Whether a short last batch is filled up, to run in the full one's program. The step must
+            then ignore rows of weight 0, and any record that it keeps by row includes them.
     """
 
     def __init__(
@@ -107,6 +110,7 @@ class FusedStep:
         record_bytes: int,
         *,
         is_brief: bool = False,
+        fills_short_batch: bool = False,
     ) -> None:
         self._step = step
         self._key = (key, preflight.key, split.parts.rewrite_ops)
@@ -116,7 +120,9 @@ class FusedStep:
         self._scalings = [head.scaling for head in preflight.objective.heads if head.scaling]
         self._scale_values = [scaling.values() for scaling in self._scalings]
         self._carry_spec, constants_spec, self._settings_spec = specs
-        self._constants_spec = (constants_spec, jax.tree.map(_spec_of_numbers, self._scale_values))
+        self._filled_layout = split.source.layouts[0] if fills_short_batch else None
+        is_real_spec = jax.ShapeDtypeStruct((split.source.batch_size,), np.float32) if fills_short_batch else None
+        self._constants_spec = (constants_spec, jax.tree.map(_spec_of_numbers, self._scale_values), is_real_spec)
         # A preflight traces all of a loss, but not the way in which a user's objectives take turns.
         self._cache = (preflight.objective.heads and CACHE_OF_SIMILAR_MODELS.get()) or split.parts.programs
         self._record_bytes = record_bytes
@@ -154,10 +160,22 @@ class FusedStep:
         try:
             program, is_loop = self._program_for(block.layout)
             start = self._start_loop if is_loop else self._start_single_steps
-            carry, records = start(program, carry, (constants, self._scale_values), block, without_nan(settings))
+            sent, is_real = self._filled(block)
+            constants = (constants, self._scale_values, is_real)
+            carry, records = start(program, carry, constants, sent, without_nan(settings))
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # A call that is not queued fails at once.
             raise self._explain_failure(error) from error
         return carry, Call(records, settings, block, self._explain_failure)
+
+    def _filled(self, block: Block) -> tuple[Block, np.ndarray | None]:
+        """Return the block as its program takes it, and which rows are real if that program asks."""
+        layout = self._filled_layout
+        if layout is None:
+            return block, None
+        is_real = real_rows(block.layout.rows, layout)
+        if block.layout.is_rare:
+            block = FilledBlock(block, layout, None if self._split.source.resident else self.capacity(layout))
+        return block, is_real
 
     def _start_loop(
         self, program: Program, carry: PyTree, constants: PyTree, block: Block, settings: np.ndarray
@@ -191,6 +209,7 @@ class FusedStep:
 
     def _program_for(self, layout: Layout) -> _Compiled:
         """Return the program for this layout of batch, and start compiling it if the layout is new."""
+        layout = self._filled_layout or layout
         if layout not in self._programs:
             is_loop = self._can_loop and not layout.is_rare and not is_eager()
             self._programs[layout] = self._compile(layout, is_loop)
@@ -203,6 +222,7 @@ class FusedStep:
 
     def _is_compiled(self, layout: Layout) -> bool:
         """Return whether this process has the program. If a loop's rewrites failed, compile a single step instead."""
+        layout = self._filled_layout or layout
         program, is_loop = self._program_for(layout)
         if not program.is_ready():
             return False
@@ -217,9 +237,12 @@ class FusedStep:
         devices = self._devices
 
         def step(carry: PyTree, constants: PyTree, batch: StepBatch, settings: jax.Array) -> CarryAndRecords:
-            own_constants, scale_values = constants
+            own_constants, scale_values, is_real = constants
+            batch = without_spare_rows(batch, layout.specs())
+            if is_real is not None:
+                batch = weighing_only(batch, is_real)
             with with_values(dict(zip(self._scalings, scale_values, strict=True))):
-                return self._step(carry, own_constants, without_spare_rows(batch, layout.specs()), settings)
+                return self._step(carry, own_constants, batch, settings)
 
         if is_eager():
             return _Compiled(Eager(_single(step)), is_loop)

@@ -135,7 +135,8 @@ class Learner:
         record_bytes += 4 * len(ROUNDING_COLUMNS) * len(narrow_indices(self._blueprint.weights.params))
         key = self.update.cache_key()
         step = self._frozen.reading_step(self.update.step)
-        self.step = FusedStep(step, key, self.split, self.preflight, specs, record_bytes)
+        fills = self.preflight.can_fill_short_batch
+        self.step = FusedStep(step, key, self.split, self.preflight, specs, record_bytes, fills_short_batch=fills)
 
     @property
     def watch(self) -> UpdateWatch:

@@ -1,5 +1,6 @@
 """The parts that `fk.compile` puts together, as the rest of fitkit receives them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from fitkit.adapters.base import Blueprint, Filter, ModelAdapter
@@ -39,6 +40,7 @@ class ModelParts:
         longest_rows: For each array whose rows differ in length, the longest that it has taken. All copies share it.
         padding_checks: Which of "outputs" and "loss" have been tried with and without padding. All copies share it.
         squashings: What the last checks have found of the outputs that may be probabilities. All copies share it.
+        fillable: Whether a short batch may be filled up, by the full batch's trace and its size. All copies share it.
         mixes_rows: Whether a row's outputs may depend on the other rows, for a module whose trace cannot show that.
     """
 
@@ -60,6 +62,7 @@ class ModelParts:
     longest_rows: dict[str, int] = field(default_factory=dict)
     padding_checks: set[str] = field(default_factory=set)
     squashings: dict[OutputKey, str | None] = field(default_factory=dict)
+    fillable: dict[Hashable, bool] = field(default_factory=dict)
     mixes_rows: bool = False
 
     @property

@@ -13,14 +13,14 @@ from fitkit.adapters.base import Blueprint, Path, Weights, changed_among, spec_o
 from fitkit.base.scores import ScoreInfo
 from fitkit.base.trees import PyTree, named_arrays
 from fitkit.checks.argument_order import warn_of_argument_order
-from fitkit.checks.batch_graph import batch_graph
+from fitkit.checks.batch_graph import BatchGraph, batch_graph
 from fitkit.checks.inputs import input_checks
 from fitkit.checks.squashing import with_squashings
 from fitkit.data.arrays import check_values, check_weights, device_dtype, take_rows
 from fitkit.data.batch import Rows, describe
 from fitkit.data.ragged.array import has_ragged
 from fitkit.data.ragged.padding import PaddedInputs
-from fitkit.feeds.base import Feed
+from fitkit.feeds.base import Feed, StepBatch
 from fitkit.feeds.bucketed import first_rows, padded
 from fitkit.feeds.source import Source
 from fitkit.losses.sums import count_of
@@ -32,6 +32,7 @@ from fitkit.runtime.inspection import inspect
 from fitkit.runtime.padding_inspection import trace_at_another_length
 from fitkit.runtime.parts import ModelParts
 from fitkit.runtime.probability_outputs import squashings_of, with_probability_outputs
+from fitkit.runtime.short_batch import copies_reach_nothing, may_fill
 from fitkit.step.objective import Objective, Scored, Sums
 from fitkit.step.pure_model import LostAssignments, PureModel, StepKeys
 from fitkit.tracing.closures import CapturedState
@@ -66,6 +67,7 @@ class Preflight:
         captured: The Python state that the user's functions could read when they were traced.
         pairs_rows: Whether the model has an output for every two rows of a batch.
         activations: The kinds of nonlinear operation that the model applies.
+        can_fill_short_batch: Whether there is a short last batch that gives the same results in a full one's program.
     """
 
     model: PureModel
@@ -83,6 +85,7 @@ class Preflight:
     captured: CapturedState
     pairs_rows: bool
     activations: list[str]
+    can_fill_short_batch: bool
 
     def is_outdated(self, blueprint: Blueprint) -> bool:
         """Return whether the model, which now has this blueprint, must be traced again. All processes ask together."""
@@ -200,6 +203,7 @@ class BoundSplit:
             captured=captured,
             pairs_rows=pairs_rows,
             activations=graph.activations if graph else [],
+            can_fill_short_batch=self._can_fill(objective, replace(model, lost=None), weights, graph, fingerprint),
         )
 
     def open(self, preflight: Preflight, epoch: int = 1, done: int = 0) -> Feed:
@@ -215,8 +219,35 @@ class BoundSplit:
             scores.append(ScoreInfo(metric.name, metric.higher_is_better, metric.format))
         return SplitInfo(self.source.row_count, self.source.steps, {score.name: score for score in scores})
 
+    def _can_fill(
+        self,
+        objective: Objective,
+        model: PureModel,
+        weights: Weights,
+        full: BatchGraph | None,
+        fingerprint: Fingerprint,
+    ) -> bool:
+        """Return whether a short last batch may be filled up. The model remembers the answer, which takes a trace."""
+        # A trace that cannot be shared may hold a callback, or a derivative of the user's own that mixes the rows.
+        if full is None or not fingerprint.shareable or not may_fill(self.source, objective, model):
+            return False
+        if self.parts.mixes_rows or (model.train and self.parts.update.accumulate > 1):
+            return False
+
+        def trace(batch: StepBatch) -> BatchGraph | None:
+            assert isinstance(batch, Rows)
+            traced, scored, _ = self._trace(objective, model, weights, batch)
+            if not Fingerprint(traced, will_differentiate=model.train).shareable:
+                return None
+            return batch_graph(traced, model.blueprint.weights, batch, scored)
+
+        key = (fingerprint.key, model.train, self.source.layouts[-1].rows)
+        if key not in self.parts.fillable:
+            self.parts.fillable[key] = copies_reach_nothing(self.source, full, trace)
+        return self.parts.fillable[key]
+
     def _trace(
-        self, objective: Objective, model: PureModel, weights: Weights
+        self, objective: Objective, model: PureModel, weights: Weights, batch: Rows | None = None
     ) -> tuple[core.ClosedJaxpr, Scored, set[int]]:
         """Return the jaxpr of one batch, the shapes of its result, and the indices of the variables that it changes."""
         changed: set[int] = set()
@@ -240,7 +271,7 @@ class BoundSplit:
             return jax.make_jaxpr(lambda: 0)(), jax.tree.map(spec_of, scored), changed
         with model.devices.tracing():
             trace = jax.make_jaxpr(run, return_shape=True)
-            traced, shapes = trace(model.blueprint.weights, source.one_batch, COUNTER, COUNTER)
+            traced, shapes = trace(model.blueprint.weights, batch or source.one_batch, COUNTER, COUNTER)
         return traced, shapes, changed
 
     def _row_check(

@@ -31,6 +31,7 @@ class ReadingPass:
         compute: A pure function of the weights, a batch and the batch's keys, which returns the batch's record.
         key: Tells `compute` from any other function with the same preflight, in the cache of programs.
         recorded: Arrays or specs of about the size of one record, which limits the batches in a call.
+        fills_short_batch: As for `FusedStep`.
     """
 
     def __init__(
@@ -40,6 +41,8 @@ class ReadingPass:
         compute: Callable[[Weights, Rows, StepKeys], PyTree],
         key: Hashable,
         recorded: PyTree,
+        *,
+        fills_short_batch: bool = False,
     ) -> None:
         def step(
             number: jax.Array, constants: tuple[Weights, jax.Array], batch: Rows, _settings: jax.Array
@@ -56,7 +59,9 @@ class ReadingPass:
         specs = (COUNTER, (preflight.weights, COUNTER), _NO_SETTINGS)
         record_bytes = _BYTES_PER_VALUE * sum(leaf.size for leaf in jax.tree.leaves(recorded))
         is_brief = (split.source.batches or math.inf) <= _MOST_BATCHES_IN_A_BRIEF_PASS
-        self._step = FusedStep(step, key, split, preflight, specs, record_bytes, is_brief=is_brief)
+        self._step = FusedStep(
+            step, key, split, preflight, specs, record_bytes, is_brief=is_brief, fills_short_batch=fills_short_batch
+        )
 
     def run(
         self,

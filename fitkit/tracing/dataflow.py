@@ -51,6 +51,7 @@ class Node:
         params: The primitive's parameters. The values that go into one scan's body all have that scan's.
         calls: The names of the nested calls that it is computed in, such as "_bernoulli", the outermost first.
         value: The value of a constant.
+        place: Which of its primitive's results it is.
     """
 
     op: str
@@ -59,6 +60,7 @@ class Node:
     params: Mapping[str, Any] = field(default_factory=dict, repr=False)
     calls: tuple[str, ...] = ()
     value: Any = None
+    place: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,18 +94,20 @@ class Graph(NamedTuple):
         inputs: Its arguments, in the jaxpr's order.
         outputs: Its results, in the jaxpr's order.
         nodes: All values. Each comes after its inputs, except for a merge in a loop.
+        has_effects: Whether it does anything besides computing values, such as calling back into Python.
     """
 
     inputs: list[Node]
     outputs: list[Node]
     nodes: list[Node]
+    has_effects: bool = False
 
 
 def graph_of(traced: AnyJaxpr) -> Graph:
     """Return the flat graph of a jaxpr."""
     builder = _Builder()
     inputs = [builder.add(Node("input", var.aval)) for var in open_jaxpr(traced).invars]
-    return Graph(inputs, builder.inline(traced, inputs, ()), builder.nodes)
+    return Graph(inputs, builder.inline(traced, inputs, ()), builder.nodes, bool(open_jaxpr(traced).effects))
 
 
 def ancestors(starts: Iterable[Node], through: Callable[[Node], bool] = lambda _: True) -> set[Node]:
@@ -179,7 +183,8 @@ class _Builder:
                     self.add(Node("custom_derivative", node.type, [node, *operands], {}, calls)) for node in results
                 ]
             return results
-        return [self.add(Node(op, var.aval, operands, params, calls)) for var in equation.outvars]
+        places = enumerate(equation.outvars)
+        return [self.add(Node(op, var.aval, operands, params, calls, place=place)) for place, var in places]
 
     def _merge(self, array_type: ArrayType, choices: list[Node], calls: tuple[str, ...]) -> Node:
         return self.add(Node("merge", array_type, choices, calls=calls))

@@ -50,15 +50,15 @@ _LINEAR = _names(
     "add add_any sub neg convert_element_type copy stop_gradient reduce_precision real imag conj name reshard "
     "sharding_constraint"
 )
-_ELEMENTWISE = _LINEAR | _names(
+ELEMENTWISE = _LINEAR | _names(
     "mul div rem pow integer_pow square sqrt rsqrt cbrt abs sign floor ceil round max min clamp exp exp2 expm1 log "
     "log1p logistic tanh sinh cosh asinh acosh atanh sin cos tan asin acos atan atan2 erf erfc erf_inv lgamma digamma "
     "is_finite eq ne lt le gt ge and or xor not select_n complex nextafter shift_left shift_right_logical "
     "shift_right_arithmetic"
 )
-_REDUCTIONS = _names("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin")
-_CUMULATIVE = _names("cumsum cumprod cummax cummin cumlogsumexp")
-_WINDOWS = _names("reduce_window reduce_window_sum reduce_window_max reduce_window_min")
+REDUCTIONS = _names("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin")
+CUMULATIVE = _names("cumsum cumprod cummax cummin cumlogsumexp")
+WINDOWS = _names("reduce_window reduce_window_sum reduce_window_max reduce_window_min")
 # A loop's carried values settle within two passes, and a further one serves a loop within a loop.
 _PASSES_OVER_LOOPS = 3
 
@@ -119,7 +119,7 @@ class _Follower:
             return _UNKNOWN
         if _MIXED in operands or _UNKNOWN in operands:
             return _MIXED if _MIXED in operands else _UNKNOWN
-        if node.op in _ELEMENTWISE:
+        if node.op in ELEMENTWISE:
             return self._elementwise(node, operands)
         if node.op == "dot_general":
             return self._product(node, operands)
@@ -148,7 +148,7 @@ class _Follower:
             return _without_axes(flow, params["dimensions"])
         if op == "reshape":
             return self._reshape(flow, before, node.shape) if params["dimensions"] is None else _UNKNOWN
-        if op in _REDUCTIONS:
+        if op in REDUCTIONS:
             return self._reduce(op, flow, params["axes"], is_scaled=node.inputs[0] in self._per_size)
         if op == "conv_general_dilated":
             numbers = params["dimension_numbers"]
@@ -160,14 +160,14 @@ class _Follower:
             return self._cut(node, flow)
         if op == "rev":
             return self._after_a_move if _runs_along(flow, params["dimensions"]) else flow
-        if op in _CUMULATIVE:
+        if op in CUMULATIVE:
             # A running count of whole numbers is how a model finds each row's place in a buffer.
             across_rows = _MIXED if node.is_inexact else self._after_a_move
             return across_rows if _runs_along(flow, [params["axis"]]) else _nonlinear(flow)
         if op == "top_k":
             axis = params.get("axis", -1) % len(before)
             return self._after_a_move if _runs_along(flow, [axis]) else _nonlinear(flow)
-        if op in _WINDOWS:
+        if op in WINDOWS:
             wide_axes = [axis for axis, size in enumerate(params["window_dimensions"]) if size > 1]
             return _MIXED if _runs_along(flow, wide_axes) else _nonlinear(flow)
         if op == "fft":

@@ -28,7 +28,10 @@ from fitkit.tracing.first_rows import rows_stand_alone
 
 def may_fill(source: Source, objective: Objective, model: PureModel) -> bool:
     """Return whether there is a short batch of plain arrays, and all that scores it ignores a row of weight 0."""
-    if type(source) is not ArraySource or len(source.layouts) != 2 or source.layouts[0].rows != source.batch_size:
+    if type(source) is not ArraySource or len(source.layouts) != 2:
+        return False
+    full, last = source.layouts
+    if not last.rows < full.rows == source.batch_size:  # A lone last row makes the batch before it longer.
         return False
     if model.devices.mesh is not None or not model.devices.team.is_alone or model.blueprint.may_have_own_loss:
         return False

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import Net, blobs, hook, quiet, same_bits, weights_of
+from helpers import Identity, Net, blobs, hook, quiet, same_bits, weights_of
 
 import fitkit as fk
 from fitkit.feeds import resident
@@ -98,6 +98,19 @@ def test_the_scores_of_a_model_with_batch_norm_are_those_of_its_real_rows():
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(ROWS), y]
     assert scores["loss"] == pytest.approx(losses.mean(), rel=1e-5)
     assert scores["accuracy"] == pytest.approx((logits.argmax(1) == y).mean())
+
+
+def test_predictions_have_each_row_once_whatever_is_left_for_the_last_batch():
+    model = fk.compile(Identity(), loss="mse")
+    for rows in range(8, 12):
+        x = np.arange(rows, dtype=np.float32)
+        predictions = quiet(model, (x, 2 * x), (x, 2 * x), batch_size=4).get_preds()
+        assert predictions.outputs.tolist() == x.tolist()
+        assert predictions.losses.tolist() == (x**2).tolist()
+
+
+def test_a_last_batch_that_a_lone_row_has_joined_keeps_its_own_program():
+    assert not fills(Dense(), rows=2 * BATCH + 1)
 
 
 def test_a_fit_with_two_short_batches_compiles_two_programs(compiles):

@@ -59,11 +59,13 @@ def copies_reach_nothing(source: Source, full: BatchGraph, trace: Callable[[Step
         return False
     if short is None:
         return False
-    outputs, structure = jax.tree.flatten(full.scored.outputs)
-    short_outputs, short_structure = jax.tree.flatten(short.scored.outputs)
-    if short.changed_variables or full.graph.has_effects or short.graph.has_effects or structure != short_structure:
+    if short.changed_variables or full.graph.has_effects or short.graph.has_effects:
         return False
-    results = list(zip(outputs, short_outputs, strict=True))
+    outputs = dict(jax.tree.leaves_with_path(full.scored.outputs))
+    short_outputs = dict(jax.tree.leaves_with_path(short.scored.outputs))
+    if outputs.keys() != short_outputs.keys():
+        return False
+    results = [(node, short_outputs[path]) for path, node in outputs.items()]
     return rows_stand_alone(full.graph, short.graph, results, full_layout.rows, short_layout.rows)
 
 

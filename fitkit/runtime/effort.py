@@ -13,7 +13,7 @@ CompilerOptions: TypeAlias = dict[str, Any]  # XLA takes integers too, though JA
 
 # Level 1 compiles up to a fifth sooner than XLA's default, level 3. It runs as fast, but for depthwise convolutions.
 _LIGHTLY_OPTIMIZED: CompilerOptions = {"xla_backend_optimization_level": 1}
-# This compiles 2 to 6 times as fast, and runs about a third as fast.
+# This compiles 1.6 to 6 times as fast, and runs about a third as fast.
 _UNOPTIMIZED: CompilerOptions = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 if compat.HAS_CPU_FUSION_EMITTERS_OPTION:
     _UNOPTIMIZED["xla_cpu_use_fusion_emitters"] = False

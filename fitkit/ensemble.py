@@ -23,7 +23,7 @@ from fitkit.shipping.export import export
 from fitkit.shipping.joining import Joint
 from fitkit.shipping.members import classes_of, columns_of, last_output_shapes, one_or_by_key
 from fitkit.storage.saved_model import StoredModel, load_ensemble, save_ensemble
-from fitkit.storage.suffixes import describe_foreign_suffix
+from fitkit.storage.suffixes import warn_of_foreign_suffix
 
 _CACHED_PROGRAMS = 32
 _WHOLE = LoadOptions.checked(strict=True, layout="flax", rename=None, missing=None, unused=None, only=None)
@@ -144,8 +144,7 @@ class Ensemble:
             path: The file to write, or a folder, which gets "model.safetensors".
         """
         path = as_path("path", path)
-        if message := describe_foreign_suffix("save", path, ".safetensors"):
-            self._warner.warn("file_suffix", message, subject=f"save {path.suffix}")
+        warn_of_foreign_suffix(self._warner, "save", path, ".safetensors")
         save_ensemble(path, [(to_store(model), model.config.to_json()) for model in self._models])
 
     def load(self, path: str | os.PathLike[str]) -> None:

@@ -73,7 +73,7 @@ from fitkit.step.penalties import Penalties
 from fitkit.step.phases import Phase
 from fitkit.step.update import UpdateOptions
 from fitkit.storage.saved_model import StoredModel, save_model
-from fitkit.storage.suffixes import describe_foreign_suffix
+from fitkit.storage.suffixes import warn_of_foreign_suffix
 from fitkit.storage.weight_sources import WeightSource, name_of
 from fitkit.tracing.precision import PRECISIONS
 
@@ -296,8 +296,7 @@ class CompiledModel(HasFit, ExplainsForeignMethods, WarnsOfForeignAttributes):
         """
         self._parts.adapter.require_initialized()
         path = as_path("path", path)
-        if message := describe_foreign_suffix("save", path, ".safetensors"):
-            self._parts.warner.warn("file_suffix", message, subject=f"save {path.suffix}")
+        warn_of_foreign_suffix(self._parts.warner, "save", path, ".safetensors")
         save_model(path, to_store(self, only), self.config.to_json())
 
     @explains_arguments

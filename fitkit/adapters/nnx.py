@@ -37,7 +37,7 @@ from fitkit.adapters.base import (
     same_type,
     spec_of,
 )
-from fitkit.adapters.nnx_snapshot import Snapshot
+from fitkit.adapters.nnx_snapshot import ModuleSnapshot
 from fitkit.adapters.torch_layout import TorchLayout
 from fitkit.base.arguments import known_name
 from fitkit.base.text import short_list
@@ -274,7 +274,7 @@ class _Split(NamedTuple):
     """A module's blueprint, which holds for as long as the snapshot describes the module."""
 
     blueprint: NnxBlueprint
-    snapshot: Snapshot
+    snapshot: ModuleSnapshot
 
 
 # Each epoch splits the module twice and updates it once. The splits are remembered here, by the paths that train, and
@@ -394,7 +394,7 @@ class NnxAdapter(ModelAdapter):
             left_in_evaluation=left_in_evaluation,
             forward=self.forward,
         )
-        return _Split(blueprint, Snapshot(self.module, states))
+        return _Split(blueprint, ModuleSnapshot(self.module, states))
 
     def _frozen_layers(self, trained: set[Path] | None) -> tuple[frozenset[Path], frozenset[Path]]:
         """Return, of the layers that do not train, those with running statistics, and those in evaluation mode."""

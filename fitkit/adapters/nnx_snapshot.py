@@ -10,7 +10,7 @@ from jax.tree_util import PyTreeDef
 from fitkit.adapters.base import Leaf
 
 
-class Snapshot:
+class ModuleSnapshot:
     """The layers of a module and all their attributes, and the type, metadata and shapes of each of its Variables.
 
     Args:

@@ -1,7 +1,6 @@
 """Running the folds side by side, each on one device, and stopping them together."""
 
 import functools
-import os
 import signal
 import threading
 from collections import deque
@@ -10,6 +9,7 @@ from contextlib import nullcontext
 
 import jax
 
+from fitkit.base.cores import usable_cores
 from fitkit.callbacks.supervisor import Stopped
 from fitkit.loop.signals import SignalGuard
 from fitkit.parallel.arrays import Device, default_device
@@ -37,7 +37,7 @@ def worker_devices(workers: int | None, folds: int) -> list[Device | None]:
         return [devices[worker % len(devices)] for worker in range(min(workers or len(devices), folds))]
     if workers is None:
         runs_compiled_on_cpu = default_device().platform == "cpu" and not jax.config.values["jax_disable_jit"]
-        workers = threads_for(folds, _usable_cores()) if runs_compiled_on_cpu else 1
+        workers = threads_for(folds, usable_cores()) if runs_compiled_on_cpu else 1
     return [None] * min(workers, folds)
 
 
@@ -51,10 +51,6 @@ def threads_for(folds: int, cores: int) -> int:
     """
     counts = range(2 * cores, folds)
     return next((count for count in counts if folds % count == 0 or folds % count >= cores), folds)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_folds(run: Callable[[int], None], folds: int, devices: list[Device | None], stopping: threading.Event) -> None:

@@ -21,6 +21,7 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
+from fitkit.base.cores import usable_cores
 from fitkit.errors import warn
 
 VARIABLE = "FITKIT_CACHE_DIR"
@@ -158,9 +159,8 @@ def _machine_digest() -> str:
     lines = _CPU_DESCRIPTION.read_text().splitlines() if _CPU_DESCRIPTION.exists() else []
     features = sorted({line for line in lines if line.startswith(("flags", "Features", "model name", "CPU part"))})
     vector_extensions = np.show_config(mode="dicts").get("SIMD Extensions")
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     thread_limits = [os.environ.get(name) for name in ("NPROC", "PJRT_NPROC")]
-    machine = (sys.platform, platform.machine(), features, vector_extensions, cores, thread_limits)
+    machine = (sys.platform, platform.machine(), features, vector_extensions, usable_cores(), thread_limits)
     return hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
 
 

@@ -62,7 +62,7 @@ class Programs(Protocol):
         """Return the most steps that one call can run."""
 
 
-class Pace:
+class BlockSize:
     """The number of steps in a block, which a later pass over the same split can go on with.
 
     Args:
@@ -85,18 +85,18 @@ class Executor(Generic[CallT]):
 
     Args:
         deliver: Gets each call and its records, in order.
-        steps_per_call: The steps in a block, or the argument of a new `Pace`.
+        steps_per_call: The steps in a block, or the argument of a new `BlockSize`.
         shield: Returns a context in which nothing may interrupt the start of a call.
     """
 
     def __init__(
         self,
         deliver: Callable[[CallT, PyTree], None],
-        steps_per_call: Pace | int | None = None,
+        steps_per_call: BlockSize | int | None = None,
         shield: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._deliver = deliver
-        self._pace = steps_per_call if isinstance(steps_per_call, Pace) else Pace(steps_per_call)
+        self._block_size = steps_per_call if isinstance(steps_per_call, BlockSize) else BlockSize(steps_per_call)
         self._shield = shield
         self._in_flight: deque[CallT] = deque()
         self._call_began = 0.0
@@ -138,7 +138,7 @@ class Executor(Generic[CallT]):
                     on_compiling()
                 continue
             is_compiling = False
-            block = feed.take(int(min(self._pace.steps, most - started)), programs.capacity(layout))
+            block = feed.take(int(min(self._block_size.steps, most - started)), programs.capacity(layout))
             if not self._in_flight:
                 self._call_began = time.perf_counter()
             with self._shield():
@@ -164,6 +164,6 @@ class Executor(Generic[CallT]):
                     raise
                 raise explained from error
             self._in_flight.popleft()
-            self._pace.note_call(len(call), time.perf_counter() - self._call_began)
+            self._block_size.note_call(len(call), time.perf_counter() - self._call_began)
             self._deliver(call, records)
             self._call_began = time.perf_counter()  # A slow callback must not make the calls shorter.

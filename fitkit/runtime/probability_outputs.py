@@ -17,7 +17,7 @@ from fitkit.tracing.dataflow import Node, graph_of
 
 def squashings_of(objective: Objective, model: PureModel, weights: Weights, batch: Rows) -> dict[OutputKey, str | None]:
     """Return `Head.squashing` for each output whose loss accepts probabilities. `batch` holds the shapes of a batch."""
-    if not may_take_probabilities(objective):
+    if not heads_taking_probabilities(objective):
         return {}
 
     def run(weights: Weights, batch: Rows) -> PyTree:
@@ -29,7 +29,7 @@ def squashings_of(objective: Objective, model: PureModel, weights: Weights, batc
         return squashings_in(objective, run, weights, batch)
 
 
-def may_take_probabilities(objective: Objective) -> list[Head]:
+def heads_taking_probabilities(objective: Objective) -> list[Head]:
     """Return the heads whose losses accept probabilities."""
     return [head for head in objective.heads if head.loss and head.loss.accepts_probabilities]
 
@@ -40,7 +40,7 @@ def squashings_in(objective: Objective, run: Callable[..., PyTree], *arguments: 
     outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph_of(jaxpr).outputs)
 
     squashings: dict[OutputKey, str | None] = {}
-    for head in may_take_probabilities(objective):
+    for head in heads_taking_probabilities(objective):
         output = head.output(outputs)
         # The loss decides how probabilities are read, whichever function gave them, as it does in Keras.
         inverted = "sigmoid" if head.loss_kind == "binary" else "softmax"

@@ -12,7 +12,7 @@ from fitkit.base.trees import PyTree
 from fitkit.data.batch import Rows
 from fitkit.feeds.base import Block
 from fitkit.parallel.sharding import placed
-from fitkit.runtime.executor import Ending, Executor, Pace
+from fitkit.runtime.executor import BlockSize, Ending, Executor
 from fitkit.runtime.fused_step import Call, FusedStep
 from fitkit.runtime.preflight import COUNTER, BoundSplit, Preflight
 from fitkit.step.pure_model import StepKeys
@@ -55,7 +55,7 @@ class ReadingPass:
 
         self._split = split
         self._preflight = preflight
-        self._pace = Pace()
+        self._block_size = BlockSize()
         specs = (COUNTER, (preflight.weights, COUNTER), _NO_SETTINGS)
         record_bytes = _BYTES_PER_VALUE * sum(leaf.size for leaf in jax.tree.leaves(recorded))
         is_brief = (split.source.batches or math.inf) <= _MOST_BATCHES_IN_A_BRIEF_PASS
@@ -97,7 +97,7 @@ class ReadingPass:
             batch_number, call = self._step.dispatch(batch_number, constants, block, no_settings)
             return call
 
-        executor = Executor(deliver, steps_per_call or self._pace)
+        executor = Executor(deliver, steps_per_call or self._block_size)
         stretches = [cut_at, most - cut_at] if cut_at else [most]
         with closing(self._split.source), closing(self._split.open(self._preflight)) as feed:
             for length in stretches:

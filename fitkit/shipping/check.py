@@ -19,8 +19,8 @@ from fitkit.losses.sums import count_of
 from fitkit.runtime.parts import ModelParts
 from fitkit.shipping.package import Package
 
-_LEAST_ROWS = 5
-_MOST_ROWS = 31
+_LEAST_TRIED_ROWS = 5
+MOST_TRIED_ROWS = 31
 # Both are shares of the largest output. The second is for 16-bit floats, and for the products of accelerators.
 _TOLERANCE = 1e-4
 _COARSE_TOLERANCE = 5e-2
@@ -75,7 +75,8 @@ class ExportCheck:
                 "rows. Write x.shape[0] in place of len(x), or -1 in a reshape."
             )
         available = count_of(self.x)
-        several = np.linspace(0, available - 1, np.clip(available, _LEAST_ROWS, _MOST_ROWS)).round().astype(int)
+        count = np.clip(available, _LEAST_TRIED_ROWS, MOST_TRIED_ROWS)
+        several = np.linspace(0, available - 1, count).round().astype(int)
         trials = [several, several[-1:]]
         if is_row_by_row and facts["is_random"]:  # Each row draws what it would draw in a batch of its own.
             trials = [several[:1], several[-1:]]
@@ -91,7 +92,7 @@ class ExportCheck:
         # The example only has to have the right shape, so its values are no cause for a warning.
         parts = replace(self.parts, warner=Warner(WARNING_NAMES))
         # Random numbers depend on the shape of the batch, so there must be no padding.
-        batch_size = len(indices) if self.package.facts["is_random"] else _MOST_ROWS + 1
+        batch_size = len(indices) if self.package.facts["is_random"] else MOST_TRIED_ROWS + 1
         return predict(parts, Dataset(rows, allow_nan=True), batch_size)
 
     def _compare(self, found: list[np.ndarray], wanted: list[np.ndarray], magnitudes: list[float], rows: str) -> None:

@@ -23,7 +23,7 @@ from fitkit.shipping.jax_format import write_jax
 from fitkit.shipping.joining import Joint
 from fitkit.shipping.members import PureMember, table_of
 from fitkit.shipping.package import Member, Package
-from fitkit.storage.suffixes import describe_foreign_suffix
+from fitkit.storage.suffixes import warn_of_foreign_suffix
 
 
 def export(parts: ModelParts, path: Path, x: PyTree, given: object, joint: Joint | None = None) -> None:
@@ -37,8 +37,8 @@ def export(parts: ModelParts, path: Path, x: PyTree, given: object, joint: Joint
         joint: If the model is an ensemble, its members.
     """
     is_onnx = path.suffix.lower() == ".onnx"
-    if not is_onnx and (message := describe_foreign_suffix("export", path, ".jax")):
-        parts.warner.warn("file_suffix", message, subject=f"export {path.suffix}")
+    if not is_onnx:
+        warn_of_foreign_suffix(parts.warner, "export", path, ".jax")
     if has_ragged(x):
         raise DataError(
             "An export takes rows of one shape, but these differ in length. Give it an example of the length to serve. "

@@ -19,7 +19,7 @@ from fitkit.prepare.output_scaling import OutputScaling
 from fitkit.prepare.tables.side_by_side import TablesSideBySide
 from fitkit.prepare.tables.table import Table
 from fitkit.runtime.parts import ModelParts
-from fitkit.runtime.probability_outputs import may_take_probabilities, squashings_in, with_probability_outputs
+from fitkit.runtime.probability_outputs import heads_taking_probabilities, squashings_in, with_probability_outputs
 from fitkit.step.heads import Head
 from fitkit.step.pure_model import StepKeys
 
@@ -52,7 +52,7 @@ class PureMember:
     def heads(self, inputs: PyTree) -> tuple[Head, ...]:
         """Return the heads, with those marked whose outputs for such inputs are probabilities."""
         objective = self._parts.objective
-        if not may_take_probabilities(objective):
+        if not heads_taking_probabilities(objective):
             return objective.heads
         with jax.disable_jit(False):
             found = squashings_in(objective, self, self.weights, inputs)

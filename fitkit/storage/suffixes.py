@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fitkit.base.warner import Warner
+
 _SUFFIXES_BY_FORMAT = {
     "safetensors": ".safetensors",
     "jax.export": ".jax",
@@ -51,3 +53,9 @@ def describe_foreign_suffix(method: str, path: Path, own_suffix: str) -> str | N
         f"{method} writes the {_FORMATS[own_suffix]} format whatever the file is called, so tools that take "
         f"{path.name!r} for the {promised} format cannot open it. Name it {path.with_suffix(own_suffix).name!r}."
     )
+
+
+def warn_of_foreign_suffix(warner: Warner, method: str, path: Path, own_suffix: str) -> None:
+    """Warn if `method` is about to write a file whose suffix names another format."""
+    if message := describe_foreign_suffix(method, path, own_suffix):
+        warner.warn("file_suffix", message, subject=f"{method} {path.suffix}")

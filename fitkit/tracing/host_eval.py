@@ -34,7 +34,7 @@ def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     return np.choose(np.asarray(which, np.intp), cases)
 
 
-_NUMPY_BY_PRIMITIVE: dict[str, Callable[..., np.ndarray]] = {
+NUMPY_BY_PRIMITIVE: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -210,7 +210,7 @@ def _is_supported(equation: core.JaxprEqn) -> bool:
     """Return whether NumPy can evaluate an equation. It must be on scalars, so that an axis of steps broadcasts."""
     name = equation.primitive.name
     is_scalar = all(getattr(var.aval, "shape", None) == () for var in (*equation.invars, *equation.outvars))
-    return is_scalar and (name in _NUMPY_BY_PRIMITIVE or name in ("jit", "integer_pow"))
+    return is_scalar and (name in NUMPY_BY_PRIMITIVE or name in ("jit", "integer_pow"))
 
 
 def _evaluate_jaxpr(traced: core.ClosedJaxpr, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -230,6 +230,6 @@ def _evaluate_jaxpr(traced: core.ClosedJaxpr, inputs: Sequence[np.ndarray]) -> l
         elif name == "integer_pow":
             results = [operands[0] ** equation.params["y"]]
         else:
-            results = [_NUMPY_BY_PRIMITIVE[name](*operands)]
+            results = [NUMPY_BY_PRIMITIVE[name](*operands)]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]

@@ -4,6 +4,8 @@ import numpy as np
 
 # Scaled values approach this bound, and never reach it.
 LIMIT = 3.0
+# Before that, they are clipped to this, so that their squares fit in float32.
+LARGEST_SCALED = 1e9
 
 QUANTILES = 25
 
@@ -24,9 +26,14 @@ def sample_rows(count: int, most: int) -> np.ndarray:
     return generator.permutation(generator.randint(starts[:-1], starts[1:], dtype=np.int64))
 
 
+def _evenly_spaced(values: np.ndarray, most: int) -> np.ndarray:
+    """Return at most `most` of the values. The step is odd, so that rows which alternate are both among them."""
+    return values[:: -(-len(values) // most) | 1]
+
+
 def center_and_scale(values: np.ndarray) -> tuple[float, float]:
     """Return the median and the robust scale of finite values. The scale is above 0."""
-    sample = values[:: -(-len(values) // _MOST_SAMPLED_ROWS) | 1]
+    sample = _evenly_spaced(values, _MOST_SAMPLED_ROWS)
     least, low, median, high, most = np.quantile(np.sort(sample), [0.01, 0.25, 0.5, 0.75, 0.99])
     if high > low:
         return float(median), float(max(high - low, (most - least) * _LEAST_SHARE_OF_RANGE))
@@ -37,7 +44,7 @@ def center_and_scale(values: np.ndarray) -> tuple[float, float]:
 
 def quantiles_of(values: np.ndarray) -> list[float]:
     """Return `QUANTILES` of some finite values, evenly spaced by rank from the least to the greatest."""
-    sample = values[:: -(-len(values) // _ROWS_FOR_QUANTILES) | 1]
+    sample = _evenly_spaced(values, _ROWS_FOR_QUANTILES)
     return np.quantile(sample, np.linspace(0, 1, QUANTILES), method="nearest").astype(float).tolist()
 
 
@@ -45,6 +52,6 @@ def scaled(values: np.ndarray, center: float, scale: float) -> np.ndarray:
     """Return `z / sqrt(1 + (z / 3)²)` as float32, where `z = (value - center) / scale`. A gap becomes 0."""
     z = values - center
     z /= scale
-    z = np.clip(z, -1e9, 1e9, out=z).astype(np.float32)
+    z = np.clip(z, -LARGEST_SCALED, LARGEST_SCALED, out=z).astype(np.float32)
     z[np.isnan(z)] = 0
     return z / np.sqrt(1 + np.square(z / LIMIT))

@@ -10,6 +10,7 @@ from jax.extend import core
 
 from fitkit import compat
 from fitkit.shipping.onnx.values import Value, is_static
+from fitkit.tracing.host_eval import NUMPY_BY_PRIMITIVE
 from fitkit.tracing.jaxpr import shape_of
 
 # A larger result is left for the runtime to compute when it loads the file. So a weight that is used in two
@@ -20,23 +21,10 @@ MOST_FOLDED = 4096
 _NEVER_FOLDED = ("broadcast_in_dim", "reshape", "squeeze", "dim_as_value", "platform_index", "stop_gradient")
 
 # JAX would compile a program for each of these, and they are most of what there is to fold.
+_ARITHMETIC = ("add", "sub", "mul", "neg", "max", "min", "sqrt", "rsqrt")
+_COMPARISONS_AND_LOGIC = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or")
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "max": np.maximum,
-    "min": np.minimum,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
+    **{name: NUMPY_BY_PRIMITIVE[name] for name in (*_ARITHMETIC, *_COMPARISONS_AND_LOGIC)},
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
 }
 

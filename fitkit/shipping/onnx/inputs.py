@@ -13,15 +13,13 @@ from fitkit.base.trees import PyTree, map_named
 from fitkit.base.warner import WARNING_NAMES, Warner
 from fitkit.prepare.tables.rows import read_rows
 from fitkit.runtime.prepared import prepared_inputs
-from fitkit.shipping.check import ExportCheck, Trial
+from fitkit.shipping.check import MOST_TRIED_ROWS, ExportCheck, Trial
 from fitkit.shipping.onnx.graph import Graph
 from fitkit.shipping.onnx.guards import refusing_outside
 from fitkit.shipping.onnx.tables.features import add_table
 from fitkit.shipping.onnx.tables.inputs import raw_inputs
 from fitkit.shipping.onnx.values import ROWS, working_dtype
 from fitkit.shipping.package import BatchFunction, Package
-
-_TRIED_ROWS = 31
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +106,7 @@ def _add_columns(graph: Graph, package: Package, check: ExportCheck) -> Inputs:
         return package.combine([member.function(own) for member, own in zip(package.members, batches, strict=True)])
 
     # `predict` is given the numbers that the graph gets, which are rounded to float32.
-    tried = np.linspace(0, rows.count - 1, min(rows.count, _TRIED_ROWS)).round().astype(int)
+    tried = np.linspace(0, rows.count - 1, min(rows.count, MOST_TRIED_ROWS)).round().astype(int)
     quiet = replace(check.parts, warner=Warner(WARNING_NAMES))
     prepared = prepared_inputs(quiet, {column: own.cells_at(tried) for column, own in inputs.items()})
 

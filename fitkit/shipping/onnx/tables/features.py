@@ -7,7 +7,7 @@ import numpy as np
 from fitkit.prepare.tables.categories import CategoryColumn
 from fitkit.prepare.tables.dates import DateColumn
 from fitkit.prepare.tables.numbers import NumberColumn
-from fitkit.prepare.tables.scaling import LIMIT
+from fitkit.prepare.tables.scaling import LARGEST_SCALED, LIMIT
 from fitkit.prepare.tables.table import Table, layout
 from fitkit.shipping.onnx.graph import Graph
 from fitkit.shipping.onnx.guards import refusing, refusing_outside
@@ -25,7 +25,6 @@ _MISSING_DATES = {MISSING_DATE // 1000**power: 1 for power in range(4)}
 # The years 1 to 9999.
 _FIRST_SECOND = -62_135_596_800
 _LAST_SECOND = 253_402_300_799
-_LARGEST_SCALED = 1e9
 
 
 def add_table(graph: Graph, table: Table, inputs: Mapping[str, RawInput], names: Mapping[str, str]) -> str:
@@ -92,7 +91,7 @@ def _scaled(graph: Graph, values: str, center: float, scale: float) -> str:
     """Return what `scaling.scaled` does. As there, a large centre is subtracted in float64."""
     centered = graph.node("Sub", graph.cast(values, np.float64), np.float64(center))
     z = graph.node("Div", centered, np.float64(scale))
-    z = graph.cast(graph.node("Clip", z, np.float64(-_LARGEST_SCALED), np.float64(_LARGEST_SCALED)), np.float32)
+    z = graph.cast(graph.node("Clip", z, np.float64(-LARGEST_SCALED), np.float64(LARGEST_SCALED)), np.float32)
     share = graph.node("Div", z, np.float32(LIMIT))
     return graph.node("Div", z, graph.node("Sqrt", graph.node("Add", graph.node("Mul", share, share), np.float32(1))))
 
